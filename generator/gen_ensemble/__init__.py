@@ -1,0 +1,39 @@
+"""Compile an NVTabular workflow and a recommender into a Triton model repository."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.version import __version__
+
+if TYPE_CHECKING:
+    from gen_ensemble.compiler.build import Built
+    from gen_ensemble.runtime.pipeline import Pipeline
+
+__all__ = ["Error", "SpecError", "__version__", "build", "load"]
+
+# The imports below are deferred so that `--help` loads no numerical library.
+
+
+def build(
+    spec: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    root: str | None = None,
+    overrides: Sequence[str] = (),
+    force: bool = False,
+) -> Built:
+    """Compile a spec file. `overrides` are `KEY=VALUE` texts, as for `--set`."""
+    from gen_ensemble.compiler import build
+
+    return build.build(spec, out, root=root, overrides=overrides, force=force)
+
+
+def load(repo: str | os.PathLike[str]) -> Pipeline:
+    """Open a built `model_repository` folder, to predict with it in this process."""
+    from gen_ensemble.runtime.pipeline import Pipeline
+
+    return Pipeline(repo)

@@ -1,0 +1,4 @@
+from gen_ensemble.cli.main import main
+
+if __name__ == "__main__":
+    main()

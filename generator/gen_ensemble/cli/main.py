@@ -1,0 +1,72 @@
+"""The `gen-ensemble` command."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from gen_ensemble.cli import build, predict, serve, terminal
+from gen_ensemble.errors import Error
+from gen_ensemble.version import __version__
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(build.build)
+app.command()(predict.predict)
+app.command()(serve.serve)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"gen-ensemble {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print results and errors only.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
+) -> None:
+    """Compile an NVTabular workflow and a recommender into a Triton model repository."""
+    terminal.settings.quiet, terminal.settings.debug = quiet, debug
+
+
+def main() -> None:
+    # Stop as on Ctrl-C, so that servers and staging folders are cleaned up.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, terminal.interrupt)
+    run(sys.argv[1:])
+
+
+def run(arguments: list[str]) -> None:
+    """Always ends in SystemExit."""
+    try:
+        app(arguments, prog_name="gen-ensemble")
+    except terminal.Interrupted as stop:
+        terminal.report(Error("interrupted before the work was finished"))
+        sys.exit(128 + stop.signal)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except Exception as error:
+        if terminal.settings.debug:
+            raise
+        failure = _explain(error)
+        terminal.report(failure)
+        sys.exit(failure.exit_status)
+
+
+def _explain(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, OSError):
+        return Error(error.strerror or str(error), where=error.filename or "")
+    return Error(
+        f"unexpected {type(error).__name__}: {error}",
+        "This is a fault in gen-ensemble. `gen-ensemble --debug ...` shows the traceback for a report.",
+    )

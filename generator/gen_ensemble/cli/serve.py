@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from gen_ensemble.cli import terminal
+
+
+def serve(
+    repo: terminal.Repo,
+    port: Annotated[int, typer.Option(min=1, max=65534, metavar="N", help="HTTP on N, gRPC on N+1.")] = 8000,
+) -> None:
+    """Run a real Triton on loopback, without Docker."""
+    from gen_ensemble.repository.manifest import MANIFEST, read_manifest
+    from gen_ensemble.runtime.server import Server
+
+    server = Server(repo, port)
+    try:
+        with server:
+            for note in server.notes:
+                terminal.note(note)
+            print(f"Ready: HTTP on {server.http}, gRPC on {server.grpc}", flush=True)
+            if (server.repository / MANIFEST).exists():
+                url = f"http://{server.http}/v2/models/{read_manifest(server.repository).entry}/infer"
+                body = shlex.quote(f"@{server.repository / 'request.json'}")
+                terminal.say(f"Try: curl --data-binary {body} {url}\nCtrl-C stops the server.")
+            server.wait()
+    except terminal.Interrupted:
+        terminal.say("Stopped.")

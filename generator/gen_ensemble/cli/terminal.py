@@ -1,0 +1,47 @@
+"""Results go to standard output and everything else to standard error, styled only on a terminal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gen_ensemble.errors import Error
+
+Repo = Annotated[Path, typer.Argument(metavar="REPO", help="A model_repository folder.", show_default=False)]
+
+
+@dataclass
+class Settings:
+    quiet: bool = False
+    debug: bool = False
+
+
+settings = Settings()
+
+
+class Interrupted(BaseException):
+    """Unlike KeyboardInterrupt, the command-line library lets this through."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def interrupt(signal: int, frame: object) -> None:
+    raise Interrupted(signal)
+
+
+def say(message: str) -> None:
+    if not settings.quiet:
+        typer.echo(message, err=True)
+
+
+def note(message: str) -> None:
+    say(f"{typer.style('note:', fg='yellow', bold=True)} {message}")
+
+
+def report(error: Error) -> None:
+    for problem in error.problems:
+        typer.echo(f"{typer.style('error:', fg='red', bold=True)} {problem}", err=True)

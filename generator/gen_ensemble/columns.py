@@ -1,0 +1,62 @@
+"""How a column travels as tensors: names, types and null markers. All of it is public interface."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Scalar = bool | int | float | str
+DType = np.dtype[Any]
+Array = np.ndarray[Any, Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+STRING: DType = np.dtype(object)
+
+OUT, VALUES, OFFSETS = "__out", "__values", "__offsets"
+
+
+def storage(type_name: str) -> DType:
+    """The tensor type that holds a column type. Timestamps are nanoseconds."""
+    return {"string": STRING, "timestamp": INT64}.get(type_name) or np.dtype(type_name)
+
+
+def type_name(dtype: DType) -> str:
+    return {"O": "string", "U": "string", "S": "string", "M": "timestamp"}.get(dtype.kind, dtype.name)
+
+
+def default_marker(dtype: DType) -> Scalar | None:
+    if dtype.kind == "f":
+        return math.nan
+    if dtype in (INT32, INT64):
+        return int(np.iinfo(dtype).min)
+    return "<null>" if dtype == STRING else None
+
+
+def is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column of a request or a response."""
+
+    name: str
+    type: str
+    is_list: bool = False
+    # The value that stands for null; in a list, for a null element.
+    null: Scalar | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return storage(self.type)
+
+    def tensors(self, suffix: str = "") -> list[str]:
+        stem = self.name + suffix
+        return [stem + VALUES, stem + OFFSETS] if self.is_list else [stem]

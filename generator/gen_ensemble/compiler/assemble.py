@@ -1,0 +1,136 @@
+"""Joins preprocessing, the model and the response into a plan."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gen_ensemble.columns import OUT, Field, type_name
+from gen_ensemble.compiler.ranking import Scores, choose_scores, rank_rows
+from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.serving import choose_image, configure
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Problems, SpecError
+from gen_ensemble.graph.column import Rows
+from gen_ensemble.graph.request import Wanted
+from gen_ensemble.models.base import Connected, Context, common_rows, onnx_step
+from gen_ensemble.plan.contract import Contract
+from gen_ensemble.plan.steps import Plan, Step, Wired
+from gen_ensemble.spec.schema import ModelSpec, Spec
+
+# Imported on demand, because most import a framework.
+_FRAMEWORKS = {"hugectr": "gen_ensemble.models.hugectr.connect"}
+TO_MODEL, FROM_MODEL = "to_model:", "from_model:"
+
+
+@dataclass(frozen=True)
+class Assembled:
+    plan: Plan
+    contract: Contract
+    image: str
+    notes: tuple[str, ...]
+
+
+def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled:
+    response, model = Response(sources.graph), None
+    if spec.model and model_path:
+        model = _connect(spec, spec.model, model_path, sources)
+        rows = model.rows
+        _answer(spec, model, sources, response)
+    else:
+        rows = _serve_columns(spec, sources, response)
+    if not (spec.top_k and spec.top_k.over == "rows"):
+        response.add_identity(rows)
+        _keep(spec, rows, sources, response)
+
+    sent = {tensor.name for tensor in sources.graph.inputs}
+    fields = tuple(field for field in sources.request.fields.values() if sent.intersection(field.tensors()))
+    sources.inputs.refuse_unused(sources.request.fields)
+    for tensor in response.tensors:
+        if tensor.name in sent:
+            raise SpecError(
+                f"the request column {tensor.name} is named like an output, on which Triton would hang",
+                "Rename the column.",
+                key=("top_k",) if spec.top_k else ("name",),
+            )
+    image = choose_image(spec, model.step.backend if model else "onnxruntime")
+    steps = [_wire_own(configure(onnx_step(f"{spec.name}_nvt", response.first), spec, "workflow", image))]
+    if model:
+        last = onnx_step(f"{spec.name}_{'topk' if spec.top_k else 'out'}", response.last)
+        used = {tensor.name for tensor in last.inputs}
+        outputs = {tensor.name: FROM_MODEL + tensor.name for tensor in model.step.outputs}
+        inputs = {name: TO_MODEL + name for name in model.inputs}
+        step = configure(model.step, spec, "model", image)
+        steps.append(Wired(step, inputs, {own: shared for own, shared in outputs.items() if shared in used}))
+        steps.append(_wire_own(configure(last, spec, "top_k", image)))
+
+    plan = Plan(f"{spec.name}_ens", spec.serving.version, sources.graph.inputs, tuple(response.tensors), tuple(steps))
+    contract = Contract(
+        spec.serving.max_rows,
+        fields,
+        tuple(response.outputs.values()),
+        top_k=spec.top_k.over if spec.top_k else None,
+        k=spec.top_k.k if spec.top_k else 0,
+        ranked_within=spec.top_k.group if spec.top_k else None,
+    )
+    notes = (*(sources.lowering.differences if sources.lowering else ()), *(model.notes if model else ()))
+    return Assembled(plan, contract, image, notes)
+
+
+def _wire_own(step: Step) -> Wired:
+    """Our own graphs name their tensors as the ensemble does."""
+    return Wired(step, {t.name: t.name for t in step.inputs}, {t.name: t.name for t in step.outputs})
+
+
+def _connect(spec: Spec, model: ModelSpec, path: Path, sources: Sources) -> Connected:
+    if model.framework not in _FRAMEWORKS:
+        raise SpecError(f"{model.framework} models cannot be served yet", key=("model", "framework"))
+    connect: Callable[[Context, ModelSpec], Connected] = importlib.import_module(_FRAMEWORKS[model.framework]).connect
+    connected = connect(Context(spec, path, sources.request, sources.feature, sources.cardinalities), model)
+    for tensor in connected.step.inputs:
+        sources.graph.output(TO_MODEL + tensor.name, connected.inputs[tensor.name], tensor.shape)
+    return connected
+
+
+def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) -> None:
+    count = response.carry(model.rows.count, [1])
+    outputs: dict[str, Scores] = {}
+    for tensor in model.step.outputs:
+        # A config needs a dimension besides the batch, so Triton passes such a tensor on as [rows, 1].
+        widened = len(tensor.shape) == 1 and model.step.max_batch_size
+        shape = model.sent_shapes.get(tensor.name, (*tensor.shape, 1) if widened else tensor.shape)
+        values = response.last.input(FROM_MODEL + tensor.name, tensor.dtype, shape)
+        if len(shape) == 1:
+            values, shape = values.unsqueeze(1), (*shape, 1)
+        # Cut off the filler row that the model gets when there are no others.
+        outputs[tensor.name] = values.slice(0, count), (-1, *shape[1:])
+    if spec.top_k is None:
+        for name, (values, shape) in outputs.items():
+            suffix = OUT if name in sources.request.fields else ""
+            response.add(Field(name, type_name(values.dtype)), values, shape, suffix)
+    elif spec.top_k.over == "rows":
+        rank_rows(spec, spec.top_k, choose_scores(spec.top_k, outputs, model.labels), model.rows, sources, response)
+    else:
+        raise SpecError("`catalog` cannot be served yet", key=("top_k", "over"))
+
+
+def _serve_columns(spec: Spec, sources: Sources, response: Response) -> Rows:
+    problems, columns = Problems(), {}
+    for name in (spec.workflow and spec.workflow.columns) or sources.outputs:
+        with problems.gather():
+            columns[name] = sources.feature(name, Wanted(), ("workflow", "columns"))
+    problems.raise_any()
+    for name, column in columns.items():
+        response.add_column(name, column)
+    return common_rows(columns)
+
+
+def _keep(spec: Spec, rows: Rows, sources: Sources, response: Response) -> None:
+    problems = Problems()
+    for name in dict.fromkeys(spec.keep):
+        with problems.gather():
+            if name not in rows.keys:
+                response.add_column(name, sources.original(name, rows, ("keep",)))
+    problems.raise_any()

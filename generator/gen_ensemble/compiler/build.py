@@ -1,0 +1,97 @@
+"""The build, from a spec file to an output folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from gen_ensemble.compiler import sample
+from gen_ensemble.compiler.assemble import Assembled, assemble
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.plan.steps import Plan
+from gen_ensemble.repository.manifest import REPOSITORY, Manifest, file_hash, files_in
+from gen_ensemble.repository.output import staged
+from gen_ensemble.repository.write import write_repository
+from gen_ensemble.runtime.ensemble import Ensemble
+from gen_ensemble.runtime.files import read_rows
+from gen_ensemble.runtime.rows import conform
+from gen_ensemble.runtime.scoring import score
+from gen_ensemble.runtime.tensors import Encoded, request_json
+from gen_ensemble.spec.load import load_spec
+from gen_ensemble.spec.rules import resolve
+from gen_ensemble.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Built:
+    """A finished build. It can be passed wherever a repository's path is expected."""
+
+    repository: Path
+    manifest: Manifest
+    plan: Plan
+
+    def __fspath__(self) -> str:
+        return str(self.repository)
+
+
+def build(
+    spec_path: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
+    *,
+    root: str | None,
+    overrides: Sequence[str],
+    force: bool,
+) -> Built:
+    spec, document = load_spec(Path(spec_path), overrides, root)
+    folder = document.path.parent
+    output = Path(out) if out is not None else resolve(folder, spec.output or f"build/{spec.name}")
+    try:
+        return _build(spec, folder, output, force)
+    except Error as error:
+        raise type(error).of(map(document.locate, error.problems)) from error
+    except OSError as error:
+        remedy = "The previous output is unchanged."
+        raise Error(error.strerror or str(error), remedy, where=error.filename or output) from error
+
+
+def _build(spec: Spec, folder: Path, output: Path, force: bool) -> Built:
+    given = read_rows(resolve(folder, spec.sample)) if spec.sample else None
+    workflow = resolve(folder, spec.workflow.path) if spec.workflow else None
+    sources = Sources(spec, workflow, sample.sample_types(given) if given is not None else {})
+    assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None)
+    plan, contract = assembled.plan, assembled.contract
+    generated = sample.generate(sources.request, contract.inputs)
+    manifest = Manifest(plan.entry, spec.target.root, assembled.image, contract, assembled.notes)
+
+    with staged(output, force) as stage:
+        repository = stage / REPOSITORY
+        write_repository(plan, repository)
+        rows = _try_out(spec, assembled, repository, generated if given is None else given)
+        rows = sample.finite_rows(rows, len(generated)) or generated
+        (repository / "request.json").write_bytes(request_json(Encoded(rows, contract.inputs).request(0, len(rows))))
+        manifest = replace(manifest, files={name: file_hash(repository / name) for name in files_in(repository)})
+        manifest.write(repository)
+    return Built(output / REPOSITORY, manifest, plan)
+
+
+def _try_out(spec: Spec, assembled: Assembled, repository: Path, rows: pa.Table) -> pa.Table:
+    """Run the sample through what was written."""
+    ensemble = Ensemble(repository, assembled.plan.entry, spec.target.root)
+    try:
+        rows = conform(rows.slice(0, spec.serving.max_rows), assembled.contract.inputs)
+        if not len(rows):
+            raise Error("it has no rows")
+        score(rows, assembled.contract, ensemble)
+    except Error as error:
+        what = "the sample" if spec.sample else "a request generated from the vocabularies"
+        remedy = "Check the sample's rows." if spec.sample else "Give real request rows with `sample`."
+        raise SpecError.of(
+            replace(one, cause=f"{what} fails: {one.cause}", remedy=one.remedy or remedy, key=("sample",))
+            for one in error.problems
+        ) from error
+    return rows

@@ -1,0 +1,82 @@
+"""Decides how each request column travels: the spec first, then its reader, then the sample."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from gen_ensemble.columns import STRING, Field, Scalar, default_marker, storage
+from gen_ensemble.errors import Key, Problems, SpecError, suggest
+from gen_ensemble.graph.request import Wanted
+from gen_ensemble.spec.schema import InputSpec
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    rules: Mapping[str, InputSpec]
+    # What the workflow's input schema and the sample say.
+    declared: Mapping[str, Wanted]
+    sampled: Mapping[str, Wanted]
+
+    def _chosen(self, name: str, setting: str) -> tuple[Any, Key]:
+        for pattern, rule in reversed(list(self.rules.items())):
+            if _matches(name, pattern) and getattr(rule, setting) is not None:
+                return getattr(rule, setting), ("inputs", pattern, setting)
+        return None, ()
+
+    def describe(self, name: str, wanted: Wanted) -> Field:
+        known = [wanted, self.declared.get(name, Wanted()), self.sampled.get(name, Wanted())]
+        kind = self._chosen(name, "dtype")[0] or next((one.type for one in known if one.type), None)
+        if kind is None:
+            near = suggest(name, [*self.declared, *self.sampled]) if name not in self.declared else ""
+            raise SpecError(
+                f"no artifact tells the type of the column {name}",
+                f"{near}\nTo send such a column, add `inputs: {{{name!r}: {{dtype: int64}}}}`, with its type.".strip(),
+            )
+        is_list, key = self._chosen(name, "list")
+        needed = next((one.is_list for one in known[:2] if one.is_list is not None), None)
+        if None not in (is_list, needed) and is_list != needed:
+            raise SpecError(f"{name} is {'' if needed else 'not '}a list where it is used", "Remove this key.", key=key)
+        is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
+        return Field(name, kind, is_list, _marker(name, kind, *self._chosen(name, "null_value")))
+
+    def refuse_unused(self, used: Collection[str]) -> None:
+        problems, names = Problems(), [*used, *self.declared]
+        for pattern in self.rules:
+            if not any(_matches(name, pattern) for name in names):
+                key = ("inputs", pattern)
+                problems.add(SpecError("this matches no request column", suggest(pattern, names), key=key))
+        problems.raise_any()
+
+
+def _marker(name: str, kind: str, chosen: Scalar | None, key: Key) -> Scalar | None:
+    dtype = storage(kind)
+    if chosen is None:
+        return default_marker(dtype)
+    if chosen == "none":
+        return None
+    if dtype == STRING and isinstance(chosen, str) and "\0" not in chosen:
+        return chosen
+    if dtype.kind in "iu" and type(chosen) is int and np.iinfo(dtype).min <= chosen <= np.iinfo(dtype).max:
+        return chosen
+    if dtype.kind == "f" and not isinstance(chosen, bool):
+        try:
+            number = float(chosen)  # YAML reads -1e9 as text
+        except (ValueError, OverflowError):
+            number = math.inf
+        if not abs(number) > float(np.finfo(dtype).max):
+            return float(dtype.type(number))
+    raise SpecError(
+        f"{chosen!r} cannot be a value of {name}, which is sent as {kind}",
+        "Choose a finite value of that type, or `none`.",
+        key=key,
+    )

@@ -1,0 +1,89 @@
+"""`top_k` with `over: rows`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, OUT, Field, default_marker
+from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column, Rows, blank
+from gen_ensemble.graph.segments import Groups
+from gen_ensemble.graph.topk import Best, best_rows
+from gen_ensemble.plan.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES
+from gen_ensemble.spec.schema import Spec, TopKSpec
+
+# A model output in the last graph, with its shape.
+Scores = tuple[Value, tuple[int, ...]]
+
+
+def choose_scores(top_k: TopKSpec, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]) -> Scores:
+    choices = dict(outputs)
+    for label, (name, index) in labels.items():
+        if len(labels) > 1:
+            choices.pop(name, None)
+        choices[label] = outputs[name][0].slice(index, index + 1, axis=1), (-1, 1)
+    if top_k.score is None and max(len(outputs), len(labels)) > 1:
+        cause = f"the model has several outputs: {listing(choices)}"
+        raise SpecError(cause, "Name the one to rank by.", key=("top_k", "score"))
+    name = top_k.score or next(iter(choices))
+    if name not in choices:
+        raise SpecError(f"the model has no output {name}", suggest(name, choices), key=("top_k", "score"))
+    values, shape = choices[name]
+    if values.dtype.kind not in "biuf":
+        raise SpecError(f"{name} is text, which cannot be ranked", key=("top_k", "score"))
+    return values.cast(FLOAT32 if values.dtype.itemsize <= 4 and values.dtype.kind == "f" else FLOAT64), shape
+
+
+def add_ranking(response: Response, best: Best, k: int) -> None:
+    response.add(Field(SCORES, best.scores.dtype.name), best.scores, [-1, k], ranked=True)
+    response.add(Field(COUNT, "int32"), best.count.cast(INT32).unsqueeze(1), [-1, 1])
+
+
+def rank_rows(spec: Spec, top_k: TopKSpec, scores: Scores, rows: Rows, sources: Sources, response: Response) -> None:
+    values, shape = scores
+    if any(size != 1 for size in shape[1:]):
+        raise SpecError(
+            f"the model's output has the shape {list(shape)}, but ranking rows needs one score for each",
+            "If each row scores every item, use `over: catalog`.",
+            key=("top_k", "over"),
+        )
+
+    def scalar(name: str, key: Key) -> Column:
+        column = sources.original(name, rows, key)
+        if column.offsets:
+            raise SpecError(f"{name} is a list, and each candidate needs a single value here", key=key)
+        return column
+
+    def add_picked(name: str, column: Column, suffix: str, sent_as: str = "") -> None:
+        sent = sources.request.fields.get(sent_as)
+        field, wire = column.for_wire(name, sent.null if sent else None)
+        filler = next(one for one in (field.null, default_marker(wire.dtype), blank(wire.dtype)) if one is not None)
+        response.add(field, best.pick(response.carry(wire, [-1, 1]), filler), [-1, top_k.k], suffix, ranked=True)
+
+    problems, groups = Problems(), None
+    with problems.gather():
+        if top_k.group:
+            key = scalar(top_k.group, ("top_k", "group"))
+            own = Groups.by([key])
+            response.add_column(top_k.group, key.take(own.arrange().take(own.offsets.slice(0, -1)), rows))
+            groups = Groups(response.carry(own.index), response.carry(own.sizes))
+    best = best_rows(values.reshape(-1), groups, top_k.k)
+    add_ranking(response, best, top_k.k)
+    with problems.gather():
+        if top_k.item:
+            add_picked(ITEM_IDS, scalar(top_k.item, ("top_k", "item")), "", top_k.item)
+    filler = int(default_marker(INT64) or 0)
+    index = best.pick(response.carry(rows.position), filler) if rows.position else best.positions
+    response.add(Field(ROW_INDEX, "int64"), index.replace(index < 0, filler), [-1, top_k.k], ranked=True)
+    for name, column in rows.keys.items():
+        if name not in response.outputs:
+            add_picked(name, replace(column, rows=rows), OUT)
+    for name in spec.keep:
+        with problems.gather():
+            if name != top_k.group and name not in rows.keys:
+                add_picked(name, scalar(name, ("keep",)), OUT, name)
+    problems.raise_any()

@@ -1,0 +1,53 @@
+"""Collects the ensemble's outputs, which the first step or the last may compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gen_ensemble.columns import INT32, OUT, Field
+from gen_ensemble.errors import SpecError
+from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.plan.contract import ROW_INDEX, Output
+from gen_ensemble.plan.steps import Tensor
+
+
+class Response:
+    def __init__(self, first: Graph) -> None:
+        self.first, self.last = first, Graph()
+        self.outputs: dict[str, Output] = {}
+        self.tensors: list[Tensor] = []
+        self._carried: dict[Value, Value] = {}
+
+    def carry(self, value: Value, shape: Sequence[int] = (-1,)) -> Value:
+        """A value of the first graph, passed around the model into the last."""
+        if value not in self._carried:
+            name = f"aside:{len(self._carried)}"
+            self.first.output(name, value, shape)
+            self._carried[value] = self.last.input(name, value.dtype, shape)
+        return self._carried[value]
+
+    def add(self, field: Field, values: Value, shape: Sequence[int], suffix: str = "", ranked: bool = False) -> None:
+        if field.name in self.outputs:
+            raise SpecError(
+                f"the response would have two outputs named {field.name}",
+                "Take the column out of `keep`, or rename it.",
+                key=("keep",),
+            )
+        scalar = not ranked and not field.is_list and all(size == 1 for size in shape[1:])
+        self.outputs[field.name] = Output(field.name, field.type, field.is_list, field.null, suffix, ranked, scalar)
+        self.tensors.append(values.graph.output(field.tensors(suffix)[0], values, shape))
+
+    def add_column(self, name: str, column: Column) -> None:
+        field, values = column.for_wire(name)
+        self.add(field, values, [-1] if column.offsets else [-1, 1], OUT)
+        if column.offsets:
+            self.tensors.append(self.first.output(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1]))
+
+    def add_identity(self, rows: Rows) -> None:
+        """Say which rows of the request each result is about, unless it is simply the same row."""
+        for name, key in rows.keys.items():
+            if name not in self.outputs:
+                self.add_column(name, key)
+        if rows.position and not rows.keys:
+            self.add(Field(ROW_INDEX, "int64"), rows.position.unsqueeze(1), [-1, 1])

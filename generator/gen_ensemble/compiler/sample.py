@@ -1,0 +1,76 @@
+"""The rows that a build is tested with."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.columns import Field
+from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.runtime.rows import arrow_type, conform, is_list
+from gen_ensemble.workflow.saved import column_type
+
+ROWS = 8
+_NEW_YEAR_2024 = 1_704_067_200 * 10**9
+
+
+def sample_types(table: pa.Table) -> dict[str, Wanted]:
+    found = {}
+    for column in table.schema:
+        kind = column.type.value_type if is_list(column.type) else column.type
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        name = "datetime64" if pa.types.is_temporal(kind) else str(kind).removeprefix("large_")
+        found[column.name] = Wanted(column_type({"float": "float32"}.get(name, name)), is_list(column.type))
+    return found
+
+
+def generate(request: Request, fields: Sequence[Field]) -> pa.Table:
+    """Known keys wherever a column has a vocabulary. No randomness, so that builds are reproducible."""
+    rows = min(ROWS, request.max_rows)
+    columns = {}
+    for field in fields:
+        pool = _pool(request, field)
+        if field.is_list:
+            lengths = np.minimum(1 + np.arange(rows) % 3, request.longest.get(field.name, 3))
+            values = pool.take(np.arange(lengths.sum()) % len(pool))
+            columns[field.name] = pa.ListArray.from_arrays([0, *np.cumsum(lengths).tolist()], values)
+        else:
+            columns[field.name] = pool.take(np.arange(rows) % len(pool))
+    return conform(pa.table(columns), fields)
+
+
+def _pool(request: Request, field: Field) -> pa.Array:
+    plain: list[Any] = [1, 2, 3, 0, 5]
+    if field.type == "timestamp":
+        plain = [_NEW_YEAR_2024 + 25 * 3600 * 10**9 * step for step in plain]
+    elif field.type == "string":
+        plain = list("abcde")
+    elif field.type == "bool":
+        plain = [True, False]
+    for values in (request.examples.get(field.name, []), plain):
+        sendable = []
+        for value in values:
+            with contextlib.suppress(pa.ArrowException, OverflowError):
+                sendable += [pa.array([value]).cast(arrow_type(field))] * (value != field.null)
+        if sendable:
+            break
+    return pa.concat_arrays(sendable)
+
+
+def finite_rows(table: pa.Table, most: int) -> pa.Table:
+    """The first rows that standard JSON can carry."""
+
+    def finite(value: object) -> bool:
+        if isinstance(value, list):
+            return all(map(finite, value))
+        return value is not None and bool(np.isfinite(np.float64(value)))  # type: ignore[arg-type]
+
+    floats = [column.name for column in table.schema if "float" in str(column.type) or "double" in str(column.type)]
+    head = table.slice(0, 1000)
+    records = head.select(floats).to_pylist() if floats else [{}] * len(head)
+    chosen = [number for number, record in enumerate(records) if finite(list(record.values()))]
+    return head.take(pa.array(chosen[:most], pa.int64()))

@@ -1,0 +1,55 @@
+"""Where columns come from: the workflow's outputs, or the request itself."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
+from gen_ensemble.compiler.inputs import Inputs
+from gen_ensemble.errors import Error, Key, SpecError, suggest
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.spec.schema import Spec
+from gen_ensemble.workflow.lower import Lowering, declared_inputs
+from gen_ensemble.workflow.read import read_workflow
+
+
+class Sources:
+    def __init__(self, spec: Spec, workflow_folder: Path | None, sampled: dict[str, Wanted]) -> None:
+        workflow = read_workflow(workflow_folder) if workflow_folder else None
+        declared = declared_inputs(workflow.output) if workflow else {}
+        wanted = {name: Wanted(column.type, column.is_list) for name, column in declared.items()}
+        self.inputs = Inputs(spec.inputs, wanted, sampled)
+        self.graph = Graph()
+        self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
+        self.outputs = workflow.output.outputs if workflow else {}
+        self.lowering = None
+        if workflow and spec.workflow:
+            drop_rows = spec.model is None if spec.workflow.drop_rows is None else spec.workflow.drop_rows
+            self.lowering = Lowering(workflow, self.request, drop_rows, spec.workflow.hash)
+
+    @property
+    def cardinalities(self) -> dict[str, int]:
+        sizes = {name: column.properties.get("embedding_sizes") for name, column in self.outputs.items()}
+        return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
+
+    def feature(self, name: str, wanted: Wanted, key: Key) -> Column:
+        """A column for the model or the response."""
+        if self.lowering is None:
+            return self.request.column(name, wanted)
+        if name not in self.outputs:
+            raise SpecError(f"the workflow has no output {name}", suggest(name, self.outputs), key=key)
+        try:
+            return self.lowering.output(name)
+        except RecursionError as error:
+            raise Error(f"{name} passes through too many operators", where=self.lowering.workflow.folder) from error
+
+    def original(self, name: str, rows: Rows, key: Key) -> Column:
+        """A request column as it was sent, for each of `rows`."""
+        try:
+            column = self.request.as_sent(name, Wanted())
+        except SpecError as error:
+            raise SpecError.of(replace(problem, key=problem.key or key) for problem in error.problems) from error
+        return column.take(rows.position, rows) if rows.position else column

@@ -1,0 +1,1 @@
+"""ONNX building blocks."""

@@ -1,0 +1,61 @@
+"""A hash table that ONNX can probe in constant time: each key lies in one of two cells."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+
+from gen_ensemble.columns import INT32, Array
+from gen_ensemble.errors import Error
+from gen_ensemble.graph.builder import Value
+
+# Keys handled at a time, which bounds the temporary arrays.
+CHUNK = 1 << 21
+_ROUNDS = 500
+_ATTEMPTS = 12
+
+
+def _prime_from(start: int) -> int:
+    return next(n for n in itertools.count(start) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+def _fill(hashes: Array, sizes: tuple[int, int]) -> Array | None:
+    """Each cell's row, or -1. None if these sizes leave some key without a cell."""
+    cells = np.full(sum(sizes), -1, INT32)
+    for start in range(0, len(hashes), CHUNK):
+        homeless = np.arange(start, min(start + CHUNK, len(hashes)), dtype=INT32)
+        for turn in range(_ROUNDS):
+            side = turn % 2
+            wanted = hashes[homeless] % sizes[side] + side * sizes[0]
+            evicted = cells[wanted]
+            cells[wanted] = homeless
+            won = cells[wanted] == homeless
+            homeless = np.concatenate([homeless[~won], evicted[won & (evicted >= 0)]])
+            if not len(homeless):
+                break
+        else:
+            return None
+    return cells
+
+
+def candidates(hashed: Value, hashes: Array) -> Value:
+    """For each value, along a new last axis, the two rows of `hashes` that it could equal. -1 is no row."""
+    for attempt in range(_ATTEMPTS):
+        first = _prime_from(int(len(hashes) * (1.15 + 0.1 * attempt)) + 11 + 7 * attempt)
+        sizes = first, _prime_from(first + first // 13 + 1)
+        cells = _fill(hashes, sizes)
+        if cells is not None:
+            return hashed.graph.constant(cells).take(hashed.unsqueeze(-1) % sizes + [0, sizes[0]])
+    raise Error("cannot build a hash table for these keys", "Check that no key is stored several times.")
+
+
+def matching(rows: Value, equal: Value) -> Value:
+    """Of the two candidates, the one that is `equal`, or -1."""
+    return rows.replace(~equal, -1).op("ReduceMax", [-1], keepdims=0)
+
+
+def find(values: Value, keys: Array) -> Value:
+    rows = candidates(values, keys)
+    return matching(rows, values.graph.constant(keys).take(rows).equals(values.unsqueeze(-1)))

@@ -1,0 +1,61 @@
+"""Finding keys in a table, exactly, in the way that suits its size."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import numpy_helper
+
+from gen_ensemble.columns import INT32, INT64, STRING, Array, Scalar
+from gen_ensemble.graph import cuckoo
+from gen_ensemble.graph.builder import Value
+
+# LabelEncoder is one fast node, but every instance builds its own copy while loading.
+_INLINE_KEYS = 100_000
+_INLINE_BUDGET = 64 << 20
+_BYTES_PER_NUMBER, _BYTES_PER_STRING = 60, 380
+
+
+def lookup(
+    values: Value, keys: Array, first: int = 0, missing: int = -1, extra: tuple[Scalar, int] | None = None
+) -> Value:
+    """`first + i` where a value is `keys[i]`, else `missing`. `extra` is one more key, with its result.
+
+    The keys are distinct and have the values' type, which is int64, a float or string.
+    """
+    cost = len(keys) * (_BYTES_PER_STRING if keys.dtype == STRING else _BYTES_PER_NUMBER)
+    graph = values.graph
+    small = len(keys) <= _INLINE_KEYS and graph.private_bytes + cost <= _INLINE_BUDGET
+    if small or not len(keys) or keys.dtype != INT64:
+        graph.private_bytes += cost
+        return _inline(values, keys, first, missing, extra)
+    rows = mapped_rows(values, keys).cast(INT64)
+    found = (rows + first).replace(rows < 0, missing)
+    return found.replace(values.equals(extra[0]), extra[1]) if extra else found
+
+
+def _inline(values: Value, keys: Array, first: int, missing: int, extra: tuple[Scalar, int] | None) -> Value:
+    results = np.arange(first, first + len(keys), dtype=INT64)
+    # An empty table does not load.
+    extra = extra or (None if len(keys) else ("" if keys.dtype == STRING else 0, missing))
+    if extra:
+        keys, results = np.append(keys, np.array([extra[0]], keys.dtype)), np.append(results, extra[1])
+    return values.op(
+        "LabelEncoder",
+        dtype=INT64,
+        domain="ai.onnx.ml",
+        keys_tensor=numpy_helper.from_array(keys),
+        values_tensor=numpy_helper.from_array(results),
+        default_tensor=numpy_helper.from_array(np.array([missing], INT64)),
+    )
+
+
+def mapped_rows(values: Value, keys: Array) -> Value:
+    """The row of each int64 value in `keys`, or -1, as int32. It uses only tables that are memory-mapped."""
+    low, high = int(keys.min()), int(keys.max())
+    if high - low > 4 * len(keys) + 1024:
+        return cuckoo.find(values, keys)
+    rows = np.full(high - low + 2, -1, INT32)
+    for start in range(0, len(keys), cuckoo.CHUNK):
+        chunk = keys[start : start + cuckoo.CHUNK]
+        rows[chunk - low] = np.arange(start, start + len(chunk))
+    return values.graph.constant(rows).take((values - low).replace((values < low) | (values > high), -1))

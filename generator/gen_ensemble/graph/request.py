@@ -1,0 +1,143 @@
+"""The entrance of the first graph: request tensors to validated columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gen_ensemble.columns import INT32, INT64, Field, Scalar, is_nan, storage
+from gen_ensemble.errors import SpecError
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.builder import REFUSAL, Graph, Value
+from gen_ensemble.graph.column import Column, Rows
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a column's reader would like it to be. None leaves the choice to others."""
+
+    type: str | None = None
+    is_list: bool | None = None
+
+
+class Request:
+    """Declares each column when it is first read, so that unread ones never become inputs."""
+
+    def __init__(self, graph: Graph, describe: Callable[[str, Wanted], Field], max_rows: int) -> None:
+        self.graph = graph
+        self.max_rows = max_rows
+        self.fields: dict[str, Field] = {}
+        # Realistic values for each column, from which the sample request is made.
+        self.examples: dict[str, list[Any]] = {}
+        self.longest: dict[str, int] = {}
+        self._describe = describe
+        self._columns: dict[str, Column] = {}
+        self._rows: Rows | None = None
+        self._counted_by = ""
+
+    def as_sent(self, name: str, wanted: Wanted) -> Column:
+        if name not in self._columns:
+            self.fields[name] = field = self._describe(name, wanted)
+            self._columns[name] = self._receive(field)
+        return self._columns[name]
+
+    def column(self, name: str, wanted: Wanted) -> Column:
+        """The column in the wanted type, whichever one it travels in."""
+        column = self.as_sent(name, wanted)
+        return column if wanted.type in (None, column.type) else _convert(column, name, str(wanted.type))
+
+    def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:
+        if source is not None and longest is not None:
+            self.longest[source] = longest
+        if source is not None and len(values):
+            self.examples.setdefault(source, list(values))
+
+    def count_rows(self, name: str, count: Value) -> Rows:
+        """The request's rows. The first tensor to ask decides how many there are."""
+        if self._rows is None:
+            message = f"a request holds at most {self.max_rows} rows (serving.max_rows); split it"
+            self._rows, self._counted_by = Rows(count.unless(count > self.max_rows, message)), name
+        return self._rows
+
+    def with_rows(self, name: str, values: Value, rows: Value, shape: Sequence[int]) -> Value:
+        """`values`, checked to have the shape `[rows, *shape]`. One node, which copies nothing."""
+        message = f"{name} must have as many rows as {self._counted_by}"
+        return values.op("Reshape", rows.append(list(shape)) if shape else rows, allowzero=1, label=REFUSAL + message)
+
+    def _receive(self, field: Field) -> Column:
+        offsets = None
+        if field.is_list:
+            values, offsets, rows = self._receive_list(field)
+        else:
+            values = self.graph.input(field.name, field.dtype, [-1, 1])
+            rows = self.count_rows(field.name, values.size())
+            values = self.with_rows(field.name, values, rows.count, [1])
+        column = Column(values, rows, offsets, timestamp=field.type == "timestamp", source=field.name)
+        if field.null is None or is_nan(field.null):
+            return column
+        if field.dtype.kind == "f":
+            return replace(column, values=values.replace(values.equals(field.null), math.nan))
+        return replace(column, null=values.equals(field.null), marker=field.null)
+
+    def _receive_list(self, field: Field) -> tuple[Value, Value, Rows]:
+        values_name, offsets_name = field.tensors()
+        values = self.graph.input(values_name, field.dtype, [-1])
+        offsets = self.graph.input(offsets_name, INT32, [-1]).cast(INT64)
+        gaps = ragged.lengths(offsets.like([0]).append(offsets, values.size()))
+        loose_ends = ~gaps.slice(0, 1).append(gaps.slice(-1)).equals(0)
+        offsets = offsets.unless(
+            (gaps < 0).append(loose_ends, offsets.size() < 1),
+            f"{offsets_name} must start at 0, never decrease, and end at the length of {values_name}",
+        )
+        rows = self.count_rows(offsets_name, offsets.size() - 1)
+        offsets = self.with_rows(offsets_name, offsets, rows.count + 1, [])
+        # Tied to the offsets, so that the checks run even where only the values are used.
+        return values.slice(0, offsets.slice(-1)), offsets, rows
+
+
+def _convert(column: Column, name: str, target: str) -> Column:
+    dtype, values = storage(target), column.values
+    if "string" in (column.type, target) or ("timestamp" in (column.type, target) and dtype != values.dtype):
+        raise SpecError(
+            f"{name} is sent as {column.type}, which cannot become the {target} that is needed",
+            f"Set `inputs: {{{name!r}: {{dtype: {target}}}}}`, after any glob that matches it.",
+            key=("inputs",),
+        )
+    converted = replace(column, timestamp=target == "timestamp")
+    if dtype.kind == "f":
+        return replace(converted, values=column.as_float(dtype), null=None, marker=None)
+    if np.can_cast(values.dtype, dtype):
+        return replace(converted, values=values.cast(dtype))
+    nulls = column.nulls
+    present = values.replace(nulls, 0) if nulls else values
+    narrow = present.cast(dtype)
+    changed = ~narrow.cast(present.dtype).equals(present)
+    if "u" in (dtype.kind, present.dtype.kind) and dtype.kind != present.dtype.kind:
+        changed |= (narrow if dtype.kind == "i" else present) < 0
+    narrow = narrow.unless(changed, f"{name} must hold whole numbers that fit {target}")
+    return replace(converted, values=narrow, null=nulls, marker=None)
+
+
+def check_keys(request: Request, source: str | None, keys: np.ndarray[Any, Any]) -> None:
+    """Refuse a way of sending `source` under which some known key would be misread."""
+    if source is None:
+        return
+    field = request.fields[source]
+    request.suggest(source, keys[:64].tolist())
+    marker: Scalar | None = field.null
+    if marker is not None and not is_nan(marker) and np.any(keys == marker):
+        raise SpecError(
+            f"the null marker of {source}, {marker!r}, is also a known key",
+            f"Choose another with `inputs: {{{source!r}: {{null_value: ...}}}}`, or `none` for no nulls.",
+            key=("inputs", source, "null_value"),
+        )
+    if field.dtype.kind == "f" and np.any(keys.astype(field.dtype).astype(keys.dtype) != keys):
+        raise SpecError(
+            f"{source} is sent as {field.type}, which cannot hold its known keys exactly",
+            f"Send it as {keys.dtype.name}.",
+            key=("inputs", source, "dtype"),
+        )

@@ -1,0 +1,68 @@
+"""Sorting and grouping rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gen_ensemble.columns import FLOAT64, INT64, STRING, Scalar
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column
+
+
+def sort_order(key: Value, descending: bool = False) -> Value:
+    """A stable argsort of a 1-D value without NaN."""
+    return key.graph.ops("TopK", key, key.size(), dtypes=[None, INT64], largest=int(descending))[1]
+
+
+def _unique(values: Value) -> tuple[Value, Value]:
+    _, _, index, counts = values.graph.ops("Unique", values, dtypes=[None, INT64, INT64, INT64], sorted=1)
+    return index, counts
+
+
+def ranks(column: Column, descending: bool = False) -> Value:
+    """1-D codes, none above the number of values, in the order of the values. Nulls come last."""
+    values, nulls = column.values, column.nulls
+    if values.dtype.kind == "f":
+        values = values.cast(FLOAT64).replace(values.is_nan(), 0)
+    elif values.dtype != STRING:
+        values = values.cast(INT64) + -(2**63) if values.dtype.name == "uint64" else values.cast(INT64)
+    codes, size = _unique(values.reshape(-1))[0], values.size()
+    if descending:
+        codes = size - 1 - codes
+    return codes.replace(nulls.reshape(-1), size) if nulls else codes
+
+
+@dataclass(frozen=True)
+class Groups:
+    index: Value  # each row's group
+    sizes: Value
+
+    @classmethod
+    def by(cls, keys: Sequence[Column]) -> Groups:
+        """Groups in ascending order of the keys. Null is a key like any other."""
+        index, sizes = _unique(ranks(keys[0]))
+        for key in keys[1:]:
+            index, sizes = _unique(index * (index.size() + 1) + ranks(key))
+        return cls(index, sizes)
+
+    @classmethod
+    def whole(cls, rows: Value) -> Groups:
+        """One group, or none if there are no rows."""
+        return cls(rows.like([0]).op("Expand", rows), rows.slice(0, rows))
+
+    @property
+    def count(self) -> Value:
+        return self.sizes.size()
+
+    @property
+    def offsets(self) -> Value:
+        return ragged.offsets_of(self.sizes)
+
+    def arrange(self, order: Value | None = None) -> Value:
+        """Row numbers group by group, keeping `order` within each."""
+        return order.take(sort_order(self.index.take(order))) if order else sort_order(self.index)
+
+    def reduce(self, values: Value, reduction: str, start: Scalar = 0) -> Value:
+        return ragged.scatter(self.count, self.index, values, reduction, start)

@@ -1,0 +1,1 @@
+"""One module or package per framework, behind the interface in `base`."""

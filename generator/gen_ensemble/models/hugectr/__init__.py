@@ -1,0 +1,1 @@
+"""HugeCTR dumps, served natively or converted to ONNX."""

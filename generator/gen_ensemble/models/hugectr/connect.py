@@ -1,0 +1,108 @@
+"""Feeds columns to a HugeCTR model."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from gen_ensemble.columns import FLOAT32, INT64
+from gen_ensemble.errors import Problems, SpecError
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.request import Wanted
+from gen_ensemble.models.base import Connected, Context, common_rows, never_empty, onnx_step
+from gen_ensemble.models.hugectr import native, offsets
+from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
+from gen_ensemble.models.hugectr.dump import find_dump
+from gen_ensemble.models.hugectr.network import Network
+from gen_ensemble.spec.schema import ModelSpec
+
+
+def connect(context: Context, model: ModelSpec) -> Connected:
+    dump = find_dump(context.path, model.snapshot)
+    most_keys = [most for embedding in dump.network.embeddings for most in embedding.most_keys]
+    dense, sparse = _columns(context, model, dump.network)
+    sizes = offsets.slot_sizes(context, dump, model.sparse, model.slot_size_array)
+    widths = [most if column.offsets else 1 for column, most in zip(sparse, most_keys, strict=True)]
+    rows = common_rows(dict(zip(model.dense + model.sparse, dense + sparse, strict=True)))
+
+    cells = []
+    for slot, (name, column) in enumerate(zip(model.sparse, sparse, strict=True)):
+        size = sizes[slot] if sizes else None
+        context.request.suggest(column.source, range(min(size or 8, 8)), longest=widths[slot])
+        cells.append(_cells(name, column, widths[slot], size))
+    ids = never_empty(cells[0].append(*cells[1:], axis=1), rows, [0] * sum(widths))
+    keys = ids + np.repeat(offsets.starts(sizes, len(widths)), widths)
+    multi_hot = any(column.offsets for column in sparse)
+    if multi_hot:
+        keys = keys.replace(ids.equals(NO_KEY), NO_KEY)
+    floats = [column.as_float(FLOAT32) for column in dense]
+    features = never_empty(floats[0].append(*floats[1:], axis=1), rows, [0] * len(dense)) if dense else None
+
+    converted = convert(dump, widths, embeddings=model.runtime == "onnx")
+    labels = {label: (OUTPUT, index) for index, label in enumerate(converted.labels)}
+    if model.runtime == "onnx":
+        step = onnx_step(context.spec.name, converted.graph, context.spec.serving.max_rows)
+        inputs = {"keys": keys, "dense": features or keys}
+        return Connected(step, {t.name: inputs[t.name] for t in step.inputs}, rows, labels, dump.notes)
+    native.refuse_misserved(context.spec, dump, len(labels))
+    bounds = np.cumsum([0, *widths]).tolist()
+    counts = [
+        (~ids.slice(start, end, axis=1).equals(NO_KEY)).cast(INT64).sum(1, keep=True)
+        for start, end in itertools.pairwise(bounds)
+    ]
+    step = native.native_step(context.spec, dump, widths, model.parameter_server)
+    inputs = native.request_tensors(dump, features, keys, counts if multi_hot else None)
+    # The backend answers with no batch axis, although its config must imply one.
+    return Connected(step, inputs, rows, labels, dump.notes, sent_shapes={OUTPUT: (-1,)})
+
+
+def _columns(context: Context, model: ModelSpec, network: Network) -> tuple[list[Column], list[Column]]:
+    problems = Problems()
+    # The graph only proves that a slot is multi-hot where it always has several keys.
+    lists = [(e.fixed_length and most > 1) or None for e in network.embeddings for most in e.most_keys]
+    found: dict[str, list[Column]] = {"dense": [], "sparse": []}
+    for role, names, count, wanted in (
+        ("dense", model.dense, network.dense_width, [Wanted("float32", False)] * len(model.dense)),
+        ("sparse", model.sparse, network.slots, [Wanted("int64", is_list) for is_list in lists]),
+    ):
+        key = ("model", role)
+        if len(names) != count:
+            remedy = "List them all, in the order of the training files' columns."
+            cause = f"{network.path.name} takes {count} {role} columns, but {len(names)} are named"
+            problems.add(SpecError(cause, remedy, key=key))
+        for position, name in enumerate(names):
+            with problems.gather():
+                if name in names[:position] and role == "dense":
+                    raise SpecError(f"{name} is named twice", key=key)
+                column = context.column(name, wanted[min(position, len(wanted) - 1)], key)
+                found[role].append(column)
+                _check_type(name, column, role)
+    problems.raise_any()
+    return found["dense"], found["sparse"]
+
+
+def _check_type(name: str, column: Column, role: str) -> None:
+    fits = column.dtype.kind in "iu" if role == "sparse" else column.dtype.kind in "biuf" and not column.offsets
+    if not fits or column.timestamp:
+        raise SpecError(
+            f"{name} is {'a list of ' * bool(column.offsets)}{column.type}, which cannot be a {role} feature",
+            "Dense columns hold one number per row, and sparse ones integer ids.",
+            key=("model", role),
+        )
+
+
+def _cells(name: str, column: Column, width: int, size: int | None) -> Value:
+    """A slot's ids as `[rows, width]`."""
+    ids = column.values.cast(INT64)
+    if column.null:
+        ids = ids.unless(column.null, f"{name} must not be null")
+    if size is not None and column.encoding is None:
+        ids = ids.unless((ids < 0) | (ids >= size), f"{name} must be from 0 to {size - 1}, its slot's range")
+    if column.offsets is None:
+        return ids
+    # The hugectr backend fills its buffers without checking.
+    message = f"a row of {name} holds at most {width} ids, the model's nnz_per_slot"
+    return ragged.pad(ids, column.offsets.unless(ragged.lengths(column.offsets) > width, message), width, NO_KEY)

@@ -1,0 +1,114 @@
+"""A HugeCTR dump as one ONNX graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gen_ensemble.columns import FLOAT32, INT64
+from gen_ensemble.errors import Error, suggest
+from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.lookup import mapped_rows
+from gen_ensemble.models.hugectr.dump import COPY_AGAIN, Dump, Table
+from gen_ensemble.models.hugectr.layers import LAYERS, LOSSES, Blob, Weights
+from gen_ensemble.models.hugectr.network import Layer, names, read_json
+
+OUTPUT = "OUTPUT0"
+# Fills the cells of a multi-hot slot that has fewer keys than it may.
+NO_KEY = int(np.iinfo(INT64).min)
+
+
+@dataclass(frozen=True)
+class Converted:
+    graph: Graph
+    # The label that each column of the output predicts.
+    labels: tuple[str, ...]
+
+
+def convert(dump: Dump, widths: Sequence[int], embeddings: bool = True) -> Converted:
+    """The graph takes `dense`, and `keys` with `widths[slot]` cells for each slot.
+
+    Without `embeddings` it only proves that the layers and the dense file fit together.
+    """
+    graph, network = Graph(), dump.network
+    dense, keys = (
+        graph.input("dense", FLOAT32, [-1, network.dense_width]),
+        graph.input("keys", INT64, [-1, sum(widths)]),
+    )
+    blobs = {network.dense_name: Blob(dense, (network.dense_width,))}
+    for table in dump.tables:
+        vectors = _embed(keys, table, widths) if embeddings else dense
+        blobs[table.embedding.top] = Blob(vectors, (len(table.embedding.slots), table.embedding.width))
+
+    statistics = read_json(dump.statistics).get("layers", []) if network.has("BatchNorm") else []
+    weights = Weights(np.fromfile(dump.dense, "<f4"), iter(statistics))
+    labels_only = _label_tensors(network.layers, set(blobs))
+    outputs: list[Value] = []
+    labels: list[str] = []
+    for layer in network.layers:
+        if names(layer.get("top", ""))[0] in labels_only:
+            continue
+        results = _apply(dump, layer, blobs, weights)
+        blobs.update(zip(names(layer["top"]), results, strict=False))
+        if layer["type"] in LOSSES:
+            label, width = names(layer["bottom"])[-1], results[0].width
+            outputs.append(results[0].value)
+            labels += [label] if width == 1 else [f"{label}_{column}" for column in range(width)]
+    if not outputs:
+        raise Error("the graph has no loss layer, so its output is unknown", where=network.path)
+    _check_size(dump, weights.used)
+    graph.output(OUTPUT, outputs[0].append(*outputs[1:], axis=1), [-1, len(labels)])
+    return Converted(graph, tuple(labels))
+
+
+def _label_tensors(layers: Sequence[Layer], known: set[str]) -> set[str]:
+    """Older dumps cut several labels out of a tensor that they never declare."""
+    known = known.union(*(names(layer.get("top", "")) for layer in layers))
+    cuts = (layer for layer in layers if layer["type"] == "Slice" and names(layer["bottom"])[0] not in known)
+    return {top for layer in cuts for top in names(layer["top"])}
+
+
+def _apply(dump: Dump, layer: Layer, blobs: dict[str, Blob], weights: Weights) -> list[Blob]:
+    kind, where = layer["type"], f"{dump.network.path}, layer {layer.get('top')}"
+    if kind not in LAYERS:
+        raise Error(f"{kind} layers are not supported", suggest(kind, LAYERS), where=where)
+    try:
+        # The others are labels, or buffers for training.
+        bottoms = names(layer["bottom"])[: 1 if kind in (*LOSSES, "FusedInnerProduct") else None]
+        results = LAYERS[kind](layer, [blobs[name] for name in bottoms], weights)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        cause = f"{error} is not defined" if isinstance(error, KeyError) else str(error)
+        raise Error(f"cannot read this {kind} layer: {cause}", COPY_AGAIN, where=where) from error
+    return results if isinstance(results, list) else [results]
+
+
+def _check_size(dump: Dump, floats: int) -> None:
+    size = dump.dense.stat().st_size
+    if size == 4 * floats:
+        return
+    remedy = COPY_AGAIN
+    if size > 4 * floats and dump.network.has("MultiCross"):
+        remedy += "\nFor DCN v2, add `projection_dim` to `mc_param` in the graph: HugeCTR does not write it."
+    raise Error(
+        f"it has {size:,} bytes, but the layers in {dump.network.path.name} need {4 * floats:,}; "
+        "it is truncated or belongs to another graph",
+        remedy,
+        where=dump.dense,
+    )
+
+
+def _embed(all_keys: Value, table: Table, all_widths: Sequence[int]) -> Value:
+    embedding, slots = table.embedding, table.embedding.slots
+    widths, first = all_widths[slots.start : slots.stop], sum(all_widths[: slots.start])
+    keys = all_keys if len(widths) == len(all_widths) else all_keys.slice(first, first + sum(widths), axis=1)
+    unknown = np.full((1, embedding.width), embedding.default, FLOAT32)
+    stored = keys.graph.table([table.vectors, unknown], FLOAT32, (len(table.keys) + 1, embedding.width))
+    vectors = stored.take(mapped_rows(keys, table.keys))
+    if sum(widths) == len(widths) and not embedding.default:
+        return vectors
+    present = (~keys.equals(NO_KEY)).cast(FLOAT32).unsqueeze(2)
+    membership = keys.graph.constant(np.repeat(np.eye(len(widths), dtype=FLOAT32), widths, axis=1))
+    total = membership.op("MatMul", vectors * present)
+    return total / membership.op("MatMul", present).at_least(1) if embedding.combiner == "mean" else total

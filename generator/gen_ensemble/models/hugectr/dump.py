@@ -1,0 +1,123 @@
+"""Finds the files of one snapshot in a HugeCTR dump, and checks their sizes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gen_ensemble.columns import Array
+from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.models.hugectr.network import Embedding, Network, read_json, read_network
+
+COPY_AGAIN = "Copy the dump again, and check that all its files come from one training run."
+_DENSE = re.compile(r"(.*?)(_opt)?_dense_(\d+)\.model")
+
+
+@dataclass(frozen=True)
+class Table:
+    folder: Path
+    embedding: Embedding
+
+    @property
+    def vectors(self) -> Path:
+        return self.folder / "emb_vector"
+
+    @property
+    def keys(self) -> Array:
+        return np.memmap(self.folder / "key", "<i8", "r")
+
+    @property
+    def slot_ids(self) -> Array | None:
+        path = self.folder / "slot_id"
+        return np.memmap(path, "<i8", "r") if path.exists() else None
+
+
+@dataclass(frozen=True)
+class Dump:
+    network: Network
+    dense: Path
+    tables: tuple[Table, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def statistics(self) -> Path:
+        return self.dense.with_name(self.dense.name + ".ntp.json")
+
+
+def find_dump(path: Path, snapshot: int | None) -> Dump:
+    """`path` is the dump's folder, or the graph file in it where there are several."""
+    folder = path if path.is_dir() else path.parent
+    matches = (_DENSE.fullmatch(file.name) for file in folder.iterdir())
+    found = [(int(match[3]), match[1]) for match in matches if match and not match[2]]
+    if not found:
+        raise Error("there is no PREFIX_dense_ITERATION.model file here", COPY_AGAIN, where=folder)
+    prefixes = sorted({prefix for _, prefix in found})
+    prefix = path.stem if path.is_file() and path.stem in prefixes else prefixes[0]
+    if len(prefixes) > 1 and path.name != f"{prefix}.json":
+        raise SpecError(
+            f"{folder} holds several models: {listing(prefixes)}",
+            "Point to the PREFIX.json graph of one of them.",
+            key=("model", "path"),
+        )
+    network = read_network(path if path.is_file() else _graph_file(folder, prefix))
+    iterations = sorted((iteration for iteration, owner in found if owner == prefix), reverse=True)
+    if snapshot is not None and snapshot not in iterations:
+        raise SpecError(
+            f"there is no snapshot {snapshot}",
+            f"Choose from: {listing(iterations)}.",
+            key=("model", "snapshot"),
+        )
+    return _newest_complete(network, folder, prefix, iterations if snapshot is None else [snapshot])
+
+
+def _graph_file(folder: Path, prefix: str) -> Path:
+    if (folder / f"{prefix}.json").is_file():
+        return folder / f"{prefix}.json"
+    graphs = [
+        path
+        for path in sorted(folder.glob("[!.]*.json"))
+        if not path.name.endswith(".ntp.json") and isinstance(data := read_json(path), dict) and "layers" in data
+    ]
+    if len(graphs) != 1:
+        raise Error(
+            f"expected one graph file here, found {listing(path.name for path in graphs) or 'none'}",
+            f"Write it with `model.graph_to_json('{prefix}.json')`, or point `model.path` to the right one.",
+            where=folder,
+        )
+    return graphs[0]
+
+
+def _newest_complete(network: Network, folder: Path, prefix: str, iterations: list[int]) -> Dump:
+    passed_over: list[tuple[int, Path]] = []
+    for iteration in iterations:
+        tables = tuple(
+            Table(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
+            for number, embedding in enumerate(network.embeddings)
+        )
+        notes = tuple(f"Snapshot {n} lacks {p.relative_to(folder)}, so {iteration} is served." for n, p in passed_over)
+        dump = Dump(network, folder / f"{prefix}_dense_{iteration}.model", tables, notes)
+        needed = [table.folder / name for table in tables for name in ("key", "emb_vector")]
+        missing = [path for path in needed + [dump.statistics] * network.has("BatchNorm") if not path.is_file()]
+        if not missing:
+            for table in tables:
+                _check_sizes(table)
+            return dump
+        passed_over.append((iteration, missing[0]))
+    raise Error("the model needs this file, but it is missing", COPY_AGAIN, where=passed_over[0][1])
+
+
+def _check_sizes(table: Table) -> None:
+    count, rest = divmod((table.folder / "key").stat().st_size, 8)
+    if rest or not count:
+        raise Error("this file is empty or truncated: each key takes 8 bytes", COPY_AGAIN, where=table.folder / "key")
+    for path, row_bytes in ((table.vectors, 4 * table.embedding.width), (table.folder / "slot_id", 8)):
+        if path.exists() and path.stat().st_size != count * row_bytes:
+            raise Error(
+                f"it has {path.stat().st_size:,} bytes, but the {count:,} keys in the file `key` need "
+                f"{count * row_bytes:,}; one of the two is truncated",
+                COPY_AGAIN,
+                where=path,
+            )

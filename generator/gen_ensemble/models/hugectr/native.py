@@ -1,0 +1,137 @@
+"""The step for Triton's `hugectr` backend: its tensors, parameters and `ps.json` entry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gen_ensemble.columns import FLOAT32, INT32, INT64
+from gen_ensemble.errors import Problems, SpecError, suggest
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT
+from gen_ensemble.models.hugectr.dump import Dump
+from gen_ensemble.plan.steps import Content, Step, Tensor
+from gen_ensemble.spec.schema import Spec
+
+# What `model.parameter_server` may set, with the type of each. The first three lie at the file's top level.
+_SETTINGS: dict[str, type] = {
+    "volatile_db": dict, "persistent_db": dict, "update_source": dict,
+    "gpucache": bool, "gpucacheper": float, "hit_rate_threshold": float, "deployed_device_list": list,
+    "num_of_worker_buffer_in_pool": int, "num_of_refresher_buffer_in_pool": int,
+    "cache_refresh_percentage_per_iteration": float, "refresh_delay": float, "refresh_interval": float,
+    "default_value_for_each_table": list, "embedding_table_names": list, "embedding_cache_type": str,
+    "use_mixed_precision": bool, "use_algorithm_search": bool, "use_cuda_graph": bool, "init_ec": bool,
+    "scaler": float,
+}  # fmt: skip
+_FRACTIONS = ("gpucacheper", "hit_rate_threshold", "cache_refresh_percentage_per_iteration")
+
+
+def refuse_misserved(spec: Spec, dump: Dump, outputs: int) -> None:
+    reasons = {
+        f"it returns one score per row, and this model has {outputs}": outputs > 1,
+        "it does not load BatchNorm's trained statistics": dump.network.has("BatchNorm"),
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise SpecError(
+                f"the hugectr backend would serve this model wrongly: {reason}",
+                "Use `runtime: onnx`.",
+                key=("model", "runtime"),
+            )
+    if spec.serving.model.device == "cpu":
+        raise SpecError(
+            "the hugectr backend has no CPU mode", "Use `runtime: onnx`.", key=("serving", "model", "device")
+        )
+
+
+def request_tensors(dump: Dump, dense: Value | None, keys: Value, counts: Sequence[Value] | None) -> dict[str, Value]:
+    """`keys` is `[rows, cells]`. `counts` is each slot's `[rows, 1]` number of keys, unless all have one."""
+    flat, rows = keys.reshape(-1), keys.size()
+    running = []
+    for table in dump.tables:
+        slots = table.embedding.slots
+        if counts is None:
+            running.append((rows * len(slots) + 1).arange())
+        else:
+            own = counts[slots.start].append(*counts[slots.start + 1 : slots.stop], axis=1)
+            running.append(ragged.offsets_of(own.reshape(-1)))
+    return {
+        "DES": dense.reshape(1, -1) if dense else keys.slice(0, 1).slice(0, 0, axis=1).cast(FLOAT32),
+        "CATCOLUMN": (flat if counts is None else flat.compress(~flat.equals(NO_KEY))).unsqueeze(0),
+        "ROWINDEX": running[0].append(*running[1:]).cast(INT32).unsqueeze(0),
+    }
+
+
+def native_step(spec: Spec, dump: Dump, widths: Sequence[int], overrides: dict[str, Any]) -> Step:
+    network, folder = dump.network, f"{spec.target.root}/{spec.name}/{spec.serving.version}"
+    files: dict[str, Content] = {network.path.name: network.path, dump.dense.name: dump.dense}
+    for table in dump.tables:
+        files |= {f"{table.folder.name}/{name}": table.folder / name for name in ("key", "emb_vector")}
+    # Backend versions each insist on different keys and ignore the others, so all are written.
+    entry = {
+        "model": spec.name,
+        "network_file": f"{folder}/{network.path.name}",
+        "dense_file": f"{folder}/{dump.dense.name}",
+        "sparse_files": [f"{folder}/{table.folder.name}" for table in dump.tables],
+        "max_batch_size": spec.serving.max_rows,
+        "deployed_device_list": [0],
+        "default_value_for_each_table": [embedding.default for embedding in network.embeddings],
+        "gpucache": True,
+        "gpucacheper": 1.0,
+        # Below 1, keys that miss the cache get the default vector, and scores vary between calls.
+        "hit_rate_threshold": 1.0,
+        "num_of_worker_buffer_in_pool": max(4, 2 * spec.serving.model.instances),
+        "num_of_refresher_buffer_in_pool": 1,
+        "cache_refresh_percentage_per_iteration": 0.0,
+        "maxnum_catfeature_query_per_table_per_sample": [
+            sum(widths[slot] for slot in embedding.slots) for embedding in network.embeddings
+        ],
+        "embedding_vecsize_per_table": [embedding.width for embedding in network.embeddings],
+        "maxnum_des_feature_per_sample": network.dense_width,
+        "slot_num": network.slots,
+        "label_dim": 1,
+    } | _checked(overrides)
+    parameters = {
+        "config": entry["network_file"],
+        "slots": network.slots,
+        "des_feature_num": network.dense_width,
+        "cat_feature_num": sum(widths),
+        "label_dim": 1,
+        "embeddingkey_long_type": True,
+        "embedding_vector_size": max(embedding.width for embedding in network.embeddings),
+        "max_nnz": max(widths),
+        "mixed_precision": entry.get("use_mixed_precision", False),
+        **{name: entry[name] for name in ("gpucache", "gpucacheper", "hit_rate_threshold")},
+        **{name: entry.get(name, 0.0) for name in ("refresh_delay", "refresh_interval")},
+    }
+    return Step(
+        name=spec.name,
+        backend="hugectr",
+        inputs=(
+            Tensor("DES", FLOAT32, (1, -1)),
+            Tensor("CATCOLUMN", INT64, (1, -1)),
+            Tensor("ROWINDEX", INT32, (1, -1)),
+        ),
+        outputs=(Tensor(OUTPUT, FLOAT32, (1, -1)),),
+        files=files,
+        max_batch_size=spec.serving.max_rows,
+        device="gpu",
+        parameters={name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in parameters.items()},
+        parameter_server=entry,
+    )
+
+
+def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
+    problems, checked = Problems(), {}
+    for name, value in overrides.items():
+        key, kind = ("model", "parameter_server", name), _SETTINGS.get(name)
+        checked[name] = float(value) if kind is float and type(value) is int else value
+        if kind is None:
+            problems.add(SpecError("not a setting that can be chosen", suggest(name, _SETTINGS), key=key))
+        elif type(checked[name]) is not kind:
+            problems.add(SpecError(f"expected a value of type {kind.__name__}, found {value!r}", key=key))
+        elif name in _FRACTIONS and not 0 <= value <= 1:
+            problems.add(SpecError(f"{value} is not between 0 and 1", key=key))
+    problems.raise_any()
+    return checked

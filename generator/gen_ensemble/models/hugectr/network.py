@@ -1,0 +1,92 @@
+"""The layer graph that `graph_to_json` writes."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble.errors import Error
+
+Layer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    top: str
+    # Slots are numbered across all tables.
+    slots: range
+    most_keys: tuple[int, ...]
+    fixed_length: bool
+    width: int
+    combiner: str
+    slot_sizes: tuple[int, ...]
+    # The vector of a key that training never met holds this value.
+    default: float
+
+
+@dataclass(frozen=True)
+class Network:
+    path: Path
+    dense_name: str
+    dense_width: int
+    embeddings: tuple[Embedding, ...]
+    layers: tuple[Layer, ...]
+
+    @property
+    def slots(self) -> int:
+        return self.embeddings[-1].slots.stop
+
+    def has(self, kind: str) -> bool:
+        return any(layer["type"] == kind for layer in self.layers)
+
+
+def names(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Error(f"this JSON file is truncated or damaged: {error}", "Copy it again.", where=path) from error
+
+
+def read_network(path: Path) -> Network:
+    try:
+        data, *layers = read_json(path)["layers"]
+        inputs = {sparse["top"]: sparse for sparse in data["sparse"]}
+        embeddings: list[Embedding] = []
+        for layer in layers:
+            if "sparse_embedding_hparam" in layer:
+                first = embeddings[-1].slots.stop if embeddings else 0
+                embeddings.append(_embedding(layer, inputs[layer["bottom"]], first))
+        if [layer["bottom"] for layer in layers[: len(embeddings)]] != list(inputs) or not inputs:
+            raise Error(
+                "each sparse input must feed one embedding layer, in the same order",
+                "EmbeddingCollection models keep their tables outside this file and cannot be served.",
+                where=path,
+            )
+        dense = data["dense"]
+        rest = tuple({**layer, "type": str(layer["type"])} for layer in layers[len(embeddings) :])
+        return Network(path, dense["top"], int(dense["dense_dim"]), tuple(embeddings), rest)
+    except (LookupError, TypeError, ValueError) as error:
+        raise Error(f"not a HugeCTR graph: {error!r}", "Write it with `model.graph_to_json`.", where=path) from error
+
+
+def _embedding(layer: Layer, sparse: Layer, first: int) -> Embedding:
+    settings, count, most = layer["sparse_embedding_hparam"], int(sparse["slot_num"]), sparse["nnz_per_slot"]
+    most_keys = tuple(map(int, most if isinstance(most, list) else [most] * count))
+    if len(most_keys) != count or settings["combiner"] not in ("sum", "mean"):
+        raise ValueError(f"{layer['top']} has a wrong nnz_per_slot or combiner")
+    return Embedding(
+        top=layer["top"],
+        slots=range(first, first + count),
+        most_keys=most_keys,
+        fixed_length=bool(sparse.get("is_fixed_length")),
+        width=int(settings["embedding_vec_size"]),
+        combiner=settings["combiner"],
+        slot_sizes=tuple(settings.get("slot_size_array") or ()),
+        default=float(settings.get("default_emb_vec_value", 0)),
+    )

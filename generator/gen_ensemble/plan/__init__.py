@@ -1,0 +1,1 @@
+"""What a build decided: steps, tensors and their wiring."""

@@ -1,0 +1,60 @@
+"""The plan of an ensemble. The compiler produces it and the repository writer consumes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble.columns import DType
+
+# A file's bytes, a file or folder to copy, or a function that writes to the path it is given.
+Content = bytes | Path | Callable[[Path], None]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: DType
+    # The whole shape, with any batch axis. -1 is a size that varies.
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One Triton model."""
+
+    name: str
+    backend: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    # By path within the version folder.
+    files: Mapping[str, Content]
+    max_batch_size: int = 0
+    dynamic_batching: bool = False
+    device: str = "cpu"
+    instances: int = 1
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    # Other config.pbtxt fields, in the protobuf's JSON form.
+    config: Mapping[str, Any] = field(default_factory=dict)
+    # This model's entry in ps.json.
+    parameter_server: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Wired:
+    """A step, with the ensemble tensor that each of its own is connected to."""
+
+    step: Step
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    entry: str
+    version: int
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    steps: tuple[Wired, ...]

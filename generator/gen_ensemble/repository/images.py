@@ -1,0 +1,48 @@
+"""What NVIDIA's images contain."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+CURRENT = "nvcr.io/nvidia/tritonserver:26.07-py3"
+LAST_WITH_TENSORFLOW = "nvcr.io/nvidia/tritonserver:25.02-py3"
+LAST_WITH_HUGECTR = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
+# The first whose ONNX Runtime (1.19) loads our graphs.
+OLDEST_STOCK_RELEASE = "24.10"
+
+
+@dataclass(frozen=True)
+class Image:
+    family: str
+    release: str
+    backends: frozenset[str]
+
+
+def default_image(backends: Collection[str]) -> str:
+    if "hugectr" in backends:
+        return LAST_WITH_HUGECTR
+    return LAST_WITH_TENSORFLOW if "tensorflow" in backends else CURRENT
+
+
+def known_image(reference: str) -> Image | None:
+    """Recognised by name and tag, so that copies in other registries are too."""
+    match = re.search(r"(?:^|/)(tritonserver|merlin-[a-z]+):(\d\d\.\d\d)(-py3)?(@sha256:\w+)?$", reference)
+    if match is None:
+        return None
+    family, release = match[1], match[2]
+    stock, hugectr = family == "tritonserver", family in ("merlin-hugectr", "merlin-inference")
+    present = {
+        "python": True,
+        "tensorrt": True,
+        "fil": True,
+        "onnxruntime": stock,
+        "openvino": stock,
+        "dali": stock,
+        "pytorch": family != "merlin-tensorflow",
+        "tensorflow": release <= "25.02" and family != "merlin-pytorch",
+        "hugectr": hugectr and release <= "23.08",
+        "hps": not stock and release >= "23.02",
+    }
+    return Image(family, release, frozenset(name for name, has in present.items() if has))

@@ -1,0 +1,98 @@
+"""`manifest.json`: what the configs cannot say about a repository."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from gen_ensemble.columns import Field, is_nan
+from gen_ensemble.errors import Error
+from gen_ensemble.plan.contract import Contract
+from gen_ensemble.version import __version__
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REPOSITORY = "model_repository"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    entry: str
+    root: str
+    image: str
+    contract: Contract
+    notes: tuple[str, ...] = ()
+    # SHA-256 by relative path: of the repository's files, and of those written beside it.
+    files: dict[str, str] = field(default_factory=dict)
+    companions: dict[str, str] = field(default_factory=dict)
+
+    def write(self, repository: Path) -> None:
+        values = {
+            "format_version": FORMAT_VERSION,
+            "generator": f"gen-ensemble {__version__}",
+            **asdict(self),
+        }
+        values |= values.pop("contract")
+        values |= {name: values.pop(name) for name in ("files", "companions")}
+        for column in (*values["inputs"], *values["outputs"]):
+            column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
+        values["digest"] = digest(values)
+        text = json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False)
+        (repository / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def digest(values: dict[str, Any]) -> str:
+    """Identifies a build, and shows whether its manifest was edited."""
+    content = {name: value for name, value in values.items() if name != "digest"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    hashed = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def files_in(folder: Path) -> list[str]:
+    """Relative paths, in a fixed order. Python's caches appear by themselves and are left out."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.as_posix() for path in paths if "__pycache__" not in path.parts)
+
+
+def find_repository(path: Path) -> Path:
+    """Accept a build's output folder for the repository in it."""
+    if not path.is_dir():
+        raise Error("there is no such folder", f"Give a built {REPOSITORY} folder.", where=path)
+    return path / REPOSITORY if (path / REPOSITORY).is_dir() else path
+
+
+def read_manifest(repository: Path) -> Manifest:
+    path = repository / MANIFEST
+    if not path.is_file():
+        raise Error(
+            f"there is no {MANIFEST}, so this is not a complete repository from gen-ensemble",
+            f"Give the {REPOSITORY} folder that `gen-ensemble build` wrote.",
+            where=repository,
+        )
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise Error(
+                f"it has format {values['format_version']}, and this gen-ensemble reads up to {FORMAT_VERSION}",
+                "Upgrade gen-ensemble, or build again.",
+                where=path,
+            )
+        for column in (*values["inputs"], *values["outputs"]):
+            if column["null"] == "NaN" and Field("", column["type"]).dtype.kind == "f":
+                column["null"] = math.nan
+        return TypeAdapter(Manifest).validate_python({**values, "contract": values})
+    except (ValueError, LookupError, TypeError) as error:
+        raise Error("this manifest is damaged", "Build again, with --force.", where=path) from error

@@ -1,0 +1,113 @@
+"""Replaces a build's output as a whole, and only where it is still what a build wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gen_ensemble.errors import Error, listing
+from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, digest, file_hash, files_in
+
+_STAGE = ".gen-ensemble-"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextlib.contextmanager
+def staged(out: Path, force: bool) -> Iterator[Path]:
+    """An empty folder to build in. What it holds at the end of the block is moved into `out`."""
+    created = [folder for folder in (out, *out.parents) if not folder.exists()]
+    out.mkdir(parents=True, exist_ok=True)
+    with _locked(out):
+        _recover(out)
+        if not force:
+            _refuse_foreign(out, [])
+        stage = Path(tempfile.mkdtemp(prefix=_STAGE, dir=out))
+        try:
+            yield stage
+            companions = [path.name for path in stage.iterdir() if path.name != REPOSITORY]
+            if not force:
+                _refuse_foreign(out, companions)
+            (stage / "complete").touch()
+        finally:
+            _recover(out)
+            for folder in created:
+                with contextlib.suppress(OSError):  # it goes only if it is empty
+                    folder.rmdir()
+
+
+@contextlib.contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    descriptor = os.open(out, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise Error("another build is writing here", "Wait for it to end.", where=out) from error
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _recover(out: Path) -> None:
+    """Move a complete stage in and drop any other. A build that was killed is finished by the next one."""
+    for stage in out.glob(f"{_STAGE}*"):
+        if (stage / "complete").exists():
+            for path in sorted(stage.iterdir()):
+                if path.is_file() and path.name != "complete":
+                    path.replace(out / path.name)
+            _swap(stage, out)
+        shutil.rmtree(stage)
+
+
+def _swap(stage: Path, out: Path) -> None:
+    new, current = stage / REPOSITORY, out / REPOSITORY
+    marker = stage / "complete"
+    # After an exchange the old repository lies where the new one did. The inode tells them apart.
+    if not new.exists() or marker.read_text() not in ("", str(new.stat().st_ino)):
+        return
+    marker.write_text(str(new.stat().st_ino))
+    if os.path.lexists(current):
+        exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+        if exchange and exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(current), _RENAME_EXCHANGE) == 0:
+            return
+        current.rename(stage / "previous")
+    new.rename(current)
+
+
+def _refuse_foreign(out: Path, companions: list[str]) -> None:
+    repository = out / REPOSITORY
+    ours = _written(repository)
+    present = [f"{REPOSITORY}/{name}" for name in files_in(repository)]
+    if repository.is_symlink() or repository.is_file():
+        present = [REPOSITORY]
+    present += [name for name in sorted(companions) if os.path.lexists(out / name)]
+    foreign = [
+        name
+        for name in present
+        if name not in ours or not (out / name).is_file() or file_hash(out / name) != ours[name]
+    ]
+    if foreign:
+        raise Error(
+            f"the build would replace files that it did not write, or that were edited since: {listing(foreign, 6)}",
+            "Move them away, choose another folder with --out, or pass --force to lose them.",
+            where=out,
+        )
+
+
+def _written(repository: Path) -> dict[str, str]:
+    """The hash of each file of the last build, by its path in the output folder."""
+    try:
+        values = json.loads((repository / MANIFEST).read_bytes())
+        hashes = {f"{REPOSITORY}/{name}": hashed for name, hashed in values["files"].items()}
+        if values["digest"] == digest(values):
+            hashes[f"{REPOSITORY}/{MANIFEST}"] = file_hash(repository / MANIFEST)
+        return hashes | dict(values["companions"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}

@@ -1,0 +1,1 @@
+"""Running a built repository: in process, or on a local server."""

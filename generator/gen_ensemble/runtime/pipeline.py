@@ -1,0 +1,28 @@
+"""The Python API for predicting."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from gen_ensemble.repository.manifest import find_repository, read_manifest
+from gen_ensemble.runtime.ensemble import Ensemble
+from gen_ensemble.runtime.rows import conform
+from gen_ensemble.runtime.scoring import score
+
+
+class Pipeline:
+    """A built repository, loaded into this process."""
+
+    def __init__(self, repository: str | os.PathLike[str]) -> None:
+        self.repository = find_repository(Path(repository))
+        self.manifest = read_manifest(self.repository)
+        self.ensemble = Ensemble(self.repository, self.manifest.entry, self.manifest.root)
+
+    def predict(self, rows: Any) -> pa.Table:
+        """One row per result, from a DataFrame, an Arrow table or a list of dicts."""
+        contract = self.manifest.contract
+        return score(conform(rows, contract.inputs), contract, self.ensemble)

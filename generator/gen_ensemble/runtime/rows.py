@@ -1,0 +1,127 @@
+"""Users' rows as an Arrow table of exactly the declared types. No cast changes a value silently."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.columns import Field
+from gen_ensemble.errors import Error, Problems, listing, suggest
+
+
+def arrow_type(field: Field) -> pa.DataType:
+    """The type of a scalar, or of a list's elements."""
+    named = {"string": pa.string(), "timestamp": pa.timestamp("ns")}
+    return named.get(field.type) or pa.from_numpy_dtype(field.dtype)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def require_columns(present: Sequence[str], fields: Sequence[Field]) -> None:
+    missing = [field.name for field in fields if field.name not in present]
+    if missing:
+        near = suggest(missing[0], set(present) - {field.name for field in fields})
+        hint = near if near.startswith("Did") else f"The input has: {listing(present)}."
+        raise Error(f"the input lacks the column{'s' * (len(missing) > 1)} {listing(missing)}", hint)
+    repeated = [field.name for field in fields if list(present).count(field.name) > 1]
+    if repeated:
+        raise Error(f"the input has several columns named {listing(repeated)}", "Keep one of each.")
+
+
+def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
+    """`rows` is an Arrow table, a DataFrame, dicts of one row each, or a dict of columns."""
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        present = rows.schema.names
+    elif hasattr(rows, "columns") or isinstance(rows, Mapping):
+        present = [str(name) for name in getattr(rows, "columns", rows)]
+    else:
+        rows = _transpose(rows, fields)
+        present = list(rows)
+    require_columns(present, fields)
+    problems, columns = Problems(), {}
+    for field in fields:
+        with problems.gather():
+            columns[field.name] = _conform(rows[field.name], field)
+    problems.raise_any()
+    if len({len(column) for column in columns.values()}) > 1:
+        raise Error("the columns differ in length", "Give every column a value for each row.")
+    return pa.table(columns)
+
+
+def _transpose(rows: Any, fields: Sequence[Field]) -> dict[str, list[Any]]:
+    records = list(rows) if isinstance(rows, Iterable) else [rows]
+    if not all(isinstance(record, Mapping) for record in records):
+        raise Error(f"cannot read rows from this {type(rows).__name__}", "Pass a DataFrame, an Arrow table or dicts.")
+    names = {name: None for record in records for name in record} if records else [field.name for field in fields]
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def _conform(values: Any, field: Field) -> pa.Array:
+    try:
+        array = _as_array(values, field)
+        if not field.is_list:
+            return _cast(array, field)
+        if not is_list(array.type) and array.null_count < len(array):
+            raise ValueError(f"it holds {array.type}")
+        if not is_list(array.type):
+            array = pa.nulls(len(array), pa.list_(arrow_type(field)))
+        lengths = pc.list_value_length(array).fill_null(0).cast(pa.int64())
+        offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)])
+        return pa.LargeListArray.from_arrays(offsets, _cast(pc.list_flatten(array), field))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise Error(
+            f"the column {field.name} must hold {'lists of ' * field.is_list}{field.type}: {error}",
+            "Convert it, or choose how it is sent under `inputs` in the spec.",
+        ) from error
+
+
+def _as_array(values: Any, field: Field) -> pa.Array:
+    if hasattr(values, "to_arrow"):
+        values = values.to_arrow()
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        try:
+            values = pa.array(values, from_pandas=True)
+        except OverflowError:  # integers from 2**63 on are not inferred
+            values = pa.array(values, pa.list_(arrow_type(field)) if field.is_list else arrow_type(field))
+    if isinstance(values, pa.ChunkedArray):
+        return values.combine_chunks() if values.num_chunks else pa.array([], values.type)
+    return values
+
+
+def _cast(array: pa.Array, field: Field) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    target, kind = arrow_type(field), array.type
+    if array.null_count == len(array):
+        array = pa.nulls(len(array), target)
+    elif kind != target:
+        text = pa.types.is_string(kind) or pa.types.is_large_string(kind) or "view" in str(kind)
+        binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+        # A number has lost its spelling, and says nothing of its unit of time.
+        if (field.type == "string" and not (text or binary)) or (
+            not text and pa.types.is_temporal(kind) != (field.type == "timestamp")
+        ):
+            raise ValueError(f"it holds {kind}")
+        if pa.types.is_floating(kind) and field.dtype.kind != "f":
+            array = _whole(array)
+        if field.type == "bool" and not text and (pc.max(array).as_py() > 1 or pc.min(array).as_py() < 0):
+            raise ValueError("it holds numbers other than 0 and 1")
+        array = array.cast(target, safe=field.dtype.kind != "f")
+    if array.null_count and field.null is None and field.dtype.kind != "f":
+        raise ValueError("it has a null, and no null marker")
+    if field.type == "string" and pc.any(pc.match_substring(array, "\0")).as_py():
+        raise ValueError("it has a NUL character, at which Triton cuts strings short")
+    return array
+
+
+def _whole(floats: pa.Array) -> pa.Array:
+    """pandas stores an integer column that has nulls as floats."""
+    floats = pc.if_else(pc.is_nan(floats), None, floats)
+    if (pc.max(pc.abs(floats)).as_py() or 0) >= (2**53 if floats.type == pa.float64() else 2**24):
+        raise ValueError(f"it holds {floats.type}, in which such large integers have lost digits")
+    return floats

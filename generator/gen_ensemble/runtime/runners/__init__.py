@@ -1,0 +1,25 @@
+"""One runner for each Triton backend name. Each runs a model folder from its config, as that backend would.
+
+This package is copied into repositories and servers where gen-ensemble is not installed. It imports nothing
+from outside itself but NumPy and the framework in use, and runs on Python 3.8.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from .base import Place, Runner, Unloadable
+
+BACKENDS = ("onnxruntime", "hugectr")
+# Names the runner of a Python step, for images that lack the native backend.
+RUNNER_PARAMETER = "gen_ensemble_runner"
+
+
+def open_runner(config: dict[str, Any], place: Place) -> Runner:
+    named = config.get("parameters", {}).get(RUNNER_PARAMETER, {}).get("string_value")
+    backend = named or config.get("backend")
+    if backend not in BACKENDS:
+        raise Unloadable(f"the backend {backend!r} cannot be run without a server")
+    runner: Runner = importlib.import_module(f"{__name__}.{backend}_runner").load(config, place)
+    return runner

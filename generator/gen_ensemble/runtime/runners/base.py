@@ -1,0 +1,95 @@
+"""What the runners share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
+
+import numpy as np
+
+if TYPE_CHECKING:
+    Array = np.ndarray[Any, Any]
+    Tensors = dict[str, Array]
+
+
+class Unloadable(Exception):
+    """The native backend would refuse to load this model."""
+
+
+class BadRequest(Exception):
+    """The request is at fault."""
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path  # the version folder
+    # Where absolute paths say that the repository is, if it is really elsewhere.
+    root: str | None = None
+
+    @property
+    def repository(self) -> Path:
+        return self.folder.parent.parent
+
+    def local(self, path: str) -> Path:
+        if self.root is None:
+            return Path(path)
+        if not path.startswith(self.root + "/"):
+            raise Unloadable(f"{path} is outside the repository's root, {self.root}")
+        return self.repository / path[len(self.root) + 1 :]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A configured tensor as the model sees it: with its batch axis, and reshaped."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+def numpy_type(data_type: str) -> np.dtype[Any]:
+    name = data_type[len("TYPE_") :].lower()
+    return np.dtype({"string": "object"}.get(name, name.replace("fp", "float")))
+
+
+def declared(config: Mapping[str, Any], side: str, reshaped: bool = True) -> dict[str, Declared]:
+    batch = [-1] if int(config.get("max_batch_size", 0)) else []
+    tensors = {}
+    for tensor in config.get(side, []):
+        dims = tensor["reshape"].get("shape", []) if reshaped and "reshape" in tensor else tensor["dims"]
+        tensors[tensor["name"]] = Declared(numpy_type(tensor["data_type"]), (*batch, *map(int, dims)))
+    return tensors
+
+
+def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
+    return len(shape) == len(pattern) and all(want in (-1, size) for size, want in zip(shape, pattern))
+
+
+class Runner:
+    # Whether the native backend joins the requests of a dynamic batch into one call.
+    concatenates = True
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.inputs, self.outputs = declared(config, "input"), declared(config, "output")
+        self.batches = int(config.get("max_batch_size", 0)) > 0
+        self.parameters = {name: value.get("string_value", "") for name, value in config.get("parameters", {}).items()}
+
+    def run(self, inputs: Tensors) -> Tensors:
+        raise NotImplementedError
+
+    def check_signature(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        """The rules of the ONNX and TensorFlow backends. Each tensor is (dtype, shape or None if unknown)."""
+        if set(inputs) != set(self.inputs):
+            raise Unloadable(f"the config lists the inputs {sorted(self.inputs)}, but the model takes {sorted(inputs)}")
+        for configured, actual in ((self.inputs, inputs), (self.outputs, outputs)):
+            for name, tensor in configured.items():
+                if name not in actual:
+                    raise Unloadable(f"the model has no output {name}; it has {sorted(actual)}")
+                dtype, shape = actual[name]
+                if dtype != tensor.dtype:
+                    raise Unloadable(f"{name} is {tensor.dtype} in the config, but {dtype} in the model")
+                if shape is None or (not shape and tensor.shape == (1,)):
+                    continue
+                # An input may narrow a size that varies. An output must say exactly what the model does.
+                if not (fits(tensor.shape, shape) if configured is self.inputs else tensor.shape == tuple(shape)):
+                    raise Unloadable(f"{name} is {list(tensor.shape)} in the config, but {list(shape)} in the model")

@@ -1,0 +1,65 @@
+"""Stands in for the `onnxruntime` backend."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any, Mapping
+
+import numpy as np
+import onnxruntime
+
+from .base import BadRequest, Place, Runner, Unloadable
+
+if TYPE_CHECKING:
+    from .base import Tensors
+
+_REFUSAL = re.compile(r"Name:'Bad request: (.*?) *' Status Message", re.DOTALL)
+_TYPES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+def open_session(path: str, threads: int = 0) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # failures arrive as exceptions
+    # Idle threads would otherwise spin, on the cores that the next step needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its exceptions share no narrower base
+        raise Unloadable(f"ONNX Runtime cannot load it: {error}") from error
+
+
+def signature(arguments: list[Any]) -> dict[str, tuple[Any, list[int]]]:
+    """Each tensor's dtype and shape. Other kinds of value have no Triton type, and are left out."""
+    tensors = {}
+    for argument in arguments:
+        match = re.fullmatch(r"tensor\((bool|u?int(8|16|32|64)|float|float16|double|string)\)", argument.type)
+        if match:
+            shape = [size if isinstance(size, int) else -1 for size in argument.shape]
+            tensors[argument.name] = np.dtype(_TYPES.get(match[1], match[1])), shape
+    return tensors
+
+
+class OnnxRunner(Runner):
+    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+        super().__init__(config)
+        # In a Python step, Triton sets the file name to model.py.
+        named = config.get("default_model_filename") if config["backend"] != "python" else None
+        path = place.folder / (named or "model.onnx")
+        if path.is_dir():
+            path /= "model.onnx"
+        self._session = open_session(str(path), int(self.parameters.get("intra_op_thread_count", 0)))
+        self.check_signature(signature(self._session.get_inputs()), signature(self._session.get_outputs()))
+        self._names = list(self.outputs)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        try:
+            return dict(zip(self._names, self._session.run(self._names, inputs)))
+        except Exception as error:
+            refusal = _REFUSAL.search(str(error))
+            if refusal:
+                raise BadRequest(refusal[1]) from error
+            raise
+
+
+load = OnnxRunner

@@ -1,0 +1,184 @@
+"""A real `tritonserver` on loopback, with our runners in place of the native backends."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import http.client
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gen_ensemble import extras
+from gen_ensemble.errors import Error
+from gen_ensemble.repository.config import CONFIG, read_config, write_config
+from gen_ensemble.repository.manifest import MANIFEST, find_repository, read_manifest
+from gen_ensemble.repository.write import write_content
+from gen_ensemble.runtime.bundle import runner_files
+from gen_ensemble.runtime.runners import BACKENDS
+
+HOST = "127.0.0.1"
+_PR_SET_PDEATHSIG = 1
+
+
+def triton_home() -> Path:
+    return Path(extras.locate("pytriton", "serve")).parent / "tritonserver"
+
+
+def write_backends(folder: Path) -> None:
+    # Copied, because Triton refuses a backend that a link leads out of this folder.
+    home, python = triton_home(), f"{sys.version_info[0]}.{sys.version_info[1]}"
+    shutil.copytree(home / "backends" / "python", folder / "python")
+    shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", folder / "python")
+    for backend in BACKENDS:
+        for name, content in runner_files(backend).items():
+            write_content(content, folder / backend / name)
+
+
+class Server:
+    """Serves for the length of a `with` block. Without a port it takes free ones."""
+
+    def __init__(self, repository: str | os.PathLike[str], port: int | None = None, flags: Sequence[str] = ()) -> None:
+        self.repository = find_repository(Path(repository)).resolve()
+        self._ports = _claim_ports(port)
+        self.http, self.grpc = (f"{HOST}:{number}" for number in self._ports)
+        self.notes: list[str] = []
+        self._flags = flags
+
+    def __enter__(self) -> Server:
+        with contextlib.ExitStack() as stack:
+            self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gen-ensemble-")))
+            self.process = self._start()
+            stack.callback(self._stop)
+            while not self._ready():
+                if self.process.poll() is not None:
+                    raise self._failure()
+                time.sleep(0.02)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def log(self) -> str:
+        return (self._scratch / "log").read_text(errors="replace")
+
+    def wait(self) -> None:
+        if self.process.wait():
+            raise self._failure()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        home = triton_home()
+        if not np.__version__.startswith("1."):
+            raise Error("this Triton corrupts tensors under NumPy 2. Run: pip install 'numpy<2' 'pyarrow<21'")
+        write_backends(self._scratch / "backends")
+        libraries = [home.parent.parent / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("AIP_")}
+        # The Python backend finds its packages through the first Python on PATH.
+        for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
+            environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
+        environment["PYTHONDONTWRITEBYTECODE"] = "1"
+        if (self.repository / MANIFEST).exists():
+            environment["GEN_ENSEMBLE_ROOT"] = read_manifest(self.repository).root
+        command = [
+            str(home / "bin" / "tritonserver"),
+            f"--model-repository={self._runnable_repository()}",
+            f"--backend-directory={self._scratch / 'backends'}",
+            f"--backend-config=python,shm-region-prefix-name={self._scratch.name}_",
+            f"--http-address={HOST}",
+            f"--http-port={self._ports[0]}",
+            f"--grpc-address={HOST}",
+            f"--grpc-port={self._ports[1]}",
+            "--allow-metrics=false",
+            *self._flags,
+        ]
+        prctl = ctypes.CDLL(None).prctl
+        with (self._scratch / "log").open("wb") as log:
+            return subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # Its own group, so that Ctrl-C reaches the steps' processes only through an orderly stop.
+                start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            )
+
+    def _runnable_repository(self) -> Path:
+        """The repository itself, unless it asks for a GPU that is not there."""
+        configs = {}
+        for path in self.repository.glob(f"*/{CONFIG}"):
+            with contextlib.suppress(Error):  # Triton reports it
+                config = read_config(path.parent)
+                if any(group.kind == group.KIND_GPU for group in config.instance_group):
+                    configs[path.parent.name] = config
+        if not configs or os.path.exists("/dev/nvidiactl"):
+            return self.repository
+        copy = self._scratch / "repository"
+        for path in [*self.repository.glob("*"), *self.repository.glob("*/*")]:
+            target = copy / path.relative_to(self.repository)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not (path.is_dir() and path.parent == self.repository):
+                target.symlink_to(path)
+        for name, config in configs.items():
+            for group in config.instance_group:
+                group.kind = group.KIND_CPU
+                group.ClearField("gpus")
+            (copy / name / CONFIG).unlink()
+            write_config(config, copy / name)
+            self.notes.append(f"{name} asks for a GPU and there is none, so a temporary copy runs on the CPU.")
+        return copy
+
+    def _ready(self) -> bool:
+        with contextlib.closing(http.client.HTTPConnection(HOST, self._ports[0], timeout=5)) as connection:
+            try:
+                connection.request("GET", "/v2/health/ready")
+                return connection.getresponse().status == 200
+            except (OSError, http.client.HTTPException):
+                return False
+
+    def _failure(self) -> Error:
+        lines = self.log.splitlines()
+        telling = [line for line in lines if line.startswith("E") and "cuda" not in line.lower()] or lines[-10:]
+        # Each message is quoted, and a Python step's ends in its call stack.
+        messages = ((line.partition("] ")[2] or line).strip('"').partition("\\n\\nAt:")[0] for line in telling)
+        details = "\n".join(dict.fromkeys(text for text in messages if not text.startswith("ERROR: Failed to")))
+        return Error(f"Triton stopped with status {self.process.returncode}", details, where=self.repository)
+
+    def _stop(self) -> None:
+        try:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(35)
+        finally:  # also on a second Ctrl-C
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            for region in Path("/dev/shm").glob(f"{self._scratch.name}_*"):
+                region.unlink(missing_ok=True)
+
+
+def _claim_ports(first: int | None) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        ports = []
+        for port in (first, first + 1) if first else (0, 0):
+            probe = stack.enter_context(socket.socket())
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(first))
+            try:
+                probe.bind((HOST, port))
+            except OSError as error:
+                raise Error(f"cannot listen on port {port}: {error.strerror}", "Choose another with --port.") from error
+            ports.append(probe.getsockname()[1])
+    return ports

@@ -1,0 +1,91 @@
+"""Arrow tables to request tensors, and response tensors to Arrow tables."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.columns import INT32, Array, Field, is_nan
+from gen_ensemble.plan.contract import COUNT, Output
+from gen_ensemble.repository.config import wire_type
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.rows import arrow_type
+
+
+class Encoded:
+    """A conformed table, converted once, from which requests are cut without copying."""
+
+    def __init__(self, table: pa.Table, fields: Sequence[Field]) -> None:
+        self._scalars: Tensors = {}
+        self._lists: list[tuple[list[str], Array, Array]] = []
+        for field in fields:
+            array = table[field.name].combine_chunks()
+            if field.is_list:
+                offsets = array.offsets.to_numpy()
+                self._lists.append((field.tensors(), _mark(array.flatten(), field), offsets - offsets[0]))
+            else:
+                self._scalars[field.name] = _mark(array, field).reshape(-1, 1)
+
+    def request(self, start: int, end: int) -> Tensors:
+        tensors = {name: array[start:end] for name, array in self._scalars.items()}
+        for (values_name, offsets_name), values, offsets in self._lists:
+            tensors[values_name] = values[offsets[start] : offsets[end]]
+            tensors[offsets_name] = (offsets[start : end + 1] - offsets[start]).astype(INT32)
+        return tensors
+
+
+def _mark(array: pa.Array, field: Field) -> Array:
+    if field.type == "timestamp":
+        array = array.cast(pa.int64())
+    if field.dtype.kind == "f" and field.null is not None and not is_nan(field.null):
+        array = pc.if_else(pc.is_nan(array), None, array)
+    if array.null_count:
+        array = array.fill_null(math.nan if field.null is None else field.null)
+    return np.asarray(array.to_numpy(zero_copy_only=False), field.dtype)
+
+
+def _unmark(values: Array, field: Field) -> pa.Array:
+    mask = None if field.null is None or is_nan(field.null) else values == np.array(field.null, field.dtype)
+    return pa.array(values, arrow_type(field), mask=mask if mask is not None and mask.any() else None)
+
+
+def _lists(lengths: Array, values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32()), values)
+
+
+def decode(tensors: Tensors, outputs: Sequence[Output]) -> pa.Table:
+    columns = {}
+    for output in outputs:
+        values, *offsets = (tensors[name] for name in output.tensors(output.suffix))
+        if output.is_list:
+            column = _lists(np.diff(offsets[0]), _unmark(values, output))
+        elif output.ranked:
+            count = tensors[COUNT]
+            column = _lists(count[:, 0], _unmark(values[np.arange(values.shape[1]) < count], output))
+        else:
+            column = _unmark(values.reshape(-1), output)
+            shape = values.shape[:1] if output.scalar else values.shape
+            for axis in range(len(shape) - 1, 0, -1):
+                column = _lists(np.full(math.prod(shape[:axis]), shape[axis]), column)
+        columns[output.name] = column
+    return pa.table(columns)
+
+
+def request_json(tensors: Tensors) -> bytes:
+    """A KServe v2 body, with one input on each line."""
+    inputs = (
+        {
+            "name": name,
+            "shape": list(array.shape),
+            "datatype": wire_type(array.dtype),
+            "data": array.ravel().tolist(),
+        }
+        for name, array in tensors.items()
+    )
+    lines = ",\n".join(json.dumps(one, ensure_ascii=False) for one in inputs)
+    return f'{{"inputs": [\n{lines}\n]}}\n'.encode()

@@ -1,0 +1,1 @@
+"""YAML to validated, frozen values that remember their lines."""

@@ -1,0 +1,91 @@
+"""Rules that span several keys.
+
+They read the raw values, so that they are reported together with any wrong type or unknown key.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble.errors import Key, Problem, suggest
+
+_FRAMEWORK_KEYS = {
+    "hugectr": {"dense", "sparse", "slot_size_array", "snapshot", "parameter_server"},
+    "pytorch": {"inputs"},
+    "tensorflow": {"inputs", "signature"},
+    "onnx": {"inputs"},
+}
+
+
+def resolve(folder: Path, path: str) -> Path:
+    return folder / os.path.expanduser(path)
+
+
+def _section(values: dict[Any, Any], name: str) -> dict[Any, Any]:
+    section = values.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
+    workflow, model, top_k = (_section(values, name) for name in ("workflow", "model", "top_k"))
+    if values.get("workflow") is None and values.get("model") is None:
+        yield Problem("there is nothing to serve", "Give `workflow`, `model` or both.", key=("workflow",))
+    if model and workflow.get("columns") is not None:
+        yield Problem("the model decides which columns are used", "Remove this key.", key=("workflow", "columns"))
+    if top_k and values.get("model") is None:
+        yield Problem("there are no scores to rank", "Add a `model`, or remove `top_k`.", key=("top_k",))
+    yield from _model_rules(model, has_workflow=values.get("workflow") is not None)
+    yield from _top_k_rules(top_k)
+    yield from _serving_rules(_section(values, "serving"))
+    yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
+    yield from _missing(folder, model.get("path"), ("model", "path"))
+    yield from _missing(folder, values.get("sample"), ("sample",))
+
+
+def _model_rules(model: dict[Any, Any], has_workflow: bool) -> Iterator[Problem]:
+    framework = str(model.get("framework"))
+    if framework not in _FRAMEWORK_KEYS:
+        return
+    foreign = set().union(*_FRAMEWORK_KEYS.values()) - _FRAMEWORK_KEYS[framework]
+    for name in model:
+        # Spelling out the default is harmless.
+        if name in foreign and (name, model[name]) != ("signature", "serving_default"):
+            yield Problem(f"{framework} models do not take this key", "Remove it.", key=("model", name))
+    if model.get("slot_size_array") == "workflow" and not has_workflow:
+        yield Problem(
+            "there is no workflow to take the sizes from",
+            "Give the list that was passed to DataReaderParams in training.",
+            key=("model", "slot_size_array"),
+        )
+
+
+def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:
+    if top_k.get("over") == "catalog":
+        if top_k.get("item") is None:
+            yield Problem("`over: catalog` needs this key", "Name the request's item id column.", key=("top_k", "item"))
+        if top_k.get("group") is not None:
+            yield Problem("only `over: rows` has groups", "Remove this key.", key=("top_k", "group"))
+    if top_k.get("over") == "rows" and top_k.get("exclude_seen") is True:
+        yield Problem("only `over: catalog` can do this", "Remove this key.", key=("top_k", "exclude_seen"))
+
+
+def _serving_rules(serving: dict[Any, Any]) -> Iterator[Problem]:
+    for step in ("workflow", "top_k"):
+        if _section(serving, step).get("dynamic_batching") is True:
+            yield Problem(
+                "batching here would mix the rows of different requests",
+                "Set it under `serving.model`.",
+                key=("serving", step, "dynamic_batching"),
+            )
+
+
+def _missing(folder: Path, value: object, key: Key) -> Iterator[Problem]:
+    if not isinstance(value, str) or not value.isprintable():
+        return
+    path = resolve(folder, value)
+    if not os.path.exists(path):
+        near = suggest(path.name, sorted(os.listdir(path.parent))) if os.path.isdir(path.parent) else ""
+        yield Problem(f"{path} does not exist", f"Paths are relative to the spec. {near}".strip(), key=key)

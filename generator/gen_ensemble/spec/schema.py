@@ -1,0 +1,210 @@
+"""The keys of a spec, with their types and defaults."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+MAX_COLUMNS = 10_000
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+
+
+def _expand(names: list[str]) -> list[str]:
+    """Expand ranges as a shell does: `I{1..3}`, or `C{01..26}` to keep the zeros."""
+    done: list[str] = []
+    pending = names[::-1]
+    while pending:
+        name = pending.pop()
+        match = _RANGE.search(name)
+        if match is None:
+            done.append(name)
+            continue
+        first, last = int(match[1]), int(match[2])
+        if len(done) + len(pending) + abs(last - first) >= MAX_COLUMNS:
+            raise ValueError(f"the ranges expand to more than {MAX_COLUMNS:,} columns")
+        width = max((len(end) for end in match.groups() if re.match(r"0\d", end)), default=0)
+        step = 1 if first <= last else -1
+        for number in reversed(range(first, last + step, step)):
+            pending.append(f"{name[: match.start()]}{number:0{width}}{name[match.end() :]}")
+    return done
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not allowed: {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _slot_sizes(value: object) -> object:
+    sizes = isinstance(value, list) and all(type(size) is int and 0 < size < 2**48 for size in value)
+    if not sizes and value not in ("workflow", "none"):
+        raise ValueError("expected a list of positive integers, `workflow` or `none`")
+    return value
+
+
+def _marker(value: object) -> object:
+    if not isinstance(value, int | float | str):
+        raise ValueError("expected a number, a string or `none`")
+    return value
+
+
+def _model_input(value: object) -> object:
+    if isinstance(value, str):
+        return {"column": value}
+    return {"stack": value} if isinstance(value, list) else value
+
+
+Text = Annotated[str, _matching(r"[^\x00-\x1f\x7f\ud800-\udfff]+", "it is empty or has a control character")]
+Columns = Annotated[list[Text], AfterValidator(_expand)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Name = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}",
+        "a name goes into URLs and folder names, so use up to 100 letters, digits, `_`, `.` and `-`",
+    ),
+]
+Root = Annotated[
+    Text,
+    _matching(r"(/(?!\.\.?(/|$))[^/]+)+/?", "give an absolute path in the container, such as /models"),
+    AfterValidator(lambda path: path.rstrip("/")),
+]
+Image = Annotated[str, _matching(r"[a-zA-Z0-9][a-zA-Z0-9_./:@-]*", "give an image reference, as NAME:TAG")]
+ColumnType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float32", "float64", "string", "timestamp",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True)
+
+
+class WorkflowSpec(Section):
+    path: Text
+    """The folder that `Workflow.save` wrote."""
+    engine: Literal["compiled"] = "compiled"
+    """How preprocessing runs."""
+    columns: Annotated[Columns, Field(min_length=1)] | None = None
+    """Without a model: the output columns to serve. Default: all."""
+    drop_rows: bool | None = None
+    """Obey Filter, Dropna and inner joins. Default: only when no model follows."""
+    hash: Literal["murmur3", "murmur3-legacy"] | None = None
+    """The hash that training used. Needed only if a served column is hashed."""
+
+
+class InputSpec(Section):
+    dtype: ColumnType | None = None
+    """The type that clients send. Default: what the workflow or the model takes."""
+    null_value: Annotated[int | float | str, BeforeValidator(_marker)] | None = None
+    """The value that stands for null, or `none`."""
+    list: bool | None = None
+    """Whether each row holds a list, where no workflow says so."""
+
+
+class ModelInput(Section):
+    column: Text | None = None
+    """The column that feeds this tensor."""
+    stack: Annotated[Columns, Field(min_length=1)] | None = None
+    """Columns to put side by side. A plain list means the same."""
+    pad: Count | None = None
+    """Cut or right-pad each list to this length."""
+
+
+class ModelSpec(Section):
+    framework: Literal["hugectr", "pytorch", "tensorflow", "onnx"]
+    """What trained the model."""
+    path: Text
+    """The model's file or folder."""
+    runtime: Literal["native", "onnx"] = "native"
+    """The framework's own Triton backend, or a conversion to ONNX."""
+    dense: Columns = []
+    """HugeCTR: the dense columns, in training order."""
+    sparse: Columns = []
+    """HugeCTR: one column per slot, tables in graph order, ids without offsets."""
+    slot_size_array: Annotated[list[int] | Literal["workflow", "none"], BeforeValidator(_slot_sizes)] | None = None
+    """HugeCTR: the list used in training, `workflow` for its cardinalities, or `none` for no offsets."""
+    snapshot: Annotated[int, Field(ge=0)] | None = None
+    """HugeCTR: the iteration to serve. Default: the newest complete one."""
+    parameter_server: dict[str, Any] = {}
+    """HugeCTR: extra `ps.json` settings."""
+    signature: Text = "serving_default"
+    """TensorFlow: the signature to serve."""
+    inputs: dict[Text, Annotated[ModelInput, BeforeValidator(_model_input)]] = {}
+    """Which columns feed a tensor, where its name is not a column's."""
+
+
+class TopKSpec(Section):
+    k: Annotated[int, Field(ge=1, le=100_000)]
+    """How many results to return."""
+    over: Literal["catalog", "rows"]
+    """`catalog`: each row scores every item. `rows`: each row is one candidate."""
+    item: Text | None = None
+    """The request column whose original values are returned. Required for `catalog`."""
+    score: Text | None = None
+    """The model output to rank by, when there are several."""
+    group: Text | None = None
+    """`rows` only: rank within each value of this request column. Default: the whole request."""
+    exclude_seen: bool = False
+    """`catalog` only: never return an item that the request holds for that row or session."""
+
+
+class StepSpec(Section):
+    device: Literal["cpu", "gpu"] | None = None
+    """Default: `cpu`, except for native HugeCTR."""
+    instances: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Copies of the step that run at once."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Threads within one request. Default: 1, but the backend's own choice for the model."""
+    dynamic_batching: bool | None = None
+    """Model only: merge concurrent requests. Default: wherever that cannot change an answer."""
+    config: dict[str, Any] = {}
+    """Any other `config.pbtxt` field."""
+
+
+class ServingSpec(Section):
+    max_rows: Annotated[int, Field(ge=1, le=2**24)] = 1024
+    """The most rows in a request."""
+    version: Count = 1
+    """The number of every model's version folder."""
+    workflow: StepSpec = StepSpec()
+    """The step that validates and preprocesses."""
+    model: StepSpec = StepSpec()
+    """The model's step."""
+    top_k: StepSpec = StepSpec()
+    """The step that ranks, or shapes the response."""
+
+
+class TargetSpec(Section):
+    root: Root = "/models"
+    """Where the repository lies in the container."""
+    image: Image | None = None
+    """The Triton image. Default: a fixed one that has the needed backends."""
+
+
+class Spec(Section):
+    name: Name
+    """Clients call the model `NAME_ens`."""
+    output: Text | None = None
+    """The output folder. Default: `build/NAME`."""
+    sample: Text | None = None
+    """Request rows to test the build with. Default: rows generated from the vocabularies."""
+    workflow: WorkflowSpec | None = None
+    """The fitted NVTabular workflow."""
+    inputs: dict[Text, InputSpec] = {}
+    """How request columns travel. A key is a name or a glob, and a later match wins."""
+    model: ModelSpec | None = None
+    """The trained model."""
+    top_k: TopKSpec | None = None
+    """Return the best results instead of the model's outputs."""
+    keep: Columns = []
+    """Request columns to repeat in the response."""
+    serving: ServingSpec = ServingSpec()
+    """How Triton runs the steps."""
+    target: TargetSpec = TargetSpec()
+    """The container."""

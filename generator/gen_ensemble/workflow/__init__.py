@@ -1,0 +1,1 @@
+"""A saved NVTabular folder to an operator graph, and that graph to ONNX."""

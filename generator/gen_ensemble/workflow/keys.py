@@ -1,0 +1,84 @@
+"""Matching columns against the keys of a stored table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.lookup import lookup
+from gen_ensemble.graph.request import check_keys
+from gen_ensemble.workflow.lower import Site
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A stored key column."""
+
+    known: Array  # without the nulls
+    is_null: Array
+
+
+def read_keys(site: Site, stored: pa.ChunkedArray) -> Keys:
+    if pa.types.is_dictionary(stored.type):
+        stored = stored.cast(stored.type.value_type)
+    is_null = pc.is_null(stored, nan_is_null=True)
+    known = stored.filter(pc.invert(is_null))
+    if pa.types.is_timestamp(known.type):
+        known = known.cast(pa.timestamp("ns", known.type.tz)).cast(pa.int64())
+    if pa.types.is_string(known.type) or pa.types.is_large_string(known.type):
+        if pc.any(pc.match_substring(known, "\0")).as_py():
+            raise site.error(
+                "a key contains a NUL character, at which Triton cuts strings short",
+                "Clean the column and fit again.",
+            )
+    elif len(known) and known.to_numpy()[:1].dtype.kind not in "biuf":
+        raise site.error(f"its keys are of type {known.type}, which no tensor can hold")
+    return Keys(known.to_numpy(), is_null.to_numpy())
+
+
+def find(site: Site, column: Column, known: Array, first: int, missing: int, null: int) -> Value:
+    """`first + i` where the value is `known[i]`, `null` where it is null, and else `missing`."""
+    values = column.values
+    if not len(known):
+        known = known.astype(values.dtype)
+    if (values.dtype == STRING) != (known.dtype == STRING):
+        raise site.error(f"the column is of type {column.type}, but its stored keys are not")
+    check_keys(site.lowering.request, column.source, known)
+    if "f" in (values.dtype.kind, known.dtype.kind):
+        dtype = values.dtype if values.dtype == known.dtype else FLOAT64
+        return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))
+    if known.dtype != STRING:
+        values, known = values.cast(INT64), known.astype(INT64, copy=False)
+    if column.null and column.marker is not None and column.source and column.dtype != np.uint64:
+        return lookup(values, known, first, missing, (column.marker, null))
+    found = lookup(values, known, first, missing)
+    return found.replace(column.null, null) if column.null else found
+
+
+def find_rows(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArray]) -> tuple[Value, Array]:
+    """Number the distinct keys of a table. Null matches null, as in a pandas merge.
+
+    Returns each request row's number, or -1, and each stored row's.
+    """
+    found: Value | None = None
+    numbers = np.empty(0, INT64)
+    for column, keys in zip(columns, (read_keys(site, one) for one in stored), strict=True):
+        distinct, inverse = np.unique(keys.known, return_inverse=True)
+        codes = np.full(len(keys.is_null), len(distinct), INT64)
+        codes[~keys.is_null] = inverse
+        code = find(site, column, distinct, 0, -1, len(distinct) if keys.is_null.any() else -1)
+        if found is None:
+            found, numbers = code, codes
+        else:  # renumbered at each column, so that the product stays small
+            pairs, numbers = np.unique(numbers * (len(distinct) + 1) + codes, return_inverse=True)
+            found = lookup((found * (len(distinct) + 1) + code).replace(code < 0, -1), pairs)
+    if found is None:
+        raise site.error("it has no key columns")
+    return found, numbers

@@ -1,0 +1,41 @@
+"""Opens a folder that `Workflow.save` wrote."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from gen_ensemble.errors import Error
+from gen_ensemble.workflow.pickled import read_pickled
+from gen_ensemble.workflow.saved import Workflow
+
+T = TypeVar("T")
+
+COPY_AGAIN = "Copy the whole folder again, or save the fitted workflow again with `Workflow.save`."
+# What a file that is cut short, or holds something else, makes the readers raise.
+_DAMAGE = (
+    pickle.UnpicklingError, struct.error, EOFError, ValueError, LookupError, AttributeError, TypeError,
+    RecursionError, OverflowError, MemoryError,
+)  # fmt: skip
+
+
+def read_workflow(folder: Path) -> Workflow:
+    if not (folder / "workflow.pkl").is_file():
+        raise Error("there is no workflow.pkl here", "Give the folder that `Workflow.save` wrote.", where=folder)
+    output = _parse(folder / "workflow.pkl", read_pickled)
+    versions = _parse(folder / "metadata.json", lambda data: dict(json.loads(data)["versions"]))
+    return Workflow(folder, output, versions)
+
+
+def _parse(path: Path, reader: Callable[[bytes], T]) -> T:
+    try:
+        return reader(path.read_bytes())
+    except OSError as error:
+        raise Error(f"cannot read this file: {error.strerror}", COPY_AGAIN, where=path) from error
+    except _DAMAGE as error:
+        detail = str(error) if type(error) is ValueError else "it is truncated, or holds something else"
+        raise Error(f"not a saved NVTabular workflow: {detail}", COPY_AGAIN, where=path) from error
