@@ -11,6 +11,7 @@ _ENTRY = f'''"""Written by gen-ensemble."""
 import os
 import sys
 
+sys.dont_write_bytecode = True
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
 
 from {_PACKAGE}.triton_model import TritonPythonModel  # noqa: E402, F401

@@ -88,7 +88,6 @@ class Server:
         # The Python backend finds its packages through the first Python on PATH.
         for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
             environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
-        environment["PYTHONDONTWRITEBYTECODE"] = "1"
         if (self.repository / MANIFEST).exists():
             environment["GEN_ENSEMBLE_ROOT"] = read_manifest(self.repository).root
         command = [
@@ -117,21 +116,22 @@ class Server:
             )
 
     def _runnable_repository(self) -> Path:
-        """The repository itself, unless it asks for a GPU that is not there."""
+        """The repository itself, unless it asks for a GPU that is not there or would gain Python's caches."""
         configs = {}
-        for path in self.repository.glob(f"*/{CONFIG}"):
+        for path in () if os.path.exists("/dev/nvidiactl") else self.repository.glob(f"*/{CONFIG}"):
             with contextlib.suppress(Error):  # Triton reports it
                 config = read_config(path.parent)
                 if any(group.kind == group.KIND_GPU for group in config.instance_group):
                     configs[path.parent.name] = config
-        if not configs or os.path.exists("/dev/nvidiactl"):
+        scripted = [path.parent for path in self.repository.glob("*/*/model.py")]
+        if not configs and not scripted:
             return self.repository
         copy = self._scratch / "repository"
-        for path in [*self.repository.glob("*"), *self.repository.glob("*/*")]:
-            target = copy / path.relative_to(self.repository)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if not (path.is_dir() and path.parent == self.repository):
-                target.symlink_to(path)
+        folders = [self.repository, *(path for path in self.repository.iterdir() if path.is_dir()), *scripted]
+        for folder in folders:
+            (copy / folder.relative_to(self.repository)).mkdir()
+            for path in set(folder.iterdir()) - set(folders):
+                (copy / path.relative_to(self.repository)).symlink_to(path)
         for name, config in configs.items():
             for group in config.instance_group:
                 group.kind = group.KIND_CPU

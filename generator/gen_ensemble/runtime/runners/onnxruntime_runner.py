@@ -48,7 +48,7 @@ class OnnxRunner(Runner):
         path = place.folder / (named or "model.onnx")
         if path.is_dir():
             path /= "model.onnx"
-        self._session = open_session(str(path), int(self.parameters.get("intra_op_thread_count", 0)))
+        self._session = open_session(str(path.resolve()), int(self.parameters.get("intra_op_thread_count", 0)))
         self.check_signature(signature(self._session.get_inputs()), signature(self._session.get_outputs()))
         self._names = list(self.outputs)
 
