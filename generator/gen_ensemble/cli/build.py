@@ -11,7 +11,7 @@ from gen_ensemble.cli import terminal
 
 def build(
     spec: Annotated[Path, typer.Argument(help="The YAML spec.", show_default=False)],
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="The output folder, instead of `output`.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URL, instead of `output`.")] = None,
     root: Annotated[str | None, typer.Option(metavar="PATH", help="The repository's path in the container.")] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in top_k.k=20.")

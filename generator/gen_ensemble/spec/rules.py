@@ -83,7 +83,8 @@ def _serving_rules(serving: dict[Any, Any]) -> Iterator[Problem]:
 
 
 def _missing(folder: Path, value: object, key: Key) -> Iterator[Problem]:
-    if not isinstance(value, str) or not value.isprintable():
+    # A URL is checked when it is fetched.
+    if not isinstance(value, str) or not value.isprintable() or "://" in value:
         return
     path = resolve(folder, value)
     if not os.path.exists(path):
