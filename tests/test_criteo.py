@@ -127,7 +127,7 @@ def test_the_native_runner_reads_ps_json(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_serve_leaves_nothing_behind(tmp_path, stop):
-    repository = build(tmp_path, criteo_spec(runtime="native", inputs=INT32))
+    repository = build(tmp_path / "mes modèles; (1)", criteo_spec(runtime="native", inputs=INT32))
     before = contents(repository)
     port = Server(repository).http.split(":")[1]
     command = [*COMMAND, "serve", repository, "--port", port]

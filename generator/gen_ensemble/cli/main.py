@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from gen_ensemble.cli import build, predict, serve, terminal
+from gen_ensemble.cli import build, check, deploy, predict, relocate, serve, terminal
 from gen_ensemble.errors import Error
 from gen_ensemble.version import __version__
 
@@ -17,6 +18,16 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(build.build)
 app.command()(predict.predict)
 app.command()(serve.serve)
+app.command()(check.check)
+app.command()(relocate.relocate)
+app.add_typer(deploy.app, name="deploy")
+
+
+class _Progress(logging.Handler):
+    """The library logs its progress, so that it is silent when called from Python."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        (terminal.note if record.levelno >= logging.WARNING else terminal.say)(record.getMessage())
 
 
 def _version(asked: bool) -> None:
@@ -33,6 +44,9 @@ def _options(
 ) -> None:
     """Compile an NVTabular workflow and a recommender into a Triton model repository."""
     terminal.settings.quiet, terminal.settings.debug = quiet, debug
+    log = logging.getLogger("gen_ensemble")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(logging.INFO)
 
 
 def main() -> None:

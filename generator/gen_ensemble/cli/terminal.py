@@ -11,6 +11,7 @@ import typer
 from gen_ensemble.errors import Error
 
 Repo = Annotated[Path, typer.Argument(metavar="REPO", help="A model_repository folder.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @dataclass

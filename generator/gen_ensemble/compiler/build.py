@@ -11,12 +11,16 @@ import pyarrow as pa
 
 from gen_ensemble.compiler import sample
 from gen_ensemble.compiler.assemble import Assembled, assemble
+from gen_ensemble.compiler.recipe import recipe
+from gen_ensemble.compiler.remote import local_artifacts, local_output
 from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.deploy.container import Recipe, container_files
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.plan.steps import Plan
+from gen_ensemble.repository.check import check_repository
 from gen_ensemble.repository.manifest import REPOSITORY, Manifest, file_hash, files_in
-from gen_ensemble.repository.output import staged
-from gen_ensemble.repository.write import write_repository
+from gen_ensemble.repository.output import record_companions, staged
+from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.files import read_rows
 from gen_ensemble.runtime.rows import conform
@@ -31,7 +35,7 @@ from gen_ensemble.spec.schema import Spec
 class Built:
     """A finished build. It can be passed wherever a repository's path is expected."""
 
-    repository: Path
+    repository: Path | str  # a text only where the output is a URL
     manifest: Manifest
     plan: Plan
 
@@ -48,10 +52,11 @@ def build(
     force: bool,
 ) -> Built:
     spec, document = load_spec(Path(spec_path), overrides, root)
-    folder = document.path.parent
-    output = Path(out) if out is not None else resolve(folder, spec.output or f"build/{spec.name}")
+    folder, cloud = document.path.parent, recipe(spec, document.path, overrides, root)
+    base, output = (Path(), os.fspath(out)) if out is not None else (folder, spec.output or f"build/{spec.name}")
     try:
-        return _build(spec, folder, output, force)
+        with local_output(output, base, force) as (local, repository), local_artifacts(spec) as fetched:
+            return replace(_build(fetched, folder, local, force, cloud), repository=repository)
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
     except OSError as error:
@@ -59,7 +64,7 @@ def build(
         raise Error(error.strerror or str(error), remedy, where=error.filename or output) from error
 
 
-def _build(spec: Spec, folder: Path, output: Path, force: bool) -> Built:
+def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe) -> Built:
     given = read_rows(resolve(folder, spec.sample)) if spec.sample else None
     workflow = resolve(folder, spec.workflow.path) if spec.workflow else None
     sources = Sources(spec, workflow, sample.sample_types(given) if given is not None else {})
@@ -71,12 +76,23 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool) -> Built:
     with staged(output, force) as stage:
         repository = stage / REPOSITORY
         write_repository(plan, repository)
+        _check(repository, manifest)
         rows = _try_out(spec, assembled, repository, generated if given is None else given)
         rows = sample.finite_rows(rows, len(generated)) or generated
         (repository / "request.json").write_bytes(request_json(Encoded(rows, contract.inputs).request(0, len(rows))))
         manifest = replace(manifest, files={name: file_hash(repository / name) for name in files_in(repository)})
         manifest.write(repository)
+        for name, content in container_files(plan, manifest, cloud).items():
+            write_content(content, stage / name)
+        (stage / "entrypoint.sh").chmod(0o755)
+        record_companions(stage)
     return Built(output / REPOSITORY, manifest, plan)
+
+
+def _check(repository: Path, manifest: Manifest) -> None:
+    problems = check_repository(repository, manifest.image, manifest.root)
+    if problems:  # named within the repository, since the staging folder is about to go
+        raise SpecError.of(replace(one, where=one.where.removeprefix(f"{repository}/")) for one in problems)
 
 
 def _try_out(spec: Spec, assembled: Assembled, repository: Path, rows: pa.Table) -> pa.Table:

@@ -18,6 +18,8 @@ _THREADS = {
     "pytorch": "INTRA_OP_THREAD_COUNT",
     "tensorflow": "TF_NUM_INTRA_THREADS",
 }
+# The last release for Python 3.8, which the oldest Merlin images have.
+_ONNXRUNTIME = "onnxruntime==1.19.2"
 # The steps are wired by these, so `config` may not set them.
 _DERIVED = (
     "name", "platform", "backend", "max_batch_size", "input", "output", "ensemble_scheduling", "sequence_batching",
@@ -68,7 +70,8 @@ def configure(step: Step, spec: Spec, role: str, image: str) -> Step:
             key=("serving", role, "device"),
         )
     files = {**step.files, **runner_files(step.backend)}
-    return replace(step, backend="python", files=files, parameters={**parameters, RUNNER_PARAMETER: step.backend})
+    parameters[RUNNER_PARAMETER] = step.backend
+    return replace(step, backend="python", files=files, parameters=parameters, packages=(_ONNXRUNTIME,))
 
 
 def _has_onnxruntime(spec: Spec, reference: str) -> bool:

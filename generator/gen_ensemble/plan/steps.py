@@ -38,6 +38,8 @@ class Step:
     parameters: Mapping[str, str] = field(default_factory=dict)
     # Other config.pbtxt fields, in the protobuf's JSON form.
     config: Mapping[str, Any] = field(default_factory=dict)
+    # Pinned requirements that the image must install for it.
+    packages: tuple[str, ...] = ()
     # This model's entry in ps.json.
     parameter_server: Mapping[str, Any] | None = None
 

@@ -7,13 +7,14 @@ import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
 from gen_ensemble.columns import Field, is_nan
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
+from gen_ensemble.repository.relocation import digest as digest
+from gen_ensemble.repository.relocation import manifest_text
 from gen_ensemble.version import __version__
 
 FORMAT_VERSION = 1
@@ -28,9 +29,8 @@ class Manifest:
     image: str
     contract: Contract
     notes: tuple[str, ...] = ()
-    # SHA-256 by relative path: of the repository's files, and of those written beside it.
+    # SHA-256 by relative path.
     files: dict[str, str] = field(default_factory=dict)
-    companions: dict[str, str] = field(default_factory=dict)
 
     def write(self, repository: Path) -> None:
         values = {
@@ -39,18 +39,10 @@ class Manifest:
             **asdict(self),
         }
         values |= values.pop("contract")
-        values |= {name: values.pop(name) for name in ("files", "companions")}
+        values["files"] = values.pop("files")
         for column in (*values["inputs"], *values["outputs"]):
             column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
-        values["digest"] = digest(values)
-        text = json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False)
-        (repository / MANIFEST).write_text(text + "\n", encoding="utf-8")
-
-
-def digest(values: dict[str, Any]) -> str:
-    """Identifies a build, and shows whether its manifest was edited."""
-    content = {name: value for name, value in values.items() if name != "digest"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        (repository / MANIFEST).write_bytes(manifest_text(values))
 
 
 def file_hash(path: Path) -> str:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, digest, file_hash, files_in
 
+_RECORD = ".gen-ensemble.json"
 _STAGE = ".gen-ensemble-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -31,9 +33,8 @@ def staged(out: Path, force: bool) -> Iterator[Path]:
         stage = Path(tempfile.mkdtemp(prefix=_STAGE, dir=out))
         try:
             yield stage
-            companions = [path.name for path in stage.iterdir() if path.name != REPOSITORY]
             if not force:
-                _refuse_foreign(out, companions)
+                _refuse_foreign(out, _companions(stage))
             (stage / "complete").touch()
         finally:
             _recover(out)
@@ -59,11 +60,15 @@ def _recover(out: Path) -> None:
     """Move a complete stage in and drop any other. A build that was killed is finished by the next one."""
     for stage in out.glob(f"{_STAGE}*"):
         if (stage / "complete").exists():
-            for path in sorted(stage.iterdir()):
-                if path.is_file() and path.name != "complete":
-                    path.replace(out / path.name)
+            for name in _companions(stage):
+                (out / name).parent.mkdir(exist_ok=True)
+                (stage / name).replace(out / name)
             _swap(stage, out)
         shutil.rmtree(stage)
+
+
+def _companions(stage: Path) -> list[str]:
+    return [name for name in files_in(stage) if name.split("/")[0] not in (REPOSITORY, "complete", "previous")]
 
 
 def _swap(stage: Path, out: Path) -> None:
@@ -83,7 +88,7 @@ def _swap(stage: Path, out: Path) -> None:
 
 def _refuse_foreign(out: Path, companions: list[str]) -> None:
     repository = out / REPOSITORY
-    ours = _written(repository)
+    ours = written(lambda name: (out / name).read_bytes())
     present = [f"{REPOSITORY}/{name}" for name in files_in(repository)]
     if repository.is_symlink() or repository.is_file():
         present = [REPOSITORY]
@@ -101,13 +106,21 @@ def _refuse_foreign(out: Path, companions: list[str]) -> None:
         )
 
 
-def _written(repository: Path) -> dict[str, str]:
+def record_companions(stage: Path) -> None:
+    """Kept out of the manifest, so that a repository does not depend on where its spec lay."""
+    hashes = {name: file_hash(stage / name) for name in _companions(stage)}
+    (stage / _RECORD).write_text(json.dumps(hashes, indent=2) + "\n")
+
+
+def written(read: Callable[[str], bytes]) -> dict[str, str]:
     """The hash of each file of the last build, by its path in the output folder."""
-    try:
-        values = json.loads((repository / MANIFEST).read_bytes())
-        hashes = {f"{REPOSITORY}/{name}": hashed for name, hashed in values["files"].items()}
+    hashes: dict[str, str] = {}
+    unreadable = (OSError, ValueError, LookupError, TypeError, AttributeError)
+    with contextlib.suppress(*unreadable):
+        values = json.loads(data := read(f"{REPOSITORY}/{MANIFEST}"))
+        hashes |= {f"{REPOSITORY}/{name}": hashed for name, hashed in values["files"].items()}
         if values["digest"] == digest(values):
-            hashes[f"{REPOSITORY}/{MANIFEST}"] = file_hash(repository / MANIFEST)
-        return hashes | dict(values["companions"])
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return {}
+            hashes[f"{REPOSITORY}/{MANIFEST}"] = hashlib.sha256(data).hexdigest()
+    with contextlib.suppress(*unreadable):
+        hashes |= json.loads(data := read(_RECORD)) | {_RECORD: hashlib.sha256(data).hexdigest()}
+    return hashes

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import http.client
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -88,6 +89,7 @@ class Server:
         # The Python backend finds its packages through the first Python on PATH.
         for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
             environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
+        environment["LC_ALL"] = "C.UTF-8"  # in the C locale, the Python backend cannot open a path with accents
         if (self.repository / MANIFEST).exists():
             environment["GEN_ENSEMBLE_ROOT"] = read_manifest(self.repository).root
         command = [
@@ -124,9 +126,14 @@ class Server:
                 if any(group.kind == group.KIND_GPU for group in config.instance_group):
                     configs[path.parent.name] = config
         scripted = [path.parent for path in self.repository.glob("*/*/model.py")]
-        if not configs and not scripted:
-            return self.repository
+        # Triton hands a Python model's path to a shell unquoted, so it never sees the user's own.
+        for path in self.repository.iterdir():
+            if path.is_dir() and shlex.quote(path.name) != path.name:
+                raise Error("a model's name may hold only letters, digits, `_`, `.` and `-`", "Rename it.", where=path)
         copy = self._scratch / "repository"
+        if not configs and not scripted:
+            copy.symlink_to(self.repository)
+            return copy
         folders = [self.repository, *(path for path in self.repository.iterdir() if path.is_dir()), *scripted]
         for folder in folders:
             (copy / folder.relative_to(self.repository)).mkdir()

@@ -72,6 +72,7 @@ Name = Annotated[
 Root = Annotated[
     Text,
     _matching(r"(/(?!\.\.?(/|$))[^/]+)+/?", "give an absolute path in the container, such as /models"),
+    _matching(r"[^$`'\"\\]*", "a Dockerfile cannot carry quotes, `$` or backslashes in a path"),
     AfterValidator(lambda path: path.rstrip("/")),
 ]
 Image = Annotated[str, _matching(r"[a-zA-Z0-9][a-zA-Z0-9_./:@-]*", "give an image reference, as NAME:TAG")]

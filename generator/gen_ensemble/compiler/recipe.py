@@ -1,0 +1,26 @@
+"""What Cloud Build needs in order to repeat a build."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from gen_ensemble.deploy.container import Recipe
+from gen_ensemble.spec.schema import Spec
+
+
+def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -> Recipe:
+    """The folder to submit is the nearest one that holds the spec and the artifacts that it names."""
+    locations = [spec.sample, *(section.path for section in (spec.workflow, spec.model) if section)]
+    up = max(Path(os.path.normpath(location)).parts.count("..") for location in locations if location)
+    path = path.absolute()
+    submitted = path.parents[min(up, len(path.parents) - 1)]
+    arguments = [f"./{path.relative_to(submitted).as_posix()}", *(f"--set={text}" for text in overrides)]
+    framework = {"pytorch": ["torch"], "tensorflow": ["tensorflow"]}.get(spec.model.framework if spec.model else "", [])
+    return Recipe(
+        arguments=arguments + ([f"--root={root}"] if root else []),
+        extras=["gcp", *framework],
+        python="3.11",
+        needs_wheel=not (submitted / "generator" / "gen_ensemble").is_dir(),
+    )

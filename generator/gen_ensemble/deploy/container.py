@@ -1,0 +1,64 @@
+"""The files that ship a repository: Dockerfile, entrypoint, Compose and Cloud Build."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, own_wheel
+from gen_ensemble.plan.steps import Content, Plan
+from gen_ensemble.repository.manifest import Manifest
+
+_RENDERED = ("Dockerfile.triton", ".dockerignore", "entrypoint.sh", "compose.yaml", "cloudbuild.yaml")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How Cloud Build repeats this build."""
+
+    arguments: Sequence[str]
+    extras: Sequence[str]
+    python: str
+    # False where the submitted folder is gen-ensemble's own source.
+    needs_wheel: bool
+
+
+def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str, Content]:
+    steps = [wired.step for wired in plan.steps]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"shell": _shell, "json": lambda value: json.dumps(value, ensure_ascii=False)}
+    values = {
+        "entry": plan.entry,
+        "slug": re.sub(r"[^a-z0-9]+", "-", plan.entry.removesuffix("_ens").lower()).strip("-"),
+        "root": manifest.root,
+        "image": manifest.image,
+        "gpu": any(step.device == "gpu" for step in steps),
+        "first_step": steps[0],
+        "packages": sorted({package for step in steps for package in step.packages}),
+        "recipe": recipe,
+    }
+    files: dict[str, Content] = {
+        name: environment.get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in _RENDERED
+    }
+    files["container/startup.py"] = Path(__file__).with_name("startup.py")
+    files["container/relocation.py"] = PACKAGE / "repository" / "relocation.py"
+    return files | ({f"container/{name}": data for name, data in [own_wheel()]} if recipe.needs_wheel else {})
+
+
+def _shell(text: str) -> str:
+    """One word for bash, on one line."""
+    if text.isprintable():
+        return shlex.quote(text)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="surrogateescape")) + "'"

@@ -1,0 +1,170 @@
+"""The generated container files, without a container engine."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import yaml
+from google.cloud.devtools import cloudbuild_v1
+
+from tests.fakes.storage import FakeStorage
+from tests.support import ROOT, build, contents, criteo_spec, try_build
+
+AWKWARD = "/srv/mes modèles; #1 & (2)"
+
+
+@pytest.fixture(scope="module", params=["onnx", "native"])
+def out(request, tmp_path_factory):
+    return build(tmp_path_factory.mktemp("out"), criteo_spec(runtime=request.param), "--root", AWKWARD).parent
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("native"), criteo_spec(runtime="native"))
+
+
+@pytest.fixture
+def storage(native):
+    with FakeStorage(page_size=3) as fake:
+        fake.objects.update({f"b/p/{name}": data for name, data in contents(native).items()})
+        fake.objects["b/p-other/manifest.json"] = b"{}"
+        yield fake
+
+
+def echoing(folder, name):
+    """A program that prints its arguments as JSON."""
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))\n")
+    path.chmod(0o755)
+    return path.parent
+
+
+def start(native, folder, *arguments, **variables):
+    environment = {"PATH": f"{echoing(folder, 'bin/tritonserver')}:{os.environ['PATH']}", **variables}
+    command = [native.parent / "entrypoint.sh", folder / "my root", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_scripts_pass_shellcheck(out, tool):
+    subprocess.run([tool("shellcheck"), out / "entrypoint.sh", *(ROOT / "scripts").iterdir()], check=True)
+    for step in yaml.safe_load((out / "cloudbuild.yaml").read_text())["steps"]:
+        subprocess.run([tool("shellcheck"), "-"], input=step["script"], text=True, check=True)
+
+
+def test_compose_accepts_the_file_and_asks_for_a_gpu_only_where_needed(out, tool):
+    command = [tool("docker-compose"), "--project-directory", out, "config", "--format", "json"]
+    services = json.loads(subprocess.check_output(command))["services"]
+    assert ("deploy" in services["triton"]) == (out / "model_repository/ps.json").exists()
+    assert {port["host_ip"] for port in services["triton"]["ports"]} == {"127.0.0.1"}
+    assert f"@{AWKWARD}/request.json" in services["request"]["entrypoint"]
+
+
+def test_only_python_steps_bring_packages(out):
+    native = (out / "model_repository/ps.json").exists()
+    dockerfile = (out / "Dockerfile.triton").read_text()
+    assert ("onnxruntime==" in dockerfile) == ("pip" in dockerfile) == ("merlin-hugectr:23.08" in dockerfile) == native
+
+
+def test_cloud_build_parses_and_its_substitutions_are_consistent(out):
+    values = yaml.safe_load((out / "cloudbuild.yaml").read_text())
+    message = cloudbuild_v1.Build.from_json(json.dumps(values))
+    assert [step.id for step in message.steps] == [
+        "install",
+        "build",
+        "verify",
+        "image",
+        "smoke-test",
+        "registry",
+        "push",
+        "deploy",
+    ]
+    for step in values["steps"]:
+        del step["script"]
+    assert set(re.findall(r"\$\{?(\w+)", json.dumps(values))) == {*message.substitutions, "PROJECT_ID", "BUILD_ID"}
+
+
+def test_cloud_build_repeats_the_command_line_as_text(tmp_path):
+    override = "inputs={'C1': {dtype: float64}} # $(touch x) `touch x` \"$HOME\"\n"
+    out = build(tmp_path, criteo_spec(), "--set", override).parent
+    echoing(tmp_path, ".cloudbuild/venv/bin/gen-ensemble")
+    script = yaml.safe_load((out / "cloudbuild.yaml").read_text())["steps"][1]["script"]
+    arguments = json.loads(subprocess.check_output(["bash", "-c", script], cwd=tmp_path))
+    assert arguments == ["build", "./spec.yaml", f"--set={override}", "--out", ".cloudbuild/out"]
+    assert not (tmp_path / "x").exists()
+
+
+def test_the_bundled_wheel_installs_and_repeats_the_build(out, tmp_path):
+    (wheel,) = out.glob("container/*.whl")
+    assert zipfile.ZipFile(wheel).testzip() is None
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-index",
+        "--no-deps",
+        "--target",
+        tmp_path / "site",
+        wheel,
+    ]
+    subprocess.run(install, check=True)
+    command = [
+        tmp_path / "site/bin/gen-ensemble",
+        "build",
+        out.parent / "spec.yaml",
+        "--root",
+        AWKWARD,
+        "--out",
+        tmp_path / "out",
+    ]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")}, check=True)
+    assert contents(tmp_path / "out") == contents(out)
+
+
+@pytest.mark.parametrize("root", ["/a$HOME", '/a"b', "/a'b", "/a\nRUN id", "/a\\b"])
+def test_a_root_that_cannot_stay_text_is_refused(tmp_path, root):
+    try_build(tmp_path, criteo_spec(), "--root", root).fails(2, "--root", "not allowed")
+
+
+def test_the_entrypoint_fetches_relocates_and_passes_flags(native, storage, tmp_path):
+    storage.fail_next = 2
+    variables = {"AIP_STORAGE_URI": "gs://b/p", "STORAGE_EMULATOR_HOST": storage.url, "AIP_MODE": "PREDICTION"}
+    root = tmp_path / "my root"
+    for _ in ("first start", "restart"):
+        started = start(native, tmp_path, "--log-verbose=1", "a b", **variables)
+        served, *flags = json.loads(started.stdout)
+        assert root.samefile(served.removeprefix("--model-repository="))
+        assert flags == [
+            f"--backend-config=hugectr,ps={root}/ps.json",
+            "--vertex-ai-default-model=deepfm_ens",
+            "--log-verbose=1",
+            "a b",
+        ]
+    assert contents(root) == contents(build(tmp_path / "direct", criteo_spec(runtime="native"), "--root", root))
+
+
+@pytest.mark.parametrize(
+    ("damage", "phrase"),
+    [
+        (lambda fake, root: fake.corrupt.add("b/p/ps.json"), "hash differs"),
+        (lambda fake, root: fake.objects.pop("b/p/manifest.json"), "not a complete repository"),
+        (lambda fake, root: fake.objects.pop("b/p/deepfm/config.pbtxt"), "lacks deepfm/config.pbtxt"),
+        (lambda fake, root: (root / "mine.txt").touch(), "would delete"),
+    ],
+)
+def test_the_entrypoint_never_starts_on_a_bad_download(native, storage, tmp_path, damage, phrase):
+    root = tmp_path / "my root"
+    root.mkdir()
+    damage(storage, root)
+    before = contents(root)
+    started = start(native, tmp_path, AIP_STORAGE_URI="gs://b/p", STORAGE_EMULATOR_HOST=storage.url)
+    assert (started.returncode, started.stdout) == (1, "")
+    assert phrase in started.stderr
+    assert "Traceback" not in started.stderr
+    assert contents(root) == before
