@@ -90,7 +90,7 @@ def test_a_build_killed_at_any_point_leaves_a_whole_repository(tmp_path):
         seen.add(left == new)
         build(tmp_path, criteo_spec())
         assert contents(out) == whole
-        assert not [name for name in os.listdir(out) if name.startswith(".gen-ensemble")]
+        assert not [name for name in os.listdir(out) if name.startswith(".gen-ensemble-")]
         if left == new:
             break
     assert seen == {False, True}

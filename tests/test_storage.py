@@ -197,3 +197,11 @@ def test_other_stores(tmp_path, protocol):
     with storage.local_copy(f"{url}/out/model_repository") as copy:
         assert contents(copy) == contents(build(tmp_path, RENAMED))
     assert not store.exists(f"{path}/out/model_repository/small_ens")
+
+
+def test_commands_take_a_repository_at_a_url(tmp_path):
+    (tmp_path / "spec.yaml").write_text(json.dumps(criteo_spec()))
+    url = f"memory://{tmp_path.name}/out"
+    cli("build", tmp_path / "spec.yaml", "--out", url).passes()
+    cli("check", f"{url}/model_repository").passes()
+    assert "100 rows in" in cli("predict", f"{url}/model_repository", CRITEO / "input.parquet").passes().err

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,7 +20,7 @@ def check(
     from gen_ensemble.repository.manifest import find_repository
     from gen_ensemble.runtime.loading import loading_problems
 
-    repository = find_repository(repo)
+    repository = find_repository(Path(repo))
     problems = check_repository(repository, image, root)
     problems += loading_problems(repository, problems)
     if as_json:

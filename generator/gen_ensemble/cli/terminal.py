@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gen_ensemble.errors import Error
 
-Repo = Annotated[Path, typer.Argument(metavar="REPO", help="A model_repository folder.", show_default=False)]
+
+def _download(context: typer.Context, location: str) -> str:
+    if "://" not in location or context.resilient_parsing:
+        return location
+    from gen_ensemble.deploy.storage import local_copy
+
+    return str(context.with_resource(local_copy(location, need_manifest=context.info_name != "check")))
+
+
+Repo = Annotated[str, typer.Argument(metavar="REPO", help="A model_repository folder, or its URL.", callback=_download)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

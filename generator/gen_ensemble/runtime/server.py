@@ -89,7 +89,6 @@ class Server:
         # The Python backend finds its packages through the first Python on PATH.
         for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
             environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
-        environment["LC_ALL"] = "C.UTF-8"  # in the C locale, the Python backend cannot open a path with accents
         if (self.repository / MANIFEST).exists():
             environment["GEN_ENSEMBLE_ROOT"] = read_manifest(self.repository).root
         command = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
@@ -32,6 +33,7 @@ class Place:
         return self.folder.parent.parent
 
     def local(self, path: str) -> Path:
+        path = os.fsdecode(path.encode())  # see `utf8`
         if self.root is None:
             return Path(path)
         if not path.startswith(self.root + "/"):
@@ -45,6 +47,11 @@ class Declared:
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+
+
+def utf8(path: Path) -> str:
+    """A path for a framework's C++. Triton's Python takes file names for ASCII, and escapes the rest."""
+    return os.fsencode(path.resolve()).decode()
 
 
 def numpy_type(data_type: str) -> np.dtype[Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 import onnxruntime
 
-from .base import BadRequest, Place, Runner, Unloadable
+from .base import BadRequest, Place, Runner, Unloadable, utf8
 
 if TYPE_CHECKING:
     from .base import Tensors
@@ -48,7 +48,7 @@ class OnnxRunner(Runner):
         path = place.folder / (named or "model.onnx")
         if path.is_dir():
             path /= "model.onnx"
-        self._session = open_session(str(path.resolve()), int(self.parameters.get("intra_op_thread_count", 0)))
+        self._session = open_session(utf8(path), int(self.parameters.get("intra_op_thread_count", 0)))
         self.check_signature(signature(self._session.get_inputs()), signature(self._session.get_outputs()))
         self._names = list(self.outputs)
 
