@@ -15,7 +15,7 @@ from gen_ensemble.compiler.remote import fetched
 from gen_ensemble.deploy import storage
 from gen_ensemble.spec.schema import ModelSpec
 from tests.fakes.storage import FakeStorage
-from tests.support import CRITEO, build, contents, criteo_spec, try_build
+from tests.support import CRITEO, build, cli, contents, criteo_spec, try_build
 
 OUT = "gs://bucket/out"
 MANIFEST = "model_repository/manifest.json"
