@@ -1,5 +1,6 @@
 """Tests touch loopback only, and in CI they never skip."""
 
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -36,3 +37,7 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session")
 def tool():
     return lambda name: shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"ONNX Runtime {importlib.metadata.version('onnxruntime')}")

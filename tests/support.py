@@ -107,11 +107,13 @@ def infer(address, model, tensors, protocol="http"):
     with library.InferenceServerClient(address) as client:
         answer = client.infer(model, inputs)
     response = answer.get_response(as_json=True) if protocol == "grpc" else answer.get_response()
-    return {output["name"]: _text(answer.as_numpy(output["name"])) for output in response["outputs"]}
+    return {
+        output["name"]: _text(answer.as_numpy(output["name"]), output["datatype"]) for output in response["outputs"]
+    }
 
 
-def _text(array):
-    if array.dtype != object:
+def _text(array, datatype):
+    if datatype != "BYTES":
         return array
     return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
 

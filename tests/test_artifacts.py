@@ -114,4 +114,6 @@ def test_no_stored_path_leads_out_of_the_folder(tmp_path, case):
     shutil.copy(case / "workflow/categories/unique.C1.parquet", case / "the.outside.C1_xx.parquet")
     inside, outside = b"categories/unique.C1.parquet", b"../the.outside.C1_xx.parquet"
     path.write_bytes(path.read_bytes().replace(inside, outside))
+    try_build(tmp_path, criteo_spec(case)).fails(1, "workflow/categories/the.outside.C1_xx.parquet", "missing")
+    (case / "workflow/categories/the.outside.C1_xx.parquet").symlink_to(case / "the.outside.C1_xx.parquet")
     try_build(tmp_path, criteo_spec(case)).fails(1, "outside its folder")

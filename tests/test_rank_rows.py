@@ -8,6 +8,7 @@ import pytest
 from gen_ensemble.runtime.server import Server
 from tests.support import CRITEO, build, criteo_spec, infer, predict, try_build
 
+pytestmark = pytest.mark.graph
 ROWS = pq.read_table(CRITEO / "input.parquet")
 USERS = [["zoë", "al", None, "東京"][row % 4] if row else "solo" for row in range(100)]
 ROWS = ROWS.append_column("user", pa.array(USERS)).append_column("sku", pa.array(2**60 + np.arange(100)))
@@ -42,6 +43,7 @@ def test_groups_items_and_kept_columns(tmp_path, max_rows):
         assert result["label"] == ROWS["label"].take(rows).to_pylist()
 
 
+@pytest.mark.server
 def test_triton_fills_short_groups_with_markers(tmp_path):
     repository = build(tmp_path, criteo_spec(inputs={"[IC]*": {"dtype": "float64"}, **INPUTS}, top_k=GROUPED))
     rows = ROWS.drop_columns("label")[:2]

@@ -92,9 +92,7 @@ def _input_layers(key_count: int) -> list[Layer]:
             "dense": {"top": "dense", "dense_dim": DENSE_WIDTH},
             "sparse": [sparse],
         },
-        _layer(
-            "DistributedSlotSparseEmbeddingHash", "data1", "sparse_embedding1", sparse_embedding_hparam=table
-        ),
+        _layer("DistributedSlotSparseEmbeddingHash", "data1", "sparse_embedding1", sparse_embedding_hparam=table),
     ]
 
 

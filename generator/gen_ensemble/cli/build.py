@@ -20,6 +20,9 @@ def build(
 ) -> None:
     """Write model_repository/ and the container files."""
     built = gen_ensemble.build(spec, out, root=root, overrides=overrides or (), force=force)
+    differences = [text for texts in built.manifest.differences.values() for text in texts]
+    for difference in dict.fromkeys(differences):
+        terminal.note(f"intended difference: {difference}")
     for note in built.manifest.notes:
         terminal.note(note)
     contract = built.manifest.contract

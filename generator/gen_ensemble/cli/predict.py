@@ -17,12 +17,17 @@ def predict(
 ) -> None:
     """Score rows without a server."""
     from gen_ensemble.runtime.files import read_rows, write_rows
+    from gen_ensemble.runtime.rows import conform
+    from gen_ensemble.runtime.scoring import score
 
     rows = read_rows(source)
-    results = gen_ensemble.load(repo).predict(rows)
+    pipeline = gen_ensemble.load(repo)
+    contract = pipeline.manifest.contract
+    scored = score(conform(rows, contract.inputs), contract, pipeline.ensemble)
+    results = scored.results
     if output:
         write_rows(results, output)
     else:
         for record in results.to_pylist():
             print(json.dumps(record, ensure_ascii=False, default=str))
-    terminal.say(f"{len(rows):,} rows in, {len(results):,} out.")
+    terminal.say(f"{len(rows):,} rows in, {len(results):,} out, {scored.dropped:,} dropped.")

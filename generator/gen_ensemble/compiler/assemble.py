@@ -13,10 +13,10 @@ from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.serving import choose_image, configure
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Problems, SpecError
-from gen_ensemble.graph.column import Rows
+from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.request import Wanted
-from gen_ensemble.models.base import Connected, Context, common_rows, onnx_step
-from gen_ensemble.plan.contract import Contract
+from gen_ensemble.models.base import Connected, Context, onnx_step
+from gen_ensemble.plan.contract import KEPT_ROWS, Contract
 from gen_ensemble.plan.steps import Plan, Step, Wired
 from gen_ensemble.spec.schema import ModelSpec, Spec
 
@@ -31,6 +31,7 @@ class Assembled:
     contract: Contract
     image: str
     notes: tuple[str, ...]
+    differences: dict[str, list[str]]
 
 
 def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled:
@@ -44,6 +45,9 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled
     if not (spec.top_k and spec.top_k.over == "rows"):
         response.add_identity(rows)
         _keep(spec, rows, sources, response)
+
+    if rows.weight:
+        sources.graph.output(KEPT_ROWS, rows.weight.sum(0, keep=True), [1])
 
     sent = {tensor.name for tensor in sources.graph.inputs}
     fields = tuple(field for field in sources.request.fields.values() if sent.intersection(field.tensors()))
@@ -71,17 +75,20 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled
         spec.serving.max_rows,
         fields,
         tuple(response.outputs.values()),
+        sources.request.cohesion,
         top_k=spec.top_k.over if spec.top_k else None,
         k=spec.top_k.k if spec.top_k else 0,
         ranked_within=spec.top_k.group if spec.top_k else None,
     )
-    notes = (*(sources.lowering.differences if sources.lowering else ()), *(model.notes if model else ()))
-    return Assembled(plan, contract, image, notes)
+    differences = sources.lowering.differences if sources.lowering else {}
+    return Assembled(plan, contract, image, model.notes if model else (), differences)
 
 
 def _wire_own(step: Step) -> Wired:
     """Our own graphs name their tensors as the ensemble does."""
-    return Wired(step, {t.name: t.name for t in step.inputs}, {t.name: t.name for t in step.outputs})
+    return Wired(
+        step, {t.name: t.name for t in step.inputs}, {t.name: t.name for t in step.outputs if t.name != KEPT_ROWS}
+    )
 
 
 def _connect(spec: Spec, model: ModelSpec, path: Path, sources: Sources) -> Connected:

@@ -71,7 +71,7 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe) -
     assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
-    manifest = Manifest(plan.entry, spec.target.root, assembled.image, contract, assembled.notes)
+    manifest = Manifest(plan.entry, spec.target.root, assembled.image, contract, assembled.notes, assembled.differences)
 
     with staged(output, force) as stage:
         repository = stage / REPOSITORY

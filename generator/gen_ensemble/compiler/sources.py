@@ -12,14 +12,14 @@ from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request, Wanted
 from gen_ensemble.spec.schema import Spec
-from gen_ensemble.workflow.lower import Lowering, declared_inputs
+from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
 
 
 class Sources:
     def __init__(self, spec: Spec, workflow_folder: Path | None, sampled: dict[str, Wanted]) -> None:
         workflow = read_workflow(workflow_folder) if workflow_folder else None
-        declared = declared_inputs(workflow.output) if workflow else {}
+        declared = workflow.inputs if workflow else {}
         wanted = {name: Wanted(column.type, column.is_list) for name, column in declared.items()}
         self.inputs = Inputs(spec.inputs, wanted, sampled)
         self.graph = Graph()
@@ -28,7 +28,7 @@ class Sources:
         self.lowering = None
         if workflow and spec.workflow:
             drop_rows = spec.model is None if spec.workflow.drop_rows is None else spec.workflow.drop_rows
-            self.lowering = Lowering(workflow, self.request, drop_rows, spec.workflow.hash)
+            self.lowering = Lowering(workflow, self.request, drop_rows, spec.workflow.hash, spec.model is not None)
 
     @property
     def cardinalities(self) -> dict[str, int]:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gen_ensemble.columns import FLOAT64, STRING, Array, DType, Field, Scalar, default_marker, type_name
+from gen_ensemble.columns import FLOAT64, STRING, Array, DType, Field, Scalar, default_marker, is_nan, type_name
+from gen_ensemble.errors import Error
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 
@@ -19,10 +20,23 @@ class Rows:
     # For each row, the request row that it stands for. None while they are the request's own.
     position: Value | None = None
     # What identifies a row once rows are groups.
-    keys: Mapping[str, Column] = field(default_factory=dict)
+    keys: dict[str, Column] = field(default_factory=dict)
+    # How many of the request's rows each one holds, once they may have been dropped.
+    weight: Value | None = None
+    # For each row, its number among the rows that these were last selected from.
+    index: Value | None = None
 
-    def same_as(self, other: Rows) -> bool:
-        return self.position is other.position
+    def select(self, index: Value) -> Rows:
+        weight = self.weight.take(index) if self.weight else index * 0 + 1
+        rows = Rows(index.size(), self.position.take(index) if self.position else index, weight=weight, index=index)
+        return rows.identified_by(self.keys, index)
+
+    def identified_by(self, keys: Mapping[str, Column], index: Value) -> Rows:
+        self.keys.update({name: key.take(index, self) for name, key in keys.items()})
+        return self
+
+    def where(self, mask: Value) -> Rows:
+        return self.select(self.count.arange().compress(mask.reshape(-1)))
 
     def request_rows(self) -> Value:
         return self.position or self.count.arange()
@@ -35,7 +49,6 @@ class Encoding:
     source: str | None
     keys: Array
     first: int
-    cardinality: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +65,9 @@ class Column:
     # The request column whose values these still are.
     source: str | None = None
     encoding: Encoding | None = None
+    # The most elements that a list can have, and whether all have just so many.
+    longest: int | None = None
+    padded: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -68,7 +84,7 @@ class Column:
 
     def computed(self, values: Value, null: Value | None = None) -> Column:
         """New values in this column's cells."""
-        return Column(values, self.rows, self.offsets, null)
+        return Column(values, self.rows, self.offsets, null, longest=self.longest, padded=self.padded)
 
     def as_float(self, dtype: DType = FLOAT64) -> Value:
         values = self.values.cast(dtype)
@@ -86,13 +102,19 @@ class Column:
         elements, offsets = ragged.spans(starts, lengths)
         return self.moved(lambda values: values.take(elements), rows, offsets)
 
+    def within(self, rows: Rows | None) -> Column:
+        """The values of the rows that were selected from this column's."""
+        return self.take(rows.index, rows) if rows and rows.index else self
+
     def for_wire(self, name: str, marker: Scalar | None = None) -> tuple[Field, Value]:
         """The values with a marker in each null cell, and their description."""
         marker = next((m for m in (marker, self.marker) if m is not None), default_marker(self.dtype))
         nulls, values = self.nulls, self.values
         if nulls is None:
             marker = None
-        elif marker is not None and marker == marker and marker != self.marker:
+        elif marker is None:
+            values = values.unless(nulls, f"{name} would be null, which its type, {self.type}, cannot express")
+        elif not is_nan(marker) and marker != self.marker:
             values = values.replace(nulls, marker)
         return Field(name, self.type, self.offsets is not None, marker), values
 
@@ -100,3 +122,14 @@ class Column:
 def blank(dtype: DType) -> Scalar:
     """A value for cells that nobody reads."""
     return "" if dtype == STRING else 0
+
+
+def common_rows(columns: Mapping[str, Column]) -> Rows:
+    (first, column), *others = columns.items()
+    for name, other in others:
+        if other.rows.count is not column.rows.count:
+            raise Error(
+                f"{first} and {name} do not line up: their branches drop or group rows differently",
+                "Join the branches before the Filter, Dropna or Groupby, or serve only one of them.",
+            )
+    return column.rows

@@ -53,7 +53,8 @@ def candidates(hashed: Value, hashes: Array) -> Value:
 
 def matching(rows: Value, equal: Value) -> Value:
     """Of the two candidates, the one that is `equal`, or -1."""
-    return rows.replace(~equal, -1).op("ReduceMax", [-1], keepdims=0)
+    rows = rows.replace(~equal, -1)
+    return rows.take(0, axis=-1).op("Max", rows.take(1, axis=-1))
 
 
 def find(values: Value, keys: Array) -> Value:

@@ -14,6 +14,7 @@ from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.plan.contract import Cohesion
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Request:
         # Realistic values for each column, from which the sample request is made.
         self.examples: dict[str, list[Any]] = {}
         self.longest: dict[str, int] = {}
+        self.cohesion = Cohesion()
         self._describe = describe
         self._columns: dict[str, Column] = {}
         self._rows: Rows | None = None
@@ -55,6 +57,22 @@ class Request:
             self.longest[source] = longest
         if source is not None and len(values):
             self.examples.setdefault(source, list(values))
+
+    def group_rows(self, sources: Sequence[str | None], rows: Rows) -> None:
+        """Record that rows which agree in these request columns make one result. None is a computed key."""
+        keys, known = tuple(filter(None, sources)), self.cohesion
+        untraceable = None in sources or bool(rows.keys) or known.grouped_by not in ((), keys)
+        self.cohesion = replace(known, grouped_by=keys, indivisible=known.indivisible or untraceable)
+
+    def read_neighbours(self, distance: int, partition: Sequence[str | None], rows: Rows) -> None:
+        known, keys = self.cohesion, tuple(filter(None, partition))
+        self.cohesion = replace(
+            known,
+            # Lags may be chained, so they add up.
+            reach=known.reach + distance,
+            partitioned_by=tuple(key for key in keys if not known.reach or key in known.partitioned_by),
+            indivisible=known.indivisible or bool(rows.position),
+        )
 
     def count_rows(self, name: str, count: Value) -> Rows:
         """The request's rows. The first tensor to ask decides how many there are."""

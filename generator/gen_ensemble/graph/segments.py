@@ -34,6 +34,16 @@ def ranks(column: Column, descending: bool = False) -> Value:
     return codes.replace(nulls.reshape(-1), size) if nulls else codes
 
 
+def sort_key(column: Column, descending: bool = False) -> Value:
+    """A 1-D value whose ascending order is the wanted one. Nulls come last."""
+    if column.dtype.kind != "i":
+        return ranks(column, descending)
+    # Cheaper than ranks. Only a value at the end of int64's range would tie with the nulls.
+    key = column.values.cast(INT64)
+    key = key.like(-1) - key if descending else key
+    return (key.replace(column.null, 2**63 - 1) if column.null else key).reshape(-1)
+
+
 @dataclass(frozen=True)
 class Groups:
     index: Value  # each row's group
@@ -42,10 +52,14 @@ class Groups:
     @classmethod
     def by(cls, keys: Sequence[Column]) -> Groups:
         """Groups in ascending order of the keys. Null is a key like any other."""
-        index, sizes = _unique(ranks(keys[0]))
+        groups = cls.of(sort_key(keys[0]))
         for key in keys[1:]:
-            index, sizes = _unique(index * (index.size() + 1) + ranks(key))
-        return cls(index, sizes)
+            groups = cls.of(groups.index * (groups.index.size() + 1) + ranks(key))
+        return groups
+
+    @classmethod
+    def of(cls, codes: Value) -> Groups:
+        return cls(*_unique(codes))
 
     @classmethod
     def whole(cls, rows: Value) -> Groups:

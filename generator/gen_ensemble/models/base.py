@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gen_ensemble.errors import Error, Key
+from gen_ensemble.errors import Key
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request, Wanted
@@ -42,17 +42,6 @@ class Connected:
 def never_empty(values: Value, rows: Rows, filler: list[object]) -> Value:
     """`values`, or one row of filler if there are no rows: a batching step fails on an empty batch."""
     return values.append(values.like([filler]).slice(rows.count))
-
-
-def common_rows(columns: Mapping[str, Column]) -> Rows:
-    (first, column), *others = columns.items()
-    for name, other in others:
-        if not other.rows.same_as(column.rows):
-            raise Error(
-                f"{first} and {name} come from branches that drop or group rows differently, so they do not line up",
-                "Join the branches before the Filter, Dropna or Groupby, or serve only one of them.",
-            )
-    return column.rows
 
 
 def onnx_step(name: str, graph: Graph, max_batch_size: int = 0) -> Step:

@@ -8,6 +8,8 @@ from typing import Literal
 from gen_ensemble.columns import OUT, Field
 
 SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
+# From the first step, and not in the response: how many of the request's rows went into the results.
+KEPT_ROWS = "aside:kept_rows"
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,24 @@ class Output(Field):
 
 
 @dataclass(frozen=True)
+class Cohesion:
+    """Which rows must travel in one request."""
+
+    # Rows that agree in these columns make one result.
+    grouped_by: tuple[str, ...] = ()
+    # A row reads rows up to this far away, if they agree with it in `partitioned_by`.
+    reach: int = 0
+    partitioned_by: tuple[str, ...] = ()
+    # Rows affect each other in a way that the fields above cannot tell.
+    indivisible: bool = False
+
+
+@dataclass(frozen=True)
 class Contract:
     max_rows: int
     inputs: tuple[Field, ...]
     outputs: tuple[Output, ...]
-    # Rows that agree in these columns make one result, so they must travel in one request.
-    grouped_by: tuple[str, ...] = ()
+    cohesion: Cohesion = Cohesion()
     top_k: Literal["rows", "catalog"] | None = None
     k: int = 0
     # With `top_k: rows`, the column within whose values rows are ranked.

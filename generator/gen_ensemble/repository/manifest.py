@@ -29,6 +29,8 @@ class Manifest:
     image: str
     contract: Contract
     notes: tuple[str, ...] = ()
+    # By workflow output: how it is meant to differ from NVTabular's offline transform.
+    differences: dict[str, list[str]] = field(default_factory=dict)
     # SHA-256 by relative path.
     files: dict[str, str] = field(default_factory=dict)
 

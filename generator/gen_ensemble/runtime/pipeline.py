@@ -25,4 +25,4 @@ class Pipeline:
     def predict(self, rows: Any) -> pa.Table:
         """One row per result, from a DataFrame, an Arrow table or a list of dicts."""
         contract = self.manifest.contract
-        return score(conform(rows, contract.inputs), contract, self.ensemble)
+        return score(conform(rows, contract.inputs), contract, self.ensemble).results

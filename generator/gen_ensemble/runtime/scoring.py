@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,28 +11,65 @@ import pyarrow.compute as pc
 
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import COUNT, ROW_INDEX, SCORES, Contract
+from gen_ensemble.plan.contract import COUNT, KEPT_ROWS, ROW_INDEX, SCORES, Contract
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.tensors import Encoded, decode
 
 Send = Callable[[Tensors], Tensors]
 
 
-def score(table: pa.Table, contract: Contract, send: Send) -> pa.Table:
-    order = np.arange(len(table))
-    cuts = np.arange(len(table) + 1)
-    if contract.grouped_by and len(table) > contract.max_rows:
-        order, cuts = arrange(table, contract.grouped_by)
-        table = table.take(order)
-    encoded, parts = Encoded(table, contract.inputs), []
-    for start, end in _requests(cuts, table, contract):
-        response = send(encoded.request(start, end))
-        if any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs):
+@dataclass(frozen=True)
+class Scored:
+    results: pa.Table
+    # Input rows that went into no result.
+    dropped: int
+
+
+def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
+    order, cuts, margin = np.arange(len(table)), np.arange(len(table) + 1), 0
+    if len(table) > contract.max_rows:
+        order, cuts, margin = _divide(table, contract)
+        table = table.take(order) if contract.cohesion.grouped_by else table
+    encoded, parts, kept = Encoded(table, contract.inputs), [], 0
+    indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
+    for start, end in _requests(cuts, contract.max_rows - 2 * margin, table, contract):
+        low, high = max(start - margin, 0), min(end + margin, len(table))
+        response = send(encoded.request(low, high))
+        if indexed:
             index = response[ROW_INDEX]
-            response[ROW_INDEX] = np.where(index < 0, index, order[start:end][np.maximum(index, 0)])
-        parts.append(decode(response, contract.outputs))
+            response[ROW_INDEX] = np.where(index < 0, index, order[low:high][np.maximum(index, 0)])
+        part = decode(response, contract.outputs)
+        if indexed and contract.top_k != "rows":
+            own = (response[ROW_INDEX][:, 0] >= start) & (response[ROW_INDEX][:, 0] < end)
+            parts.append(part.filter(own))
+            kept += len(np.unique(response[ROW_INDEX][own]))
+        else:
+            parts.append(part.slice(start - low, end - start) if margin else part)
+            kept += int(response[KEPT_ROWS][0]) if KEPT_ROWS in response else end - start
     results = pa.concat_tables(parts)
-    return merge_rankings(results, contract) if contract.top_k == "rows" and len(parts) > 1 else results
+    if contract.top_k == "rows" and len(parts) > 1:
+        results = merge_rankings(results, contract)
+    return Scored(results, len(table) - kept)
+
+
+def _divide(table: pa.Table, contract: Contract) -> tuple[Array, Array, int]:
+    """An order of the rows, the places where it may be cut, and how many neighbours each piece needs."""
+    cohesion = contract.cohesion
+    order, cuts, margin = np.arange(len(table)), np.arange(len(table) + 1), cohesion.reach
+    divisible = 2 * margin < contract.max_rows and not (margin and contract.top_k == "rows")
+    if cohesion.grouped_by:
+        order, cuts = arrange(table, cohesion.grouped_by)
+        # Neighbours stay neighbours only if each group's rows lie together already.
+        together = np.isin(np.flatnonzero(np.diff(order) != 1) + 1, cuts).all()
+        divisible = not margin or (bool(together) and set(cohesion.grouped_by) <= set(cohesion.partitioned_by))
+        margin = 0
+    if cohesion.indivisible or not divisible:
+        raise Error(
+            f"this workflow's rows affect each other, so {len(table):,} cannot be split into requests of "
+            f"{contract.max_rows:,}",
+            "Predict on smaller pieces that belong together, or raise `serving.max_rows` and build again.",
+        )
+    return order, cuts, margin
 
 
 def arrange(table: pa.Table, keys: Sequence[str]) -> tuple[Array, Array]:
@@ -52,13 +90,13 @@ def _nan_as_null(array: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_nan(array), None, array) if pa.types.is_floating(array.type) else array
 
 
-def _requests(cuts: Array, table: pa.Table, contract: Contract) -> Iterator[tuple[int, int]]:
-    """The fewest ranges of at most `max_rows` that end at `cuts`. No rows still make one request."""
+def _requests(cuts: Array, most: int, table: pa.Table, contract: Contract) -> Iterator[tuple[int, int]]:
+    """The fewest ranges of at most `most` rows that end at `cuts`. No rows still make one request."""
     start = 0
     while True:
-        end = int(cuts[np.searchsorted(cuts, start + contract.max_rows, side="right") - 1])
+        end = int(cuts[np.searchsorted(cuts, start + most, side="right") - 1])
         if end == start < len(table):
-            key = ", ".join(f"{name} {table[name][start]}" for name in contract.grouped_by)
+            key = ", ".join(f"{name} {table[name][start]}" for name in contract.cohesion.grouped_by)
             rows = cuts[np.searchsorted(cuts, start) + 1] - start
             raise Error(
                 f"{key} has {rows} rows, which must travel together, but a request holds {contract.max_rows}",

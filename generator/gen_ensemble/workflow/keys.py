@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +29,8 @@ def read_keys(site: Site, stored: pa.ChunkedArray) -> Keys:
         stored = stored.cast(stored.type.value_type)
     is_null = pc.is_null(stored, nan_is_null=True)
     known = stored.filter(pc.invert(is_null))
+    if pa.types.is_null(known.type):
+        known = known.cast(pa.string())
     if pa.types.is_timestamp(known.type):
         known = known.cast(pa.timestamp("ns", known.type.tz)).cast(pa.int64())
     if pa.types.is_string(known.type) or pa.types.is_large_string(known.type):
@@ -60,25 +61,3 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
         return lookup(values, known, first, missing, (column.marker, null))
     found = lookup(values, known, first, missing)
     return found.replace(column.null, null) if column.null else found
-
-
-def find_rows(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArray]) -> tuple[Value, Array]:
-    """Number the distinct keys of a table. Null matches null, as in a pandas merge.
-
-    Returns each request row's number, or -1, and each stored row's.
-    """
-    found: Value | None = None
-    numbers = np.empty(0, INT64)
-    for column, keys in zip(columns, (read_keys(site, one) for one in stored), strict=True):
-        distinct, inverse = np.unique(keys.known, return_inverse=True)
-        codes = np.full(len(keys.is_null), len(distinct), INT64)
-        codes[~keys.is_null] = inverse
-        code = find(site, column, distinct, 0, -1, len(distinct) if keys.is_null.any() else -1)
-        if found is None:
-            found, numbers = code, codes
-        else:  # renumbered at each column, so that the product stays small
-            pairs, numbers = np.unique(numbers * (len(distinct) + 1) + codes, return_inverse=True)
-            found = lookup((found * (len(distinct) + 1) + code).replace(code < 0, -1), pairs)
-    if found is None:
-        raise site.error("it has no key columns")
-    return found, numbers

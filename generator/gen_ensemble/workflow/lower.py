@@ -3,70 +3,57 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gen_ensemble.columns import DType, storage
 from gen_ensemble.errors import Error, listing
-from gen_ensemble.graph.column import Column, Encoding
+from gen_ensemble.graph.column import Column, Encoding, Rows, common_rows
 from gen_ensemble.graph.request import Request, Wanted
 from gen_ensemble.workflow.pickled import saved_type
-from gen_ensemble.workflow.saved import Declared, Node, Workflow
+from gen_ensemble.workflow.registry import OPERATORS
+from gen_ensemble.workflow.saved import Node, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
 
-Lower = Callable[["Site", str], Column]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Operator:
-    lower: Lower
-    summary: str
-
-
-OPERATORS: dict[str, Operator] = {}
-
-
-def operator(*names: str) -> Callable[[Lower], Lower]:
-    """Register a function that computes one output column. Its docstring goes into the manual."""
-
-    def register(lower: Lower) -> Lower:
-        OPERATORS.update(dict.fromkeys(names, Operator(lower, " ".join((lower.__doc__ or "").split()))))
-        return lower
-
-    return register
-
-
-@dataclass
+@dataclass(eq=False)
 class Lowering:
     workflow: Workflow
     request: Request
     drop_rows: bool
     hash: str | None
-    # Intended differences from NVTabular's offline transform.
-    differences: dict[str, None] = field(default_factory=dict)
+    feeds_model: bool
+    # For each output so far, its intended differences from NVTabular's offline transform.
+    differences: dict[str, list[str]] = field(default_factory=dict)
     encodings: list[Encoding] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._columns: dict[tuple[Node, str, Site | None], Column] = {}
+        self._done: dict[object, tuple[Any, list[str]]] = {}
+        self.noted: list[str] = []
+        self.site = functools.cache(functools.partial(Site, self))
         self.stored = functools.cache(functools.partial(read_stored, self.workflow.folder))
 
     def output(self, name: str) -> Column:
-        return self.column(self.workflow.output, name, None)
+        self.noted = []
+        column = self.site(self.workflow.output, None).output(name)
+        if self.noted:
+            self.differences[name] = list(dict.fromkeys(self.noted))
+        return column
 
-    def column(self, node: Node, name: str, outer: Site | None) -> Column:
-        key = node, name, outer
-        if key not in self._columns:
-            site = Site(self, node, outer)
-            if node.operator not in OPERATORS:
-                raise site.error("this operator cannot be compiled", "Serve only columns that do not need it.")
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """Compute something once, but pass its intended differences to everything that uses it."""
+        if key not in self._done:
+            outer, self.noted = self.noted, []
             try:
-                self._columns[key] = OPERATORS[node.operator].lower(site, name)
-            except KeyError as error:
-                raise site.error(
-                    f"the saved operator holds no {error}", "Fit the workflow before saving it."
-                ) from error
-        return self._columns[key]
+                self._done[key] = compute(), list(dict.fromkeys(self.noted))
+            finally:
+                self.noted = outer
+        result: T = self._done[key][0]
+        self.noted += self._done[key][1]
+        return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,14 +80,68 @@ class Site:
             raise self.error(f"its {option}, {self[option]}, is not a number type")
         return storage(name)
 
+    def once(self, compute: Callable[[Site], T]) -> T:
+        return self.lowering.once((self, compute), lambda: compute(self))
+
+    def output(self, name: str) -> Column:
+        return self.lowering.once((self, name), lambda: self._lower(name))
+
+    def _lower(self, name: str) -> Column:
+        registered = OPERATORS.get(self.node.operator)
+        if registered is None:
+            raise self.error("this operator cannot be compiled", "Serve only columns that do not need it.")
+        if name not in self.node.outputs and not registered.rows:
+            return self.input(name)
+        try:
+            return registered.lower(self, name)
+        except KeyError as error:
+            raise self.error(f"the saved operator holds no {error}", "Fit the workflow before saving it.") from error
+
+    def _upstream(self, nodes: Iterable[Node]) -> list[Site]:
+        return [self.lowering.site(node, self.outer) for node in nodes]
+
+    def _yields(self, name: str) -> bool:
+        """From 23.04, a column can flow out of an operator that does not declare it."""
+        registered = OPERATORS.get(self.node.operator)
+        if name in self.node.outputs or not (registered and registered.leaks and self.lowering.workflow.since(23, 4)):
+            return name in self.node.outputs
+        upstream = self._upstream(self.node.upstream)
+        return self.lowering.once((self, "yields", name), lambda: any(site._yields(name) for site in upstream))
+
     def input(self, name: str) -> Column:
-        for node in (*self.node.parents, *self.node.dependencies):
-            if name in node.outputs:
-                return self.lowering.column(node, name, self.outer)
-        if self.outer:
+        offers = [site for site in self._upstream(self.node.upstream) if site._yields(name)]
+        if not offers and self.outer:
             return self.outer.input(name)
-        declared = self.node.inputs[name]
-        return self.lowering.request.column(name, Wanted(declared.type, declared.is_list))
+        if not offers:
+            declared = self.node.inputs[name]
+            return self.lowering.request.column(name, Wanted(declared.type, declared.is_list))
+        # Where branches offer the same name, 23.08 takes the last and earlier releases the first.
+        chosen = offers[-1] if self.lowering.workflow.since(23, 8) else offers[0]
+        column = chosen.output(name)
+        if chosen.node in self.node.parents or self.node.operator == "ConcatColumns" or column.rows.position:
+            return column
+        rows = self.input_rows()
+        if rows is None or rows.position is None:
+            return column
+        self.differs(f"NVTabular pairs {name} with the wrong rows once some are dropped; here each row keeps its own")
+        return column.take(rows.position, rows)
+
+    def inputs(self, names: Iterable[str]) -> list[Column]:
+        """Columns that are used together, and so must have the same rows."""
+        names = list(names)
+        columns = {name: self.input(name) for name in names}
+        common_rows(columns)
+        return [columns[name] for name in names]
+
+    def input_rows(self) -> Rows | None:
+        """The rows that arrive here. None if they are the request's own."""
+        if self.node.parents:
+            return self._upstream(self.node.parents)[0].output_rows()
+        return self.outer.input_rows() if self.outer else None
+
+    def output_rows(self) -> Rows | None:
+        registered = OPERATORS.get(self.node.operator)
+        return (self.once(registered.rows) if registered and registered.rows else None) or self.input_rows()
 
     def numbers(self, name: str) -> Column:
         column = self.input(name)
@@ -108,27 +149,22 @@ class Site:
             raise self.error(f"it needs numbers, but {name} is a {column.type}")
         return column
 
+    def scalars(self, names: Iterable[str]) -> list[Column]:
+        names = list(names)
+        columns = self.inputs(names)
+        for name, column in zip(names, columns, strict=True):
+            if column.offsets:
+                raise self.error(f"{name} is a list, and a single value is needed")
+        return columns
+
     def stored(self, name: str, hint: str = "") -> Stored:
         return self.lowering.stored(self.node.files[name], hint)
 
     def differs(self, difference: str) -> None:
-        self.lowering.differences[f"{self}: {difference}"] = None
+        self.lowering.noted.append(f"{self}: {difference}.")
 
     def error(self, cause: str, remedy: str = "") -> Error:
         return Error(f"{self}: {cause}", remedy, where=self.lowering.workflow.folder)
 
     def __str__(self) -> str:
         return f"{self.node.operator}({listing(self.node.selected, 6)})"
-
-
-def declared_inputs(node: Node) -> dict[str, Declared]:
-    """The columns that a workflow reads from its input, needed or not."""
-    found: dict[str, Declared] = {}
-    pending, seen = [node], {node}
-    while pending:
-        node = pending.pop()
-        upstream = (*node.parents, *node.dependencies)
-        found |= {n: d for n, d in node.inputs.items() if not any(n in other.outputs for other in upstream)}
-        pending += [other for other in upstream if other not in seen]
-        seen.update(upstream)
-    return found

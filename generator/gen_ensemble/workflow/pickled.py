@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.workflow.inert import Record, read_records
-from gen_ensemble.workflow.saved import Declared, Node, column_type, operator_name
+from gen_ensemble.workflow.saved import Declared, Node, column_type, operator_name, with_tagged
 
 
 def read_pickled(data: bytes) -> Node:
@@ -21,13 +21,13 @@ def _node(record: Record, done: dict[Record, Node]) -> Node:
     state, op = record.attributes, record.attributes["op"]
     options = {name: plain(value) for name, value in op.attributes.items()}
     name = operator_name(*_class_of(op))
-    inputs = _schema(state["input_schema"])
+    inputs, selector = _schema(state["input_schema"]), state.get("_selector")
     done[record] = Node(
         operator=name,
         options=options,
         parents=tuple(_node(parent, done) for parent in _flatten(state["parents"])),
         dependencies=tuple(_node(other, done) for other in _flatten(state["dependencies"])),
-        groups=_groups(state.get("_selector")) or tuple((column,) for column in inputs),
+        selected=with_tagged(_names(selector), bool(selector and selector.attributes.get("_tags")), inputs),
         inputs=inputs,
         outputs=_schema(state["output_schema"]),
         files=_files(options),
@@ -49,12 +49,9 @@ def _flatten(nodes: Any) -> list[Record]:
     return [nodes] if isinstance(nodes, Record) and "op" in nodes.attributes else []
 
 
-def _groups(selector: Record | None) -> tuple[tuple[str, ...], ...]:
-    if selector is None:
-        return ()
-    state = selector.attributes
-    nested = (tuple(name for group in _groups(inner) for name in group) for inner in state["subgroups"])
-    return (*((name,) for name in state["_names"]), *nested)
+def _names(selector: Record | None) -> list[str]:
+    state = selector.attributes if selector else {"_names": [], "subgroups": []}
+    return [*state["_names"], *(name for inner in state["subgroups"] for name in _names(inner))]
 
 
 def _schema(schema: Record | None) -> dict[str, Declared]:
@@ -73,11 +70,14 @@ def _files(options: dict[str, Any]) -> dict[str, str]:
     paths = options.get("categories", options.get("stats"))
     if "out_path" not in options or not isinstance(paths, dict):
         return {}
-    base = posixpath.normpath(str(options["out_path"]))
-    return {
-        str(name): posixpath.normpath(str(path)).removeprefix(base + "/" if base != "." else "")
-        for name, path in paths.items()
-    }
+    base, files = posixpath.normpath(str(options["out_path"])) + "/", {}
+    for name, stored in paths.items():
+        path = posixpath.normpath(str(stored))
+        # A file that NVTabular failed to copy is looked for where it belongs, never where it was.
+        files[str(name)] = (
+            path.removeprefix(base) if path.startswith(base) else f"categories/{posixpath.basename(path)}"
+        )
+    return files
 
 
 def saved_type(value: Any) -> str | None:

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from gen_ensemble.errors import Error
+from gen_ensemble.workflow.jsoned import read_jsoned
 from gen_ensemble.workflow.pickled import read_pickled
 from gen_ensemble.workflow.saved import Workflow
 
 T = TypeVar("T")
 
+_READERS = {"graph.json": read_jsoned, "workflow.pkl": read_pickled}
 COPY_AGAIN = "Copy the whole folder again, or save the fitted workflow again with `Workflow.save`."
 # What a file that is cut short, or holds something else, makes the readers raise.
 _DAMAGE = (
@@ -24,9 +26,12 @@ _DAMAGE = (
 
 
 def read_workflow(folder: Path) -> Workflow:
-    if not (folder / "workflow.pkl").is_file():
-        raise Error("there is no workflow.pkl here", "Give the folder that `Workflow.save` wrote.", where=folder)
-    output = _parse(folder / "workflow.pkl", read_pickled)
+    name = next((name for name in _READERS if (folder / name).is_file()), None)
+    if name is None:
+        raise Error(
+            "there is no workflow.pkl or graph.json here", "Give the folder that `Workflow.save` wrote.", where=folder
+        )
+    output = _parse(folder / name, _READERS[name])
     versions = _parse(folder / "metadata.json", lambda data: dict(json.loads(data)["versions"]))
     return Workflow(folder, output, versions)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import functools
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,7 @@ class Node:
     options: Mapping[str, Any]
     parents: tuple[Node, ...]
     dependencies: tuple[Node, ...]
-    # The selected columns. Most groups hold one.
-    groups: tuple[tuple[str, ...], ...]
+    selected: tuple[str, ...]
     inputs: Mapping[str, Declared]
     outputs: Mapping[str, Declared]
     # Vocabularies and statistics by storage name, relative to the workflow's folder.
@@ -38,8 +39,8 @@ class Node:
     subgraph: Node | None = None
 
     @property
-    def selected(self) -> list[str]:
-        return list(dict.fromkeys(name for group in self.groups for name in group))
+    def upstream(self) -> tuple[Node, ...]:
+        return (*self.parents, *self.dependencies)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,41 @@ class Workflow:
     folder: Path
     output: Node
     versions: Mapping[str, str]
+
+    def since(self, year: int, month: int) -> bool:
+        """Whether this release of NVTabular or a later one saved it. Releases before 2023 are 0.x and 1.x."""
+        return [int(part) for part in re.findall(r"\d+", self.versions.get("nvtabular", ""))[:2]] >= [year, month]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """From the output backwards, with those inside subgraphs."""
+        found, seen = [self.output], {self.output}
+        for node in found:
+            for other in (*node.upstream, *filter(None, [node.subgraph])):
+                found += [other] * (other not in seen)
+                seen.add(other)
+        return found
+
+    @property
+    def inputs(self) -> dict[str, Declared]:
+        """The columns that it reads, whether or not an output needs them."""
+        return {
+            name: column
+            for node in self.nodes
+            for name, column in node.inputs.items()
+            if not any(name in other.outputs for other in node.upstream)
+        }
+
+    @property
+    def fitted_on_cpu(self) -> bool:
+        """A CPU fit switches `on_host` off. The versions tell only whether cuDF could be imported."""
+        return "cudf" not in self.versions or any(node.options.get("on_host") is False for node in self.nodes)
+
+
+def with_tagged(names: Iterable[str], by_tag: bool, inputs: Iterable[str]) -> tuple[str, ...]:
+    """A selector's columns. One that is empty, or selects by tag, took the node's inputs."""
+    named = list(names)
+    return tuple(dict.fromkeys([*named, *(inputs if by_tag or not named else ())]))
 
 
 def operator_name(module: str, name: str) -> str:

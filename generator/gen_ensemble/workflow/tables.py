@@ -23,7 +23,11 @@ class Stored:
 
     def column(self, name: str) -> pa.ChunkedArray:
         if name not in self.table.column_names:
-            raise Error(f"the column {name} is missing", COPY_AGAIN, where=self.path)
+            raise Error(
+                f"the column {name} is missing; two operators on the same column save over each other's file",
+                "Rename the column in one of the branches, then fit and save again.",
+                where=self.path,
+            )
         return self.table[name]
 
 

@@ -10,9 +10,9 @@ from gen_ensemble.columns import FLOAT32, INT64
 from gen_ensemble.errors import Problems, SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.column import Column, common_rows
 from gen_ensemble.graph.request import Wanted
-from gen_ensemble.models.base import Connected, Context, common_rows, never_empty, onnx_step
+from gen_ensemble.models.base import Connected, Context, never_empty, onnx_step
 from gen_ensemble.models.hugectr import native, offsets
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
 from gen_ensemble.models.hugectr.dump import find_dump

@@ -8,41 +8,125 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gen_ensemble.columns import INT64
+from gen_ensemble.errors import Error
+from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Encoding
+from gen_ensemble.workflow.joins import match
 from gen_ensemble.workflow.keys import find, read_keys
-from gen_ensemble.workflow.lower import Site, operator
+from gen_ensemble.workflow.lower import Site
+from gen_ensemble.workflow.ops.hashed import bucket
+from gen_ensemble.workflow.registry import operator
 from gen_ensemble.workflow.tables import Stored
+
+# Options that decide which keys a vocabulary holds.
+_SHAPING = ("freq_threshold", "max_size", "num_buckets", "encode_type", "single_table")
 
 
 @dataclass(frozen=True)
 class _Layout:
     first: int  # the id of the vocabulary's first row
-    null: int
-    unseen: int
+    null: int | None  # None where null is looked up like a key
+    unseen: int  # the first bucket, if there are buckets
 
 
-def _layout(op: Site, stored: Stored) -> _Layout:
-    if "start_index" in op.node.options:  # up to 23.05, where the first row is the null
-        start = op["start_index"]
-        return _Layout(stored.start + start, stored.start + start, start)
-    first = stored.start + 3 if stored.start < 3 else stored.start
-    null = first if op.get("single_table") else 1
-    return _Layout(first, null, null + 1)
+def _for(option: object, name: str) -> int:
+    value = option.get(name) if isinstance(option, dict) else option
+    return value if isinstance(value, int) else 0
 
 
-@operator("Categorify")
+def _layout(op: Site, stored: Stored, buckets: int) -> _Layout:
+    if "start_index" not in op.node.options:
+        reserved = 2 + max(buckets, 1)
+        first = stored.start + reserved if stored.start < reserved else stored.start
+        null = first if op.get("single_table") else 1
+        return _Layout(first, null, null + 1)
+    # Up to 23.05 the first row is the null, and nothing else is reserved.
+    first = stored.start + op["start_index"]
+    if buckets:
+        op.differs("buckets start after the vocabulary's last id, where NVTabular took the largest id in each batch")
+    return _Layout(first, None, first + len(stored.table) if buckets else op["start_index"])
+
+
+@operator("Categorify", leaks=True)
 def categorify(op: Site, name: str) -> Column:
-    """Looks values up in the fitted vocabulary."""
-    if op.get("num_buckets") or op["encode_type"] != "joint":
-        raise op.error("`num_buckets` and `combo` cannot be compiled")
-    storage = op["storage_name"].get(name, name)
-    stored, column = op.stored(storage), op.input(name)
-    layout, keys = _layout(op, stored), read_keys(op, stored.column(storage))
+    """Every option, in the id layouts before and since 23.06. `num_buckets` needs `workflow.hash`."""
+    storage = name if op["encode_type"] == "combo" else op["storage_name"].get(name, name)
+    # A single number applies by output name, so it misses the shared vocabulary of a joint group.
+    applies = storage in op.node.outputs or isinstance(op.get("num_buckets"), dict)
+    buckets = _for(op.get("num_buckets"), storage) if applies else 0
+    stored = op.stored(storage, _why_missing(op))
+    combined = [key for key in stored.table.column_names if key in op.node.selected and name not in op.node.selected]
+    columns = op.scalars(combined) if combined else [op.input(name)]
+    _refuse_overwritten(op, storage, name, columns[0])
+    if op.get("search_sorted"):
+        op.differs("unseen values get the unseen id, where `search_sorted` gave them a neighbour's")
+
+    encoding = None
+    if buckets and "start_index" in op.node.options and not (_for(op["freq_threshold"], name) or op.get("max_size")):
+        ids = bucket(op, columns, buckets) + op["start_index"]
+    else:
+        layout = _layout(op, stored, buckets)
+        missing = -1 if buckets else layout.unseen
+        if combined:
+            ids = _combo(op, stored, combined, columns, layout, missing)
+        else:
+            ids, encoding = _single(op, stored, storage, columns[0], layout, missing)
+        if buckets:
+            ids = ids.replace(ids < 0, bucket(op, columns, buckets) + layout.unseen)
+    return replace(columns[0].computed(ids.cast(op.dtype("dtype", INT64))), encoding=encoding)
+
+
+def _single(
+    op: Site, stored: Stored, storage: str, column: Column, layout: _Layout, missing: int
+) -> tuple[Value, Encoding]:
+    keys = read_keys(op, stored.column(storage))
     if keys.is_null[1:].any() or pc.count_distinct(stored.column(storage), "all").as_py() != len(keys.is_null):
-        raise op.error(f"{stored.path.name} repeats a key or has a null past its first row")
-    first = layout.first + int(np.sum(keys.is_null))
-    null = layout.unseen if column.offsets else layout.null
-    ids = find(op, column, keys.known, first, layout.unseen, null)
-    encoding = Encoding(column.source, keys.known, first, first + len(keys.known))
+        raise op.error(f"{stored.path.name} repeats a key, or has a null past its first row", "Fit it again.")
+    null_rows = int(keys.is_null.sum())
+    # A null inside a list is looked up like any other value.
+    null = layout.null if layout.null is not None and not column.offsets else layout.first if null_rows else missing
+    if column.dtype.kind == "f" and keys.known.dtype.kind in "iu":  # NVTabular casts to the vocabulary's type
+        column = replace(column.computed(column.values.cast(INT64), column.nulls), source=column.source)
+    encoding = Encoding(column.source, keys.known, layout.first + null_rows)
     op.lowering.encodings.append(encoding)
-    return replace(column.computed(ids.cast(op.dtype("dtype", INT64))), encoding=encoding)
+    return find(op, column, keys.known, encoding.first, missing, null), encoding
+
+
+def _combo(op: Site, stored: Stored, names: list[str], columns: list[Column], layout: _Layout, missing: int) -> Value:
+    matched = match(op, columns, [stored.column(name) for name in names])
+    if not matched.unique:
+        raise op.error(f"{stored.path.name} repeats a key", "Fit it again.")
+    ids = matched.gather(layout.first + np.arange(len(stored.table), dtype=INT64), missing)
+    all_null = columns[0].nulls
+    for nulls in (column.nulls for column in columns[1:]):
+        all_null = all_null and nulls and all_null & nulls
+    return ids.replace(all_null, layout.null) if all_null and layout.null is not None else ids
+
+
+def _why_missing(op: Site) -> str:
+    mend = "Copy it here, or give Categorify an `out_path` of its own, and fit and save again."
+    if op.get("vocabs"):
+        beside = f"{op.lowering.workflow.folder.name}categories/"
+        return f"With `vocabs`, NVTabular saves it beside the folder, in {beside}.\n{mend}"
+    if op.get("single_table"):
+        return f"With `single_table`, NVTabular leaves it in categories/ under the folder where it was fitted.\n{mend}"
+    return ""
+
+
+def _refuse_overwritten(op: Site, storage: str, name: str, column: Column) -> None:
+    """Two Categorify on one column name share a file. That is harmless only if they fitted the same keys."""
+    for other in op.lowering.workflow.nodes:
+        if other is op.node or other.files.get(storage) != op.node.files[storage] or name not in other.outputs:
+            continue
+        same = all(other.options.get(option) == op.node.options.get(option) for option in _SHAPING)
+        same &= other.outputs[name].properties.get("domain") == op.node.outputs[name].properties.get("domain")
+        same &= (storage in other.options.get("vocabs", {})) == (storage in op.get("vocabs", {}))
+        try:
+            same &= name not in other.selected or op.lowering.site(other, op.outer).input(name).values is column.values
+        except Error:
+            same = False
+        if not same:
+            raise op.error(
+                f"another Categorify also encodes {name}, and `save` wrote one's vocabulary over the other's",
+                "Rename the column in one of the branches before Categorify, then fit and save again.",
+            )

@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, STRING, DType
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, storage
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.lower import Site, operator
+from gen_ensemble.workflow.frames import numpy_array
+from gen_ensemble.workflow.inert import Record
+from gen_ensemble.workflow.lower import Site
+from gen_ensemble.workflow.pickled import plain
+from gen_ensemble.workflow.registry import operator
 
 
 def _floats(column: Column) -> Value:
@@ -26,25 +30,29 @@ def _holds(dtype: DType, number: float) -> bool:
 def _fill(op: Site, name: str, fill: Any) -> Column:
     if name not in op.node.selected:
         column = op.input(name.removesuffix("_filled"))
-        return column.computed(column.nulls or ~column.values.equals(column.values))
+        if column.nulls and not column.offsets:
+            return column.computed(column.nulls)
+        return Column((column.rows.request_rows() < 0).unsqueeze(1), column.rows)
     column = op.input(name)
     # pandas fills missing cells, and does not look inside lists.
     if column.nulls is None or column.offsets:
         return column
     if not isinstance(fill, int | float | str) or isinstance(fill, str) != (column.dtype == STRING):
         if column.dtype == STRING:  # pandas mixes the types; no tensor can, so the cell stays null
-            op.differs(f"{name} is text, so its nulls are not filled with {fill!r}")
+            op.differs(f"nulls in text stay null, rather than becoming the number {fill!r}")
             return column
         raise op.error(f"{fill!r} cannot fill {name}, which is of type {column.type}")
     values = column.values if isinstance(fill, str) or _holds(column.dtype, fill) else column.as_float()
     return replace(column, values=values.replace(column.nulls, fill), null=None, marker=None, source=None)
 
 
-@operator("FillMissing")
+@operator("FillMissing", leaks=True)
 def fill_missing(op: Site, name: str) -> Column:
     """Replaces null and NaN. `add_binary_cols` adds `NAME_filled`."""
     fill = op["fill_val"]
-    return _fill(op, name, fill.get(name, 0) if isinstance(fill, dict) else fill)
+    if isinstance(fill, dict) and name in op.node.selected:
+        return _fill(op, name, fill[name]) if name in fill else op.input(name)
+    return _fill(op, name, fill)
 
 
 @operator("Clip")
@@ -62,11 +70,12 @@ def clip(op: Site, name: str) -> Column:
     return column.computed(values, None if floats else column.null)
 
 
-@operator("LogOp")
+@operator("LogOp", leaks=True)
 def log(op: Site, name: str) -> Column:
     """`log(x + 1)` in float32."""
     column = op.numbers(name)
-    return column.computed((column.as_float(FLOAT32) + 1).op("Log"))
+    # The float32 kernel rounds differently from one position in a batch to another.
+    return column.computed((column.as_float(FLOAT32) + 1).cast(FLOAT64).op("Log").cast(FLOAT32))
 
 
 @operator("Normalize")
@@ -75,3 +84,53 @@ def normalize(op: Site, name: str) -> Column:
     column, std = op.numbers(name), op["stds"][name]
     values = _floats(column) - op["means"][name]
     return column.computed((values / std if std > 0 else values).cast(op.dtype("out_dtype", FLOAT64)))
+
+
+@operator("FillMedian", leaks=True)
+def fill_median(op: Site, name: str) -> Column:
+    """As FillMissing, with the fitted median. An integer column becomes float64 if that is not whole."""
+    return _fill(op, name, op["medians"][name] if name in op.node.selected else None)
+
+
+@operator("NormalizeMinMax")
+def normalize_min_max(op: Site, name: str) -> Column:
+    """`(x - min) / (max - min)`, unclipped. A column that was constant gives `x / 2x`."""
+    column, low, high = op.numbers(name), op["mins"][name], op["maxs"][name]
+    values = _floats(column)
+    values = (values - low) / (high - low) if high > low else values / (values * 2)
+    return column.computed(values.cast(op.dtype("out_dtype", FLOAT64)))
+
+
+@operator("Bucketize")
+def bucketize(op: Site, name: str) -> Column:
+    """The number of boundaries at or below the value. NaN takes the last bucket."""
+    column, bounds = op.numbers(name), _boundaries(op, name)
+    whole = column.dtype.kind != "f" and bounds.dtype.kind != "f"
+    values = column.values.cast(INT64) if whole else column.as_float()
+    axis = 1 if column.offsets else 2
+    above = (values.unsqueeze(axis) < bounds).cast(INT32).sum(axis)
+    above = above.replace(column.null, 0) if column.null else above
+    # NumPy counts from the other end when the boundaries decrease.
+    return column.computed(above if len(bounds) and bounds[0] > bounds[-1] else above.like(len(bounds)) - above)
+
+
+def _boundaries(op: Site, name: str) -> Array:
+    bounds = op["boundaries"]
+    if isinstance(bounds, Record):  # the pickle hides them in the closure of NVTabular's own lambda
+        slots = bounds.state[1] if bounds.state else {}
+        if not slots.get("__qualname__", "").startswith("Bucketize.__init__"):
+            raise op.error("its boundaries come from a function", "Give them as a list or a dict, and fit again.")
+        bounds = plain(slots["__closure__"][0].args[0])
+    bounds = bounds[name] if isinstance(bounds, dict) else bounds
+    return numpy_array(bounds) if isinstance(bounds, Record) else np.array(bounds)
+
+
+@operator("ReduceDtypeSize", leaks=True)
+def reduce_dtype_size(op: Site, name: str) -> Column:
+    """Casts to the fitted type. Integers beyond its range wrap around, as in NVTabular."""
+    column, target = op.input(name), op.node.outputs[name].type
+    if target in (None, column.type) or column.type in ("string", "timestamp"):
+        return column
+    dtype = storage(str(target))
+    values = column.as_float(dtype) if dtype.kind == "f" else column.values.cast(dtype)
+    return column.computed(values, None if dtype.kind == "f" else column.nulls)

@@ -1,0 +1,57 @@
+"""Operators that hash."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gen_ensemble.columns import INT32
+from gen_ensemble.errors import SpecError, listing
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.hashing import hash_column
+from gen_ensemble.workflow.lower import Site
+from gen_ensemble.workflow.registry import operator
+
+_CPU_HASH = (
+    "it was fitted on a CPU, where NVTabular's hash mixes in each row's position, so unless a GPU transformed the "
+    "training data its buckets were noise"
+)
+
+
+def bucket(op: Site, columns: Sequence[Column], buckets: int) -> Value:
+    variant, on_cpu = op.lowering.hash, op.lowering.workflow.fitted_on_cpu
+    if variant is None:
+        remedy = "Set `murmur3` if a recent cuDF transformed the training data, or `murmur3-legacy` for an older one."
+        raise SpecError(
+            f"{op} hashes, and the workflow does not record with which function",
+            f"{remedy}\nBeware: {_CPU_HASH}." if on_cpu else remedy,
+            key=("workflow", "hash"),
+        )
+    if not isinstance(buckets, int) or buckets < 1:
+        raise op.error(f"{buckets!r} is not a number of buckets")
+    op.differs(f"buckets come from {variant}, as on a GPU" + f"; {_CPU_HASH}" * on_cpu)
+    hashed, *others = (hash_column(column, variant == "murmur3-legacy") for column in columns)
+    for other in others:
+        hashed = hashed.op("BitwiseXor", other)
+    return hashed % buckets
+
+
+@operator("HashBucket", leaks=True)
+def hash_bucket(op: Site, name: str) -> Column:
+    """MurmurHash3 of the value's bytes, modulo the buckets. Needs `workflow.hash`."""
+    column, buckets = op.input(name), op["num_buckets"]
+    if isinstance(buckets, dict) and name not in buckets:
+        return column
+    return column.computed(bucket(op, [column], buckets[name] if isinstance(buckets, dict) else buckets).cast(INT32))
+
+
+@operator("HashedCross")
+def hashed_cross(op: Site, name: str) -> Column:
+    """The XOR of the columns' hashes, modulo the buckets. Needs `workflow.hash`."""
+    names, buckets = op.node.selected, op["num_buckets"]
+    if name != "_X_".join(names):
+        raise op.error(f"{name} is not the cross of {listing(names)}")
+    columns = op.scalars(names)
+    return columns[0].computed(
+        bucket(op, columns, buckets[names] if isinstance(buckets, dict) else buckets).cast(INT32)
+    )

@@ -1,0 +1,54 @@
+"""Operators that drop rows or read their neighbours."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from gen_ensemble.columns import FLOAT32, FLOAT64
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.workflow.lower import Site
+from gen_ensemble.workflow.registry import operator
+
+
+def any_null(columns: list[Column]) -> Value | None:
+    """`[rows, 1]`. A list is never null."""
+    masks = [column.nulls for column in columns if not column.offsets]
+    present = [mask for mask in masks if mask]
+    return functools.reduce(Value.__or__, present) if present else None
+
+
+def _complete_rows(op: Site) -> Rows | None:
+    if not op.lowering.drop_rows:
+        op.differs("no row is dropped (workflow.drop_rows)")
+        return None
+    columns = op.inputs(op.node.selected)
+    incomplete = any_null(columns)
+    return columns[0].rows.where(~incomplete) if incomplete else None
+
+
+@operator("Dropna", leaks=True, rows=_complete_rows)
+def dropna(op: Site, name: str) -> Column:
+    """Drops the rows that have a null, if `workflow.drop_rows` is on."""
+    return op.input(name).within(op.once(_complete_rows))
+
+
+@operator("DifferenceLag")
+def difference_lag(op: Site, name: str) -> Column:
+    """The difference from the row `shift` earlier in the request, or NaN if that is of another partition."""
+    outputs = {f"{one}_difference_lag_{shift}": (one, shift) for one in op.node.selected for shift in op["shifts"]}
+    source, shift = outputs[name]
+    column, *partition = op.scalars([source, *op["partition_cols"]])
+    if column.type in ("string", "timestamp"):
+        raise op.error(f"it needs numbers, but {source} is a {column.type}")
+    wanted = column.rows.count.arange() - shift
+    apart = (wanted < 0) | (wanted >= column.rows.count)
+    other, apart = wanted.replace(apart, 0), apart.unsqueeze(1)
+    for key in partition:
+        apart |= ~key.values.equals(key.values.take(other))
+        apart = apart | key.null | key.null.take(other) if key.null else apart
+    values = column.as_float(column.dtype if column.dtype.kind == "f" else FLOAT64)
+    difference = (values - values.take(other)).replace(apart, math.nan).cast(FLOAT32)
+    op.lowering.request.read_neighbours(abs(shift), [key.source for key in partition], column.rows)
+    return column.computed(difference)
