@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from merlin.dag.ops.grouping import GroupingOp
 from merlin.dag.ops.subgraph import Subgraph
 
 import gen_ensemble.workflow.ops  # noqa: F401
@@ -91,6 +92,7 @@ WORKFLOWS = {
     "padded groups": lambda: grouped(["clicks"], ["session"], aggs="list")["clicks-list"] >> ops.ListSlice(-4, pad=True, pad_value=-7),
     "lag": lambda: ["price", "order"] >> ops.DifferenceLag(["flag", "city"], shift=[1, -2]),
     "dropna": lambda: ["city", "price", "history", "item"] >> ops.Dropna() >> ops.Rename(f=str.upper),
+    "grouping": lambda: (["city", "dest"] >> ops.AddTags([])) >> GroupingOp() >> ops.Categorify(),
     "tags": tagged,
     "subtraction": subtraction,
     "subgraph": lambda: Subgraph("inner", ["city"] >> ops.Categorify()) + (["price"] >> ops.LogOp()),
@@ -228,3 +230,15 @@ def test_rows_without_a_group_key_count_as_dropped(tmp_path):
 def test_what_has_no_right_answer_is_refused(tmp_path, make, phrases):
     fit(tmp_path, make(), TRAINING)
     try_build(tmp_path, {"name": "w", "workflow": {"path": "workflow"}}).fails(1, *phrases)
+
+
+@pytest.mark.parametrize("rows", [1, 90])
+def test_many_columns_treated_alike_keep_their_own_constants(tmp_path, rows):
+    def widened(frame):
+        shops = {f"shop{n}": frame["shop"] * np.int32(n - 2) for n in range(5)}
+        return frame.assign(**shops, **{f"price{n}": frame["price"] * np.float32(n + 1) for n in range(5)})
+
+    prices = [f"price{n}" for n in range(5)] >> ops.Clip(2, 9) >> ops.LogOp() >> ops.Normalize()
+    workflow = fit(tmp_path, prices + ([f"shop{n}" for n in range(5)] >> ops.Categorify()), widened(TRAINING))
+    sent = widened(ROWS.sort_values("price", na_position="first", ignore_index=True))[:rows]
+    assert_same(predict(serve(tmp_path), pa.table(sent)), transform(workflow, sent), tolerance=1e-5)

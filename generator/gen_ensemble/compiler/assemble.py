@@ -49,6 +49,8 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled
     if rows.weight:
         sources.graph.output(KEPT_ROWS, rows.weight.sum(0, keep=True), [1])
 
+    sources.request.finish()
+
     sent = {tensor.name for tensor in sources.graph.inputs}
     fields = tuple(field for field in sources.request.fields.values() if sent.intersection(field.tensors()))
     sources.inputs.refuse_unused(sources.request.fields)

@@ -5,8 +5,10 @@ Equal computations are emitted once and unused ones not at all, so callers need 
 
 from __future__ import annotations
 
+import graphlib
+import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -175,13 +177,14 @@ class Graph:
         self._constants: dict[str, Array | _Table] = {}
         self._known: dict[object, list[Value]] = {}
         self._labels: set[str] = set()
-        self._count = 0
+        self._dtypes: dict[str, DType] = {}
         # How much memory the tables that cannot be memory-mapped will take in each instance.
         self.private_bytes = 0
 
     def _fresh(self, dtype: DType) -> Value:
-        self._count += 1
-        return Value(self, f"%{self._count}", dtype)
+        name = f"%{len(self._dtypes)}"
+        self._dtypes[name] = dtype
+        return Value(self, name, dtype)
 
     def input(self, name: str, dtype: DType, shape: Sequence[int]) -> Value:
         self._inputs[name] = Tensor(name, dtype, tuple(shape))
@@ -224,7 +227,7 @@ class Graph:
         values = [x if isinstance(x, Value | None) else self.constant(x) for x in inputs]
         names = [value.name if value else "" for value in values]
         node = helper.make_node(kind, names, [], domain=domain or None, **attributes)
-        key = (label, node.SerializeToString())
+        key = (label, hashlib.sha256(node.SerializeToString()).digest())
         if key not in self._known:
             first = next(value.dtype for value in values if value)
             self._known[key] = [self._fresh(first if dtype is None else dtype) for dtype in dtypes]
@@ -236,13 +239,34 @@ class Graph:
             self._nodes.append(node)
         return self._known[key]
 
+    def dtype_of(self, name: str) -> DType:
+        return self._dtypes[name]
+
+    def scalar(self, name: str) -> Array | None:
+        """The value of a constant that is a single number."""
+        constant = self._constants.get(name)
+        return constant if isinstance(constant, np.ndarray) and not constant.ndim and constant.dtype != STRING else None
+
+    def substitute(self, replacements: Mapping[str, Value]) -> None:
+        """Make the nodes so far read other values in place of the named ones."""
+        for node in self._nodes:
+            node.input[:] = [replacements[name].name if name in replacements else name for name in node.input]
+
+    def live_nodes(self) -> list[onnx.NodeProto]:
+        """Those that an output needs, in running order."""
+        makers = {name: number for number, node in enumerate(self._nodes) for name in node.output}
+        needs: dict[int, list[int]] = {}
+        pending = [makers[name] for name in self._outputs]
+        while pending:
+            number = pending.pop()
+            if number not in needs:
+                needs[number] = [makers[name] for name in self._nodes[number].input if name in makers]
+                pending += needs[number]
+        return [self._nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+
     def _live(self) -> tuple[list[onnx.NodeProto], set[str]]:
-        needed, nodes = set(self._outputs), []
-        for node in reversed(self._nodes):
-            if needed.intersection(node.output):
-                nodes.append(node)
-                needed.update(node.input)
-        return nodes[::-1], needed
+        nodes = self.live_nodes()
+        return nodes, {name for node in nodes for name in node.input}
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.stacking import stack_columns
 from gen_ensemble.plan.contract import Cohesion
 
 
@@ -38,6 +39,7 @@ class Request:
         self.cohesion = Cohesion()
         self._describe = describe
         self._columns: dict[str, Column] = {}
+        self._scalars: list[Value] = []
         self._rows: Rows | None = None
         self._counted_by = ""
 
@@ -57,6 +59,11 @@ class Request:
             self.longest[source] = longest
         if source is not None and len(values):
             self.examples.setdefault(source, list(values))
+
+    def finish(self) -> None:
+        """Call once the graph has all its outputs."""
+        if self._rows:
+            stack_columns(self.graph, self._scalars, self._rows.count)
 
     def group_rows(self, sources: Sequence[str | None], rows: Rows) -> None:
         """Record that rows which agree in these request columns make one result. None is a computed key."""
@@ -94,6 +101,7 @@ class Request:
             values = self.graph.input(field.name, field.dtype, [-1, 1])
             rows = self.count_rows(field.name, values.size())
             values = self.with_rows(field.name, values, rows.count, [1])
+            self._scalars.append(values)
         column = Column(values, rows, offsets, timestamp=field.type == "timestamp", source=field.name)
         if field.null is None or is_nan(field.null):
             return column

@@ -1,0 +1,109 @@
+"""Computes columns that go through the same steps as one matrix.
+
+On a small request a node costs far more than its arithmetic, and workflows treat dozens of columns alike.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper, numpy_helper
+
+from gen_ensemble.columns import INT32, INT64
+from gen_ensemble.graph.builder import Graph, Value
+
+_ELEMENTWISE = {
+    "Cast", "IsNaN", "Where", "Max", "Min", "Add", "Sub", "Mul", "Div", "Log", "Equal", "Less", "Greater", "Not",
+}  # fmt: skip
+_FEWEST = 4
+
+Chain = list[NodeProto]
+
+
+def stack_columns(graph: Graph, columns: Sequence[Value], rows: Value) -> None:
+    """`columns` are `[rows, 1]`."""
+    alike: dict[Any, list[tuple[Value, Chain]]] = defaultdict(list)
+    for column, chain in _chains(graph, columns).items():
+        alike[_shape_of(column, chain)].append((column, chain))
+    for members in alike.values():
+        if len(members) >= _FEWEST:
+            _stack(graph, members, rows)
+
+
+def _chains(graph: Graph, columns: Sequence[Value]) -> dict[Value, Chain]:
+    """For each column, the nodes that need only it and scalars, if just the last one's result is used elsewhere."""
+    owner = {column.name: column for column in columns}
+    chains: dict[Value, Chain] = defaultdict(list)
+    used_elsewhere = set()
+    for node in graph.live_nodes():
+        sources = {owner.get(name) for name in node.input if graph.scalar(name) is None}
+        column = sources.pop() if len(sources) == 1 else None
+        # Tables for int32 can share one, since a column's number fits beside a key.
+        widened = column and column.dtype == INT32 and [one.op_type for one in chains[column]][:1] == ["Cast"]
+        encodes = node.op_type == "LabelEncoder" and column and widened and node.input[0] == chains[column][0].output[0]
+        if column and (node.op_type in _ELEMENTWISE or (encodes and graph.dtype_of(node.input[0]) == INT64)):
+            owner[node.output[0]] = column
+            chains[column].append(node)
+        else:
+            used_elsewhere.update(node.input)
+    return {
+        column: chain
+        for column, chain in chains.items()
+        if len(chain) > 1 and not any(node.output[0] in used_elsewhere for node in chain[:-1])
+    }
+
+
+def _settings(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _shape_of(column: Value, chain: Chain) -> Any:
+    """Equal for chains that differ only in their constants and tables."""
+    places = {column.name: -1} | {node.output[0]: place for place, node in enumerate(chain)}
+    return column.dtype, *(
+        (
+            node.op_type,
+            tuple(places.get(name, str(column.graph.dtype_of(name))) for name in node.input),
+            tuple(
+                one.SerializeToString() for one in node.attribute if one.name not in ("keys_tensor", "values_tensor")
+            ),
+        )
+        for node in chain
+    )
+
+
+def _stack(graph: Graph, members: list[tuple[Value, Chain]], rows: Value) -> None:
+    columns, chains = [column for column, _ in members], [chain for _, chain in members]
+    count = len(members)
+    matrix = columns[0].append(*columns[1:]).op("Reshape", rows.like([count]).append(rows), allowzero=1)
+    stacked = {columns[0].name: matrix}
+    for nodes in zip(*chains, strict=True):
+        first, inputs = nodes[0], []
+        for names in zip(*(node.input for node in nodes), strict=True):
+            same = len(set(names)) == 1
+            scalars = graph.scalar(names[0]) if same else np.array([[graph.scalar(name)] for name in names])
+            inputs.append(stacked.get(names[0]) or graph.constant(np.asarray(scalars, graph.dtype_of(names[0]))))
+        settings = _settings(first)
+        if first.op_type == "LabelEncoder":
+            inputs[0], settings = _merge_tables(inputs[0], nodes)
+        dtype = graph.dtype_of(first.output[0])
+        matrix = stacked[first.output[0]] = graph.op(
+            first.op_type, *inputs, dtype=dtype, domain=first.domain, **settings
+        )
+    parts = graph.ops("Split", matrix.reshape(-1, 1), rows.op("Tile", [count]), dtypes=[None] * count, axis=0)
+    graph.substitute({chain[-1].output[0]: part for chain, part in zip(chains, parts, strict=True)})
+
+
+def _merge_tables(values: Value, nodes: Sequence[NodeProto]) -> tuple[Value, dict[str, Any]]:
+    shifts = np.arange(len(nodes), dtype=INT64) << 32
+    keys, results = [], []
+    for shift, settings in zip(shifts, map(_settings, nodes), strict=True):
+        own = numpy_helper.to_array(settings["keys_tensor"])
+        reachable = own.astype(INT32) == own
+        keys.append(own[reachable] + shift)
+        results.append(numpy_helper.to_array(settings["values_tensor"])[reachable])
+    tables = {"keys_tensor": np.concatenate(keys), "values_tensor": np.concatenate(results)}
+    return values + shifts[:, None], settings | {name: numpy_helper.from_array(one) for name, one in tables.items()}
