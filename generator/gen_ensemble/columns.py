@@ -39,6 +39,11 @@ def default_marker(dtype: DType) -> Scalar | None:
     return "<null>" if dtype == STRING else None
 
 
+def blank(dtype: DType) -> Scalar:
+    """A value for cells that nobody reads."""
+    return "" if dtype == STRING else 0
+
+
 def is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
@@ -52,6 +57,17 @@ class Field:
     is_list: bool = False
     # The value that stands for null; in a list, for a null element.
     null: Scalar | None = None
+    # A model's own shape, in place of `[rows, 1]`. Unless it starts with -1, one value serves all the rows.
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def per_row(self) -> bool:
+        return self.shape is None or self.shape[:1] == (-1,)
+
+    @property
+    def inner(self) -> tuple[int, ...]:
+        """The shape of one row's value."""
+        return (self.shape or ())[self.per_row :] or (1,)
 
     @property
     def dtype(self) -> DType:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gen_ensemble.columns import OUT, Field, type_name
+from gen_ensemble.compiler.catalog import Catalog, preranked
 from gen_ensemble.compiler.ranking import Scores, choose_scores, rank_rows
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.serving import choose_image, configure
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Problems, SpecError
+from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.models.base import Connected, Context, onnx_step
@@ -21,7 +22,12 @@ from gen_ensemble.plan.steps import Plan, Step, Wired
 from gen_ensemble.spec.schema import ModelSpec, Spec
 
 # Imported on demand, because most import a framework.
-_FRAMEWORKS = {"hugectr": "gen_ensemble.models.hugectr.connect"}
+_FRAMEWORKS = {
+    "hugectr": "hugectr.connect",
+    "pytorch": "pytorch.connect",
+    "tensorflow": "tensorflow",
+    "onnx": "onnx_file",
+}
 TO_MODEL, FROM_MODEL = "to_model:", "from_model:"
 
 
@@ -34,12 +40,13 @@ class Assembled:
     differences: dict[str, list[str]]
 
 
-def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled:
+def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Path) -> Assembled:
     response, model = Response(sources.graph), None
+    notes: tuple[str, ...] = ()
     if spec.model and model_path:
-        model = _connect(spec, spec.model, model_path, sources)
+        model = _connect(spec, spec.model, model_path, sources, scratch)
         rows = model.rows
-        _answer(spec, model, sources, response)
+        notes = (*model.notes, *_answer(spec, model, sources, response))
     else:
         rows = _serve_columns(spec, sources, response)
     if not (spec.top_k and spec.top_k.over == "rows"):
@@ -69,6 +76,8 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled
         outputs = {tensor.name: FROM_MODEL + tensor.name for tensor in model.step.outputs}
         inputs = {name: TO_MODEL + name for name in model.inputs}
         step = configure(model.step, spec, "model", image)
+        if spec.serving.model.dynamic_batching and not step.dynamic_batching:
+            notes += ("The model's inputs cannot be joined across requests, so dynamic batching stays off.",)
         steps.append(Wired(step, inputs, {own: shared for own, shared in outputs.items() if shared in used}))
         steps.append(_wire_own(configure(last, spec, "top_k", image)))
 
@@ -83,7 +92,7 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None) -> Assembled
         ranked_within=spec.top_k.group if spec.top_k else None,
     )
     differences = sources.lowering.differences if sources.lowering else {}
-    return Assembled(plan, contract, image, model.notes if model else (), differences)
+    return Assembled(plan, contract, image, notes, differences)
 
 
 def _wire_own(step: Step) -> Wired:
@@ -93,36 +102,58 @@ def _wire_own(step: Step) -> Wired:
     )
 
 
-def _connect(spec: Spec, model: ModelSpec, path: Path, sources: Sources) -> Connected:
-    if model.framework not in _FRAMEWORKS:
-        raise SpecError(f"{model.framework} models cannot be served yet", key=("model", "framework"))
-    connect: Callable[[Context, ModelSpec], Connected] = importlib.import_module(_FRAMEWORKS[model.framework]).connect
-    connected = connect(Context(spec, path, sources.request, sources.feature, sources.cardinalities), model)
+def _connect(spec: Spec, model: ModelSpec, path: Path, sources: Sources, scratch: Path) -> Connected:
+    framework = importlib.import_module(f"gen_ensemble.models.{_FRAMEWORKS[model.framework]}")
+    context = Context(
+        spec, path, sources.request, sources.feature, sources.cardinalities, sources.outputs, sources.sample, scratch
+    )
+    connected: Connected = framework.connect(context, model)
     for tensor in connected.step.inputs:
-        sources.graph.output(TO_MODEL + tensor.name, connected.inputs[tensor.name], tensor.shape)
+        # A config needs a dimension besides the batch, so Triton passes a 1-D tensor around as [rows, 1].
+        value, widened = connected.inputs[tensor.name], len(tensor.shape) == 1 and connected.step.max_batch_size
+        sources.graph.output(
+            TO_MODEL + tensor.name, *((value.unsqueeze(1), (-1, 1)) if widened else (value, tensor.shape))
+        )
     return connected
 
 
-def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) -> None:
-    count = response.carry(model.rows.count, [1])
-    outputs: dict[str, Scores] = {}
+def _model_outputs(model: Connected, last: Graph) -> dict[str, Scores]:
+    """They still have the filler row that the model gets when there are no others."""
+    outputs = {}
     for tensor in model.step.outputs:
-        # A config needs a dimension besides the batch, so Triton passes such a tensor on as [rows, 1].
         widened = len(tensor.shape) == 1 and model.step.max_batch_size
         shape = model.sent_shapes.get(tensor.name, (*tensor.shape, 1) if widened else tensor.shape)
-        values = response.last.input(FROM_MODEL + tensor.name, tensor.dtype, shape)
+        name, values = (
+            model.names.get(tensor.name, tensor.name),
+            last.input(FROM_MODEL + tensor.name, tensor.dtype, shape),
+        )
         if len(shape) == 1:
             values, shape = values.unsqueeze(1), (*shape, 1)
-        # Cut off the filler row that the model gets when there are no others.
-        outputs[tensor.name] = values.slice(0, count), (-1, *shape[1:])
-    if spec.top_k is None:
+        outputs[name] = values, (-1, *shape[1:])
+    return outputs
+
+
+def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) -> list[str]:
+    """Returns notes for the user."""
+    outputs, top_k = _model_outputs(model, response.last), spec.top_k
+    if top_k is None:
         for name, (values, shape) in outputs.items():
-            suffix = OUT if name in sources.request.fields else ""
-            response.add(Field(name, type_name(values.dtype)), values, shape, suffix)
-    elif spec.top_k.over == "rows":
-        rank_rows(spec, spec.top_k, choose_scores(spec.top_k, outputs, model.labels), model.rows, sources, response)
-    else:
-        raise SpecError("`catalog` cannot be served yet", key=("top_k", "over"))
+            values = values.slice(0, response.carry(model.rows.count, [1]))
+            response.add(
+                Field(name, type_name(values.dtype)), values, shape, OUT if name in sources.request.fields else ""
+            )
+        return []
+    for name, shape in model.observed.items():
+        values, declared = outputs[name]
+        if len(shape) == len(declared) and shape != declared:
+            message = f"the model's {name} has another shape than it had for the sample"
+            outputs[name] = values.op("Reshape", values.size().append(list(shape[1:])), label=message), shape
+    if top_k.over == "rows" or top_k.item is None:
+        rank_rows(spec, top_k, choose_scores(top_k.score, outputs, model.labels), model.rows, sources, response)
+        return []
+    score, ids = preranked(top_k, outputs) or (top_k.score, None)
+    catalog = Catalog(top_k, top_k.item, sources, response, model.rows)
+    return catalog.rank(choose_scores(score, outputs, {}), ids)
 
 
 def _serve_columns(spec: Spec, sources: Sources, response: Response) -> Rows:

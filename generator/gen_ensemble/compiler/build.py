@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +11,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from gen_ensemble.compiler import sample
-from gen_ensemble.compiler.assemble import Assembled, assemble
+from gen_ensemble.compiler.assemble import assemble
 from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.remote import local_artifacts, local_output
 from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.compiler.warmup import add_warmup
 from gen_ensemble.deploy.container import Recipe, container_files
 from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.steps import Plan
 from gen_ensemble.repository.check import check_repository
 from gen_ensemble.repository.manifest import REPOSITORY, Manifest, file_hash, files_in
@@ -24,7 +27,7 @@ from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.files import read_rows
 from gen_ensemble.runtime.rows import conform
-from gen_ensemble.runtime.scoring import score
+from gen_ensemble.runtime.scoring import first_request, score
 from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
@@ -55,8 +58,12 @@ def build(
     folder, cloud = document.path.parent, recipe(spec, document.path, overrides, root)
     base, output = (Path(), os.fspath(out)) if out is not None else (folder, spec.output or f"build/{spec.name}")
     try:
-        with local_output(output, base, force) as (local, repository), local_artifacts(spec) as fetched:
-            return replace(_build(fetched, folder, local, force, cloud), repository=repository)
+        with (
+            local_output(output, base, force) as (local, repository),
+            local_artifacts(spec) as fetched,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            return replace(_build(fetched, folder, local, force, cloud, Path(scratch)), repository=repository)
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
     except OSError as error:
@@ -64,11 +71,11 @@ def build(
         raise Error(error.strerror or str(error), remedy, where=error.filename or output) from error
 
 
-def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe) -> Built:
+def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path) -> Built:
     given = read_rows(resolve(folder, spec.sample)) if spec.sample else None
     workflow = resolve(folder, spec.workflow.path) if spec.workflow else None
-    sources = Sources(spec, workflow, sample.sample_types(given) if given is not None else {})
-    assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None)
+    sources = Sources(spec, workflow, given)
+    assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None, scratch)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
     manifest = Manifest(plan.entry, spec.target.root, assembled.image, contract, assembled.notes, assembled.differences)
@@ -77,9 +84,14 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe) -
         repository = stage / REPOSITORY
         write_repository(plan, repository)
         _check(repository, manifest)
-        rows = _try_out(spec, assembled, repository, generated if given is None else given)
+        ensemble = Ensemble(repository, plan.entry, spec.target.root)
+        rows = _try_out(spec, contract, ensemble, generated if given is None else given)
         rows = sample.finite_rows(rows, len(generated)) or generated
-        (repository / "request.json").write_bytes(request_json(Encoded(rows, contract.inputs).request(0, len(rows))))
+        request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))
+        (repository / "request.json").write_bytes(request_json(request))
+        if spec.model and spec.serving.model.warmup:
+            model = next(wired for wired in plan.steps if wired.step.name == spec.name)
+            add_warmup(repository, model, ensemble.trace(request))
         manifest = replace(manifest, files={name: file_hash(repository / name) for name in files_in(repository)})
         manifest.write(repository)
         for name, content in container_files(plan, manifest, cloud).items():
@@ -95,14 +107,13 @@ def _check(repository: Path, manifest: Manifest) -> None:
         raise SpecError.of(replace(one, where=one.where.removeprefix(f"{repository}/")) for one in problems)
 
 
-def _try_out(spec: Spec, assembled: Assembled, repository: Path, rows: pa.Table) -> pa.Table:
+def _try_out(spec: Spec, contract: Contract, ensemble: Ensemble, rows: pa.Table) -> pa.Table:
     """Run the sample through what was written."""
-    ensemble = Ensemble(repository, assembled.plan.entry, spec.target.root)
     try:
-        rows = conform(rows.slice(0, spec.serving.max_rows), assembled.contract.inputs)
+        rows = conform(rows.slice(0, spec.serving.max_rows), contract.inputs)
         if not len(rows):
             raise Error("it has no rows")
-        score(rows, assembled.contract, ensemble)
+        score(rows, contract, ensemble)
     except Error as error:
         what = "the sample" if spec.sample else "a request generated from the vocabularies"
         remedy = "Check the sample's rows." if spec.sample else "Give real request rows with `sample`."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -46,6 +46,9 @@ class Inputs:
         needed = next((one.is_list for one in known[:2] if one.is_list is not None), None)
         if None not in (is_list, needed) and is_list != needed:
             raise SpecError(f"{name} is {'' if needed else 'not '}a list where it is used", "Remove this key.", key=key)
+        if wanted.shape is not None and not is_list:
+            own = Field(name, kind if wanted.shape[:1] == (-1,) else wanted.type or kind, shape=wanted.shape)
+            return replace(own, null=_marker(name, kind, *self._chosen(name, "null_value"))) if own.per_row else own
         is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
         return Field(name, kind, is_list, _marker(name, kind, *self._chosen(name, "null_value")))
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, OUT, Field, default_marker
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, OUT, Field, blank, default_marker
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Rows, blank
+from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.segments import Groups
 from gen_ensemble.graph.topk import Best, best_rows
 from gen_ensemble.plan.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES
@@ -20,16 +20,16 @@ from gen_ensemble.spec.schema import Spec, TopKSpec
 Scores = tuple[Value, tuple[int, ...]]
 
 
-def choose_scores(top_k: TopKSpec, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]) -> Scores:
+def choose_scores(score: str | None, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]) -> Scores:
     choices = dict(outputs)
     for label, (name, index) in labels.items():
         if len(labels) > 1:
             choices.pop(name, None)
         choices[label] = outputs[name][0].slice(index, index + 1, axis=1), (-1, 1)
-    if top_k.score is None and max(len(outputs), len(labels)) > 1:
+    if score is None and max(len(outputs), len(labels)) > 1:
         cause = f"the model has several outputs: {listing(choices)}"
         raise SpecError(cause, "Name the one to rank by.", key=("top_k", "score"))
-    name = top_k.score or next(iter(choices))
+    name = score or next(iter(choices))
     if name not in choices:
         raise SpecError(f"the model has no output {name}", suggest(name, choices), key=("top_k", "score"))
     values, shape = choices[name]
@@ -45,6 +45,7 @@ def add_ranking(response: Response, best: Best, k: int) -> None:
 
 def rank_rows(spec: Spec, top_k: TopKSpec, scores: Scores, rows: Rows, sources: Sources, response: Response) -> None:
     values, shape = scores
+    values = values.slice(0, response.carry(rows.count, [1]))
     if any(size != 1 for size in shape[1:]):
         raise SpecError(
             f"the model's output has the shape {list(shape)}, but ranking rows needs one score for each",
@@ -54,7 +55,7 @@ def rank_rows(spec: Spec, top_k: TopKSpec, scores: Scores, rows: Rows, sources: 
 
     def scalar(name: str, key: Key) -> Column:
         column = sources.original(name, rows, key)
-        if column.offsets:
+        if column.offsets or column.inner != (1,):
             raise SpecError(f"{name} is a list, and each candidate needs a single value here", key=key)
         return column
 

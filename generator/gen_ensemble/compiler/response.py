@@ -35,12 +35,14 @@ class Response:
                 key=("keep",),
             )
         scalar = not ranked and not field.is_list and all(size == 1 for size in shape[1:])
-        self.outputs[field.name] = Output(field.name, field.type, field.is_list, field.null, suffix, ranked, scalar)
+        self.outputs[field.name] = Output(
+            field.name, field.type, field.is_list, field.null, None, suffix, ranked, scalar
+        )
         self.tensors.append(values.graph.output(field.tensors(suffix)[0], values, shape))
 
     def add_column(self, name: str, column: Column) -> None:
         field, values = column.for_wire(name)
-        self.add(field, values, [-1] if column.offsets else [-1, 1], OUT)
+        self.add(field, values, [-1] if column.offsets else [-1, *column.inner], OUT)
         if column.offsets:
             self.tensors.append(self.first.output(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1]))
 

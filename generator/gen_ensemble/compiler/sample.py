@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +12,21 @@ import pyarrow as pa
 
 from gen_ensemble.columns import Field
 from gen_ensemble.graph.request import Request, Wanted
-from gen_ensemble.runtime.rows import arrow_type, conform, is_list
+from gen_ensemble.runtime.rows import arrow_type, conform, is_list, nested
 from gen_ensemble.workflow.saved import column_type
 
 ROWS = 8
+# Of unequal lengths, which shows up a model whose answers depend on the longest.
+_SESSIONS = [0, 0, 1, 0, 2, 0, 1, 0]
 _NEW_YEAR_2024 = 1_704_067_200 * 10**9
 
 
 def sample_types(table: pa.Table) -> dict[str, Wanted]:
     found = {}
     for column in table.schema:
-        kind = column.type.value_type if is_list(column.type) else column.type
+        kind = column.type
+        while is_list(kind):
+            kind = kind.value_type
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         name = "datetime64" if pa.types.is_temporal(kind) else str(kind).removeprefix("large_")
         found[column.name] = Wanted(column_type({"float": "float32"}.get(name, name)), is_list(column.type))
@@ -32,19 +37,29 @@ def generate(request: Request, fields: Sequence[Field]) -> pa.Table:
     """Known keys wherever a column has a vocabulary. No randomness, so that builds are reproducible."""
     rows = min(ROWS, request.max_rows)
     columns = {}
-    for field in fields:
+    for number, field in enumerate(fields):
         pool = _pool(request, field)
+        order = np.arange(rows) + number
+        if field.name in request.cohesion.grouped_by:
+            order = np.array(_SESSIONS[:rows])
+        elif not field.per_row or field.name in request.cohesion.shared:
+            order = order * 0
         if field.is_list:
             lengths = np.minimum(1 + np.arange(rows) % 3, request.longest.get(field.name, 3))
             values = pool.take(np.arange(lengths.sum()) % len(pool))
             columns[field.name] = pa.ListArray.from_arrays([0, *np.cumsum(lengths).tolist()], values)
         else:
-            columns[field.name] = pool.take(np.arange(rows) % len(pool))
+            inner = [3 if size < 0 else size for size in field.inner]
+            columns[field.name] = nested(
+                pool.take((order[:, None] + np.arange(math.prod(inner))).ravel() % len(pool)), inner
+            )
     return conform(pa.table(columns), fields)
 
 
 def _pool(request: Request, field: Field) -> pa.Array:
-    plain: list[Any] = [1, 2, 3, 0, 5]
+    # An integer may be an id, and few tables have fewer than two rows.
+    ids = field.dtype.kind in "iu" and field.type != "timestamp" and field.name not in request.cohesion.grouped_by
+    plain: list[Any] = [1, 0, 1, 1, 0] if ids else [1, 3, 2, 5, 4]
     if field.type == "timestamp":
         plain = [_NEW_YEAR_2024 + 25 * 3600 * 10**9 * step for step in plain]
     elif field.type == "string":

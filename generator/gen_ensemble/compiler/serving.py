@@ -42,12 +42,10 @@ def choose_image(spec: Spec, backend: str) -> str:
 def configure(step: Step, spec: Spec, role: str, image: str) -> Step:
     chosen: StepSpec = getattr(spec.serving, role)
     _check_config(chosen, role)
-    if chosen.dynamic_batching and not step.dynamic_batching:
-        raise SpecError(
-            "this model's requests cannot be merged",
-            "Remove this key.",
-            key=("serving", role, "dynamic_batching"),
-        )
+    # Ragged lists and shared tensors have no axis along which requests could be joined.
+    batching = step.max_batch_size > 0 and (
+        step.dynamic_batching if chosen.dynamic_batching is None else chosen.dynamic_batching
+    )
     # Our own graphs are many tiny operations, for which waking threads costs more than it saves.
     threads = chosen.threads or (None if role == "model" else 1)
     parameters = dict(step.parameters)
@@ -57,7 +55,7 @@ def configure(step: Step, spec: Spec, role: str, image: str) -> Step:
         step,
         device=chosen.device or step.device,
         instances=chosen.instances,
-        dynamic_batching=step.dynamic_batching and chosen.dynamic_batching is not False,
+        dynamic_batching=batching,
         parameters=parameters,
         config=chosen.config,
     )

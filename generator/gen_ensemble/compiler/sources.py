@@ -5,23 +5,30 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
 from gen_ensemble.compiler.inputs import Inputs
+from gen_ensemble.compiler.sample import generate, sample_types
 from gen_ensemble.errors import Error, Key, SpecError, suggest
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.rows import conform
+from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
 
 
 class Sources:
-    def __init__(self, spec: Spec, workflow_folder: Path | None, sampled: dict[str, Wanted]) -> None:
+    def __init__(self, spec: Spec, workflow_folder: Path | None, given: pa.Table | None) -> None:
+        self._given = given
         workflow = read_workflow(workflow_folder) if workflow_folder else None
         declared = workflow.inputs if workflow else {}
         wanted = {name: Wanted(column.type, column.is_list) for name, column in declared.items()}
-        self.inputs = Inputs(spec.inputs, wanted, sampled)
+        self.inputs = Inputs(spec.inputs, wanted, sample_types(given) if given is not None else {})
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
         self.outputs = workflow.output.outputs if workflow else {}
@@ -34,6 +41,18 @@ class Sources:
     def cardinalities(self) -> dict[str, int]:
         sizes = {name: column.properties.get("embedding_sizes") for name, column in self.outputs.items()}
         return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
+
+    def sample(self, generated: bool = False) -> Tensors:
+        """One request, with the columns that have been read so far."""
+        fields = list(self.request.fields.values())
+        if generated or self._given is None:
+            rows = generate(self.request, fields)
+        else:
+            try:
+                rows = conform(self._given.slice(0, self.request.max_rows), fields)
+            except Error as error:
+                raise SpecError.of(replace(problem, key=("sample",)) for problem in error.problems) from error
+        return Encoded(rows, fields).request(0, len(rows))
 
     def feature(self, name: str, wanted: Wanted, key: Key) -> Column:
         """A column for the model or the response."""
@@ -48,6 +67,11 @@ class Sources:
 
     def original(self, name: str, rows: Rows, key: Key) -> Column:
         """A request column as it was sent, for each of `rows`."""
+        field = self.request.fields.get(name)
+        if field and not field.per_row:
+            value = self.request.shared(field).reshape(1, -1)
+            repeated = value.op("Expand", rows.count.append([1])).reshape(-1, *field.inner)
+            return Column(repeated, rows, inner=field.inner)
         try:
             column = self.request.as_sent(name, Wanted())
         except SpecError as error:

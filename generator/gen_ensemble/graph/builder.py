@@ -5,10 +5,11 @@ Equal computations are emitted once and unused ones not at all, so callers need 
 
 from __future__ import annotations
 
+import contextlib
 import graphlib
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -239,6 +240,31 @@ class Graph:
             self._nodes.append(node)
         return self._known[key]
 
+    def choose(self, condition: Value, *branches: Callable[[], list[Value]]) -> list[Value]:
+        """The first branch's results if a scalar is true, else the second's. Only one is computed."""
+        bodies = []
+        for branch in branches:
+            start, known = len(self._nodes), dict(self._known)
+            results = branch()
+            outputs = [_declare(Tensor(one.name, one.dtype, ())) for one in results]
+            bodies.append(helper.make_graph(self._nodes[start:], "branch", [], outputs))
+            del self._nodes[start:]
+            self._known = known
+        dtypes = [one.dtype for one in results]
+        return self.ops("If", condition, dtypes=dtypes, then_branch=bodies[0], else_branch=bodies[1])
+
+    @contextlib.contextmanager
+    def showing(self, values: Sequence[Value]) -> Iterator[Graph]:
+        """For a while, these are the outputs."""
+        outputs, start, self._outputs = self._outputs, len(self._nodes), {}
+        try:
+            for number, value in enumerate(values):
+                self.output(f"shown:{number}", value, ())
+            yield self
+        finally:
+            self._outputs = outputs
+            del self._nodes[start:]
+
     def dtype_of(self, name: str) -> DType:
         return self._dtypes[name]
 
@@ -260,13 +286,13 @@ class Graph:
         while pending:
             number = pending.pop()
             if number not in needs:
-                needs[number] = [makers[name] for name in self._nodes[number].input if name in makers]
+                needs[number] = [makers[name] for name in _reads(self._nodes[number]) if name in makers]
                 pending += needs[number]
         return [self._nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
 
     def _live(self) -> tuple[list[onnx.NodeProto], set[str]]:
         nodes = self.live_nodes()
-        return nodes, {name for node in nodes for name in node.input}
+        return nodes, {name for node in nodes for name in _reads(node)}
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -287,7 +313,7 @@ class Graph:
             if name in needed
         ]
         inputs, outputs = ([_declare(tensor) for tensor in side] for side in (self.inputs, self.outputs))
-        domains = sorted({node.domain for node in nodes})
+        domains = sorted({"", *(node.domain for node in nodes)})
         model = helper.make_model(
             helper.make_graph(nodes, "step", inputs, outputs, constants),
             ir_version=IR_VERSION,
@@ -297,8 +323,13 @@ class Graph:
         path.write_bytes(model.SerializeToString())
 
 
+def _reads(node: onnx.NodeProto) -> list[str]:
+    return [*node.input, *(name for one in node.attribute for inner in one.g.node for name in inner.input)]
+
+
 def _declare(tensor: Tensor) -> onnx.ValueInfoProto:
-    shape = [None if size < 0 else size for size in tensor.shape]
+    """Triton has no scalars, so an empty shape stands for an unknown one."""
+    shape = [None if size < 0 else size for size in tensor.shape] or None
     return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gen_ensemble.columns import FLOAT64, STRING, Array, DType, Field, Scalar, default_marker, is_nan, type_name
+from gen_ensemble.columns import FLOAT64, Array, DType, Field, Scalar, default_marker, is_nan, type_name
 from gen_ensemble.errors import Error
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
@@ -49,6 +49,10 @@ class Encoding:
     source: str | None
     keys: Array
     first: int
+    # The ids of a column, below `first` for what is not a key.
+    encode: Callable[[Column], Value]
+    # The id of the value that nulls were filled with, which is no real key.
+    filler: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,10 @@ class Column:
     # The most elements that a list can have, and whether all have just so many.
     longest: int | None = None
     padded: bool = False
+    # The shape of a row, for a model's own tensor.
+    inner: tuple[int, ...] = (1,)
+    # The request column that these values are but for its nulls, and what filled those.
+    filled: tuple[str, Scalar] | None = None
 
     @property
     def dtype(self) -> DType:
@@ -117,11 +125,6 @@ class Column:
         elif not is_nan(marker) and marker != self.marker:
             values = values.replace(nulls, marker)
         return Field(name, self.type, self.offsets is not None, marker), values
-
-
-def blank(dtype: DType) -> Scalar:
-    """A value for cells that nobody reads."""
-    return "" if dtype == STRING else 0
 
 
 def common_rows(columns: Mapping[str, Column]) -> Rows:

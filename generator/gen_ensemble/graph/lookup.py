@@ -59,3 +59,8 @@ def mapped_rows(values: Value, keys: Array) -> Value:
         chunk = keys[start : start + cuckoo.CHUNK]
         rows[chunk - low] = np.arange(start, start + len(chunk))
     return values.graph.constant(rows).take((values - low).replace((values < low) | (values > high), -1))
+
+
+def gather(table: Array, index: Value, missing: Scalar) -> Value:
+    """`table[index]`, with `missing` where the index is -1."""
+    return index.graph.constant(np.append(table, np.array([missing], table.dtype))).take(index)

@@ -24,6 +24,7 @@ class Wanted:
 
     type: str | None = None
     is_list: bool | None = None
+    shape: tuple[int, ...] | None = None
 
 
 class Request:
@@ -37,7 +38,7 @@ class Request:
         self.examples: dict[str, list[Any]] = {}
         self.longest: dict[str, int] = {}
         self.cohesion = Cohesion()
-        self._describe = describe
+        self.describe = describe
         self._columns: dict[str, Column] = {}
         self._scalars: list[Value] = []
         self._rows: Rows | None = None
@@ -45,7 +46,7 @@ class Request:
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
         if name not in self._columns:
-            self.fields[name] = field = self._describe(name, wanted)
+            self.fields[name] = field = self.describe(name, wanted)
             self._columns[name] = self._receive(field)
         return self._columns[name]
 
@@ -88,21 +89,35 @@ class Request:
             self._rows, self._counted_by = Rows(count.unless(count > self.max_rows, message)), name
         return self._rows
 
-    def with_rows(self, name: str, values: Value, rows: Value, shape: Sequence[int]) -> Value:
-        """`values`, checked to have the shape `[rows, *shape]`. One node, which copies nothing."""
+    def with_rows(self, name: str, values: Value, shape: Value) -> Value:
+        """`values`, checked to fill `shape`. One node, which copies nothing."""
         message = f"{name} must have as many rows as {self._counted_by}"
-        return values.op("Reshape", rows.append(list(shape)) if shape else rows, allowzero=1, label=REFUSAL + message)
+        return values.op("Reshape", shape, allowzero=1, label=REFUSAL + message)
+
+    def shared(self, field: Field) -> Value:
+        """A tensor that serves all the rows."""
+        self.fields[field.name] = field
+        return self.graph.input(field.name, field.dtype, field.shape or [1])
+
+    def share(self, sources: Sequence[str | None]) -> None:
+        """Record that a request's rows must agree in these columns. None is something that cannot be traced."""
+        known = self.cohesion
+        shared = (*known.shared, *filter(None, sources))
+        self.cohesion = replace(known, shared=shared, indivisible=known.indivisible or None in sources)
 
     def _receive(self, field: Field) -> Column:
         offsets = None
         if field.is_list:
             values, offsets, rows = self._receive_list(field)
         else:
-            values = self.graph.input(field.name, field.dtype, [-1, 1])
+            values = self.graph.input(field.name, field.dtype, field.shape or [-1, 1])
             rows = self.count_rows(field.name, values.size())
-            values = self.with_rows(field.name, values, rows.count, [1])
-            self._scalars.append(values)
-        column = Column(values, rows, offsets, timestamp=field.type == "timestamp", source=field.name)
+            inner = values.op("Shape", dtype=INT64, start=1) if -1 in field.inner else list(field.inner)
+            values = self.with_rows(field.name, values, rows.count.append(inner))
+            self._scalars += [values] * (field.inner == (1,))
+        column = Column(
+            values, rows, offsets, timestamp=field.type == "timestamp", source=field.name, inner=field.inner
+        )
         if field.null is None or is_nan(field.null):
             return column
         if field.dtype.kind == "f":
@@ -120,7 +135,7 @@ class Request:
             f"{offsets_name} must start at 0, never decrease, and end at the length of {values_name}",
         )
         rows = self.count_rows(offsets_name, offsets.size() - 1)
-        offsets = self.with_rows(offsets_name, offsets, rows.count + 1, [])
+        offsets = self.with_rows(offsets_name, offsets, rows.count + 1)
         # Tied to the offsets, so that the checks run even where only the values are used.
         return values.slice(0, offsets.slice(-1)), offsets, rows
 

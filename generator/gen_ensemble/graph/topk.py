@@ -39,3 +39,36 @@ def best_rows(scores: Value, groups: Groups | None, k: int) -> Best:
     positions = ragged.window(order, groups.offsets.slice(0, -1), count, k, -1)
     lowest = float(np.finfo(scores.dtype).min)
     return Best(positions, scores.append([lowest]).take(positions), count)
+
+
+def best_columns(scores: Value, k: int) -> tuple[Value, Value]:
+    """The k best scores of each row, and their positions. There is at least one row, and k columns."""
+    graph, dtypes = scores.graph, [scores.dtype, INT64]
+    # Looking for NaN reads the scores once. Replacing it copies them, which few requests need.
+    suspect = scores.sum(1).op("ReduceSum", keepdims=0).is_nan()
+    best, positions = graph.choose(
+        suspect,
+        lambda: graph.ops("TopK", _without_nan(scores), [k], dtypes=dtypes, axis=1),
+        lambda: graph.ops("TopK", scores, [k], dtypes=dtypes, axis=1),
+    )
+    return best, positions
+
+
+def rerank(scores: Value, positions: Value, k: int) -> Best:
+    """The best k of a few candidates for each row. There may be no rows, and fewer than k columns."""
+    rows = scores.size()
+    # One more row, because TopK on none kills the server up to ONNX Runtime 1.27.
+    scores = _without_nan(scores).op("Pad", [0, 0, 1, k], scores.like(-math.inf))
+    best, order = scores.graph.ops("TopK", scores, [k], dtypes=[None, INT64], axis=1)
+    positions = positions.op("Pad", [0, 0, 1, k]).op("GatherElements", order, axis=1)
+    filler = best.equals(-math.inf)
+    best, count = best.replace(filler, float(np.finfo(scores.dtype).min)), (~filler).cast(INT64).sum(1)
+    return Best(*(one.slice(0, rows) for one in (positions.replace(filler, -1), best, count)))
+
+
+def without(scores: Value, ids: Value, rows: Value, unwanted: Value, end: int) -> Value:
+    """-inf for each candidate whose row and id are among the given pairs. Ids are below `end`."""
+    cells = (ids.size().arange().unsqueeze(1) * (end + 1) + ids.at_least(0).at_most(end)).reshape(-1)
+    pairs = Groups.of(cells.append(rows * (end + 1) + unwanted))
+    hit = pairs.reduce((cells * 0).append(rows * 0 + 1), "add").take(pairs.index.slice(0, cells.size())) > 0
+    return scores.replace(hit.op("Reshape", ids.op("Shape")), -math.inf)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gen_ensemble.columns import INT64, Array, blank
 from gen_ensemble.errors import Key
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.column import Column, Rows
@@ -23,6 +24,20 @@ class Context:
     column: Callable[[str, Wanted, Key], Column]
     # The saved cardinality of each Categorify output.
     cardinalities: Mapping[str, int]
+    # The workflow's output names.
+    outputs: Collection[str]
+    # A request with the columns read so far: the user's sample, or with `True` always the generated one.
+    sample: Callable[..., dict[str, Array]]
+    # A folder that lasts until the repository is written.
+    scratch: Path
+
+    def bounds(self, columns: Mapping[str, Column]) -> dict[str, int]:
+        """The largest id of each column that has one."""
+        return {
+            name: self.cardinalities[name] - 1
+            for name, one in columns.items()
+            if name in self.cardinalities and one.dtype.kind in "iu" and not one.source
+        }
 
 
 @dataclass(frozen=True)
@@ -35,13 +50,20 @@ class Connected:
     # Names for the columns of an output that holds several scores side by side.
     labels: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # What users call an output, where that is not the step's name for it.
+    names: Mapping[str, str] = field(default_factory=dict)
+    # By that name, the shape that the sample gave, which may fix a size that the file leaves open.
+    observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # Outputs that arrive in another shape than their config implies.
     sent_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-def never_empty(values: Value, rows: Rows, filler: list[object]) -> Value:
+def never_empty(values: Value, rows: Rows) -> Value:
     """`values`, or one row of filler if there are no rows: a batching step fails on an empty batch."""
-    return values.append(values.like([filler]).slice(rows.count))
+    missing = rows.count.equals(0).cast(INT64)
+    return values.append(
+        values.like(blank(values.dtype)).op("Expand", missing.append(values.op("Shape", dtype=INT64, start=1)))
+    )
 
 
 def onnx_step(name: str, graph: Graph, max_batch_size: int = 0) -> Step:

@@ -31,6 +31,8 @@ class Cohesion:
     # A row reads rows up to this far away, if they agree with it in `partitioned_by`.
     reach: int = 0
     partitioned_by: tuple[str, ...] = ()
+    # All the rows of a request have the same value in these columns.
+    shared: tuple[str, ...] = ()
     # Rows affect each other in a way that the fields above cannot tell.
     indivisible: bool = False
 

@@ -55,6 +55,7 @@ def step_config(step: Step) -> Config:
         {
             "name": step.name,
             "backend": step.backend,
+            "platform": PLATFORMS.get(step.backend, ""),
             "max_batch_size": step.max_batch_size,
             "input": [_tensor(tensor, batched) for tensor in step.inputs],
             "output": [_tensor(tensor, batched) for tensor in step.outputs],

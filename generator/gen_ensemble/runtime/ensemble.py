@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from gen_ensemble import extras
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS
@@ -12,6 +13,7 @@ from gen_ensemble.runtime.runners import open_runner
 from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unloadable, declared, fits
 
 Tensors = dict[str, Array]
+_EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow"}
 
 
 class Refused(Error):
@@ -26,6 +28,8 @@ class Model:
         self._inputs, self._outputs = (declared(config, side, reshaped=False) for side in ("input", "output"))
         if not versions(folder):
             raise Error("this model has no version folder", "Build again.", where=folder)
+        if config.get("backend") in _EXTRAS:
+            extras.locate(_EXTRAS[config["backend"]], _EXTRAS[config["backend"]])
         try:
             self._runner = open_runner(config, Place(versions(folder)[-1], root))
         except Unloadable as error:

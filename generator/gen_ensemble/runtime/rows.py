@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ def _conform(values: Any, field: Field) -> pa.Array:
     try:
         array = _as_array(values, field)
         if not field.is_list:
-            return _cast(array, field)
+            return _tensors(array, field) if field.shape is not None else _cast(array, field)
         if not is_list(array.type) and array.null_count < len(array):
             raise ValueError(f"it holds {array.type}")
         if not is_list(array.type):
@@ -80,10 +81,36 @@ def _conform(values: Any, field: Field) -> pa.Array:
         ) from error
 
 
+def nested(values: pa.Array, inner: Sequence[int]) -> pa.Array:
+    """Flat values as one tensor of the shape `inner` for each row."""
+    for size in reversed(inner) if list(inner) != [1] else ():
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
+
+
+def _tensors(array: pa.Array, field: Field) -> pa.Array:
+    """A column of a model's own tensor: nested lists, or flat ones with as many values."""
+    sizes: list[int] = []
+    while is_list(array.type):
+        lengths = pc.unique(pc.list_value_length(array)).to_pylist() or [1]
+        if len(lengths) > 1 or not lengths[0]:
+            raise ValueError("its lists are empty, or differ in length")
+        sizes, array = [*sizes, lengths[0]], pc.list_flatten(array)
+    inner = list(field.inner) if -1 not in field.inner else sizes
+    fits = len(inner) == len(field.inner) and all(
+        want in (-1, has) for want, has in zip(field.inner, inner, strict=True)
+    )
+    if len(array) and not (fits and (sizes == inner or math.prod(inner) == math.prod(sizes) == max([1, *sizes]))):
+        raise ValueError(f"each row has the shape {sizes}, but the model takes {list(field.inner)}")
+    return nested(_cast(array, field), inner if fits else [abs(size) for size in field.inner])
+
+
 def _as_array(values: Any, field: Field) -> pa.Array:
     if hasattr(values, "to_arrow"):
         values = values.to_arrow()
     if not isinstance(values, pa.Array | pa.ChunkedArray):
+        if field.shape is not None:  # Arrow does not take arrays with several axes
+            values = [cell.tolist() if getattr(cell, "ndim", 0) else cell for cell in values]
         try:
             values = pa.array(values, from_pandas=True)
         except OverflowError:  # integers from 2**63 on are not inferred

@@ -32,7 +32,9 @@ def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
         table = table.take(order) if contract.cohesion.grouped_by else table
     encoded, parts, kept = Encoded(table, contract.inputs), [], 0
     indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
-    for start, end in _requests(cuts, contract.max_rows - 2 * margin, table, contract):
+    for start, end in _requests(
+        cuts, encoded.changes(contract.cohesion.shared), contract.max_rows - 2 * margin, table, contract
+    ):
         low, high = max(start - margin, 0), min(end + margin, len(table))
         response = send(encoded.request(low, high))
         if indexed:
@@ -50,6 +52,11 @@ def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
     if contract.top_k == "rows" and len(parts) > 1:
         results = merge_rankings(results, contract)
     return Scored(results, len(table) - kept)
+
+
+def first_request(table: pa.Table, contract: Contract) -> int:
+    """How many of a few rows can travel together."""
+    return int(min([len(table), *Encoded(table, contract.inputs).changes(contract.cohesion.shared)]))
 
 
 def _divide(table: pa.Table, contract: Contract) -> tuple[Array, Array, int]:
@@ -90,11 +97,12 @@ def _nan_as_null(array: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_nan(array), None, array) if pa.types.is_floating(array.type) else array
 
 
-def _requests(cuts: Array, most: int, table: pa.Table, contract: Contract) -> Iterator[tuple[int, int]]:
-    """The fewest ranges of at most `most` rows that end at `cuts`. No rows still make one request."""
+def _requests(cuts: Array, breaks: Array, most: int, table: pa.Table, contract: Contract) -> Iterator[tuple[int, int]]:
+    """Ranges of up to `most` rows that end at `cuts` and cross no `breaks`. No rows still make one."""
     start = 0
     while True:
-        end = int(cuts[np.searchsorted(cuts, start + most, side="right") - 1])
+        limit = min([start + most, *breaks[np.searchsorted(breaks, start, side="right") :][:1]])
+        end = int(cuts[np.searchsorted(cuts, limit, side="right") - 1])
         if end == start < len(table):
             key = ", ".join(f"{name} {table[name][start]}" for name in contract.cohesion.grouped_by)
             rows = cuts[np.searchsorted(cuts, start) + 1] - start

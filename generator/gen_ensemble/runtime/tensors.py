@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import INT32, Array, Field, is_nan
+from gen_ensemble.columns import INT32, Array, Field, blank, is_nan
 from gen_ensemble.plan.contract import COUNT, Output
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.runtime.ensemble import Tensors
@@ -22,17 +22,34 @@ class Encoded:
 
     def __init__(self, table: pa.Table, fields: Sequence[Field]) -> None:
         self._scalars: Tensors = {}
+        self._shared: Tensors = {}
         self._lists: list[tuple[list[str], Array, Array]] = []
         for field in fields:
             array = table[field.name].combine_chunks()
             if field.is_list:
                 offsets = array.offsets.to_numpy()
                 self._lists.append((field.tensors(), _mark(array.flatten(), field), offsets - offsets[0]))
-            else:
-                self._scalars[field.name] = _mark(array, field).reshape(-1, 1)
+                continue
+            inner: list[int] = []
+            while pa.types.is_fixed_size_list(array.type):
+                inner, array = [*inner, array.type.list_size], array.flatten()
+            flat = field.shape == (-1,)
+            values = _mark(array, field).reshape(-1, *(() if flat else inner or [1]))
+            (self._scalars if field.per_row else self._shared)[field.name] = values
+
+    def changes(self, names: Sequence[str]) -> Array:
+        """The rows at which any of these columns takes another value than in the row before."""
+        found = [np.empty(0, int)]
+        for array in ({**self._scalars, **self._shared}[name] for name in names):
+            later, earlier = array[1:], array[:-1]
+            differs = (later != earlier) & ((later == later) | (earlier == earlier))
+            found.append(np.flatnonzero(differs.any(axis=tuple(range(1, array.ndim)))) + 1)
+        return np.unique(np.concatenate(found))
 
     def request(self, start: int, end: int) -> Tensors:
         tensors = {name: array[start:end] for name, array in self._scalars.items()}
+        for name, array in self._shared.items():
+            tensors[name] = array[start] if len(array) else np.full(array.shape[1:], blank(array.dtype), array.dtype)
         for (values_name, offsets_name), values, offsets in self._lists:
             tensors[values_name] = values[offsets[start] : offsets[end]]
             tensors[offsets_name] = (offsets[start : end + 1] - offsets[start]).astype(INT32)

@@ -14,9 +14,9 @@ from gen_ensemble.errors import Key, Problem, suggest
 
 _FRAMEWORK_KEYS = {
     "hugectr": {"dense", "sparse", "slot_size_array", "snapshot", "parameter_server"},
-    "pytorch": {"inputs"},
-    "tensorflow": {"inputs", "signature"},
-    "onnx": {"inputs"},
+    "pytorch": {"rows_interact", "inputs"},
+    "tensorflow": {"rows_interact", "inputs", "signature"},
+    "onnx": {"rows_interact", "inputs"},
 }
 
 

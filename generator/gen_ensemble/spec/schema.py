@@ -114,7 +114,13 @@ class ModelInput(Section):
     stack: Annotated[Columns, Field(min_length=1)] | None = None
     """Columns to put side by side. A plain list means the same."""
     pad: Count | None = None
-    """Cut or right-pad each list to this length."""
+    """Right-pad each list with zeros to this length."""
+    truncate: Literal["keep_last", "keep_first"] | None = None
+    """Cut a list that is too long for the model. Default: refuse it."""
+    dtype: ColumnType | None = None
+    """The tensor's type, where the model's file does not tell."""
+    shape: list[Annotated[int, Field(ge=-1)]] | None = None
+    """The tensor's shape, with -1 for the rows, where the model's file does not tell."""
 
 
 class ModelSpec(Section):
@@ -138,6 +144,8 @@ class ModelSpec(Section):
     """TensorFlow: the signature to serve."""
     inputs: dict[Text, Annotated[ModelInput, BeforeValidator(_model_input)]] = {}
     """Which columns feed a tensor, where its name is not a column's."""
+    rows_interact: bool = False
+    """The rows of a request are meant to affect each other's scores, so requests are never merged or split."""
 
 
 class TopKSpec(Section):
@@ -163,7 +171,9 @@ class StepSpec(Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Threads within one request. Default: 1, but the backend's own choice for the model."""
     dynamic_batching: bool | None = None
-    """Model only: merge concurrent requests. Default: wherever that cannot change an answer."""
+    """Model only: merge concurrent requests. Default: wherever one cannot fail or change another."""
+    warmup: bool = True
+    """Model only: run a row of the sample while loading."""
     config: dict[str, Any] = {}
     """Any other `config.pbtxt` field."""
 

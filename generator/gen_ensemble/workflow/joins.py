@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import INT64, Array
+from gen_ensemble.columns import INT64, Array, blank
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Rows, blank
+from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.lookup import lookup
 from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site

@@ -33,13 +33,13 @@ def connect(context: Context, model: ModelSpec) -> Connected:
         size = sizes[slot] if sizes else None
         context.request.suggest(column.source, range(min(size or 8, 8)), longest=widths[slot])
         cells.append(_cells(name, column, widths[slot], size))
-    ids = never_empty(cells[0].append(*cells[1:], axis=1), rows, [0] * sum(widths))
+    ids = never_empty(cells[0].append(*cells[1:], axis=1), rows)
     keys = ids + np.repeat(offsets.starts(sizes, len(widths)), widths)
     multi_hot = any(column.offsets for column in sparse)
     if multi_hot:
         keys = keys.replace(ids.equals(NO_KEY), NO_KEY)
     floats = [column.as_float(FLOAT32) for column in dense]
-    features = never_empty(floats[0].append(*floats[1:], axis=1), rows, [0] * len(dense)) if dense else None
+    features = never_empty(floats[0].append(*floats[1:], axis=1), rows) if dense else None
 
     converted = convert(dump, widths, embeddings=model.runtime == "onnx")
     labels = {label: (OUTPUT, index) for index, label in enumerate(converted.labels)}
@@ -56,7 +56,7 @@ def connect(context: Context, model: ModelSpec) -> Connected:
     step = native.native_step(context.spec, dump, widths, model.parameter_server)
     inputs = native.request_tensors(dump, features, keys, counts if multi_hot else None)
     # The backend answers with no batch axis, although its config must imply one.
-    return Connected(step, inputs, rows, labels, dump.notes, sent_shapes={OUTPUT: (-1,)})
+    return Connected(step, inputs, rows, labels, dump.notes, observed={OUTPUT: (-1, 1)}, sent_shapes={OUTPUT: (-1,)})
 
 
 def _columns(context: Context, model: ModelSpec, network: Network) -> tuple[list[Column], list[Column]]:

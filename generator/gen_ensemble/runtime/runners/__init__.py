@@ -11,7 +11,7 @@ from typing import Any
 
 from .base import Place, Runner, Unloadable
 
-BACKENDS = ("onnxruntime", "hugectr")
+BACKENDS = ("onnxruntime", "hugectr", "pytorch", "tensorflow")
 # Names the runner of a Python step, for images that lack the native backend.
 RUNNER_PARAMETER = "gen_ensemble_runner"
 

@@ -29,6 +29,16 @@ def open_session(path: str, threads: int = 0) -> Any:
         raise Unloadable(f"ONNX Runtime cannot load it: {error}") from error
 
 
+def run_session(session: Any, names: list[str], inputs: Tensors) -> Tensors:
+    try:
+        return dict(zip(names, session.run(names, inputs)))
+    except Exception as error:
+        refusal = _REFUSAL.search(str(error))
+        if refusal:
+            raise BadRequest(refusal[1]) from error
+        raise
+
+
 def signature(arguments: list[Any]) -> dict[str, tuple[Any, list[int]]]:
     """Each tensor's dtype and shape. Other kinds of value have no Triton type, and are left out."""
     tensors = {}
@@ -53,13 +63,7 @@ class OnnxRunner(Runner):
         self._names = list(self.outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
-        try:
-            return dict(zip(self._names, self._session.run(self._names, inputs)))
-        except Exception as error:
-            refusal = _REFUSAL.search(str(error))
-            if refusal:
-                raise BadRequest(refusal[1]) from error
-            raise
+        return run_session(self._session, self._names, inputs)
 
 
 load = OnnxRunner

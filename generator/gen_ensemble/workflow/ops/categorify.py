@@ -85,11 +85,23 @@ def _single(
     null_rows = int(keys.is_null.sum())
     # A null inside a list is looked up like any other value.
     null = layout.null if layout.null is not None and not column.offsets else layout.first if null_rows else missing
-    if column.dtype.kind == "f" and keys.known.dtype.kind in "iu":  # NVTabular casts to the vocabulary's type
-        column = replace(column.computed(column.values.cast(INT64), column.nulls), source=column.source)
-    encoding = Encoding(column.source, keys.known, layout.first + null_rows)
+    first = layout.first + null_rows
+
+    def encode(sent: Column, missing: int, null: int) -> Value:
+        if sent.dtype.kind == "f" and keys.known.dtype.kind in "iu":  # NVTabular casts to the vocabulary's type
+            sent = replace(sent.computed(sent.values.cast(INT64), sent.nulls), source=sent.source)
+        return op.lowering.once(
+            (op, storage, sent.values, missing, null), lambda: find(op, sent, keys.known, first, missing, null)
+        )
+
+    source, fill = column.filled or (column.source, None)
+    op.lowering.request.suggest(source, keys.known[:64].tolist())
+    filler = next((first + int(row) for row in np.flatnonzero(keys.known == fill)), None) if column.filled else None
+    # The same lookup serves both, except under `single_table`, where the other ids collide with real ones.
+    others = (missing, null) if max(missing, null) < first else (-1, -1)
+    encoding = Encoding(source, keys.known, first, lambda sent: encode(sent, *others), filler)
     op.lowering.encodings.append(encoding)
-    return find(op, column, keys.known, encoding.first, missing, null), encoding
+    return encode(column, missing, null), encoding
 
 
 def _combo(op: Site, stored: Stored, names: list[str], columns: list[Column], layout: _Layout, missing: int) -> Value:

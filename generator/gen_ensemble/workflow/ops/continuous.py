@@ -43,7 +43,10 @@ def _fill(op: Site, name: str, fill: Any) -> Column:
             return column
         raise op.error(f"{fill!r} cannot fill {name}, which is of type {column.type}")
     values = column.values if isinstance(fill, str) or _holds(column.dtype, fill) else column.as_float()
-    return replace(column, values=values.replace(column.nulls, fill), null=None, marker=None, source=None)
+    filled = (column.source, fill) if column.source else None
+    return replace(
+        column, values=values.replace(column.nulls, fill), null=None, marker=None, source=None, filled=filled
+    )
 
 
 @operator("FillMissing", leaks=True)

@@ -1,0 +1,167 @@
+"""`top_k` with `over: catalog`: the best items for each row, by their original ids."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
+from gen_ensemble.compiler.ranking import Scores, add_ranking
+from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Error, SpecError, listing, suggest
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column, Encoding, Rows
+from gen_ensemble.graph.lookup import gather
+from gen_ensemble.graph.request import Wanted
+from gen_ensemble.graph.segments import Groups
+from gen_ensemble.graph.topk import best_columns, rerank, without
+from gen_ensemble.plan.contract import ITEM_IDS
+from gen_ensemble.spec.schema import TopKSpec
+
+_ITEM = ("top_k", "item")
+# With more reserved positions than this, it is cheaper to cut them off than to rank past them.
+_MOST_SKIPPED = 64
+
+
+@dataclass(frozen=True)
+class Catalog:
+    top_k: TopKSpec
+    item: str
+    sources: Sources
+    response: Response
+    rows: Rows
+
+    def rank(self, scores: Scores, ids: Value | None) -> list[str]:
+        """`ids` is given where the model has ranked already. Returns notes for the user."""
+        values, shape = scores
+        if len(shape) < 2 or math.prod(shape[1:-1]) != 1 or shape[-1] < 1:
+            raise SpecError(
+                f"the model's output has the shape {list(shape)}, but `catalog` needs one score for each item",
+                "Return only the last position's scores, or use `over: rows`.",
+                key=("top_k", "over"),
+            )
+        width, k, encoding = shape[-1], self.top_k.k, self._encoding()
+        values = values.op("Squeeze", list(range(1, len(shape) - 1))) if len(shape) > 2 else values
+        first, end = (encoding.first, encoding.first + len(encoding.keys)) if encoding else (0, 2**31 if ids else width)
+        notes = _widths(self.item, width, first, end, k, ranked=ids is not None)
+        seen = self._seen(encoding, first, end) if self.top_k.exclude_seen else None
+        if ids:
+            ids = ids.cast(INT64).reshape(-1, width)
+            values = without(values, ids, *seen, end) if seen else values
+        else:
+            values, ids = self._candidates(values, width, first, end, seen)
+        unreal = (ids < first) | (ids >= end)
+        if encoding and encoding.filler is not None:
+            unreal |= ids.equals(encoding.filler)
+        count = self.response.carry(self.rows.count, [1])
+        best = rerank(values.replace(unreal, -math.inf).slice(0, count), (ids - first).slice(0, count), k)
+        add_ranking(self.response, best, k)
+
+        field = self.sources.request.fields.get(self.item) or Field(self.item, "int64")
+        filler = next(one for one in (field.null, default_marker(field.dtype), blank(field.dtype)) if one is not None)
+        if encoding is None:
+            items = best.positions.cast(field.dtype).replace(best.positions < 0, filler)
+        else:
+            items = gather(_as_sent(encoding, field), best.positions, filler)
+        self.response.add(Field(ITEM_IDS, field.type, null=field.null), items, [-1, k], ranked=True)
+        return notes
+
+    def _candidates(
+        self, scores: Value, width: int, first: int, end: int, seen: tuple[Value, Value] | None
+    ) -> tuple[Value, Value]:
+        """Enough of the best positions that k real items are among them. The scores are copied at most once."""
+        start, stop = 0, width
+        if first + width - end > _MOST_SKIPPED:
+            start, stop, scores = first, end, scores.slice(first, end, axis=1)
+        if seen:
+            cells = seen[0].unsqueeze(1).append((seen[1] - start).unsqueeze(1), axis=1)
+            scores = scores.op("ScatterND", cells, scores.like([-math.inf]).op("Expand", seen[0].size()))
+        reserved = stop - start - (end - first) + 1
+        best, positions = best_columns(scores, min(stop - start, self.top_k.k + reserved))
+        return best, positions + start
+
+    def _encoding(self) -> Encoding | None:
+        """Without a workflow, a score's position is the item's id."""
+        lowering = self.sources.lowering
+        if lowering is None:
+            return None
+        if self.item not in self.sources.inputs.declared:
+            near = suggest(self.item, self.sources.inputs.declared)
+            raise SpecError(f"the workflow reads no column {self.item}", near, key=_ITEM)
+        # The model may not take the item, as in a user tower, and then nothing has compiled its Categorify yet.
+        differences = dict(lowering.differences)
+        for name in sorted(self.sources.outputs, key=lambda name: self.item not in name):
+            if not any(encoding.source == self.item for encoding in lowering.encodings):
+                with contextlib.suppress(Error):
+                    lowering.output(name)
+        lowering.differences = differences
+        found = [encoding for encoding in lowering.encodings if encoding.source == self.item]
+        if not found:
+            encoded = listing(dict.fromkeys(one.source for one in lowering.encodings if one.source))
+            cause = f"{self.item} does not go straight into a Categorify, so positions cannot be turned back into it"
+            raise SpecError(cause, f"These do: {encoded or 'none'}.", key=_ITEM)
+        if any(one.first != found[0].first or not np.array_equal(one.keys, found[0].keys) for one in found):
+            raise SpecError(f"{self.item} has several vocabularies, and any could be the model's", key=_ITEM)
+        return found[0]
+
+    def _seen(self, encoding: Encoding | None, first: int, end: int) -> tuple[Value, Value]:
+        """Each (result, id) among all that the request holds, whatever the workflow then cuts off."""
+        request = self.sources.request
+        column = request.column(self.item, self.sources.inputs.declared.get(self.item, Wanted()))
+        ids = (encoding.encode(column) if encoding else column.values.cast(INT64)).reshape(-1)
+        results = self._result_of_each(column)
+        if column.offsets:
+            results = results.take(ragged.owners(column.offsets))
+        elif column.inner != (1,):
+            results = results.unsqueeze(1).op("Expand", column.values.op("Shape", dtype=INT64)).reshape(-1)
+        real = (results >= 0) & (ids >= first) & (ids < end)
+        return self.response.carry(results.compress(real)), self.response.carry(ids.compress(real))
+
+    def _result_of_each(self, column: Column) -> Value:
+        """For each request row, the result that it belongs to, or -1."""
+        rows, request = self.rows, self.sources.request
+        if rows.position is None:
+            return rows.count.arange()
+        if rows.keys and (request.cohesion.indivisible or not request.cohesion.grouped_by):
+            cause = "the workflow groups by a computed key, so a result's history cannot be traced"
+            raise SpecError(cause, "Remove this key.", key=("top_k", "exclude_seen"))
+        groups = column.rows.count.arange()
+        if rows.keys:
+            groups = Groups.by([request.as_sent(key, Wanted()) for key in request.cohesion.grouped_by]).index
+        return ragged.scatter(groups.size(), groups.take(rows.position), rows.count.arange(), "max", -1).take(groups)
+
+
+def preranked(top_k: TopKSpec, outputs: Mapping[str, Scores]) -> tuple[str, Value] | None:
+    """The name of the scores and the ids, if the model returns (scores, encoded ids)."""
+    floats, integers = (
+        [name for name, (one, _) in outputs.items() if one.dtype.kind in kinds] for kinds in ("f", "iu")
+    )
+    score = top_k.score or (floats[0] if len(floats) == 1 else None)
+    alike = [name for name in integers if score in floats and outputs[name][1] == outputs[score][1]]
+    return (score, outputs[alike[0]][0]) if score and len(alike) == 1 else None
+
+
+def _widths(item: str, width: int, first: int, end: int, k: int, ranked: bool) -> list[str]:
+    if ranked:
+        return [f"The model returns only {width} items, so no result will have {k}."] * (width < k)
+    vocabulary = f"the vocabulary of {item} has ids from {first} to {end - 1}"
+    if width < end:
+        raise SpecError(
+            f"the model scores {width} positions, but {vocabulary}",
+            "The model was trained with another workflow, or `item` names the wrong column.",
+            key=_ITEM,
+        )
+    return [f"The model scores {width} positions and {vocabulary}; the rest are never returned."] * (width > end)
+
+
+def _as_sent(encoding: Encoding, field: Field) -> Array:
+    keys = encoding.keys.astype(field.dtype, copy=False)
+    if keys.dtype != encoding.keys.dtype and not np.array_equal(keys.astype(encoding.keys.dtype), encoding.keys):
+        raise SpecError(f"{field.name} is sent as {field.type}, which cannot hold all its ids", key=("inputs",))
+    return keys

@@ -1,0 +1,101 @@
+"""ONNX files: the user's own, and those that other models are converted to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.graph.builder import IR_VERSION
+from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models.probe import differ
+from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.wiring import wire
+from gen_ensemble.plan.steps import Content, Step, Tensor
+from gen_ensemble.repository.check.backends import external_files
+from gen_ensemble.repository.write import write_content
+from gen_ensemble.runtime.runners.base import Unloadable
+from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session, signature
+from gen_ensemble.spec.schema import ModelSpec
+
+
+class OnnxModel(TensorModel):
+    def __init__(self, path: Path, scratch: Path) -> None:
+        path = path / "model.onnx" if path.is_dir() else path
+        try:
+            model = onnx.ModelProto.FromString(path.read_bytes())
+        except DecodeError:
+            model = onnx.ModelProto()
+        if not model.graph.output:
+            raise Error("this is not a whole ONNX model", "Export or copy it again.", where=path)
+        self.files: dict[str, Content] = {"model.onnx": path}
+        for name in sorted(external_files(model)):
+            if name.startswith("/") or ".." in name.split("/") or not (path.parent / name).is_file():
+                raise Error(f"its data file {name} is not beside it", "Copy it there.", where=path)
+            self.files[name] = path.parent / name
+        # The onnx package stamps its newest version on every file, which the images then refuse.
+        loadable = path
+        if model.ir_version > IR_VERSION:
+            model.ir_version = IR_VERSION
+            self.files["model.onnx"], loadable = model.SerializeToString(), scratch / "restamped" / "model.onnx"
+            for name, content in self.files.items():
+                write_content(content, loadable.parent / name)
+        try:
+            self._session = open_session(str(loadable.resolve()))
+        except Unloadable as error:
+            raise Error(str(error), "Export it again, with opset 21 or lower.", where=path) from error
+        self._inputs, self._outputs = signature(self._session.get_inputs()), signature(self._session.get_outputs())
+        if len(self._inputs) < len(self._session.get_inputs()) or not self._outputs:
+            raise Error(
+                "it takes or gives sequences or maps, for which Triton has no type",
+                "Export it with tensors.",
+                where=path,
+            )
+        self.arguments = {name: Argument(dtype, tuple(shape) or None) for name, (dtype, shape) in self._inputs.items()}
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return run_session(self._session, list(self._outputs), {name: inputs[name] for name in self._inputs})
+
+    def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
+        taken = tuple(tensor for tensor in inputs if tensor.name in self._inputs)
+        # The backend wants outputs just as the runtime reports them.
+        given = tuple(Tensor(t.name, t.dtype, tuple(self._outputs[t.name][1]) or t.shape) for t in outputs)
+        step = Step(name, "onnxruntime", taken, given, self.files)
+        return Packaged(step, {t.name: t.name for t in taken}, {t.name: t.name for t in given})
+
+
+def package_converted(
+    path: Path, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks, own: Mapping[str, str]
+) -> Packaged:
+    """A conversion, once it has given the original's answers. `own` maps `in:NAME` and `out:NAME` to its names."""
+    converted = OnnxModel(path, path.parent)
+    for given, expected in checks:
+        try:
+            answers = converted.run({own[f"in:{key}"]: array for key, array in given.items()})
+            wrong = [t.name for t in outputs if differ(expected[t.name], answers[own[f"out:{t.name}"]])]
+        except Exception as error:  # from the runtime
+            raise unconvertible(f"the result fails on the sample: {error}") from error
+        if wrong:
+            raise unconvertible(f"the result's {wrong[0]} differs from the original's on the sample")
+    renamed = [
+        [Tensor(own[f"{side}:{t.name}"], t.dtype, t.shape) for t in tensors]
+        for side, tensors in (("in", inputs), ("out", outputs))
+    ]
+    packaged = converted.package(name, renamed[0], renamed[1], checks)
+    taken = {t.name: own[f"in:{t.name}"] for t in inputs if own[f"in:{t.name}"] in packaged.inputs}
+    return Packaged(packaged.step, taken, {t.name: own[f"out:{t.name}"] for t in outputs})
+
+
+def unconvertible(cause: str) -> Error:
+    return SpecError(
+        f"the model cannot be converted to ONNX: {cause.strip().splitlines()[0][:400]}",
+        "Use `runtime: native`, or export an ONNX file yourself and give `framework: onnx`.",
+        key=("model", "runtime"),
+    )
+
+
+def connect(context: Context, spec: ModelSpec) -> Connected:
+    return wire(context, spec, OnnxModel(context.path, context.scratch))

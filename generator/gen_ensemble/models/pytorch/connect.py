@@ -1,0 +1,38 @@
+"""Tells the kinds of PyTorch file apart."""
+
+from __future__ import annotations
+
+import zipfile
+
+from gen_ensemble import extras
+from gen_ensemble.errors import Error
+from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models.wiring import wire
+from gen_ensemble.repository.check.backends import is_torchscript
+from gen_ensemble.spec.schema import ModelSpec
+
+
+def connect(context: Context, spec: ModelSpec) -> Connected:
+    path = context.path
+    members = []
+    if path.is_file() and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = [name.rpartition("/")[2] for name in archive.namelist()]
+    exported = "archive_format" in members or "serialized_exported_program.json" in members
+    if not exported and not (members and is_torchscript(path)):
+        what = (
+            "holds only weights or a pickled class, as from `torch.save`"
+            if members
+            else "is truncated, or no model file"
+        )
+        raise Error(
+            f"this {what}; a state_dict lacks the code to run",
+            "Load it into your model, call `model.eval()`, and save it with `torch.jit.script(model).save(PATH)`,\n"
+            "`torch.jit.trace` or `torch.export.save`.",
+            where=path,
+        )
+    extras.locate("torch", "torch")
+    from gen_ensemble.models.pytorch.exported import Exported
+    from gen_ensemble.models.pytorch.script import Script
+
+    return wire(context, spec, Exported(context) if exported else Script(context, spec))

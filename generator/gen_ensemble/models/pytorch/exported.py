@@ -1,0 +1,93 @@
+"""`torch.export` archives. libtorch cannot load them, so they are served through ONNX."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+
+import onnx
+import torch
+from torch.utils import _pytree as pytree
+
+from gen_ensemble import extras
+from gen_ensemble.errors import Error
+from gen_ensemble.models.base import Context
+from gen_ensemble.models.onnx_file import package_converted, unconvertible
+from gen_ensemble.models.pytorch.arguments import numpy_type
+from gen_ensemble.models.pytorch.results import leaves
+from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
+
+_OPSET = 20
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class Exported(TensorModel):
+    def __init__(self, context: Context) -> None:
+        self._scratch = context.scratch
+        try:
+            with _quiet(), context.path.open("rb") as file:
+                self._program = program = torch.export.load(file)
+        except Exception as error:  # its errors share no narrower base
+            remedy = "Export it again with this version of PyTorch. A compiled AOTInductor package cannot be served."
+            raise Error(f"PyTorch cannot load this archive: {error}", remedy, where=context.path) from error
+        self._module = program.module()
+        values = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
+        flat = [
+            values.get(name, name) if isinstance(name, str) else name for name in program.graph_signature.user_inputs
+        ]
+        places = pytree.tree_flatten_with_path(pytree.tree_unflatten(flat, program.call_spec.in_spec))[0]
+        # Each is an input's name, or a constant that was fixed when exporting.
+        self._flat: list[tuple[str | None, object]] = []
+        self.arguments = {}
+        for own, (place, value) in zip(program.graph_signature.user_inputs, places, strict=True):
+            name = str(getattr(place[-1], "key", own)) if isinstance(value, torch.Tensor) else None
+            self._flat.append((name, value))
+            if name:
+                shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
+                self.arguments[name] = Argument(numpy_type(value.dtype), shape)
+        self._outputs: list[str] = []
+
+    def run(self, inputs: Tensors) -> Tensors:
+        flat = [to_torch(inputs[name]) if name else constant for name, constant in self._flat]
+        arguments, keywords = pytree.tree_unflatten(flat, self._program.call_spec.in_spec)
+        with torch.inference_mode():
+            found = leaves(self._module(*arguments, **keywords))
+        self._outputs = list(found)
+        return {name: from_torch(value) for name, (_, value) in found.items()}
+
+    def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
+        extras.locate("onnxscript", "torch")
+        sides = {
+            side: {f"{side}:{key}": f"{side}put_{number}" for number, key in enumerate(names)}
+            for side, names in (("in", self.arguments), ("out", self._outputs))
+        }
+        path = self._scratch / "model.onnx"
+        try:
+            with _quiet():
+                torch.onnx.export(
+                    self._program, (), path, input_names=list(sides["in"].values()),
+                    output_names=list(sides["out"].values()), opset_version=_OPSET, dynamo=True,
+                )  # fmt: skip
+        except Exception as error:
+            raise unconvertible(str(error.__cause__ or error)) from error
+        # The exporter records stack traces, with the paths of the machine that it ran on.
+        model = onnx.load(path, load_external_data=False)
+        for node in model.graph.node:
+            node.ClearField("metadata_props")
+        path.write_bytes(model.SerializeToString())
+        return package_converted(path, name, inputs, outputs, checks, sides["in"] | sides["out"])

@@ -1,0 +1,38 @@
+"""The tensors in a result, however it nests dicts, lists and tuples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: tuple[str | int, ...]
+
+    def source(self, variable: str, texts: list[str]) -> str:
+        """TorchScript that picks it out. Keys are added to `texts`, the wrapper's list of them."""
+        for part in self.path:
+            variable += f"[self.texts[{len(texts)}]]" if isinstance(part, str) else f"[{int(part)}]"
+            texts += [part] if isinstance(part, str) else []
+        return variable
+
+
+def _walk(value: Any, path: tuple[str | int, ...], names: tuple[str | int, ...]) -> Iterator[tuple[str, Leaf, Any]]:
+    if isinstance(value, torch.Tensor) or (isinstance(value, list) and value and isinstance(value[0], str)):
+        # Triton's own convention names what the model does not.
+        label = names if names and isinstance(names[0], str) else ("OUTPUT", *(names or (0,)))
+        yield "__".join(map(str, label)), Leaf(path), value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _walk(item, (*path, key), (*names, key))
+    elif isinstance(value, list | tuple):
+        for place, item in enumerate(value):
+            yield from _walk(item, (*path, place), (*names, getattr(value, "_fields", range(len(value)))[place]))
+
+
+def leaves(result: Any) -> dict[str, tuple[Leaf, Any]]:
+    return {name: (leaf, value) for name, leaf, value in _walk(result, (), ())}

@@ -1,0 +1,54 @@
+"""A model that maps tensors to tensors, as the wiring sees it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gen_ensemble.columns import Array, DType
+from gen_ensemble.plan.steps import Step, Tensor
+
+Tensors = dict[str, Array]
+# Inputs, with the original's answers to them.
+Checks = list[tuple[Tensors, Tensors]]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A model input. None is what the file does not tell."""
+
+    dtype: DType | None = None
+    shape: tuple[int, ...] | None = None
+    # The sizes are only those of the example that it was traced with.
+    traced: bool = False
+    # It is fed only if there is such a column.
+    optional: bool = False
+    # It may come straight from the request where the workflow has no such column.
+    bypasses: bool = False
+
+
+@dataclass(frozen=True)
+class Packaged:
+    """The step, with its own names for the model's inputs and outputs."""
+
+    step: Step
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
+class TensorModel(ABC):
+    arguments: dict[str, Argument]
+    notes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def run(self, inputs: Tensors) -> Tensors:
+        """The original, in its own framework."""
+
+    @abstractmethod
+    def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
+        """The step that serves these of its tensors. It does not batch yet."""
+
+    def learn(self, failure: Exception) -> bool:
+        """Whether a failed run has revealed another argument."""
+        return False

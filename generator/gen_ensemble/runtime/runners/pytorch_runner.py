@@ -1,0 +1,82 @@
+"""Stands in for the `pytorch` (libtorch) backend, and refuses what that would."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import TYPE_CHECKING, Any, Mapping
+
+import numpy as np
+import torch
+
+from .base import Place, Runner, Unloadable, utf8
+
+if TYPE_CHECKING:
+    from .base import Array, Tensors
+
+_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "object")
+
+
+def to_torch(array: Array) -> Any:
+    # Copied, because a model may write to its inputs.
+    return array.tolist() if array.dtype == object else torch.from_numpy(array.copy())
+
+
+def from_torch(value: Any) -> Array:
+    return np.array(value, object) if isinstance(value, list) else value.detach().numpy()
+
+
+def _positions(names: list[str]) -> list[int]:
+    """From `name__INDEX` if every name has that form, and else the config's order."""
+    matches = [re.fullmatch(r"(?:(?!__).)*__(\d+)", name) for name in names]
+    return [int(match[1]) for match in matches if match] if all(matches) else list(range(len(names)))
+
+
+class TorchRunner(Runner):
+    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+        super().__init__(config)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                path = utf8(place.folder / (config.get("default_model_filename") or "model.pt"))
+                self._module = torch.jit.load(path, "cpu")
+            arguments = self._module.forward.schema.arguments[1:]
+        except (RuntimeError, ValueError, AttributeError) as error:
+            raise Unloadable(f"it is not TorchScript with a `forward`: {error}") from error
+        for name, tensor in (*self.inputs.items(), *self.outputs.items()):
+            if tensor.dtype.name not in _TYPES or (tensor.dtype == object and len(tensor.shape) != 1):
+                raise Unloadable(f"libtorch cannot carry {name}, which is {tensor.dtype} {list(tensor.shape)}")
+        types, names = [argument.type.annotation_str for argument in arguments], list(self.inputs)
+        self._takes_dict = types == ["Dict[str, Tensor]"]
+        if self._takes_dict and any(tensor.dtype == object for tensor in self.inputs.values()):
+            raise Unloadable("strings cannot go in a dict of tensors")
+        if not self._takes_dict:
+            if len(types) != len(names) or not all(kind == "Tensor" or kind.startswith("List[") for kind in types):
+                raise Unloadable(f"the config has {len(names)} inputs, but `forward` takes {types}")
+            own = [argument.name for argument in arguments]
+            names = own if set(own) == set(names) else [name for _, name in sorted(zip(_positions(names), names))]
+        self._order = names
+        self._places = dict(zip(self.outputs, _positions(list(self.outputs))))
+        self._optimize = self.parameters.get("DISABLE_OPTIMIZED_EXECUTION", "false").lower() != "true"
+        if "INTRA_OP_THREAD_COUNT" in self.parameters:
+            torch.set_num_threads(int(self.parameters["INTRA_OP_THREAD_COUNT"]))
+
+    def run(self, inputs: Tensors) -> Tensors:
+        given = {name: to_torch(inputs[name]) for name in self._order}
+        with torch.inference_mode(), torch.jit.optimized_execution(self._optimize):
+            result = self._module(given) if self._takes_dict else self._module(*given.values())
+        parts = result if isinstance(result, tuple) else (result,)
+        for part in parts:
+            texts = isinstance(part, list) and all(isinstance(item, str) for item in part)
+            if not texts and not (isinstance(part, torch.Tensor) and part.ndim):
+                raise TypeError(
+                    "libtorch takes back only tensors with an axis, lists of strings, or a flat tuple of those"
+                )
+        outputs = {name: from_torch(parts[place]) for name, place in self._places.items()}
+        for name, array in outputs.items():
+            if array.dtype != self.outputs[name].dtype:
+                raise TypeError(f"{name} is {array.dtype}, but the config says {self.outputs[name].dtype}")
+        return outputs
+
+
+load = TorchRunner
