@@ -61,6 +61,7 @@ steps:
       #!/usr/bin/env bash
       set -euo pipefail
       .cloudbuild/venv/bin/gen-ensemble check .cloudbuild/out/model_repository
+      .cloudbuild/venv/bin/gen-ensemble verify .cloudbuild/out/model_repository --spec ./spec.yaml
 
   - id: image
     name: gcr.io/cloud-builders/docker

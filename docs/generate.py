@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
+from gen_ensemble.workflow.expressions.functions import FUNCTIONS
 from gen_ensemble.workflow.registry import OPERATORS
 
 DOCS = Path(__file__).parent
@@ -18,6 +19,10 @@ def operators() -> str:
         names[operator.summary].append(name)
     rows = (f"| {', '.join(group)} | {summary} |" for summary, group in names.items())
     return "\n".join(["| Operator | What is served |", "|---|---|", *rows])
+
+
+def functions() -> str:
+    return ", ".join(f"`{name}`" for name in FUNCTIONS) + "."
 
 
 def filled(text: str) -> str:

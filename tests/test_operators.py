@@ -13,8 +13,9 @@ from merlin.dag.ops.grouping import GroupingOp
 from merlin.dag.ops.subgraph import Subgraph
 
 import gen_ensemble.workflow.ops  # noqa: F401
+from gen_ensemble.repository.config import read_config
 from gen_ensemble.workflow.read import read_workflow
-from gen_ensemble.workflow.registry import OPERATORS
+from gen_ensemble.workflow.registry import CUSTOM, OPERATORS
 from tests.fitting import events, fit, nvt, transform
 from tests.parity import assert_same
 from tests.support import CASES, build, predict, try_build, try_predict
@@ -123,7 +124,12 @@ def test_parity(fitted, name):
 
 def test_every_registered_operator_has_a_parity_case(fitted):
     folders = [*(fitted(name)[0] / "workflow" for name in WORKFLOWS), *CASES.glob("workflows/*/workflow")]
-    assert set(OPERATORS) - {node.operator for folder in folders for node in read_workflow(folder).nodes} == set()
+    covered = {
+        CUSTOM if "." in node.operator else node.operator for folder in folders for node in read_workflow(folder).nodes
+    }
+    # Before 23.08, UDF was called LambdaOp.
+    assert set(OPERATORS) - covered == {"LambdaOp"}
+    assert OPERATORS["LambdaOp"] == OPERATORS["UDF"]
 
 
 def random_workflow(rng):
@@ -242,3 +248,25 @@ def test_many_columns_treated_alike_keep_their_own_constants(tmp_path, rows):
     workflow = fit(tmp_path, prices + ([f"shop{n}" for n in range(5)] >> ops.Categorify()), widened(TRAINING))
     sent = widened(ROWS.sort_values("price", na_position="first", ignore_index=True))[:rows]
     assert_same(predict(serve(tmp_path), pa.table(sent)), transform(workflow, sent), tolerance=1e-5)
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_the_nvtabular_engine_gives_the_same_tensors_and_rows(fitted, name):
+    folder, rows = fitted(name)[0], pa.table(ROWS)
+    nulls = pa.table(
+        {
+            one.name: pa.nulls(1, one.type) if one.name in ("city", "zone", "price") else rows[one.name][:1]
+            for one in rows.schema
+        }
+    )
+    results = []
+    for engine in ("compiled", "nvtabular"):
+        repository = serve(folder, engine=engine)
+        config = read_config(repository / "w_ens")
+        results.append(
+            (list(config.input), list(config.output), [predict(repository, part) for part in (rows, rows[:0], nulls)])
+        )
+    assert results[0][:2] == results[1][:2]
+    for compiled, real in zip(results[0][2], results[1][2], strict=True):
+        assert_same(real, compiled)

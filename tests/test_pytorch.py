@@ -169,7 +169,9 @@ def test_a_ranking_export_is_wired_by_its_metadata(tmp_path):
         }
         for name, shape in shapes.items()
     ]
-    torch.jit.script(Ranker()).save(tmp_path / "ranker.pt", _extra_files={"metadata.json": json.dumps({"feature_info": features})})
+    torch.jit.script(Ranker()).save(
+        tmp_path / "ranker.pt", _extra_files={"metadata.json": json.dumps({"feature_info": features})}
+    )
     top_k = {"k": 3, "over": "rows", "score": "click", "item": "candidate.id"}
     repository = build(tmp_path, {"name": "m", "model": {"framework": "pytorch", "path": "ranker.pt"}, "top_k": top_k})
     rng = np.random.default_rng(0)

@@ -13,9 +13,7 @@ def build(
     spec: Annotated[Path, typer.Argument(help="The YAML spec.", show_default=False)],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URL, instead of `output`.")] = None,
     root: Annotated[str | None, typer.Option(metavar="PATH", help="The repository's path in the container.")] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in top_k.k=20.")
-    ] = None,
+    overrides: terminal.Overrides = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that were edited or added by hand.")] = False,
 ) -> None:
     """Write model_repository/ and the container files."""

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from gen_ensemble.cli import build, check, deploy, predict, relocate, serve, terminal
+from gen_ensemble.cli import build, check, deploy, predict, relocate, serve, terminal, verify
 from gen_ensemble.errors import Error
 from gen_ensemble.version import __version__
 
@@ -18,6 +18,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(build.build)
 app.command()(predict.predict)
 app.command()(serve.serve)
+app.command()(verify.verify)
 app.command()(check.check)
 app.command()(relocate.relocate)
 app.add_typer(deploy.app, name="deploy")

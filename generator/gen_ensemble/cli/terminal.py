@@ -19,6 +19,9 @@ def _download(context: typer.Context, location: str) -> str:
 
 
 Repo = Annotated[str, typer.Argument(metavar="REPO", help="A model_repository folder, or its URL.", callback=_download)]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key, as in top_k.k=20.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

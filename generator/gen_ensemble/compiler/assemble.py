@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from gen_ensemble.columns import OUT, Field, type_name
 from gen_ensemble.compiler.catalog import Catalog, preranked
+from gen_ensemble.compiler.engine import PREFIX
 from gen_ensemble.compiler.ranking import Scores, choose_scores, rank_rows
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.serving import choose_image, configure
@@ -43,12 +45,15 @@ class Assembled:
 def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Path) -> Assembled:
     response, model = Response(sources.graph), None
     notes: tuple[str, ...] = ()
-    if spec.model and model_path:
-        model = _connect(spec, spec.model, model_path, sources, scratch)
-        rows = model.rows
-        notes = (*model.notes, *_answer(spec, model, sources, response))
-    else:
-        rows = _serve_columns(spec, sources, response)
+    try:
+        if spec.model and model_path:
+            model = _connect(spec, spec.model, model_path, sources, scratch)
+            rows = model.rows
+            notes = (*model.notes, *_answer(spec, model, sources, response))
+        else:
+            rows = _serve_columns(spec, sources, response)
+    finally:  # a placeholder may have caused any other error
+        sources.check_functions()
     if not (spec.top_k and spec.top_k.over == "rows"):
         response.add_identity(rows)
         _keep(spec, rows, sources, response)
@@ -58,7 +63,9 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
 
     sources.request.finish()
 
-    sent = {tensor.name for tensor in sources.graph.inputs}
+    library = [sources.engine.step(f"{spec.name}_nvtabular")] if sources.engine else []
+    read = {tensor.name for tensor in sources.graph.inputs}
+    sent = {name for name in read if not name.startswith(PREFIX)} | {t.name for step in library for t in step.inputs}
     fields = tuple(field for field in sources.request.fields.values() if sent.intersection(field.tensors()))
     sources.inputs.refuse_unused(sources.request.fields)
     for tensor in response.tensors:
@@ -69,7 +76,10 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
                 key=("top_k",) if spec.top_k else ("name",),
             )
     image = choose_image(spec, model.step.backend if model else "onnxruntime")
-    steps = [_wire_own(configure(onnx_step(f"{spec.name}_nvt", response.first), spec, "workflow", image))]
+    steps = [_wire_own(configure(step, spec, "workflow", image), read) for step in library]
+    steps.append(_wire_own(configure(onnx_step(f"{spec.name}_nvt", response.first), spec, "workflow", image)))
+    if sources.engine:
+        notes += sources.engine.notes(image)
     if model:
         last = onnx_step(f"{spec.name}_{'topk' if spec.top_k else 'out'}", response.last)
         used = {tensor.name for tensor in last.inputs}
@@ -81,7 +91,13 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
         steps.append(Wired(step, inputs, {own: shared for own, shared in outputs.items() if shared in used}))
         steps.append(_wire_own(configure(last, spec, "top_k", image)))
 
-    plan = Plan(f"{spec.name}_ens", spec.serving.version, sources.graph.inputs, tuple(response.tensors), tuple(steps))
+    plan = Plan(
+        f"{spec.name}_ens",
+        spec.serving.version,
+        tuple(t for t in sources.graph.declared.values() if t.name in sent),
+        tuple(response.tensors),
+        tuple(steps),
+    )
     contract = Contract(
         spec.serving.max_rows,
         fields,
@@ -95,10 +111,11 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
     return Assembled(plan, contract, image, notes, differences)
 
 
-def _wire_own(step: Step) -> Wired:
-    """Our own graphs name their tensors as the ensemble does."""
+def _wire_own(step: Step, read: Collection[str] | None = None) -> Wired:
+    """Our own steps name their tensors as the ensemble does. Triton refuses a mapped output that nobody reads."""
+    outputs = (tensor.name for tensor in step.outputs if tensor.name != KEPT_ROWS)
     return Wired(
-        step, {t.name: t.name for t in step.inputs}, {t.name: t.name for t in step.outputs if t.name != KEPT_ROWS}
+        step, {t.name: t.name for t in step.inputs}, {name: name for name in outputs if read is None or name in read}
     )
 
 

@@ -41,6 +41,8 @@ class Built:
     repository: Path | str  # a text only where the output is a URL
     manifest: Manifest
     plan: Plan
+    # The workflow outputs that are meant to differ even from the NVTabular engine's.
+    excused: tuple[str, ...] = ()
 
     def __fspath__(self) -> str:
         return str(self.repository)
@@ -73,8 +75,7 @@ def build(
 
 def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path) -> Built:
     given = read_rows(resolve(folder, spec.sample)) if spec.sample else None
-    workflow = resolve(folder, spec.workflow.path) if spec.workflow else None
-    sources = Sources(spec, workflow, given)
+    sources = Sources(spec, folder, given)
     assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None, scratch)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
@@ -98,7 +99,9 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
             write_content(content, stage / name)
         (stage / "entrypoint.sh").chmod(0o755)
         record_companions(stage)
-    return Built(output / REPOSITORY, manifest, plan)
+    reproduced = sources.lowering.reproduced if sources.lowering else set()
+    excused = tuple(name for name, texts in assembled.differences.items() if not reproduced.issuperset(texts))
+    return Built(output / REPOSITORY, manifest, plan, excused if sources.engine else ())
 
 
 def _check(repository: Path, manifest: Manifest) -> None:

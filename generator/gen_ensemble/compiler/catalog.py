@@ -95,12 +95,12 @@ class Catalog:
             near = suggest(self.item, self.sources.inputs.declared)
             raise SpecError(f"the workflow reads no column {self.item}", near, key=_ITEM)
         # The model may not take the item, as in a user tower, and then nothing has compiled its Categorify yet.
-        differences = dict(lowering.differences)
+        before = dict(lowering.differences), dict(lowering.missing)
         for name in sorted(self.sources.outputs, key=lambda name: self.item not in name):
             if not any(encoding.source == self.item for encoding in lowering.encodings):
                 with contextlib.suppress(Error):
                     lowering.output(name)
-        lowering.differences = differences
+        lowering.differences, lowering.missing = before
         found = [encoding for encoding in lowering.encodings if encoding.source == self.item]
         if not found:
             encoded = listing(dict.fromkeys(one.source for one in lowering.encodings if one.source))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +14,15 @@ from gen_ensemble.spec.schema import Spec
 def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -> Recipe:
     """The folder to submit is the nearest one that holds the spec and the artifacts that it names."""
     locations = [spec.sample, *(section.path for section in (spec.workflow, spec.model) if section)]
+    locations += spec.workflow.modules if spec.workflow else []
     up = max(Path(os.path.normpath(location)).parts.count("..") for location in locations if location)
     path = path.absolute()
     submitted = path.parents[min(up, len(path.parents) - 1)]
     arguments = [f"./{path.relative_to(submitted).as_posix()}", *(f"--set={text}" for text in overrides)]
     framework = {"pytorch": ["torch"], "tensorflow": ["tensorflow"]}.get(spec.model.framework if spec.model else "", [])
+    real = spec.workflow is not None and spec.workflow.engine == "nvtabular"
     return Recipe(
-        arguments=arguments + ([f"--root={root}"] if root else []),
-        extras=["gcp", *framework],
-        python="3.11",
+        arguments=arguments + ([f"--set=target.root={json.dumps(root, ensure_ascii=False)}"] if root else []),
+        extras=["gcp", *framework, *["nvtabular"] * real],
         needs_wheel=not (submitted / "generator" / "gen_ensemble").is_dir(),
     )

@@ -28,7 +28,7 @@ _DERIVED = (
 
 
 def choose_image(spec: Spec, backend: str) -> str:
-    reference = spec.target.image or images.default_image([backend])
+    reference = spec.target.image or images.default_image([backend, spec.workflow.engine if spec.workflow else ""])
     image, key = images.known_image(reference), ("target", "image")
     if image and backend != "onnxruntime" and backend not in image.backends:
         remedy = f"Use {images.default_image([backend])}, or `runtime: onnx`."

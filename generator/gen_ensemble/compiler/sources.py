@@ -8,34 +8,53 @@ from pathlib import Path
 import pyarrow as pa
 
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
+from gen_ensemble.compiler.engine import Engine
 from gen_ensemble.compiler.inputs import Inputs
 from gen_ensemble.compiler.sample import generate, sample_types
-from gen_ensemble.errors import Error, Key, SpecError, suggest
+from gen_ensemble.errors import Error, Key, Problems, SpecError, suggest
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request, Wanted
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.tensors import Encoded
+from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
+from gen_ensemble.workflow.user_code import missing_functions
 
 
 class Sources:
-    def __init__(self, spec: Spec, workflow_folder: Path | None, given: pa.Table | None) -> None:
-        self._given = given
-        workflow = read_workflow(workflow_folder) if workflow_folder else None
-        declared = workflow.inputs if workflow else {}
-        wanted = {name: Wanted(column.type, column.is_list) for name, column in declared.items()}
+    def __init__(self, spec: Spec, folder: Path, given: pa.Table | None) -> None:
+        self._given, chosen = given, spec.workflow
+        workflow = read_workflow(resolve(folder, chosen.path)) if chosen else None
+        wanted = {name: Wanted(one.type, one.is_list) for name, one in (workflow.inputs if workflow else {}).items()}
         self.inputs = Inputs(spec.inputs, wanted, sample_types(given) if given is not None else {})
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
         self.outputs = workflow.output.outputs if workflow else {}
-        self.lowering = None
-        if workflow and spec.workflow:
-            drop_rows = spec.model is None if spec.workflow.drop_rows is None else spec.workflow.drop_rows
-            self.lowering = Lowering(workflow, self.request, drop_rows, spec.workflow.hash, spec.model is not None)
+        self.lowering, self.engine = None, None
+        if workflow and chosen:
+            drop_rows = spec.model is None if chosen.drop_rows is None else chosen.drop_rows
+            real = chosen.engine == "nvtabular"
+            self.lowering = Lowering(
+                workflow, self.request, drop_rows, chosen.hash, spec.model is not None, chosen.functions, real
+            )
+            self.engine = Engine(self.lowering, [resolve(folder, path) for path in chosen.modules]) if real else None
+
+    def check_functions(self) -> None:
+        """Until this has passed, a column may be a placeholder."""
+        if self.lowering is None:
+            return
+        problems, known = Problems(), self.lowering.labels.values()
+        for label in self.lowering.functions:
+            if label not in known:
+                key = ("workflow", "functions", label)
+                problems.add(SpecError("the workflow has no such function", suggest(label, known), key=key))
+        if self.lowering.missing:
+            problems.add(missing_functions(self.lowering.missing))
+        problems.raise_any()
 
     @property
     def cardinalities(self) -> dict[str, int]:
@@ -44,6 +63,7 @@ class Sources:
 
     def sample(self, generated: bool = False) -> Tensors:
         """One request, with the columns that have been read so far."""
+        self.check_functions()
         fields = list(self.request.fields.values())
         if generated or self._given is None:
             rows = generate(self.request, fields)
@@ -52,7 +72,8 @@ class Sources:
                 rows = conform(self._given.slice(0, self.request.max_rows), fields)
             except Error as error:
                 raise SpecError.of(replace(problem, key=("sample",)) for problem in error.problems) from error
-        return Encoded(rows, fields).request(0, len(rows))
+        request = Encoded(rows, fields).request(0, len(rows))
+        return request | (self.engine.run(request) if self.engine else {})
 
     def feature(self, name: str, wanted: Wanted, key: Key) -> Column:
         """A column for the model or the response."""
@@ -61,9 +82,12 @@ class Sources:
         if name not in self.outputs:
             raise SpecError(f"the workflow has no output {name}", suggest(name, self.outputs), key=key)
         try:
-            return self.lowering.output(name)
+            column = self.engine.column(name) if self.engine else self.lowering.output(name)
         except RecursionError as error:
             raise Error(f"{name} passes through too many operators", where=self.lowering.workflow.folder) from error
+        parts = {"values": column.values, "null": column.null, "offsets": column.offsets}
+        self.graph.watched[name] = {part: value.name for part, value in parts.items() if value}
+        return column
 
     def original(self, name: str, rows: Rows, key: Key) -> Column:
         """A request column as it was sent, for each of `rows`."""

@@ -24,7 +24,6 @@ class Recipe:
 
     arguments: Sequence[str]
     extras: Sequence[str]
-    python: str
     # False where the submitted folder is gen-ensemble's own source.
     needs_wheel: bool
 
@@ -47,6 +46,7 @@ def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str,
         "gpu": any(step.device == "gpu" for step in steps),
         "first_step": steps[0],
         "packages": sorted({package for step in steps for package in step.packages}),
+        "python": next((step.python for step in steps if step.python), None),
         "recipe": recipe,
     }
     files: dict[str, Content] = {

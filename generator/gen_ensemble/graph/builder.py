@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import graphlib
 import hashlib
+import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ IR_VERSION = 10
 OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
 # A failed check reaches the client as the name of its node. The runners look for this prefix.
 REFUSAL = "Bad request: "
+# Metadata that names the values which hold each workflow column, so that `verify` can look at them.
+WATCHED = "gen_ensemble.columns"
 TABLES_FILE = "tables.bin"
 _INLINE_BYTES = 16_384
 _PAGE = 4096
@@ -172,11 +175,12 @@ class _Table:
 
 class Graph:
     def __init__(self) -> None:
-        self._inputs: dict[str, Tensor] = {}
+        self.declared: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, Array | _Table] = {}
         self._known: dict[object, list[Value]] = {}
+        self.watched: dict[str, dict[str, str]] = {}
         self._labels: set[str] = set()
         self._dtypes: dict[str, DType] = {}
         # How much memory the tables that cannot be memory-mapped will take in each instance.
@@ -188,7 +192,7 @@ class Graph:
         return Value(self, name, dtype)
 
     def input(self, name: str, dtype: DType, shape: Sequence[int]) -> Value:
-        self._inputs[name] = Tensor(name, dtype, tuple(shape))
+        self.declared[name] = Tensor(name, dtype, tuple(shape))
         return self._known.setdefault(name, [Value(self, name, dtype)])[0]
 
     def output(self, name: str, value: Value, shape: Sequence[int]) -> Tensor:
@@ -275,6 +279,8 @@ class Graph:
 
     def substitute(self, replacements: Mapping[str, Value]) -> None:
         """Make the nodes so far read other values in place of the named ones."""
+        for parts in self.watched.values():
+            parts.update({part: replacements[name].name for part, name in parts.items() if name in replacements})
         for node in self._nodes:
             node.input[:] = [replacements[name].name if name in replacements else name for name in node.input]
 
@@ -298,7 +304,7 @@ class Graph:
     def inputs(self) -> tuple[Tensor, ...]:
         """The inputs that some output needs."""
         needed = self._live()[1]
-        return tuple(tensor for tensor in self._inputs.values() if tensor.name in needed)
+        return tuple(tensor for tensor in self.declared.values() if tensor.name in needed)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -320,6 +326,12 @@ class Graph:
             opset_imports=[helper.make_opsetid(domain, OPSETS[domain]) for domain in domains],
             producer_name="gen-ensemble",
         )
+        watched = {
+            key: {p: n for p, n in parts.items() if n in needed}
+            for key, parts in self.watched.items()
+            if parts["values"] in needed
+        }
+        helper.set_model_props(model, {WATCHED: json.dumps(watched)} if watched else {})
         path.write_bytes(model.SerializeToString())
 
 

@@ -38,8 +38,9 @@ def _chains(graph: Graph, columns: Sequence[Value]) -> dict[Value, Chain]:
     owner = {column.name: column for column in columns}
     chains: dict[Value, Chain] = defaultdict(list)
     used_elsewhere = set()
+    watched = {parts["values"] for parts in graph.watched.values()} - set(owner)
     for node in graph.live_nodes():
-        sources = {owner.get(name) for name in node.input if graph.scalar(name) is None}
+        sources = {None if name in watched else owner.get(name) for name in node.input if graph.scalar(name) is None}
         column = sources.pop() if len(sources) == 1 else None
         # Tables for int32 can share one, since a column's number fits beside a key.
         widened = column and column.dtype == INT32 and [one.op_type for one in chains[column]][:1] == ["Cast"]

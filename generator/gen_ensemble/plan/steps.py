@@ -40,6 +40,8 @@ class Step:
     config: Mapping[str, Any] = field(default_factory=dict)
     # Pinned requirements that the image must install for it.
     packages: tuple[str, ...] = ()
+    # The only version of Python that can run it.
+    python: str | None = None
     # This model's entry in ps.json.
     parameter_server: Mapping[str, Any] | None = None
 

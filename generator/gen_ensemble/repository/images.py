@@ -9,6 +9,8 @@ from dataclasses import dataclass
 CURRENT = "nvcr.io/nvidia/tritonserver:26.07-py3"
 LAST_WITH_TENSORFLOW = "nvcr.io/nvidia/tritonserver:25.02-py3"
 LAST_WITH_HUGECTR = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
+# Later ones have Python 3.12, for which NVTabular's pandas has no wheel.
+LAST_WITH_NVTABULAR = "nvcr.io/nvidia/tritonserver:24.10-py3"
 # The first whose ONNX Runtime (1.19) loads our graphs.
 OLDEST_STOCK_RELEASE = "24.10"
 
@@ -19,10 +21,16 @@ class Image:
     release: str
     backends: frozenset[str]
 
+    @property
+    def python(self) -> str:
+        return "3.8" if self.release < "23.05" else "3.10" if self.release < "24.11" else "3.12"
+
 
 def default_image(backends: Collection[str]) -> str:
     if "hugectr" in backends:
         return LAST_WITH_HUGECTR
+    if "nvtabular" in backends:
+        return LAST_WITH_NVTABULAR
     return LAST_WITH_TENSORFLOW if "tensorflow" in backends else CURRENT
 
 

@@ -9,15 +9,19 @@ from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS
 from gen_ensemble.repository.config import as_json, read_config, versions
-from gen_ensemble.runtime.runners import open_runner
+from gen_ensemble.runtime.runners import RUNNER_PARAMETER, open_runner
 from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unloadable, declared, fits
 
 Tensors = dict[str, Array]
-_EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow"}
+_EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow", "nvtabular": "nvtabular"}
 
 
 class Refused(Error):
     """The rows of a request are at fault, so other rows may still succeed."""
+
+
+class TooLarge(Refused):
+    """Fewer rows may fit."""
 
 
 class Model:
@@ -28,12 +32,15 @@ class Model:
         self._inputs, self._outputs = (declared(config, side, reshaped=False) for side in ("input", "output"))
         if not versions(folder):
             raise Error("this model has no version folder", "Build again.", where=folder)
-        if config.get("backend") in _EXTRAS:
-            extras.locate(_EXTRAS[config["backend"]], _EXTRAS[config["backend"]])
+        runner = config.get("parameters", {}).get(RUNNER_PARAMETER, {}).get("string_value", config.get("backend"))
+        if runner in _EXTRAS:
+            extras.locate(_EXTRAS[runner], _EXTRAS[runner])
         try:
             self._runner = open_runner(config, Place(versions(folder)[-1], root))
         except Unloadable as error:
-            raise Error(f"this model does not load: {error}", "Build again.", where=folder) from error
+            raise Error(
+                f"this model does not load: {error}", "Mend that, and build again.", where=folder.name
+            ) from error
 
     def run(self, inputs: Tensors) -> Tensors:
         admitted = {name: self._admit(name, array) for name, array in inputs.items()}

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from gen_ensemble.errors import Error
 
 
-def read_rows(path: Path) -> pa.Table:
+def read_rows(path: Path | str, fields: object = ()) -> pa.Table:
     try:
         return pq.ParquetFile(path).read()
     except FileNotFoundError as error:

@@ -25,29 +25,45 @@ class Scored:
     dropped: int
 
 
-def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
+@dataclass(frozen=True)
+class Piece:
+    """One request."""
+
+    tensors: Tensors
+    # Each of its rows' number in the input.
+    numbers: Array
+    # The rows that it answers for. The others are only their neighbours.
+    own: range
+
+
+def requests(table: pa.Table, contract: Contract) -> Iterator[Piece]:
     order, cuts, margin = np.arange(len(table)), np.arange(len(table) + 1), 0
     if len(table) > contract.max_rows:
         order, cuts, margin = _divide(table, contract)
         table = table.take(order) if contract.cohesion.grouped_by else table
-    encoded, parts, kept = Encoded(table, contract.inputs), [], 0
-    indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
-    for start, end in _requests(
-        cuts, encoded.changes(contract.cohesion.shared), contract.max_rows - 2 * margin, table, contract
-    ):
+    encoded = Encoded(table, contract.inputs)
+    breaks = encoded.changes(contract.cohesion.shared)
+    for start, end in _ranges(cuts, breaks, contract.max_rows - 2 * margin, table, contract):
         low, high = max(start - margin, 0), min(end + margin, len(table))
-        response = send(encoded.request(low, high))
+        yield Piece(encoded.request(low, high), order[low:high], range(start - low, end - low))
+
+
+def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
+    parts, kept = [], 0
+    indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
+    for piece in requests(table, contract):
+        response, own = send(piece.tensors), piece.own
         if indexed:
             index = response[ROW_INDEX]
-            response[ROW_INDEX] = np.where(index < 0, index, order[low:high][np.maximum(index, 0)])
+            response[ROW_INDEX] = np.where(index < 0, index, piece.numbers[np.maximum(index, 0)])
         part = decode(response, contract.outputs)
         if indexed and contract.top_k != "rows":
-            own = (response[ROW_INDEX][:, 0] >= start) & (response[ROW_INDEX][:, 0] < end)
-            parts.append(part.filter(own))
-            kept += len(np.unique(response[ROW_INDEX][own]))
+            mine = (index[:, 0] >= own.start) & (index[:, 0] < own.stop)
+            parts.append(part.filter(mine))
+            kept += len(np.unique(index[mine]))
         else:
-            parts.append(part.slice(start - low, end - start) if margin else part)
-            kept += int(response[KEPT_ROWS][0]) if KEPT_ROWS in response else end - start
+            parts.append(part.slice(own.start, len(own)) if len(own) < len(piece.numbers) else part)
+            kept += int(response[KEPT_ROWS][0]) if KEPT_ROWS in response else len(own)
     results = pa.concat_tables(parts)
     if contract.top_k == "rows" and len(parts) > 1:
         results = merge_rankings(results, contract)
@@ -97,7 +113,7 @@ def _nan_as_null(array: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_nan(array), None, array) if pa.types.is_floating(array.type) else array
 
 
-def _requests(cuts: Array, breaks: Array, most: int, table: pa.Table, contract: Contract) -> Iterator[tuple[int, int]]:
+def _ranges(cuts: Array, breaks: Array, most: int, table: pa.Table, contract: Contract) -> Iterator[tuple[int, int]]:
     """Ranges of up to `most` rows that end at `cuts` and cross no `breaks`. No rows still make one."""
     start = 0
     while True:

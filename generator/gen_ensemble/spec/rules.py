@@ -41,6 +41,8 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     yield from _top_k_rules(top_k)
     yield from _serving_rules(_section(values, "serving"))
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
+    for place, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
+        yield from _missing(folder, module, ("workflow", "modules", place))
     yield from _missing(folder, model.get("path"), ("model", "path"))
     yield from _missing(folder, values.get("sample"), ("sample",))
 

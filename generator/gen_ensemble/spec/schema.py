@@ -53,6 +53,12 @@ def _marker(value: object) -> object:
     return value
 
 
+def _expression(value: object) -> object:
+    if not all(isinstance(one, str) for one in (value.values() if isinstance(value, dict) else [value])):
+        raise ValueError("expected an expression in quotes, or one for each output column")
+    return value
+
+
 def _model_input(value: object) -> object:
     if isinstance(value, str):
         return {"column": value}
@@ -89,14 +95,18 @@ class Section(BaseModel):
 class WorkflowSpec(Section):
     path: Text
     """The folder that `Workflow.save` wrote."""
-    engine: Literal["compiled"] = "compiled"
-    """How preprocessing runs."""
+    engine: Literal["compiled", "nvtabular"] = "compiled"
+    """`nvtabular` runs the real library, and executes the pickle."""
     columns: Annotated[Columns, Field(min_length=1)] | None = None
     """Without a model: the output columns to serve. Default: all."""
     drop_rows: bool | None = None
     """Obey Filter, Dropna and inner joins. Default: only when no model follows."""
     hash: Literal["murmur3", "murmur3-legacy"] | None = None
     """The hash that training used. Needed only if a served column is hashed."""
+    functions: dict[Text, Annotated[str | dict[str, str], BeforeValidator(_expression)]] = {}
+    """An expression for each user function, by the label that the build prints."""
+    modules: list[Text] = []
+    """Engine `nvtabular`: your own Python files or packages that the workflow imports."""
 
 
 class InputSpec(Section):

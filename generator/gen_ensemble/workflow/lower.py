@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from gen_ensemble.columns import DType, storage
-from gen_ensemble.errors import Error, listing
+from gen_ensemble.columns import INT64, DType, default_marker, storage
+from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.column import Column, Encoding, Rows, common_rows
 from gen_ensemble.graph.request import Request, Wanted
 from gen_ensemble.workflow.pickled import saved_type
-from gen_ensemble.workflow.registry import OPERATORS
+from gen_ensemble.workflow.registry import CUSTOM, OPERATORS
 from gen_ensemble.workflow.saved import Node, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
+from gen_ensemble.workflow.user_code import labels
 
 T = TypeVar("T")
 
@@ -26,6 +27,11 @@ class Lowering:
     drop_rows: bool
     hash: str | None
     feeds_model: bool
+    functions: Mapping[str, str | dict[str, str]]
+    # Only the tensors are wanted, so what cannot be compiled becomes a placeholder.
+    planning: bool = False
+    # The user functions that an output needs and the spec does not give, with their labels.
+    missing: dict[Node, str] = field(default_factory=dict)
     # For each output so far, its intended differences from NVTabular's offline transform.
     differences: dict[str, list[str]] = field(default_factory=dict)
     encodings: list[Encoding] = field(default_factory=list)
@@ -33,6 +39,9 @@ class Lowering:
     def __post_init__(self) -> None:
         self._done: dict[object, tuple[Any, list[str]]] = {}
         self.noted: list[str] = []
+        # The differences that the NVTabular engine has too.
+        self.reproduced: set[str] = set()
+        self.labels = labels(self.workflow)
         self.site = functools.cache(functools.partial(Site, self))
         self.stored = functools.cache(functools.partial(read_stored, self.workflow.folder))
 
@@ -87,15 +96,35 @@ class Site:
         return self.lowering.once((self, name), lambda: self._lower(name))
 
     def _lower(self, name: str) -> Column:
-        registered = OPERATORS.get(self.node.operator)
-        if registered is None:
-            raise self.error("this operator cannot be compiled", "Serve only columns that do not need it.")
-        if name not in self.node.outputs and not registered.rows:
-            return self.input(name)
+        registered = OPERATORS.get(CUSTOM if "." in self.node.operator else self.node.operator)
         try:
+            if registered is None:
+                raise self.error(
+                    "this operator cannot be compiled", "Leave its columns out, or use `engine: nvtabular`."
+                )
+            if name not in self.node.outputs and not registered.rows:
+                return self.input(name)
             return registered.lower(self, name)
         except KeyError as error:
             raise self.error(f"the saved operator holds no {error}", "Fit the workflow before saving it.") from error
+        except Error as error:
+            if not self.lowering.planning or isinstance(error, SpecError):
+                raise
+            return self.placeholder(name, self.output_rows())
+
+    def placeholder(self, name: str, rows: Rows | None = None) -> Column:
+        """A column of the saved type, which may depend on every input. It is never computed."""
+        read = [
+            self.input(one) for one in (*self.node.selected, *(n for d in self.node.dependencies for n in d.outputs))
+        ]
+        declared, graph = self.node.outputs[name], self.lowering.request.graph
+        if declared.type is None:
+            raise self.error(f"the type of {name} was not saved", "Give the operator a `dtype`, and fit again.")
+        label, dtype = f"unknown:{len(graph.declared)}", storage(declared.type)
+        values, marker = graph.input(label, dtype, [-1]), None if dtype.kind == "f" else default_marker(dtype)
+        offsets = graph.input(f"{label}:offsets", INT64, [-1]) if declared.is_list else None
+        null = None if marker is None else values.equals(marker)
+        return Column(values, rows or read[0].rows, offsets, null, timestamp=declared.type == "timestamp")
 
     def _upstream(self, nodes: Iterable[Node]) -> list[Site]:
         return [self.lowering.site(node, self.outer) for node in nodes]
@@ -160,8 +189,9 @@ class Site:
     def stored(self, name: str, hint: str = "") -> Stored:
         return self.lowering.stored(self.node.files[name], hint)
 
-    def differs(self, difference: str) -> None:
+    def differs(self, difference: str, reproduced: bool = False) -> None:
         self.lowering.noted.append(f"{self}: {difference}.")
+        self.lowering.reproduced.update(self.lowering.noted[-1:] * reproduced)
 
     def error(self, cause: str, remedy: str = "") -> Error:
         return Error(f"{self}: {cause}", remedy, where=self.lowering.workflow.folder)

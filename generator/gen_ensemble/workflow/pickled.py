@@ -32,6 +32,7 @@ def _node(record: Record, done: dict[Record, Node]) -> Node:
         outputs=_schema(state["output_schema"]),
         files=_files(options),
         subgraph=_node(options["graph"].attributes["output_node"], done) if name == "Subgraph" else None,
+        definition=op.maker,
     )
     return done[record]
 

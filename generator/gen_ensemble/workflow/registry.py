@@ -26,6 +26,8 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+# Stands for every operator that is not NVTabular's own.
+CUSTOM = "your own operators"
 
 
 def operator(*names: str, leaks: bool = False, rows: ChangeRows | None = None) -> Callable[[Lower], Lower]:

@@ -37,6 +37,8 @@ class Node:
     # Vocabularies and statistics by storage name, relative to the workflow's folder.
     files: Mapping[str, str]
     subgraph: Node | None = None
+    # The record of a class that was pickled by value.
+    definition: Any = None
 
     @property
     def upstream(self) -> tuple[Node, ...]:

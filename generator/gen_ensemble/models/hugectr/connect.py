@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, INT64
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT64
 from gen_ensemble.errors import Problems, SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
@@ -38,8 +38,10 @@ def connect(context: Context, model: ModelSpec) -> Connected:
     multi_hot = any(column.offsets for column in sparse)
     if multi_hot:
         keys = keys.replace(ids.equals(NO_KEY), NO_KEY)
-    floats = [column.as_float(FLOAT32) for column in dense]
-    features = never_empty(floats[0].append(*floats[1:], axis=1), rows) if dense else None
+    # Cast after joining where that is the same, which takes one node rather than one for each column.
+    alike = {column.dtype for column in dense} == {FLOAT64}
+    floats = [column.as_float(FLOAT64 if alike else FLOAT32) for column in dense]
+    features = never_empty(floats[0].append(*floats[1:], axis=1).cast(FLOAT32), rows) if dense else None
 
     converted = convert(dump, widths, embeddings=model.runtime == "onnx")
     labels = {label: (OUTPUT, index) for index, label in enumerate(converted.labels)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,9 @@ def read_parameters(module: Any) -> list[Parameter]:
 def traced_arguments(path: Path, parameters: list[Parameter]) -> dict[str, Argument]:
     """A trace of plain tensors remembers its example's types and sizes."""
     found = {one.name: Argument(STRING, (-1,)) for one in parameters if one.type == TEXTS}
-    if all(one.type == TENSOR for one in parameters):
+    with zipfile.ZipFile(path) as archive:
+        has_example = any(name.endswith("/traced_inputs.pkl") for name in archive.namelist())
+    if has_example and all(one.type == TENSOR for one in parameters):
         values = list(torch.jit.load(path, "cpu", _restore_shapes=True).graph.inputs())[1:]
         for parameter, value in zip(parameters, values, strict=True):
             if value.type().sizes():

@@ -19,7 +19,7 @@ RUNNER_PARAMETER = "gen_ensemble_runner"
 def open_runner(config: dict[str, Any], place: Place) -> Runner:
     named = config.get("parameters", {}).get(RUNNER_PARAMETER, {}).get("string_value")
     backend = named or config.get("backend")
-    if backend not in BACKENDS:
+    if backend not in (*BACKENDS, "nvtabular"):
         raise Unloadable(f"the backend {backend!r} cannot be run without a server")
     runner: Runner = importlib.import_module(f"{__name__}.{backend}_runner").load(config, place)
     return runner

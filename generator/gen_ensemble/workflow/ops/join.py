@@ -41,7 +41,10 @@ def target_encoding(op: Site, name: str) -> Column:
     if name not in outputs:
         raise op.error(f"{name} depends on a row's position, so it cannot be served", "Leave it out.")
     if op["kfold"] > 1:
-        op.differs("it is served without folds, where NVTabular leaves out a fold chosen by each row's position")
+        op.differs(
+            "it is served without folds, where NVTabular leaves out a fold chosen by each row's position",
+            reproduced=True,
+        )
     group, target = outputs[name]
     stored, smooth, mean = op.stored(group), op["p_smooth"], means[target] if isinstance(means, dict) else means
     total, count = (stored.column(separator.join([group, *parts])).to_numpy() for parts in ([target, "sum"], ["count"]))
@@ -90,7 +93,7 @@ def _external(op: Site) -> _External:
     table, found, rows = table.take(matched.order), matched.found, matched.rows
     inner = op["how"] == "inner" and op.lowering.drop_rows
     if op["how"] == "inner" and not inner:
-        op.differs("rows without a match are kept, with nulls (workflow.drop_rows)")
+        op.differs("rows without a match are kept, with nulls (workflow.drop_rows)", reproduced=True)
     if matched.unique and not inner:
         return _External(table, found, rows, False)
     if not matched.unique and (op.lowering.feeds_model or not op.lowering.drop_rows):

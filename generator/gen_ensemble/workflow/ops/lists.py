@@ -37,7 +37,7 @@ def list_slice(op: Site, name: str) -> Column:
     if width >= _UNBOUNDED or isinstance(pad, str) != (column.dtype == STRING):
         raise op.error(f"{name} cannot be padded with {pad!r}" + " to an endless length" * (width >= _UNBOUNDED))
     if op.lowering.workflow.fitted_on_cpu and not column.rows.keys:
-        op.differs("lists are padded, as on a GPU; NVTabular on a CPU leaves most of them short")
+        op.differs("lists are padded, as on a GPU; NVTabular on a CPU leaves most of them short", reproduced=True)
     return replace(
         column,
         values=ragged.window(column.values, starts, kept, width, pad).reshape(-1),

@@ -21,7 +21,7 @@ def any_null(columns: list[Column]) -> Value | None:
 
 def _complete_rows(op: Site) -> Rows | None:
     if not op.lowering.drop_rows:
-        op.differs("no row is dropped (workflow.drop_rows)")
+        op.differs("no row is dropped (workflow.drop_rows)", reproduced=True)
         return None
     columns = op.inputs(op.node.selected)
     incomplete = any_null(columns)

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from gen_ensemble.cli import terminal
+
+
+class Original(str, enum.Enum):
+    nvtabular = "nvtabular"
+    model = "model"
+
+
+def verify(
+    repo: terminal.Repo,
+    rows: Annotated[
+        str | None, typer.Argument(metavar="[INPUT]", help="Request rows. Default: generated edge rows.")
+    ] = None,
+    against: Annotated[
+        list[Original] | None, Option(help="Insist on this original. nvtabular runs the real library, and the pickle.")
+    ] = None,
+    spec: Annotated[Path | None, Option(help="The spec that names the artifacts. Default: one near REPO.")] = None,
+    overrides: terminal.Overrides = None,
+    url: Annotated[str | None, Option(help="Also compare a running server with the local result.")] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save the requests and their answers.")] = None,
+    expect: Annotated[Path | None, Option(metavar="FILE", help="Compare with answers from --save.")] = None,
+    as_json: terminal.Json = False,
+) -> None:
+    """Compare the repository with the original artifacts, or with a running server."""
+    from gen_ensemble.repository.manifest import find_repository, read_manifest
+    from gen_ensemble.runtime.files import read_rows
+    from gen_ensemble.verify import run
+
+    repository, originals = find_repository(Path(repo)), [one.value for one in against or ()]
+    if "nvtabular" in originals:
+        terminal.note("running the real NVTabular, which executes the workflow's pickle.")
+    table = read_rows(rows, read_manifest(repository).contract.inputs) if rows else None
+    report = run.verify(repository, run.Options(table, originals, spec, overrides or (), url, save, expect))
+    if as_json:
+        print(json.dumps({"ok": not report.differences, **dataclasses.asdict(report)}, indent=2, ensure_ascii=False))
+    else:
+        for title in ("checked", "skipped", "intended"):
+            print("".join(f"{title}: {line}\n" for line in getattr(report, title)), end="")
+        print("\n".join(f"DIFFERENT: {one}" for one in report.differences) or "No differences.")
+    raise typer.Exit(1 if report.differences else 0)

@@ -1,0 +1,171 @@
+"""Sends requests to a running server: Triton over HTTP or gRPC, or a Vertex AI endpoint."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import math
+import re
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tritonclient.grpc
+from tritonclient import utils
+
+from gen_ensemble import extras
+from gen_ensemble.columns import STRING, Array
+from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.repository.config import wire_type
+from gen_ensemble.runtime.ensemble import Refused, Tensors, TooLarge
+
+_ATTEMPTS = 5
+_TIMEOUT = 120
+# Triton caps a request at 64 MiB, a dedicated Vertex AI endpoint at 10 MB and a shared one at 1.5 MB.
+_LIMITS = {"triton": 64 << 20, "dedicated": 10_000_000, "shared": 1_500_000}
+_VERTEX_TYPE = "application/vnd.vertex-ai-triton.binary+json;json-header-size="
+_RESOURCE = re.compile(r"projects/[^/]+/locations/([a-z0-9-]+)/endpoints/[^/:]+")
+
+
+class _Unavailable(Exception):
+    """Worth another try."""
+
+
+class Remote:
+    def __init__(self, url: str, entry: str) -> None:
+        if match := _RESOURCE.fullmatch(url):
+            url = f"https://{match[1]}-aiplatform.googleapis.com/v1/{url}"
+        self._parts = parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https", "grpc") or not parts.netloc:
+            raise SpecError(
+                f"{url} is not a server's address",
+                "Give http://HOST:PORT, grpc://HOST:PORT or a Vertex AI endpoint.",
+                where="--url",
+            )
+        self._vertex, self._entry, self._client = bool(_RESOURCE.search(parts.path)), entry, None
+        self._limit = _LIMITS[
+            "triton" if not self._vertex else "dedicated" if "prediction" in parts.netloc else "shared"
+        ]
+        self.url = parts.geturl().rstrip("/")
+        if self._vertex:
+            self.url = self.url.removesuffix(":rawPredict").removesuffix(":predict") + ":rawPredict"
+        elif parts.scheme != "grpc" and not parts.path.endswith("/infer"):
+            self.url += f"/v2/models/{entry}/infer"
+        self._credentials: Any = None
+
+    def __call__(self, request: Tensors) -> Tensors:
+        send: Callable[[Tensors], Tensors] = self._grpc if self._parts.scheme == "grpc" else self._http
+        for attempt in range(_ATTEMPTS):
+            try:
+                return send(request)
+            except _Unavailable as error:
+                failure = error
+                time.sleep(0.2 * 2**attempt * (attempt < _ATTEMPTS - 1))
+        raise Error(
+            f"no answer after {_ATTEMPTS} tries: {failure}", "Check that the server is running.", where=self.url
+        )
+
+    def _failure(self, message: str) -> Error:
+        # The native backend quotes a failed check as the name of its node.
+        refusal = re.search(r"Bad request: (.*?)(?: *' Status Message|$)", message, re.DOTALL)
+        if refusal:
+            return Refused(refusal[1])
+        return Error(f"the server answered: {message}", "Check that it serves this build.", where=self.url)
+
+    def _grpc(self, request: Tensors) -> Tensors:
+        client = self._client = self._client or tritonclient.grpc.InferenceServerClient(self._parts.netloc)
+        inputs = [
+            tritonclient.grpc.InferInput(name, a.shape, wire_type(a.dtype)).set_data_from_numpy(a)
+            for name, a in request.items()
+        ]
+        try:
+            answer = client.infer(self._entry, inputs, client_timeout=_TIMEOUT).get_response()
+        except utils.InferenceServerException as error:
+            passing = error.status() in ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED")
+            raise (_Unavailable(error.message()) if passing else self._failure(error.message())) from error
+        return {
+            one.name: _array(data, one.datatype, one.shape)
+            for one, data in zip(answer.outputs, answer.raw_output_contents, strict=True)
+        }
+
+    def _http(self, request: Tensors) -> Tensors:
+        data = [_bytes(array) for array in request.values()]
+        inputs = [
+            {
+                "name": name,
+                "shape": array.shape,
+                "datatype": wire_type(array.dtype),
+                "parameters": {"binary_data_size": len(part)},
+            }
+            for (name, array), part in zip(request.items(), data, strict=True)
+        ]
+        head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+        body = b"".join([head, *data])
+        if len(body) > self._limit:
+            raise TooLarge(f"the request has {len(body):,} bytes, and the server takes {self._limit:,}")
+        kind = f"{_VERTEX_TYPE}{len(head)}" if self._vertex else "application/octet-stream"
+        headers = {"Content-Type": kind, "Inference-Header-Content-Length": str(len(head)), **self._authorization()}
+        try:
+            with urllib.request.urlopen(urllib.request.Request(self.url, body, headers), timeout=_TIMEOUT) as response:
+                stated = (
+                    response.headers["Content-Type"].partition(_VERTEX_TYPE)[2]
+                    or response.headers["Inference-Header-Content-Length"]
+                )
+                answer = response.read()
+        except urllib.error.HTTPError as error:
+            text = error.read().decode(errors="replace")
+            if error.code in (429, 502, 503, 504):
+                raise _Unavailable(f"HTTP {error.code}") from error
+            if error.code == 413 or re.search(r"size.* exceeds|exceeds.* size", text):
+                raise TooLarge(text[:300]) from error
+            raise self._failure(
+                json.loads(text)["error"] if text.startswith('{"error":"') else f"HTTP {error.code} {text[:300]}"
+            ) from error
+        except (OSError, http.client.HTTPException) as error:
+            raise _Unavailable(str(error)) from error
+        try:
+            return _outputs(answer, int(stated or len(answer)))
+        except (ValueError, LookupError, TypeError) as error:
+            raise Error("the answer is not a KServe v2 response", "Check the address.", where=self.url) from error
+
+    def _authorization(self) -> dict[str, str]:
+        """Google's credentials go only to Google."""
+        host = self._parts.hostname or ""
+        if self._parts.scheme != "https" or not host.endswith((".googleapis.com", ".vertexai.goog")):
+            return {}
+        auth, transport = (extras.require(name, "gcp") for name in ("google.auth", "google.auth.transport.requests"))
+        try:
+            self._credentials = self._credentials or auth.default(["https://www.googleapis.com/auth/cloud-platform"])[0]
+            if not self._credentials.valid:
+                self._credentials.refresh(transport.Request())
+        except auth.exceptions.GoogleAuthError as error:
+            raise Error(str(error), "Run: gcloud auth application-default login") from error
+        return {"Authorization": f"Bearer {self._credentials.token}"}
+
+
+def _bytes(array: Array) -> bytes:
+    return bytes(utils.serialize_byte_tensor(array).item()) if array.dtype == STRING and array.size else array.tobytes()
+
+
+def _array(data: bytes, datatype: str, shape: Any) -> Array:
+    if datatype == "BYTES":
+        return np.array([item.decode() for item in utils.deserialize_bytes_tensor(data)], object).reshape(shape)
+    return np.frombuffer(data, utils.triton_to_np_dtype(datatype), math.prod(shape)).reshape(shape)
+
+
+def _outputs(answer: bytes, at: int) -> Tensors:
+    outputs = {}
+    for one in json.loads(answer[:at])["outputs"]:
+        size = one.get("parameters", {}).get("binary_data_size", 0)
+        if "data" in one:
+            outputs[one["name"]] = np.array(one["data"], utils.triton_to_np_dtype(one["datatype"])).reshape(
+                one["shape"]
+            )
+        else:
+            outputs[one["name"]] = _array(answer[at : at + size], one["datatype"], one["shape"])
+        at += size
+    return outputs

@@ -1,0 +1,150 @@
+"""Makes the real operators fit to serve: each row's answer is its own, and each result knows its row."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any, Callable
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .base import Array
+
+pd: Any = importlib.import_module("pandas")
+ops: Any = importlib.import_module("nvtabular.ops")
+_ROW = "__gen_ensemble_row__"
+
+
+class _NoRows(Exception):
+    """Most operators fail on an empty frame, so the transform ends here."""
+
+
+def filler(dtype: np.dtype[Any]) -> Any:
+    return "" if dtype.kind == "O" else 0
+
+
+def _murmur(legacy: bool, series: Any) -> Array:
+    mmh3 = importlib.import_module("mmh3")
+    masked = hasattr(series.dtype, "numpy_dtype")
+    values = series.fillna(0).to_numpy(series.dtype.numpy_dtype) if masked else series.to_numpy()
+    data = (
+        [str(value).encode() for value in values]
+        if values.dtype == object
+        else [(v + 0 * v).tobytes() if values.dtype.kind == "f" else v.tobytes() for v in values]
+    )
+    hashes = np.array([mmh3.hash(one, signed=False) for one in data], np.int64)
+    return (np.where(series.isna(), 2**32 - 1, hashes) + 0x9E3779B9 * legacy) % 2**32
+
+
+def _categorify(op: Any, node: Any, transform: Any, selector: Any, frame: Any) -> Any:
+    """It raises on a column with no value at all, and on a null among integers."""
+    schema, frame = node.input_schema, frame.reset_index(drop=True)
+    longer, nulls = pd.concat([frame, frame[:1]], ignore_index=True), {}
+    for name in selector.names:
+        dtype = np.dtype(
+            schema[name].dtype.to_numpy
+            if schema[name].dtype.element_type.value in ("int", "uint", "float")
+            else frame[name].dtype
+        )
+        if schema[name].is_list:
+            longer.at[len(frame), name] = np.full(1, filler(dtype), dtype)
+        elif dtype.kind in "iu" and frame[name].isna().any() and op.encode_type == "joint" and not op.single_table:
+            nulls[name], longer[name] = frame[name].isna(), longer[name].fillna(0).astype(dtype)
+        elif frame[name].isna().all():
+            longer.loc[len(frame), name] = pd.Timestamp(0) if dtype.kind == "M" else filler(dtype)
+    encoded = transform(selector, longer)[: len(frame)].copy()
+    for name, mask in nulls.items():
+        encoded.loc[mask, name] = 1
+    return encoded
+
+
+def _list_slice(transform: Any, selector: Any, frame: Any) -> Any:
+    """It pads only Python lists."""
+    return transform(selector, frame.assign(**{name: frame[name].map(list) for name in selector.names}))
+
+
+class Rows:
+    def __init__(self, output: Any, drop_rows: bool, hash: str | None) -> None:
+        self._output, self._hash = output, hash
+        # By operator: which of the rows that it got stands for each that it left, and where each of those went.
+        self._moves: dict[int, tuple[Array, Array | None]] = {}
+        nodes = [output]
+        for node in nodes:
+            inner = [node.op.graph.output_node] if type(node.op).__name__ == "Subgraph" else []
+            nodes += [
+                other for other in (*node.parents_with_dependencies, *inner) if not any(other is one for one in nodes)
+            ]
+        for node in {id(node.op): node for node in nodes}.values():
+            self._adjust(node, drop_rows)
+
+    def _adjust(self, node: Any, drop_rows: bool) -> None:
+        op = node.op
+        if isinstance(op, ops.TargetEncoding):
+            op.kfold = 1
+        elif isinstance(op, ops.Categorify):
+            op.transform = functools.partial(_categorify, op, node, op.transform)
+        elif isinstance(op, ops.ListSlice):
+            op.transform = functools.partial(_list_slice, op.transform)
+        elif isinstance(op, ops.Groupby):
+            op.transform = functools.partial(self._group, op, op.sort_cols, op.transform)
+            op.sort_cols = []
+        elif isinstance(op, (ops.Filter, ops.Dropna)) and not drop_rows:
+            op.transform = lambda selector, frame: frame
+        elif isinstance(op, (ops.Filter, ops.Dropna, ops.JoinExternal)):
+            if isinstance(op, ops.JoinExternal) and not drop_rows:
+                op.how = "left"
+            op.transform = functools.partial(self._select, op, op.transform)
+
+    def _select(self, op: Any, transform: Any, selector: Any, frame: Any) -> Any:
+        result = transform(selector, frame.assign(**{_ROW: np.arange(len(frame))}))
+        if not len(result):
+            raise _NoRows
+        self._moves[id(op)] = result.pop(_ROW).to_numpy(), None
+        return result
+
+    def _group(self, op: Any, sort_cols: list[str], transform: Any, selector: Any, frame: Any) -> Any:
+        # Sorted here, because the library's own sort shuffles ties.
+        frame = frame.assign(**{_ROW: np.arange(len(frame))}).dropna(subset=op.groupby_cols)
+        if not len(frame):
+            raise _NoRows
+        ordered = frame.sort_values(sort_cols, ascending=op.ascending, kind="stable") if sort_cols else frame
+        members = ordered.groupby(op.groupby_cols)[_ROW]
+        self._moves[id(op)] = (
+            (members.last() if op.ascending else members.first()).to_numpy(),
+            members.agg(list).to_numpy(),
+        )
+        return transform(selector, ordered.reset_index(drop=True))
+
+    def _trace(self, node: Any, rows: tuple[Array, Array]) -> tuple[Array, Array]:
+        position, weight = self._trace(node.parents[0], rows) if node.parents else rows
+        if type(node.op).__name__ == "Subgraph":
+            return self._trace(node.op.graph.output_node, (position, weight))
+        index, members = self._moves.get(id(node.op), (np.arange(len(position)), None))
+        return position[index], weight[index] if members is None else np.array([weight[one].sum() for one in members])
+
+    def follow(self, transform: Callable[[Any], Any], frame: Any) -> tuple[Any, Array, Array]:
+        """The result, each result's row in the request, and how many of the request's rows it holds."""
+        hashed = functools.partial(_murmur, self._hash == "murmur3-legacy")
+        holders: list[Any] = [
+            importlib.import_module(name)
+            for name in ("merlin.core.dispatch", "nvtabular.ops.hash_bucket", "nvtabular.ops.hashed_cross")
+        ]
+        original = holders[0].hash_series
+        try:
+            for holder in holders:
+                holder.hash_series = hashed
+            if not len(frame):
+                raise _NoRows
+            result = transform(frame)
+        except _NoRows:
+            return None, np.empty(0, np.int64), np.empty(0, np.int64)
+        except RuntimeError as error:  # the library's message hides the cause
+            raise RuntimeError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from error
+        finally:
+            for holder in holders:
+                holder.hash_series = original
+        position, weight = self._trace(self._output, (np.arange(len(frame)), np.ones(len(frame), np.int64)))
+        if len(result) != len(position):
+            raise ValueError("an operator of your own changed the number of rows, so results cannot be matched to them")
+        return result, position.astype(np.int64), weight

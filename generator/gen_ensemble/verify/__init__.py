@@ -1,0 +1,1 @@
+"""Proof that a repository serves what was trained."""

@@ -1,0 +1,92 @@
+"""What a repository computes on the way to its answer, and where two such results first differ."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from gen_ensemble.columns import Array, default_marker
+from gen_ensemble.graph.builder import WATCHED
+from gen_ensemble.repository.config import versions
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.pipeline import Pipeline
+
+# A value for each result, by column.
+Columns = dict[str, list[Any]]
+
+
+class Stages:
+    """Opens the first graph with its inner values as outputs. The files are those that are served."""
+
+    def __init__(self, repository: Path) -> None:
+        self.pipeline = Pipeline(repository)
+        path = versions(repository / f"{self.pipeline.manifest.entry.removesuffix('_ens')}_nvt")[-1] / "model.onnx"
+        model = onnx.load(path, load_external_data=False)
+        self._watched: dict[str, dict[str, str]] = json.loads(
+            {one.key: one.value for one in model.metadata_props}.get(WATCHED, "{}")
+        )
+        self._inputs = [one.name for one in model.graph.input]
+        self._names = sorted({name for parts in self._watched.values() for name in parts.values()} - set(self._inputs))
+        model.graph.ClearField("output")
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
+        )
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options) if self._names else None
+
+    def __call__(self, request: Tensors) -> dict[str, Columns]:
+        traced = self.pipeline.ensemble.trace(request)
+        if self._session:
+            traced |= zip(
+                self._names, self._session.run(self._names, {name: traced[name] for name in self._inputs}), strict=True
+            )
+        stages: dict[str, Columns] = {"workflow": {}, "model": {}}
+        for key, parts in self._watched.items():
+            stages["workflow"][key] = _cells(**{part: traced[tensor] for part, tensor in parts.items()})
+        scores = [array for name, array in traced.items() if name.startswith("from_model:")]
+        stages["model"] |= {f"output {number}": as_rows(array) for number, array in enumerate(scores)}
+        return stages
+
+
+def _cells(values: Array, null: Array | None = None, offsets: Array | None = None) -> list[Any]:
+    # The mask is not computed where the values hold their type's marker already.
+    null = values == default_marker(values.dtype) if null is None else null
+    cells = np.where(null, np.array(None), values.astype(object)) if np.any(null) else values
+    return as_rows(cells) if offsets is None else np.split(cells, offsets[1:-1])[: len(offsets) - 1]
+
+
+def as_rows(array: Array) -> list[Any]:
+    return list(array.reshape(len(array), math.prod(array.shape[1:])))
+
+
+def _same(ours: Array, theirs: Array, tolerance: float) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    if "f" not in (ours.dtype.kind, theirs.dtype.kind):
+        return bool(np.array_equal(ours, theirs))
+    return bool(np.allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance / 10, equal_nan=True))
+
+
+def differences(
+    ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]], tolerance: float
+) -> Iterator[tuple[str, int | None, str, str]]:
+    """For each column that differs: its first such row, and both values."""
+    for name in dict.fromkeys([*ours, *theirs]):
+        sizes = [f"{len(side[name])} rows" if name in side else "no such column" for side in (ours, theirs)]
+        if sizes[0] != sizes[1]:
+            yield name, None, sizes[0], sizes[1]
+            continue
+        pairs = enumerate(zip(ours[name], theirs[name], strict=True))
+        for row, pair in ((row, pair) for row, pair in pairs if not _same(*pair, tolerance)):
+            mine, other = (str(cell.tolist()[0] if len(cell) == 1 else cell.tolist())[:200] for cell in pair)
+            yield name, row, mine, other
+            break

@@ -1,0 +1,1 @@
+"""The expression language that stands in for user functions."""
