@@ -135,7 +135,10 @@ def idioms(tmp_path_factory):
     folder, output = tmp_path_factory.mktemp("idioms"), nvt.ColumnSelector(["order"])
     for number, (column, _, function) in enumerate(IDIOMS):
         if function.__code__.co_argcount == 2:
-            op = nvt.ops.LambdaOp(function, dependency=[name for name in function.__code__.co_consts if name in ("mean", "day", "shop", "dest")])
+            op = nvt.ops.LambdaOp(
+                function,
+                dependency=[name for name in function.__code__.co_consts if name in ("mean", "day", "shop", "dest")],
+            )
         else:
             op = nvt.ops.LambdaOp((lambda call: lambda x: call(x))(function))
         output = output + ([column] >> nvt.ops.Rename(name=f"c{number}") >> op)

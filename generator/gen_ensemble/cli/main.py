@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from gen_ensemble.cli import build, check, deploy, predict, relocate, serve, terminal, verify
+from gen_ensemble.cli import build, check, deploy, evaluate, predict, relocate, serve, terminal, verify
 from gen_ensemble.errors import Error
 from gen_ensemble.version import __version__
 
@@ -19,6 +19,7 @@ app.command()(build.build)
 app.command()(predict.predict)
 app.command()(serve.serve)
 app.command()(verify.verify)
+app.command()(evaluate.evaluate)
 app.command()(check.check)
 app.command()(relocate.relocate)
 app.add_typer(deploy.app, name="deploy")

@@ -1,33 +1,113 @@
 from __future__ import annotations
 
 import json
+import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
-import gen_ensemble
-from gen_ensemble.cli import terminal
+from gen_ensemble.cli import reading, terminal
+from gen_ensemble.errors import Error, SpecError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from gen_ensemble.batch.scorer import Scorer
+
+_SHOWN_ROWS = 40
 
 
 def predict(
     repo: terminal.Repo,
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A Parquet file.", show_default=False)],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the results here.")] = None,
+    source: reading.Input,
+    output: Annotated[str | None, Option("--output", "-o", help="A .parquet, .csv, .tsv, .jsonl or .npy file.")] = None,
+    workers: Annotated[int, Option(min=1, max=256, metavar="N", help="Processes, for a large input.")] = 1,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    url: reading.Url = None,
+    rejects: Annotated[Path | None, Option(metavar="FILE", help="List bad rows here, and carry on.")] = None,
+    names: reading.Names = None,
+    delimiter: reading.Delimiter = None,
+    decimal: reading.Decimal = None,
+    date_format: reading.DateFormat = None,
+    hexadecimal: reading.Hex = None,
+    criteo: reading.Criteo = False,
 ) -> None:
-    """Score rows without a server."""
-    from gen_ensemble.runtime.files import read_rows, write_rows
-    from gen_ensemble.runtime.rows import conform
-    from gen_ensemble.runtime.scoring import score
+    """Score rows, in process or on a running server. With INPUT -, answer JSON lines one by one."""
+    from gen_ensemble.batch.job import Job
+    from gen_ensemble.batch.scorer import Scorer
+    from gen_ensemble.batch.source import Source
+    from gen_ensemble.repository.manifest import find_repository, read_manifest
 
-    rows = read_rows(source)
-    pipeline = gen_ensemble.load(repo)
-    contract = pipeline.manifest.contract
-    scored = score(conform(rows, contract.inputs), contract, pipeline.ensemble)
-    results = scored.results
-    if output:
-        write_rows(results, output)
-    else:
-        for record in results.to_pylist():
-            print(json.dumps(record, ensure_ascii=False, default=str))
-    terminal.say(f"{len(rows):,} rows in, {len(results):,} out, {scored.dropped:,} dropped.")
+    repository, started = find_repository(Path(repo)).resolve(), time.monotonic()
+    scorer = Scorer(repository, read_manifest(repository), url, rejects is not None)
+    if source == "-":
+        if output or rejects:
+            raise SpecError("with INPUT -, answers go to standard output", "Leave out --output and --rejects.")
+        _answer_lines(scorer)
+        return
+    dialect = reading.dialect(names, delimiter, decimal, date_format, hexadecimal, criteo)
+    rows = Source(source, scorer.manifest.contract.inputs, dialect, [] if rejects else None)
+    if rejects and any(Path(name).resolve() == rejects.resolve() for name in [*rows.files, output or ""]):
+        raise SpecError("this would replace the input or the output", "Choose another name.", where="--rejects")
+    with reading.progress(shown=bool(output)) as advance:
+        job = Job(rows, scorer, workers, scheduler, advance)
+        job.write(output) if output else _show(job.tables())
+    if rejects:
+        job.write_rejects(rejects)
+    set_aside = f", {len(rows.rejects or ()):,} rejected to {rejects}" * bool(rejects)
+    resumed = f" {job.resumed:,} parts came from an earlier run." * bool(job.resumed)
+    speed = rows.rows / (time.monotonic() - started)
+    terminal.say(
+        f"{rows.rows:,} rows in, {job.results:,} out, {job.dropped:,} dropped{set_aside}; {speed:,.0f} rows/s.{resumed}"
+    )
+
+
+def _show(tables: Iterator[pa.Table]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from gen_ensemble.batch.writers import json_text, records
+
+    if not sys.stdout.isatty():
+        for table in tables:
+            sys.stdout.writelines(json_text(record) + "\n" for record in records(table))
+        return
+
+    def cell(value: object) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(cell, value))
+        return f"{value:.5g}" if isinstance(value, float) and not value.is_integer() else json_text(value).strip('"')
+
+    view, total = Table(), 0
+    for table in tables:
+        for name in table.column_names[len(view.columns) :]:
+            view.add_column(Text(name), overflow="fold")
+        for record in records(table.slice(0, max(_SHOWN_ROWS - total, 0))):
+            view.add_row(*(Text(cell(value)) for value in record.values()))
+        total += len(table)
+    view.caption = f"The first {_SHOWN_ROWS} of {total:,}. Use --output for all." if total > _SHOWN_ROWS else None
+    Console().print(view)
+
+
+def _answer_lines(scorer: Scorer) -> None:
+    """An object is one row, and gets an object. A list is one request, and gets a list."""
+    from gen_ensemble.batch.writers import json_text, records
+    from gen_ensemble.runtime.pipeline import Pipeline
+
+    pipeline = Pipeline(scorer.repository, scorer.url)
+    for number, line in enumerate(sys.stdin, 1):
+        if not line.strip():
+            continue
+        try:
+            request = json.loads(line.removeprefix("\ufeff"))
+            answers = [
+                json_text(one) for one in records(pipeline.predict([request] if isinstance(request, dict) else request))
+            ]
+        except (ValueError, Error) as error:
+            raise Error(str(error), where=f"standard input, line {number}") from error
+        single = isinstance(request, dict) and len(answers) < 2
+        print("".join(answers) or "null" if single else f"[{', '.join(answers)}]", flush=True)

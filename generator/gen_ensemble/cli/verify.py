@@ -33,14 +33,14 @@ def verify(
     as_json: terminal.Json = False,
 ) -> None:
     """Compare the repository with the original artifacts, or with a running server."""
+    from gen_ensemble.batch.source import Source, read_all
     from gen_ensemble.repository.manifest import find_repository, read_manifest
-    from gen_ensemble.runtime.files import read_rows
     from gen_ensemble.verify import run
 
     repository, originals = find_repository(Path(repo)), [one.value for one in against or ()]
     if "nvtabular" in originals:
         terminal.note("running the real NVTabular, which executes the workflow's pickle.")
-    table = read_rows(rows, read_manifest(repository).contract.inputs) if rows else None
+    table = read_all(Source(rows, read_manifest(repository).contract.inputs)) if rows else None
     report = run.verify(repository, run.Options(table, originals, spec, overrides or (), url, save, expect))
     if as_json:
         print(json.dumps({"ok": not report.differences, **dataclasses.asdict(report)}, indent=2, ensure_ascii=False))

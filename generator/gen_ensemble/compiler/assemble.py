@@ -97,6 +97,7 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
         tuple(t for t in sources.graph.declared.values() if t.name in sent),
         tuple(response.tensors),
         tuple(steps),
+        response.files,
     )
     contract = Contract(
         spec.serving.max_rows,
@@ -106,6 +107,8 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
         top_k=spec.top_k.over if spec.top_k else None,
         k=spec.top_k.k if spec.top_k else 0,
         ranked_within=spec.top_k.group if spec.top_k else None,
+        item=spec.top_k.item if spec.top_k else None,
+        ordered_by=sources.request.ordered_by,
     )
     differences = sources.lowering.differences if sources.lowering else {}
     return Assembled(plan, contract, image, notes, differences)

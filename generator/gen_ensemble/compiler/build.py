@@ -25,8 +25,6 @@ from gen_ensemble.repository.manifest import REPOSITORY, Manifest, file_hash, fi
 from gen_ensemble.repository.output import record_companions, staged
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
-from gen_ensemble.runtime.files import read_rows
-from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import first_request, score
 from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec
@@ -74,8 +72,7 @@ def build(
 
 
 def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path) -> Built:
-    given = read_rows(resolve(folder, spec.sample)) if spec.sample else None
-    sources = Sources(spec, folder, given)
+    sources = Sources(spec, folder)
     assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None, scratch)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
@@ -86,7 +83,7 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
         write_repository(plan, repository)
         _check(repository, manifest)
         ensemble = Ensemble(repository, plan.entry, spec.target.root)
-        rows = _try_out(spec, contract, ensemble, generated if given is None else given)
+        rows = _try_out(spec, contract, ensemble, sources.rows(contract.inputs))
         rows = sample.finite_rows(rows, len(generated)) or generated
         request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))
         (repository / "request.json").write_bytes(request_json(request))
@@ -113,7 +110,6 @@ def _check(repository: Path, manifest: Manifest) -> None:
 def _try_out(spec: Spec, contract: Contract, ensemble: Ensemble, rows: pa.Table) -> pa.Table:
     """Run the sample through what was written."""
     try:
-        rows = conform(rows.slice(0, spec.serving.max_rows), contract.inputs)
         if not len(rows):
             raise Error("it has no rows")
         score(rows, contract, ensemble)

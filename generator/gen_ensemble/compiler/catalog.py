@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import feather
 
 from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
 from gen_ensemble.compiler.ranking import Scores, add_ranking
@@ -21,7 +23,7 @@ from gen_ensemble.graph.lookup import gather
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.graph.segments import Groups
 from gen_ensemble.graph.topk import best_columns, rerank, without
-from gen_ensemble.plan.contract import ITEM_IDS
+from gen_ensemble.plan.contract import CATALOG, ITEM_IDS
 from gen_ensemble.spec.schema import TopKSpec
 
 _ITEM = ("top_k", "item")
@@ -68,7 +70,10 @@ class Catalog:
         if encoding is None:
             items = best.positions.cast(field.dtype).replace(best.positions < 0, filler)
         else:
-            items = gather(_as_sent(encoding, field), best.positions, filler)
+            keys = _as_sent(encoding, field)
+            items = gather(keys, best.positions, filler)
+            listed = pa.table({self.item: keys})
+            self.response.files[CATALOG] = lambda path: feather.write_feather(listed, path, "uncompressed")
         self.response.add(Field(ITEM_IDS, field.type, null=field.null), items, [-1, k], ranked=True)
         return notes
 

@@ -9,7 +9,7 @@ from gen_ensemble.errors import SpecError
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.plan.contract import ROW_INDEX, Output
-from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.plan.steps import Content, Tensor
 
 
 class Response:
@@ -17,6 +17,7 @@ class Response:
         self.first, self.last = first, Graph()
         self.outputs: dict[str, Output] = {}
         self.tensors: list[Tensor] = []
+        self.files: dict[str, Content] = {}
         self._carried: dict[Value, Value] = {}
 
     def carry(self, value: Value, shape: Sequence[int] = (-1,)) -> Value:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
+from gen_ensemble.batch.source import Source, peek, read_all
+from gen_ensemble.columns import Field
 from gen_ensemble.compiler.engine import Engine
 from gen_ensemble.compiler.inputs import Inputs
 from gen_ensemble.compiler.sample import generate, sample_types
@@ -16,7 +19,6 @@ from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request, Wanted
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -26,11 +28,11 @@ from gen_ensemble.workflow.user_code import missing_functions
 
 
 class Sources:
-    def __init__(self, spec: Spec, folder: Path, given: pa.Table | None) -> None:
-        self._given, chosen = given, spec.workflow
+    def __init__(self, spec: Spec, folder: Path) -> None:
+        self._sample, chosen = spec.sample and str(resolve(folder, spec.sample)), spec.workflow
         workflow = read_workflow(resolve(folder, chosen.path)) if chosen else None
         wanted = {name: Wanted(one.type, one.is_list) for name, one in (workflow.inputs if workflow else {}).items()}
-        self.inputs = Inputs(spec.inputs, wanted, sample_types(given) if given is not None else {})
+        self.inputs = Inputs(spec.inputs, wanted, sample_types(peek(self._sample)) if self._sample else {})
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
         self.outputs = workflow.output.outputs if workflow else {}
@@ -61,17 +63,21 @@ class Sources:
         sizes = {name: column.properties.get("embedding_sizes") for name, column in self.outputs.items()}
         return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
 
+    def rows(self, fields: Sequence[Field]) -> pa.Table:
+        if not self._sample:
+            return generate(self.request, fields)
+        try:
+            return read_all(Source(self._sample, fields), self.request.max_rows)
+        except Error as error:
+            raise SpecError.of(
+                replace(one, remedy=one.remedy.partition(", or set such")[0]) for one in error.problems
+            ) from error
+
     def sample(self, generated: bool = False) -> Tensors:
         """One request, with the columns that have been read so far."""
         self.check_functions()
         fields = list(self.request.fields.values())
-        if generated or self._given is None:
-            rows = generate(self.request, fields)
-        else:
-            try:
-                rows = conform(self._given.slice(0, self.request.max_rows), fields)
-            except Error as error:
-                raise SpecError.of(replace(problem, key=("sample",)) for problem in error.problems) from error
+        rows = generate(self.request, fields) if generated else self.rows(fields)
         request = Encoded(rows, fields).request(0, len(rows))
         return request | (self.engine.run(request) if self.engine else {})
 

@@ -38,6 +38,7 @@ class Request:
         self.examples: dict[str, list[Any]] = {}
         self.longest: dict[str, int] = {}
         self.cohesion = Cohesion()
+        self.ordered_by: tuple[str, ...] | None = ()
         self.describe = describe
         self._columns: dict[str, Column] = {}
         self._scalars: list[Value] = []

@@ -8,6 +8,8 @@ from typing import Literal
 from gen_ensemble.columns import OUT, Field
 
 SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
+# At the repository's root, with `over: catalog`: every item that can be returned.
+CATALOG = "catalog.arrow"
 # From the first step, and not in the response: how many of the request's rows went into the results.
 KEPT_ROWS = "aside:kept_rows"
 
@@ -47,3 +49,6 @@ class Contract:
     k: int = 0
     # With `top_k: rows`, the column within whose values rows are ranked.
     ranked_within: str | None = None
+    item: str | None = None
+    # The columns that put a group's rows in order. None if the workflow computes one.
+    ordered_by: tuple[str, ...] | None = ()

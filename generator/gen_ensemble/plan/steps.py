@@ -62,3 +62,5 @@ class Plan:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     steps: tuple[Wired, ...]
+    # At the repository's root.
+    files: Mapping[str, Content] = field(default_factory=dict)

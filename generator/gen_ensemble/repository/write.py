@@ -25,6 +25,8 @@ def write_repository(plan: Plan, repository: Path) -> None:
             shared = {name: entry.pop(name) for name in _SHARED_SETTINGS if name in entry}
             text = json.dumps({"supportlonglong": True, **shared, "models": [entry]}, indent=2, ensure_ascii=False)
             write_content(f"{text}\n".encode(), repository / PARAMETER_SERVER)
+    for name, content in plan.files.items():
+        write_content(content, repository / name)
     write_content(_PLACEHOLDER, repository / plan.entry / str(plan.version) / "README.txt")
     write_config(ensemble_config(plan), repository / plan.entry)
 

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import COUNT, KEPT_ROWS, ROW_INDEX, SCORES, Contract
-from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.tensors import Encoded, decode
+from gen_ensemble.runtime.ensemble import Refused, Tensors
+from gen_ensemble.runtime.tensors import Encoded, decode_all
 
 Send = Callable[[Tensors], Tensors]
 
@@ -48,25 +48,27 @@ def requests(table: pa.Table, contract: Contract) -> Iterator[Piece]:
         yield Piece(encoded.request(low, high), order[low:high], range(start - low, end - low))
 
 
-def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
-    parts, kept = [], 0
+def score(table: pa.Table, contract: Contract, send: Send, numbers: Array | None = None) -> Scored:
+    """`numbers` are what `row_index` should call the rows. Default: their positions."""
+    responses, wanted, kept = [], [], 0
     indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
     for piece in requests(table, contract):
         response, own = send(piece.tensors), piece.own
+        index = response[ROW_INDEX] if indexed else np.arange(len(piece.numbers))[:, None]
         if indexed:
-            index = response[ROW_INDEX]
-            response[ROW_INDEX] = np.where(index < 0, index, piece.numbers[np.maximum(index, 0)])
-        part = decode(response, contract.outputs)
+            named = piece.numbers if numbers is None else numbers[piece.numbers]
+            response[ROW_INDEX] = np.where(index < 0, index, named[np.maximum(index, 0)])
+        wanted.append((index[:, 0] >= own.start) & (index[:, 0] < own.stop))
         if indexed and contract.top_k != "rows":
-            mine = (index[:, 0] >= own.start) & (index[:, 0] < own.stop)
-            parts.append(part.filter(mine))
-            kept += len(np.unique(index[mine]))
+            kept += len(np.unique(index[wanted[-1]]))
         else:
-            parts.append(part.slice(own.start, len(own)) if len(own) < len(piece.numbers) else part)
             kept += int(response[KEPT_ROWS][0]) if KEPT_ROWS in response else len(own)
-    results = pa.concat_tables(parts)
-    if contract.top_k == "rows" and len(parts) > 1:
+        responses.append(response)
+    results = decode_all(responses, contract.outputs)
+    if len(responses) > 1 and contract.top_k == "rows":
         results = merge_rankings(results, contract)
+    elif len(responses) > 1 and contract.cohesion.reach and not contract.cohesion.grouped_by:
+        results = results.filter(np.concatenate(wanted))
     return Scored(results, len(table) - kept)
 
 
@@ -122,7 +124,7 @@ def _ranges(cuts: Array, breaks: Array, most: int, table: pa.Table, contract: Co
         if end == start < len(table):
             key = ", ".join(f"{name} {table[name][start]}" for name in contract.cohesion.grouped_by)
             rows = cuts[np.searchsorted(cuts, start) + 1] - start
-            raise Error(
+            raise Refused(
                 f"{key} has {rows} rows, which must travel together, but a request holds {contract.max_rows}",
                 "Raise `serving.max_rows` and build again.",
             )

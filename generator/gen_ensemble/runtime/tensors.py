@@ -93,6 +93,15 @@ def decode(tensors: Tensors, outputs: Sequence[Output]) -> pa.Table:
     return pa.table(columns)
 
 
+def decode_all(responses: Sequence[Tensors], outputs: Sequence[Output]) -> pa.Table:
+    """Joined first where shapes allow, since converting costs as much for one row as for a thousand."""
+    names = [name for output in outputs for name in output.tensors(output.suffix)]
+    ragged = any(output.is_list for output in outputs)
+    if ragged or any(one[name].shape[1:] != responses[0][name].shape[1:] for one in responses for name in names):
+        return pa.concat_tables(decode(one, outputs) for one in responses)
+    return decode({name: np.concatenate([one[name] for one in responses]) for name in names}, outputs)
+
+
 def request_json(tensors: Tensors) -> bytes:
     """A KServe v2 body, with one input on each line."""
     inputs = (

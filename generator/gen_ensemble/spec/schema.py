@@ -11,7 +11,7 @@ MAX_COLUMNS = 10_000
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
-def _expand(names: list[str]) -> list[str]:
+def expand(names: list[str]) -> list[str]:
     """Expand ranges as a shell does: `I{1..3}`, or `C{01..26}` to keep the zeros."""
     done: list[str] = []
     pending = names[::-1]
@@ -66,7 +66,7 @@ def _model_input(value: object) -> object:
 
 
 Text = Annotated[str, _matching(r"[^\x00-\x1f\x7f\ud800-\udfff]+", "it is empty or has a control character")]
-Columns = Annotated[list[Text], AfterValidator(_expand)]
+Columns = Annotated[list[Text], AfterValidator(expand)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Name = Annotated[
     str,

@@ -104,7 +104,9 @@ def verify(repository: Path, options: Options) -> Report:
             if reference and original:
                 ours = served(request)
                 for side in (ours, theirs):
-                    side["workflow"] = {name: one for name, one in side["workflow"].items() if name not in reference.excused}
+                    side["workflow"] = {
+                        name: one for name, one in side["workflow"].items() if name not in reference.excused
+                    }
                 report.compare("workflow", ours["workflow"], theirs["workflow"], label, numbers)
                 # The model's inputs must agree before its outputs can.
                 if not reference.excused and not any(one.stage == "workflow" for one in report.differences):

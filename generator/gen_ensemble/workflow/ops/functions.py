@@ -37,7 +37,10 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
 
     def column(wanted: str) -> Column | None:
         wanted = own if wanted == "x" and own else wanted
-        return op.input(wanted) if wanted in available else None
+        found = op.input(wanted) if wanted in available else None
+        if found and found.dtype == STRING and "datetime" in str(text):
+            op.lowering.request.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
+        return found
 
     try:
         result = lower_expression(text, column)

@@ -48,6 +48,8 @@ def _grouping(op: Site) -> _Grouping:
     rows = Rows(groups.count, source.request_rows().take(last), weight=weight)
     rows = rows.identified_by(dict(zip(names, keys, strict=True)), last)
     op.lowering.request.group_rows([key.source for key in keys], source)
+    sorted_by = [column.source for column in columns[len(names) :]]
+    op.lowering.request.ordered_by = None if None in sorted_by else tuple(filter(None, sorted_by))
     return _Grouping(members, groups, order, first, last, rows)
 
 

@@ -1,0 +1,1 @@
+"""Scoring and evaluating files of any size."""

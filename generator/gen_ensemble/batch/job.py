@@ -1,0 +1,158 @@
+"""Streams an input through the workers, and gives the results in order."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import hashlib
+import itertools
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from gen_ensemble.batch import formats
+from gen_ensemble.batch.parts import Part, cut
+from gen_ensemble.batch.progress import Checkpoints
+from gen_ensemble.batch.scorer import Outcome, Scorer
+from gen_ensemble.batch.source import NUMBER, Source
+from gen_ensemble.batch.workers import workers
+from gen_ensemble.batch.writers import choose_writer, json_text
+from gen_ensemble.deploy import storage
+from gen_ensemble.errors import SpecError
+from gen_ensemble.repository.config import read_config
+from gen_ensemble.runtime.rows import conform
+from gen_ensemble.runtime.scoring import merge_rankings
+from gen_ensemble.version import __version__
+
+_CELLS_PER_PART = 1 << 23
+
+
+@dataclass
+class Job:
+    source: Source
+    scorer: Scorer
+    workers: int = 1
+    scheduler: str | None = None
+    advance: Callable[[int], None] = lambda rows: None
+    results: int = 0
+    dropped: int = 0
+    resumed: int = 0
+
+    def parts(self) -> Iterator[Part]:
+        """At least one, so that even no rows give the results' columns."""
+        manifest = self.scorer.manifest
+        outputs = read_config(self.scorer.repository / manifest.entry).output
+        cells = sum(abs(math.prod(one.dims)) for one in outputs) + sum(
+            abs(math.prod(one.inner)) for one in self.source.fields
+        )
+        parts = cut(self.source, manifest.contract, max(1, min(formats.ROWS, _CELLS_PER_PART // cells)))
+        yield next(parts, None) or Part(
+            conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)
+        )
+        yield from parts
+
+    def _outcomes(self, checkpoints: Checkpoints | None) -> Iterator[Outcome]:
+        pending: collections.deque[tuple[int, int, Callable[[], Outcome]]] = collections.deque()
+        with workers(self.workers, self.scheduler) as (submit, depth):
+            for numbered in itertools.chain(enumerate(self.parts()), [None]):
+                if numbered:
+                    number, part = numbered
+                    done = checkpoints and checkpoints.has(number) and functools.partial(checkpoints.load, number)
+                    pending.append((number, len(part.own), done or submit(self.scorer, part)))
+                while len(pending) >= (depth if numbered else 1):
+                    number, rows, wait = pending.popleft()
+                    outcome = wait()
+                    for bad in outcome.bad:
+                        self.source.reject(bad)
+                    if checkpoints and not checkpoints.has(number):
+                        checkpoints.save(number, outcome)
+                    self.dropped += outcome.dropped
+                    self.advance(rows)
+                    yield outcome
+
+    def tables(self, checkpoints: Checkpoints | None = None) -> Iterator[pa.Table]:
+        contract, held = self.scorer.manifest.contract, None
+        for outcome in self._outcomes(checkpoints):
+            table = outcome.results
+            if contract.top_k == "rows":
+                # The last group may go on in the next part. Sessions are not sorted by it, so then any may.
+                table = merge_rankings(pa.concat_tables([held, table]), contract) if held is not None else table
+                ready = 0 if contract.cohesion.grouped_by else max(len(table) - 1, 0)
+                table, held = table.slice(0, ready), table.slice(ready)
+            self.results += len(table)
+            yield table
+        if held is not None:
+            self.results += len(held)
+            yield held
+
+    def write(self, location: str) -> None:
+        """The output appears only once it is whole."""
+        write, local = choose_writer(location, self.scorer.manifest.contract), storage.local_path(location)
+        if local and any(Path(name).resolve() == local.resolve() for name in self.source.files):
+            raise SpecError("the output would replace the input", "Choose another name.", where=location)
+        path = local or Path(f"{hashlib.sha256(location.encode()).hexdigest()[:12]}-{Path(location).name}")
+        job = repr(
+            (
+                __version__,
+                self.scorer.manifest.files,
+                self.scorer.url,
+                self.scorer.tolerant,
+                self.source.files,
+                self.source.dialect,
+            )
+        )
+        checkpoints = Checkpoints(path, hashlib.sha256(job.encode()).hexdigest())
+        draft = checkpoints.folder / "output"
+        try:
+            _write_behind(self.tables(checkpoints), lambda tables: write(tables, draft))
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            if not checkpoints.has(0):
+                checkpoints.clear()
+            raise
+        if local:
+            draft.replace(local)
+        else:
+            target = storage.locate(location)
+            target.store.put_file(str(draft), target.path)
+        self.resumed = checkpoints.resumed
+        checkpoints.clear()
+
+    def write_rejects(self, path: Path) -> None:
+        with path.open("w", encoding="utf-8") as file:
+            for bad in sorted(self.source.rejects or (), key=lambda bad: bad.number):
+                name, row = self.source.place(bad)
+                file.write(json_text({"file": name, "row": row, "column": bad.column, "error": bad.cause}) + "\n")
+
+
+def _write_behind(tables: Iterator[pa.Table], write: Callable[[Iterator[pa.Table]], None]) -> None:
+    """Encoding takes about as long as scoring and frees the interpreter, so it runs beside it."""
+    waiting: queue.Queue[pa.Table | None] = queue.Queue(2)
+
+    def consume() -> None:
+        written = iter(waiting.get, None)
+        try:
+            write(written)
+        except BaseException:
+            failed.set()
+            collections.deque(written, 0)
+            raise
+
+    failed = threading.Event()
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(tables):  # type: ignore[type-var]
+        writing = pool.submit(consume)
+        try:
+            for table in tables:
+                if failed.is_set():
+                    break
+                waiting.put(table)
+        finally:
+            waiting.put(None)
+    writing.result()

@@ -1,0 +1,174 @@
+"""Accuracy of the served pipeline on labelled rows."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.batch.job import Job
+from gen_ensemble.batch.parts import Part
+from gen_ensemble.batch.source import NUMBER
+from gen_ensemble.columns import Array
+from gen_ensemble.errors import Error, SpecError, listing, suggest
+from gen_ensemble.plan.contract import CATALOG, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.runtime.rows import is_list
+from gen_ensemble.runtime.scoring import arrange
+
+
+@dataclass
+class Evaluation:
+    metrics: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+def _run(job: Job, table: pa.Table) -> pa.Table:
+    outcome = job.scorer(Part(table, range(len(table))))
+    for bad in outcome.bad:
+        job.source.reject(bad)
+    job.dropped += outcome.dropped
+    job.advance(len(table))
+    return outcome.results
+
+
+def _hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, int]:
+    """The histories, a row for each session that has one with its last item, and how many have none."""
+    item, keys = str(contract.item), contract.cohesion.grouped_by
+    if is_list(table[item].type):
+        lengths = pc.list_value_length(table[item]).to_numpy()
+        short, table = int((lengths < 2).sum()), table.filter(lengths > 1)
+        ends = np.cumsum(lengths[lengths > 1])
+        targets = table.set_column(table.column_names.index(item), item, pc.list_flatten(table[item]).take(ends - 1))
+        for place, column in enumerate(table.columns):
+            # A list that is as long as the items' describes the same events.
+            if is_list(column.type) and np.array_equal(pc.list_value_length(column), lengths[lengths > 1]):
+                values = pc.list_flatten(column).take(np.delete(np.arange(ends[-1] if len(ends) else 0), ends - 1))
+                lists = pa.LargeListArray.from_arrays(
+                    np.append(0, ends - np.arange(len(ends)) - 1), values.combine_chunks()
+                )
+                table = table.set_column(place, table.column_names[place], lists)
+        return table, targets, short
+    if not keys or contract.ordered_by is None:
+        raise Error(
+            f"a session's last item is unknown: {item} is no list, and nothing groups and sorts by request columns"
+        )
+    table = table.take(arrange(table, [*contract.ordered_by, NUMBER])[0])
+    order, cuts = arrange(table, keys)
+    last = order[cuts[1:] - 1]
+    history = table.take(np.delete(np.arange(len(table)), last)).sort_by(NUMBER)
+    return history, table.take(last[np.diff(cuts) > 1]), int((np.diff(cuts) == 1).sum())
+
+
+def next_item(job: Job, k: int | None) -> Evaluation:
+    """A target that cannot be recommended, and a session that gets no answer, are misses."""
+    contract = job.scorer.manifest.contract
+    k, item, keys = k or contract.k, str(contract.item), contract.cohesion.grouped_by
+    if k > contract.k:
+        raise SpecError(
+            f"the repository returns only {contract.k} items", "Build it with a larger top_k.k.", where="--k"
+        )
+    path = job.scorer.repository / CATALOG
+    catalog = pa.ipc.open_file(pa.memory_map(str(path))).read_all()[0].combine_chunks() if path.exists() else None
+    ranks, counts = (
+        collections.Counter[int](),
+        dict.fromkeys(("sessions", "too_short", "unknown_targets", "unanswered"), 0),
+    )
+    for part in job.parts():
+        history, targets, short = _hold_out(part.table, contract)
+        results = _run(job, history)
+        names = (keys, keys) if keys else ([ROW_INDEX], [NUMBER])
+        ours, theirs = (
+            zip(*(table[key].to_pylist() for key in by), strict=True)
+            for table, by in zip((results, targets), names, strict=True)
+        )
+        answers = dict(zip(ours, results[ITEM_IDS].to_pylist(), strict=True))
+        for key, target in zip(theirs, targets[item].to_pylist(), strict=True):
+            counts["unanswered"] += key not in answers
+            best = answers.get(key, [])[:k]
+            ranks.update([best.index(target) + 1] if target in best else [])
+        counts["sessions"] += len(targets)
+        counts["too_short"] += short
+        if catalog is not None:
+            counts["unknown_targets"] += len(targets) - (
+                pc.sum(pc.is_in(targets[item], catalog.cast(targets[item].type))).as_py() or 0
+            )
+    if not counts["sessions"]:
+        raise Error("no session has two events, so there is nothing to hold out")
+    gains: dict[str, Callable[[int], float]] = {
+        "recall": lambda rank: 1,
+        "ndcg": lambda rank: 1 / math.log2(rank + 1),
+        "mrr": lambda rank: 1 / rank,
+    }
+    metrics = {
+        f"{name}@{k}": sum(gain(rank) * hits for rank, hits in sorted(ranks.items())) / counts["sessions"]
+        for name, gain in gains.items()
+    }
+    return Evaluation(metrics, {"rows": job.source.rows, **counts, "dropped_rows": job.dropped})
+
+
+def _scored_rows(job: Job, table: pa.Table, score: str | None) -> tuple[Array, Array]:
+    """Row numbers and their scores."""
+    contract = job.scorer.manifest.contract
+    if contract.top_k:
+        # A request of k rows gets every row back.
+        size = min(contract.k, contract.max_rows)
+        results = pa.concat_tables(_run(job, table.slice(start, size)) for start in range(0, len(table) or 1, size))
+        return pc.list_flatten(results[ROW_INDEX]).to_numpy(), pc.list_flatten(results[SCORES]).to_numpy()
+    results = _run(job, table)
+    names = [one.name for one in contract.outputs if one.dtype.kind == "f" and not one.suffix]
+    name, _, place = (score or "").partition(":")
+    name = name or (names[0] if len(names) == 1 else "")
+    if name not in names:
+        raise SpecError(
+            f"name one of the model's outputs: {listing(names)}", suggest(name, names) * bool(name), where="--score"
+        )
+    column = results[name]
+    if is_list(column.type):
+        if not place.isdecimal() or pc.any(pc.less_equal(pc.list_value_length(column), int(place))).as_py():
+            raise SpecError(f"{name} has several scores for each row", f"Choose one, as in {name}:0.", where="--score")
+        column = pc.list_element(column, int(place))
+    return results[ROW_INDEX].to_numpy(), column.to_numpy()
+
+
+def clicks(job: Job, label: str, score: str | None, logits: bool) -> Evaluation:
+    contract = job.scorer.manifest.contract
+    if contract.cohesion.grouped_by or contract.cohesion.reach:
+        raise Error("this workflow combines rows, so a result has no single label")
+    # Parts need not keep ranking groups whole, since no ranking is used.
+    parts = replace(
+        job,
+        scorer=replace(
+            job.scorer, manifest=replace(job.scorer.manifest, contract=replace(contract, ranked_within=None))
+        ),
+    ).parts()
+    pairs = []
+    for part in parts:
+        numbers, scores = _scored_rows(job, part.table, score)
+        labels = part.table[label].to_numpy()[np.searchsorted(part.table[NUMBER].to_numpy(), numbers)]
+        pairs.append((labels.astype(np.float32), scores))
+    labels, scores = (np.concatenate(side) for side in zip(*pairs, strict=True))
+    usable = ~np.isnan(labels) & ~np.isnan(scores)
+    counts = {"rows": job.source.rows, "scored": int(usable.sum()), "unlabelled": int(np.isnan(labels).sum())}
+    labels, scores = labels[usable], scores[usable].astype(np.float64)
+    if set(np.unique(labels)) != {0, 1}:
+        raise Error(f"{label} must hold both 0 and 1, and nothing else", "Name another column with --label.")
+    _, inverse, ties = np.unique(scores, return_inverse=True, return_counts=True)
+    ranks, positives = (np.cumsum(ties) - (ties - 1) / 2)[inverse], int(np.sum(labels == 1))
+    metrics = {
+        "auc": float(
+            (ranks[labels == 1].sum() - positives * (positives + 1) / 2) / positives / (len(labels) - positives)
+        )
+    }
+    if logits:
+        metrics["log_loss"] = float(np.logaddexp(0, np.where(labels == 1, -scores, scores)).mean())
+    elif scores.min() >= 0 and scores.max() <= 1:
+        metrics["log_loss"] = float(
+            -np.log(np.maximum(np.where(labels == 1, scores, 1 - scores), np.finfo(float).eps)).mean()
+        )
+    counts |= {"positives": positives, "dropped_rows": counts["rows"] - counts["scored"] - counts["unlabelled"]}
+    return Evaluation(metrics, counts)

@@ -1,0 +1,97 @@
+"""Scores one part, in whichever process, and finds the rows that are at fault if it is refused."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.batch.parts import Part
+from gen_ensemble.batch.source import NUMBER, BadRow
+from gen_ensemble.errors import Error
+from gen_ensemble.plan.contract import ROW_INDEX, Contract
+from gen_ensemble.repository.manifest import Manifest, read_manifest
+from gen_ensemble.runtime.ensemble import Ensemble, Refused, TooLarge
+from gen_ensemble.runtime.remote import Remote
+from gen_ensemble.runtime.scoring import Send, arrange, merge_rankings, score
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: pa.Table
+    dropped: int
+    bad: list[BadRow] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Small enough to send to another process, which then loads the repository once."""
+
+    repository: Path
+    manifest: Manifest
+    url: str | None
+    # Carry on past bad rows. Every result then says which row it is about.
+    tolerant: bool
+
+    def __call__(self, part: Part) -> Outcome:
+        contract = self.manifest.contract
+        outcome = self._score(part.table, contract, _open(self.repository, self.url, str(self.manifest.files)))
+        results, own = outcome.results, part.own
+        if len(own) == len(part.table) or outcome.bad:
+            return outcome
+        if ROW_INDEX not in results.column_names:
+            return Outcome(results.slice(own.start, len(own)), 0)
+        first, last = part.table[NUMBER][own.start], part.table[NUMBER][own.stop - 1]
+        results = results.filter((pc.field(ROW_INDEX) >= first) & (pc.field(ROW_INDEX) <= last))
+        return Outcome(results, len(own) - len(results[ROW_INDEX].unique()))
+
+    def _score(self, table: pa.Table, contract: Contract, send: Send) -> Outcome:
+        numbers, cohesion = table[NUMBER].to_numpy(), contract.cohesion
+        try:
+            scored = score(table, contract, send, numbers)
+        except TooLarge as error:
+            if contract.max_rows == 1:
+                raise Error(f"one row is too large: {error}") from error
+            return self._score(table, replace(contract, max_rows=min(contract.max_rows, len(table)) // 2 or 1), send)
+        except Refused as error:
+            if cohesion.reach or cohesion.indivisible or not len(table):
+                raise  # without a row, its neighbours would get other answers
+            return self._isolate(table, contract, send, error)
+        results = scored.results
+        identified = cohesion.grouped_by or contract.top_k == "rows" or ROW_INDEX in results.column_names
+        if self.tolerant and not identified and len(results) == len(table):
+            results = results.append_column(ROW_INDEX, pa.array(numbers))
+        return Outcome(results, scored.dropped)
+
+    def _isolate(self, table: pa.Table, contract: Contract, send: Send, error: Refused) -> Outcome:
+        order, cuts = np.arange(len(table)), np.arange(len(table) + 1)
+        if contract.cohesion.grouped_by:
+            order, cuts = arrange(table, contract.cohesion.grouped_by)
+        if len(cuts) == 2:
+            cause = " ".join(str(error).split())
+            bad = [BadRow(int(number), cause) for number in table[NUMBER].to_numpy()]
+            return replace(self._score(table.slice(0, 0), contract, send), bad=bad)
+        outcomes = []
+        for half in np.split(order, [cuts[len(cuts) // 2]]):
+            outcomes.append(self._score(table.take(half), contract, send))
+            if outcomes[-1].bad and not self.tolerant:
+                break
+        results = pa.concat_tables(one.results for one in outcomes)
+        results = merge_rankings(results, contract) if contract.top_k == "rows" else results
+        return Outcome(results, sum(one.dropped for one in outcomes), [row for one in outcomes for row in one.bad])
+
+
+@functools.lru_cache(maxsize=1)
+def _open(repository: Path, url: str | None, files: str) -> Send:
+    if not repository.is_dir():
+        raise Error(
+            "a worker cannot see this folder", "Put the repository on storage that all workers share.", where=repository
+        )
+    manifest = read_manifest(repository)
+    if str(manifest.files) != files:
+        raise Error("a worker sees another build here", "Run again once it is the same everywhere.", where=repository)
+    return Remote(url, manifest.entry) if url else Ensemble(repository, manifest.entry, manifest.root)

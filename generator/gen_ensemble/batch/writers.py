@@ -1,0 +1,130 @@
+"""Writes results in the format that a file's name asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from gen_ensemble.batch.formats import COMPRESSED, KINDS, suffix
+from gen_ensemble.columns import blank, default_marker
+from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.plan.contract import ITEM_IDS, ROW_INDEX, Contract
+from gen_ensemble.runtime.rows import is_list
+
+Writer = Callable[[Iterable[pa.Table], Path], None]
+_NPY_HEADER = 256
+
+
+def _standard(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_standard, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_text(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        value = {name: _standard(item) for name, item in value.items()}
+    return json.dumps(_standard(value), ensure_ascii=False, default=str)
+
+
+def records(table: pa.Table) -> list[dict[str, Any]]:
+    """Times become text first, since Python's own hold no nanoseconds."""
+    columns = (one.cast(pa.string()) if pa.types.is_timestamp(one.type) else one for one in table.columns)
+    return pa.table(list(columns), table.column_names).to_pylist()
+
+
+def choose_writer(name: str, contract: Contract) -> Writer:
+    kind, compression = suffix(name), Path(name).suffix.lower()
+    compression = compression if compression in COMPRESSED else ""
+    if kind not in (*KINDS, ".npy") or compression not in ("", *COMPRESSED[:4] * (KINDS.get(kind) in ("text", "json"))):
+        raise SpecError(
+            "this name tells no format", "End it in .parquet, .csv, .tsv, .jsonl or .npy; text may add .gz.", where=name
+        )
+    if kind == ".npy":
+        return lambda tables, path: _write_npy(tables, path, contract)
+    if KINDS[kind] == "parquet":
+        return _write_parquet
+    codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(compression)
+
+    def write(tables: Iterable[pa.Table], path: Path) -> None:
+        with pa.output_stream(str(path), codec) as file:
+            for number, table in enumerate(tables):
+                if KINDS[kind] == "json":
+                    file.write("".join(json_text(record) + "\n" for record in records(table)).encode())
+                    continue
+                flat = [
+                    pa.array(map(json_text, one.to_pylist()), pa.string()) if is_list(one.type) else one
+                    for one in table.columns
+                ]
+                options = pyarrow.csv.WriteOptions(include_header=not number, delimiter="\t" if kind == ".tsv" else ",")
+                pyarrow.csv.write_csv(pa.table(flat, table.column_names), file, options)
+
+    return write
+
+
+def _write_parquet(tables: Iterable[pa.Table], path: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for table in tables:
+            # Dictionaries and statistics of numbers take most of the time, for little gain.
+            texts = [one.name for one in table.schema if one.type == pa.string()]
+            writer = writer or stack.enter_context(
+                pq.ParquetWriter(path, table.schema, use_dictionary=texts, write_statistics=False)
+            )
+            writer.write_table(table)
+
+
+def _dense(column: pa.ChunkedArray, width: int | None) -> Any:
+    """Lists become an axis. A ranking is filled up to `width`."""
+    array = column.combine_chunks()
+    if not is_list(array.type):
+        values = np.asarray(array.drop_null().to_numpy(zero_copy_only=False))
+        if values.dtype == object:
+            raise Error("a .npy file cannot hold text", "Write Parquet, CSV or JSON Lines.")
+        marker = default_marker(values.dtype)
+        return array.fill_null(marker).to_numpy(zero_copy_only=False) if array.null_count else values
+    lengths, values = pc.list_value_length(array).to_numpy(), _dense(pa.chunked_array([array.flatten()]), None)
+    if width is None and len(set(lengths)) > 1:
+        raise Error("a .npy file cannot hold lists of different lengths", "Write Parquet, CSV or JSON Lines.")
+    shape = (len(lengths), width or int(lengths.max(initial=0)), *values.shape[1:])
+    dense = np.full(shape, default_marker(values.dtype) or blank(values.dtype), values.dtype)
+    dense[np.arange(shape[1]) < lengths[:, None]] = values
+    return dense
+
+
+def _write_npy(tables: Iterable[pa.Table], path: Path, contract: Contract) -> None:
+    """A ranking's items, or the only output. The header comes last, once the rows are counted."""
+    rows, shapes = 0, set()
+    with path.open("wb") as file:
+        file.seek(_NPY_HEADER)
+        for table in tables:
+            if contract.top_k:
+                array = _dense(table[ITEM_IDS if ITEM_IDS in table.column_names else ROW_INDEX], contract.k)
+            elif table.num_columns == 1:
+                array = _dense(table[0], None)
+            else:
+                raise Error("a .npy file holds one output, and there are several", "Write Parquet, CSV or JSON Lines.")
+            rows += len(array)
+            shapes |= {array.shape[1:]} if len(array) else set()
+            file.write(array.tobytes())
+        if len(shapes) > 1:
+            raise Error("a .npy file cannot hold lists of different lengths", "Write Parquet, CSV or JSON Lines.")
+        header = repr({"descr": array.dtype.str, "fortran_order": False, "shape": (rows, *next(iter(shapes), ()))})
+        file.seek(0)
+        file.write(
+            b"\x93NUMPY\x01\x00"
+            + (_NPY_HEADER - 10).to_bytes(2, "little")
+            + header.ljust(_NPY_HEADER - 11).encode()
+            + b"\n"
+        )

@@ -1,0 +1,66 @@
+"""What the commands that read rows share."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from gen_ensemble.cli import terminal
+from gen_ensemble.errors import SpecError
+
+if TYPE_CHECKING:
+    from gen_ensemble.batch.cells import Dialect
+
+Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")]
+Url = Annotated[str | None, Option(help="Score on a running server: http://, grpc:// or a Vertex AI endpoint.")]
+Names = Annotated[str | None, Option(metavar="A,B{1..3}", help="The columns of a text file that has no header.")]
+Delimiter = Annotated[str | None, Option(metavar="CHAR", help="Default: recognised from the header.")]
+Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, `.` or `,`, where it is ambiguous.")]
+DateFormat = Annotated[str | None, Option(metavar="FORMAT", help="Such as %d/%m/%Y, where it is ambiguous.")]
+Hex = Annotated[list[str] | None, Option("--hex", metavar="GLOB", help="Columns whose integers are hexadecimal.")]
+Criteo = Annotated[bool, Option("--criteo", help="Raw Criteo TSV: --names 'label,I{1..13},C{1..26}' --hex 'C*'.")]
+
+
+def dialect(
+    names: str | None,
+    delimiter: str | None,
+    decimal: str | None,
+    date_format: str | None,
+    hexadecimal: list[str] | None,
+    criteo: bool,
+) -> Dialect:
+    from gen_ensemble.batch.cells import Dialect
+    from gen_ensemble.spec.schema import expand
+
+    delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter or "", delimiter)
+    if decimal not in (None, ".", ",") or len((delimiter or ",").encode()) != 1:
+        raise SpecError("--decimal is `.` or `,`, and --delimiter is one ASCII character")
+    if criteo:
+        names, delimiter, hexadecimal = names or "label,I{1..13},C{1..26}", "\t", ["C*"]
+    try:
+        columns = expand([name.strip() for name in names.split(",")]) if names else []
+    except ValueError as error:
+        raise SpecError(str(error), where="--names") from error
+    return Dialect(tuple(columns), delimiter, decimal, date_format, tuple(hexadecimal or ()))
+
+
+@contextlib.contextmanager
+def progress(shown: bool = True) -> Iterator[Callable[[int], None]]:
+    if terminal.settings.quiet or not shown or not sys.stderr.isatty():
+        yield lambda rows: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    text = "{task.completed:,.0f} rows, {task.fields[rate]:,.0f} rows/s"
+    with Progress(BarColumn(), text, TimeElapsedColumn(), console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None, rate=0)
+
+        def advance(rows: int) -> None:
+            bar.update(task, advance=rows, rate=(bar.tasks[0].completed + rows) / (bar.tasks[0].elapsed or 1))
+
+        yield advance

@@ -1,0 +1,286 @@
+"""Files as people save them, and inputs of many parts."""
+
+import gzip
+import json
+import os
+import signal
+import subprocess
+import time
+
+import fsspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from distributed import Client, LocalCluster
+from sklearn import metrics
+
+import gen_ensemble
+from gen_ensemble.batch import formats
+from gen_ensemble.runtime import remote
+from gen_ensemble.runtime.server import Server
+from tests.fitting import fit, nvt
+from tests.parity import assert_same
+from tests.support import CASES, COMMAND, CRITEO, ROOT, build, cli, criteo_spec, predict, try_predict
+
+CLEAN = 'sku,id,price,when\n007,9007199254740993,1.5,2024-02-13 10:30:00\n"a,é",-4,,2024-03-01 00:00:00\n'
+TYPED = pa.table(
+    {
+        "sku": ["007", "a,é"],
+        "id": [2**53 + 1, -4],
+        "price": [1.5, None],
+        "when": pd.to_datetime(["2024-02-13 10:30", "2024-03-01"]),
+    }
+)
+CRITEO_ROWS, SCORES = pq.read_table(CRITEO / "input.parquet"), np.load(CRITEO / "expected_scores.npy")
+SESSIONS = ROOT / "examples/next-item"
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    """A repository that returns its input."""
+    folder = tmp_path_factory.mktemp("echo")
+    fit(folder, TYPED.column_names >> nvt.ops.AddTags([]), TYPED.to_pandas())
+    return build(folder, {"name": "echo", "workflow": {"path": "workflow"}})
+
+
+@pytest.fixture(scope="module")
+def criteo(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("criteo"), criteo_spec(inputs={"*": {"dtype": "int32"}}))
+
+
+@pytest.fixture(scope="module")
+def sessions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sessions")
+    cli(
+        "build",
+        SESSIONS / "spec.yaml",
+        "--out",
+        folder / "out",
+        "--set",
+        "model.runtime=onnx",
+        "--set",
+        "serving.max_rows=64",
+    ).passes()
+    return folder / "out/model_repository"
+
+
+def saved(folder, name, text):
+    (folder / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("clean.csv", CLEAN),
+        ("excel.csv", "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,,\r\n\r\n"),
+        ("title.csv", "Export, February\n\n" + CLEAN.replace("sku,id", " SKU , Id")),
+        ("european.csv", "sku;id;price;when;note\n007;9007199254740993;1,5;13.02.2024 10:30;x\na,é;-4.0;NA;01.03.2024;y\n"),
+        ("american.tsv.gz", "when\tsku\tid\tprice\n02/13/2024 10:30 AM\t007\t9007199254740993\t1.5\n03/01/2024\ta,é\t-4\t\n"),
+        ("rows.jsonl", '{"sku": "007", "id": 9007199254740993, "price": 1.5, "when": "2024-02-13T10:30:00Z"}\n\n{"sku": "a,é", "id": -4, "when": "2024-03-01"}'),
+    ],
+    ids=lambda value: value[:12],
+)  # fmt: skip
+def test_saved_forms_read_alike(echo, tmp_path, name, text):
+    assert_same(predict(echo, saved(tmp_path, name, text)), TYPED)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrases"),
+    [
+        ("-4", "4x", ["row 2", "column id", "4x"]),
+        ("9007199254740993", "9.00720E+15", ["row 1", "column id"]),
+        ("1.5", '"1,500"', ["row 1", "--decimal"]),
+        ("2024-02-13 10:30:00\n", "01/02/2024\n", ["row 1", "--date-format"]),
+        (",-4,", ",", ["3 cells rather than 4"]),
+        ("sku,id,price,when\n", "", ["--names"]),
+        ("price", "cost", ["lacks the column price"]),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(echo, tmp_path, old, new, phrases):
+    try_predict(echo, saved(tmp_path, "rows.csv", CLEAN.replace(old, new))).fails(1, "rows.csv", *phrases)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv.gz", "out.jsonl"])
+def test_written_text_reads_back(echo, tmp_path, name):
+    cli("predict", echo, saved(tmp_path, "in.csv", CLEAN), "-o", tmp_path / name).passes()
+    assert_same(predict(echo, tmp_path / name), TYPED)
+
+
+def test_raw_criteo_at_a_url_to_npy(criteo, tmp_path):
+    def cell(name, value):
+        return "" if value is None else f"{value % 2**32:08x}" if name[0] == "C" else str(value)
+
+    names = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+    rows = CRITEO_ROWS.cast(pa.schema(dict.fromkeys(CRITEO_ROWS.column_names, pa.int32()))).to_pylist()
+    for day, part in enumerate((rows[:60], rows[60:])):
+        fsspec.filesystem("memory").pipe(
+            f"/raw/day_{day}",
+            "".join("\t".join(cell(name, row[name]) for name in names) + "\n" for row in part).encode(),
+        )
+    cli("predict", criteo, "memory://raw/day_*", "--criteo", "-o", tmp_path / "scores.npy").passes()
+    np.testing.assert_allclose(np.load(tmp_path / "scores.npy"), SCORES, atol=1e-5)
+
+
+def test_standard_input_is_answered_line_by_line(criteo):
+    with subprocess.Popen(
+        [*COMMAND, "predict", criteo, "-"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        for row, expected in zip(CRITEO_ROWS[:2].to_pylist(), SCORES, strict=False):
+            print(json.dumps(row), file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["OUTPUT0"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_rejected_rows_are_listed_and_the_rest_keep_their_place(tmp_path):
+    spec = {
+        "name": "m",
+        "model": {
+            "framework": "hugectr",
+            "path": str(CASES / "hugectr/ncf/model"),
+            "dense": ["d"],
+            "sparse": ["u", "i"],
+            "slot_size_array": [300, 180],
+        },
+    }
+    repository, rows = (
+        build(tmp_path, spec),
+        saved(tmp_path, "rows.csv", "d,u,i\n0,1,2\n0,x,2\n0,3,4\n0,5,999\n0,6,7\n"),
+    )
+    served = predict(repository, rows, "--rejects", tmp_path / "bad.jsonl")
+    assert served["row_index"].to_pylist() == [0, 2, 4]
+    assert_same(served, predict(repository, pa.table({"d": [0] * 3, "u": [1, 3, 6], "i": [2, 4, 7]})))
+    bad = [json.loads(line) for line in (tmp_path / "bad.jsonl").read_text().splitlines()]
+    assert [(one["row"], one["column"]) for one in bad] == [(2, "u"), (4, None)]
+    try_predict(repository, saved(tmp_path, "rows.csv", "d,u,i\n0,1,2\n0,5,999\n")).fails(
+        1, "rows.csv, row 2", "i must be from 0 to 179"
+    )
+
+
+@pytest.mark.parametrize("kind", ["ranking", "groups", "lag", "sessions"])
+def test_parts_and_files_change_nothing(tmp_path, monkeypatch, sessions, kind):
+    rows, top_k = (
+        CRITEO_ROWS,
+        {"k": 7, "over": "rows", **({"group": "C2"} if kind == "groups" else {})},
+    )
+    spec = criteo_spec(top_k=top_k)
+    if kind == "lag":
+        case = CASES / "workflows/23.08-lag-dropna"
+        rows, spec = pq.read_table(case / "input.parquet"), {"name": "w", "workflow": {"path": str(case / "workflow")}}
+    if kind == "sessions":
+        rows = pq.read_table(SESSIONS / "rows.parquet")
+        rows = rows.take(np.random.default_rng(0).permutation(len(rows)))
+    expected = gen_ensemble.load(sessions if kind == "sessions" else build(tmp_path, spec)).predict(rows)
+    repository = sessions if kind == "sessions" else build(tmp_path, spec | {"serving": {"max_rows": 16}})
+    (tmp_path / "in").mkdir()
+    for number, start in enumerate(range(0, len(rows), 45)):
+        pq.write_table(rows[start : start + 45], tmp_path / f"in/part.{number}.parquet")
+    monkeypatch.setattr(formats, "ROWS", 20)
+    assert_same(predict(repository, tmp_path / "in"), expected, tolerance=1e-5)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory, criteo):
+    path = tmp_path_factory.mktemp("large") / "rows.parquet"
+    order = np.random.default_rng(0).integers(0, 100, 300_000)
+    pq.write_table(CRITEO_ROWS.take(order), path)
+    return path, SCORES[order]
+
+
+def scores_of(repository, path, *flags):
+    return predict(repository, path, *flags)["OUTPUT0"].to_numpy()
+
+
+def wait_for_a_part(folder):
+    deadline = time.monotonic() + 60
+    while not list(folder.glob(".*.parts/0.arrow")):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers(criteo, large, workers):
+    np.testing.assert_allclose(scores_of(criteo, large[0], "--workers", workers), large[1], atol=1e-5)
+
+
+def test_a_killed_run_leaves_no_output_and_resumes(criteo, large, tmp_path):
+    arguments = ["predict", criteo, large[0], "-o", tmp_path / "out.parquet"]
+    with subprocess.Popen([*COMMAND, *arguments]) as process:
+        wait_for_a_part(tmp_path)
+        process.kill()
+    assert [path.name for path in tmp_path.iterdir()] == [".out.parquet.parts"]
+    assert "came from an earlier run" in cli(*arguments).passes().err
+    assert [path.name for path in tmp_path.iterdir()] == ["out.parquet"]
+    np.testing.assert_allclose(pq.read_table(tmp_path / "out.parquet")["OUTPUT0"], large[1], atol=1e-5)
+
+
+def test_a_dask_cluster_that_loses_a_worker(criteo, large, tmp_path):
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster) as client,
+    ):
+        victim = next(iter(client.run(os.getpid).values()))
+        command = [
+            *COMMAND,
+            "predict",
+            criteo,
+            large[0],
+            "-o",
+            tmp_path / "out.parquet",
+            "--scheduler",
+            cluster.scheduler_address,
+        ]
+        with subprocess.Popen(command) as process:
+            wait_for_a_part(tmp_path)
+            assert process.poll() is None
+            os.kill(victim, signal.SIGKILL)
+    assert process.returncode == 0
+    np.testing.assert_allclose(pq.read_table(tmp_path / "out.parquet")["OUTPUT0"], large[1], atol=1e-5)
+
+
+def test_a_real_triton_over_each_protocol(criteo, large, monkeypatch):
+    with Server(criteo) as server:
+        for url in (server.http, f"grpc://{server.grpc}"):
+            np.testing.assert_allclose(scores_of(criteo, large[0], "--url", url), large[1], atol=1e-5)
+        monkeypatch.setitem(remote._LIMITS, "triton", 8000)
+        np.testing.assert_allclose(
+            scores_of(criteo, CRITEO / "input.parquet", "--url", f"http://{server.http}/"), SCORES, atol=1e-5
+        )
+    try_predict(criteo, CRITEO_ROWS, "--url", server.http).fails(1, "after 5 tries")
+
+
+def evaluate(*arguments):
+    result = cli("evaluate", *arguments, "--json")
+    assert result.out, result.err
+    return result.status, json.loads(result.out)
+
+
+@pytest.mark.parametrize("top_k", [None, {"k": 10, "over": "rows"}])
+def test_click_metrics_equal_scikit_learns(tmp_path, top_k):
+    example = ROOT / "examples/criteo"
+    repository, rows = build(tmp_path, criteo_spec(example, top_k=top_k)), example / "rows.parquet"
+    labels, scores = pq.read_table(rows)["label"].to_numpy(), np.load(example / "expected_scores.npy")
+    expected = {"auc": metrics.roc_auc_score(labels, scores), "log_loss": metrics.log_loss(labels, scores)}
+    status, report = evaluate(repository, rows, "--threshold", "auc=0.6", "--threshold", "log_loss=0.01")
+    assert report["metrics"] == pytest.approx(expected, abs=1e-5)
+    assert (status, report["failed"], report["counts"]["scored"]) == (1, ["log_loss"], 200)
+
+
+def test_next_item_metrics_hold_out_each_last_event(sessions, tmp_path):
+    events = pd.read_parquet(SESSIONS / "rows.parquet").sort_values("timestamp", kind="stable")
+    last = events.drop_duplicates("session_id", keep="last").index
+    events.loc[last[:2], "item_id"] = "never seen"
+    served = gen_ensemble.load(sessions).predict(events.drop(last)).to_pandas().set_index("session_id")["item_ids"]
+    hits = np.array([served[row.session_id][:3] == row.item_id for row in events.loc[last].itertuples()])
+    lone = pd.DataFrame({"session_id": [-1], "timestamp": [0], "item_id": ["x"]})
+    pd.concat([events, lone]).sample(frac=1, random_state=0).to_parquet(tmp_path / "events.parquet")
+    status, report = evaluate(sessions, tmp_path / "events.parquet", "--k", 3, "--threshold", "recall=0.1")
+    ranked = np.tile([3, 2, 1], (len(hits), 1))
+    expected = {
+        "recall@3": hits.any(1).mean(),
+        "ndcg@3": metrics.ndcg_score(hits, ranked),
+        "mrr@3": (hits / [1, 2, 3]).sum(1).mean(),
+    }
+    assert (status, report["metrics"]) == (0, pytest.approx(expected))
+    assert (report["counts"]["too_short"], report["counts"]["unknown_targets"]) == (1, 2)
