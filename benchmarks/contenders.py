@@ -1,17 +1,17 @@
 """The models under test. Each function adds one to a Triton repository that they all share."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import nvtabular as nvt
-import yaml
 from google.protobuf import text_format
 from merlin.systems.dag.ensemble import Ensemble
 from merlin.systems.dag.ops.workflow import TransformWorkflow
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
-import gen_ensemble
+from benchmarks.common import build
 from benchmarks.criteo import Columns
 from benchmarks.load import Request, prepare
 
@@ -30,15 +30,12 @@ class Contender:
         return {name.removesuffix(self.output_suffix): values.ravel() for name, values in outputs.items()}
 
 
-def add_ours(repository: Path, workflow: nvt.Workflow, columns: list[str], scratch: Path) -> Contender:
-    workflow.save(str(scratch / "workflow"))
-    spec = scratch / "spec.yaml"
-    spec.write_text(yaml.safe_dump({"name": "ours", "workflow": {"path": "workflow", "columns": columns}}))
-    gen_ensemble.build(spec, scratch / "build")
-    for model in (scratch / "build" / "model_repository").iterdir():
+def add_ours(repository: Path, spec: dict[str, Any], scratch: Path, label: str = "gen-ensemble") -> Contender:
+    repository.mkdir(exist_ok=True)
+    for model in build(spec, scratch).iterdir():
         if model.is_dir():
-            shutil.copytree(model, repository / model.name)
-    return Contender("gen-ensemble", "ours_ens", (-1, 1), "__out")
+            shutil.move(model, repository / model.name)
+    return Contender(label, f"{spec['name']}_ens", (-1, 1), "__out")
 
 
 def add_merlin(repository: Path, workflow: nvt.Workflow, columns: list[str]) -> Contender:
@@ -49,16 +46,25 @@ def add_merlin(repository: Path, workflow: nvt.Workflow, columns: list[str]) -> 
     return Contender("merlin-systems 23.8", config.name, (-1,), "")
 
 
+def add_merlin_cpp(repository: Path, released: Contender) -> Contender:
+    """A copy of its workflow step, called directly, with Categorify switched to NVTabular's C++."""
+    (step,) = repository.glob("*transformworkflow*")
+    copy = Path(shutil.copytree(step, repository / "merlin_cpp"))
+    (copy / "config.pbtxt").write_text((step / "config.pbtxt").read_text().replace(step.name, copy.name))
+    shutil.copy(Path(__file__).with_name("merlin_cpp_model.py"), copy / "1" / "model.py")
+    return replace(released, label="merlin-systems, C++ Categorify", model=copy.name)
+
+
 def add_floor(repository: Path, like: Contender) -> Contender:
     """An ensemble with the tensors of `like`, around one Python step that computes nothing."""
     entry = text_format.Parse((repository / like.model / "config.pbtxt").read_text(), ModelConfig())
     tensors = {"max_batch_size": entry.max_batch_size, "input": entry.input, "output": entry.output}
 
-    step = ModelConfig(name="floor", backend="python", **tensors)
+    step = ModelConfig(name=f"floor_{like.model}", backend="python", **tensors)
     step.instance_group.add(kind=ModelInstanceGroup.KIND_CPU, count=1)
     shutil.copy(Path(__file__).with_name("noop_model.py"), _write_model(repository, step) / "model.py")
 
-    ensemble = ModelConfig(name="floor_ens", platform="ensemble", **tensors)
+    ensemble = ModelConfig(name=f"floor_{like.model}_ens", platform="ensemble", **tensors)
     ensemble.ensemble_scheduling.step.add(
         model_name=step.name,
         model_version=-1,

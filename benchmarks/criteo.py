@@ -32,12 +32,13 @@ class Workload:
         return sum(map(len, self._keys.values()))
 
     def fit(self, scratch: Path) -> nvt.Workflow:
-        sparse = SPARSE >> nvt.ops.Categorify(out_path=str(scratch))
+        sparse = SPARSE >> nvt.ops.Categorify(out_path=str(scratch / "fitting"))
         dense = DENSE >> nvt.ops.FillMissing() >> nvt.ops.Clip(min_value=0) >> nvt.ops.Normalize()
         workflow = nvt.Workflow(sparse + dense + [LABEL])
         labels = self._rng.integers(2, size=KEYS_PER_COLUMN, dtype=np.int32)
         frame = pd.DataFrame({**self._dense(KEYS_PER_COLUMN), **self._keys, LABEL: labels})
         workflow.fit(nvt.Dataset(frame, cpu=True))
+        workflow.save(str(scratch / "workflow"))
         return workflow
 
     def sample(self, rows: int) -> Columns:

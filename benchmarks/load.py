@@ -1,6 +1,7 @@
 """The load generator: one connection, binary HTTP, and nothing but the round trip on the clock."""
 
 import itertools
+import random
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -81,8 +82,9 @@ def measure(connection: Connection, requests: Mapping[str, Sequence[Request]], r
 
     latencies: dict[str, list[float]] = {name: [] for name in streams}
     # Vary the order, so that nobody always inherits the same contender's caches.
-    orders = itertools.cycle(itertools.permutations(streams))
-    for order in itertools.islice(orders, rounds):
+    orders = list(itertools.permutations(streams))
+    random.Random(0).shuffle(orders)
+    for order in itertools.islice(itertools.cycle(orders), rounds):
         for name in order:
             latencies[name] += _turn(connection, streams[name])
     return latencies

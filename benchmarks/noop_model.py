@@ -13,7 +13,11 @@ class TritonPythonModel:
         config = json.loads(args["model_config"])
         self._first_input = config["input"][0]["name"]
         types = {out["name"]: triton.triton_string_to_numpy(out["data_type"]) for out in config["output"]}
-        self._zeros = functools.cache(lambda rows: {name: np.zeros((rows, 1), dtype) for name, dtype in types.items()})
+        widths = {out["name"]: int(out["dims"][-1]) for out in config["output"]}
+        results = 1 if "scores" in types else None
+        self._zeros = functools.cache(
+            lambda rows: {name: np.zeros((results or rows, widths[name]), dtype) for name, dtype in types.items()}
+        )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]

@@ -77,6 +77,7 @@ def saved(folder, name, text):
         ("clean.csv", CLEAN),
         ("excel.csv", "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,,\r\n\r\n"),
         ("title.csv", "Export, February\n\n" + CLEAN.replace("sku,id", " SKU , Id")),
+        ("spaced.csv", "id, sku, price, when\n9007199254740993, 007, 1.5, 2024-02-13 10:30\n-4,\" a,é\", , 2024-03-01\n"),
         ("european.csv", "sku;id;price;when;note\n007;9007199254740993;1,5;13.02.2024 10:30;x\na,é;-4.0;NA;01.03.2024;y\n"),
         ("american.tsv.gz", "when\tsku\tid\tprice\n02/13/2024 10:30 AM\t007\t9007199254740993\t1.5\n03/01/2024\ta,é\t-4\t\n"),
         ("rows.jsonl", '{"sku": "007", "id": 9007199254740993, "price": 1.5, "when": "2024-02-13T10:30:00Z"}\n\n{"sku": "a,é", "id": -4, "when": "2024-03-01"}'),

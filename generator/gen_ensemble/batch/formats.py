@@ -99,9 +99,11 @@ def find_header(path: Path, fields: Sequence[Field] | None, dialect: Dialect) ->
     """The lines to skip, the delimiter and the names. The header is the first line with the most wanted columns."""
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig") as file:
         lines = [file.readline(1 << 20) for _ in range(_MOST_TITLE_LINES)]
+    if not any(lines) and not dialect.names:
+        raise Error("the file is empty")
     wanted = {_fold(field.name) for field in fields or ()}
     found = [
-        (number + 1, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        (number + 1, delimiter, next(csv.reader([line], delimiter=delimiter), []))
         for number, line in enumerate(lines[:1] if dialect.names else lines)
         for delimiter in dialect.delimiter or ",;\t|"
     ]
@@ -145,4 +147,13 @@ def read_text(
         for batch in reader:
             # A spreadsheet writes a blank row as delimiters alone.
             filled = functools.reduce(pc.or_, (column.is_valid() for column in batch.columns))
-            yield {ours: batch[present.index(theirs)].filter(filled) for ours, theirs in names.items()}
+            yield {
+                ours: _unspaced(batch[present.index(theirs)].filter(filled), theirs) for ours, theirs in names.items()
+            }
+
+
+def _unspaced(cells: pa.Array, name: str) -> pa.Array:
+    """A space before the name and before every cell belongs to the delimiter."""
+    if not name.startswith(" ") or not pc.all(pc.starts_with(cells, " ")).as_py():
+        return cells
+    return pc.if_else(pc.equal(cells, " "), None, pc.utf8_slice_codeunits(cells, 1))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gen_ensemble.columns import OUT, Field, type_name
 from gen_ensemble.compiler.catalog import Catalog, preranked
 from gen_ensemble.compiler.engine import PREFIX
+from gen_ensemble.compiler.fuse import fuse
 from gen_ensemble.compiler.ranking import Scores, choose_scores, rank_rows
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.serving import choose_image, configure
@@ -19,8 +20,10 @@ from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.models.base import Connected, Context, onnx_step
+from gen_ensemble.models.probe import evaluate
 from gen_ensemble.plan.contract import KEPT_ROWS, Contract
 from gen_ensemble.plan.steps import Plan, Step, Wired
+from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.spec.schema import ModelSpec, Spec
 
 # Imported on demand, because most import a framework.
@@ -77,19 +80,13 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
             )
     image = choose_image(spec, model.step.backend if model else "onnxruntime")
     steps = [_wire_own(configure(step, spec, "workflow", image), read) for step in library]
-    steps.append(_wire_own(configure(onnx_step(f"{spec.name}_nvt", response.first), spec, "workflow", image)))
+    steps += _steps(spec, model, response, sources, image)
     if sources.engine:
         notes += sources.engine.notes(image)
-    if model:
-        last = onnx_step(f"{spec.name}_{'topk' if spec.top_k else 'out'}", response.last)
-        used = {tensor.name for tensor in last.inputs}
-        outputs = {tensor.name: FROM_MODEL + tensor.name for tensor in model.step.outputs}
-        inputs = {name: TO_MODEL + name for name in model.inputs}
-        step = configure(model.step, spec, "model", image)
-        if spec.serving.model.dynamic_batching and not step.dynamic_batching:
-            notes += ("The model's inputs cannot be joined across requests, so dynamic batching stays off.",)
-        steps.append(Wired(step, inputs, {own: shared for own, shared in outputs.items() if shared in used}))
-        steps.append(_wire_own(configure(last, spec, "top_k", image)))
+    if model and spec.serving.model.dynamic_batching and not any(one.step.dynamic_batching for one in steps):
+        notes += ("The model's inputs cannot be joined across requests, so dynamic batching stays off.",)
+    if model and spec.serving.fuse and not _fuses(spec, model):
+        notes += (f"The model runs on the {model.step.backend} backend, so there are no neighbours to fuse.",)
 
     plan = Plan(
         f"{spec.name}_ens",
@@ -114,6 +111,27 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
     return Assembled(plan, contract, image, notes, differences)
 
 
+def _fuses(spec: Spec, model: Connected) -> bool:
+    return spec.serving.fuse and model.step.backend == "onnxruntime"
+
+
+def _steps(spec: Spec, model: Connected | None, response: Response, sources: Sources, image: str) -> list[Wired]:
+    steps = {"workflow": _wire_own(onnx_step(f"{spec.name}_nvt", response.first))}
+    if model:
+        last = _wire_own(onnx_step(f"{spec.name}_{'topk' if spec.top_k else 'out'}", response.last))
+        outputs = {
+            one.name: FROM_MODEL + one.name for one in model.step.outputs if FROM_MODEL + one.name in last.inputs
+        }
+        steps |= {"model": Wired(model.step, {name: TO_MODEL + name for name in model.inputs}, outputs), "top_k": last}
+        if _fuses(spec, model):
+
+            def sample() -> Tensors:
+                return dict(zip(model.inputs, evaluate(list(model.inputs.values()), sources.sample()), strict=True))
+
+            steps = {"model": _wire_own(fuse(spec.name, list(steps.values()), sample))}
+    return [replace(wired, step=configure(wired.step, spec, role, image)) for role, wired in steps.items()]
+
+
 def _wire_own(step: Step, read: Collection[str] | None = None) -> Wired:
     """Our own steps name their tensors as the ensemble does. Triton refuses a mapped output that nobody reads."""
     outputs = (tensor.name for tensor in step.outputs if tensor.name != KEPT_ROWS)
@@ -128,6 +146,8 @@ def _connect(spec: Spec, model: ModelSpec, path: Path, sources: Sources, scratch
         spec, path, sources.request, sources.feature, sources.cardinalities, sources.outputs, sources.sample, scratch
     )
     connected: Connected = framework.connect(context, model)
+    if _fuses(spec, connected):
+        connected = replace(connected, step=replace(connected.step, max_batch_size=0))
     for tensor in connected.step.inputs:
         # A config needs a dimension besides the batch, so Triton passes a 1-D tensor around as [rows, 1].
         value, widened = connected.inputs[tensor.name], len(tensor.shape) == 1 and connected.step.max_batch_size

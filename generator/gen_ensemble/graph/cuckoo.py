@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import tempfile
 
 import numpy as np
 
@@ -21,9 +22,19 @@ def _prime_from(start: int) -> int:
     return next(n for n in itertools.count(start) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
+def empty_cells(count: int) -> Array:
+    """All -1. A large table is built in a file, so that the build's own memory stays small."""
+    if count < 8 * CHUNK:
+        return np.full(count, -1, INT32)
+    with tempfile.TemporaryFile() as file:
+        cells = np.memmap(file, INT32, "w+", shape=count)
+    cells[:] = -1
+    return cells
+
+
 def _fill(hashes: Array, sizes: tuple[int, int]) -> Array | None:
     """Each cell's row, or -1. None if these sizes leave some key without a cell."""
-    cells = np.full(sum(sizes), -1, INT32)
+    cells = empty_cells(sum(sizes))
     for start in range(0, len(hashes), CHUNK):
         homeless = np.arange(start, min(start + CHUNK, len(hashes)), dtype=INT32)
         for turn in range(_ROUNDS):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from onnx import numpy_helper
 
-from gen_ensemble.columns import INT32, INT64, STRING, Array, Scalar
-from gen_ensemble.graph import cuckoo
-from gen_ensemble.graph.builder import Value
+from gen_ensemble.columns import INT64, STRING, Array, Scalar, is_nan
+from gen_ensemble.graph import cuckoo, texts
+from gen_ensemble.graph.builder import Graph, Value
 
 # LabelEncoder is one fast node, but every instance builds its own copy while loading.
-_INLINE_KEYS = 100_000
+_ALWAYS_INLINE, _INLINE_KEYS = 256, 100_000
 _INLINE_BUDGET = 64 << 20
 _BYTES_PER_NUMBER, _BYTES_PER_STRING = 60, 380
 
@@ -24,13 +24,20 @@ def lookup(
     """
     cost = len(keys) * (_BYTES_PER_STRING if keys.dtype == STRING else _BYTES_PER_NUMBER)
     graph = values.graph
-    small = len(keys) <= _INLINE_KEYS and graph.private_bytes + cost <= _INLINE_BUDGET
-    if small or not len(keys) or keys.dtype != INT64:
+    small = _fits_inline(graph, len(keys), cost)
+    # Float keys are ids that a CPU fit widened. True fractions are too rare in such numbers to be worth a table.
+    whole = keys.dtype.kind != "f" or bool(np.all((np.abs(keys) < 2.0**63) & (keys == np.floor(keys))))
+    if small or not whole:
         graph.private_bytes += cost
         return _inline(values, keys, first, missing, extra)
-    rows = mapped_rows(values, keys).cast(INT64)
+    if keys.dtype == STRING:
+        rows = texts.find(values, keys)
+    else:
+        ids = values.cast(INT64)
+        rows = mapped_rows(ids, keys.astype(INT64, copy=False)).cast(INT64)
+        rows = rows if values is ids else rows.replace(~ids.cast(values.dtype).equals(values), -1)
     found = (rows + first).replace(rows < 0, missing)
-    return found.replace(values.equals(extra[0]), extra[1]) if extra else found
+    return found.replace(values.is_nan() if is_nan(extra[0]) else values.equals(extra[0]), extra[1]) if extra else found
 
 
 def _inline(values: Value, keys: Array, first: int, missing: int, extra: tuple[Scalar, int] | None) -> Value:
@@ -54,7 +61,7 @@ def mapped_rows(values: Value, keys: Array) -> Value:
     low, high = int(keys.min()), int(keys.max())
     if high - low > 4 * len(keys) + 1024:
         return cuckoo.find(values, keys)
-    rows = np.full(high - low + 2, -1, INT32)
+    rows = cuckoo.empty_cells(high - low + 2)
     for start in range(0, len(keys), cuckoo.CHUNK):
         chunk = keys[start : start + cuckoo.CHUNK]
         rows[chunk - low] = np.arange(start, start + len(chunk))
@@ -63,4 +70,13 @@ def mapped_rows(values: Value, keys: Array) -> Value:
 
 def gather(table: Array, index: Value, missing: Scalar) -> Value:
     """`table[index]`, with `missing` where the index is -1."""
-    return index.graph.constant(np.append(table, np.array([missing], table.dtype))).take(index)
+    graph, values = index.graph, np.append(table, np.array([missing], table.dtype))
+    cost = len(values) * _BYTES_PER_STRING * (values.dtype == STRING)
+    if cost and not _fits_inline(graph, len(values), cost) and any(values):
+        return texts.Texts.of(values).at(index.replace(index < 0, len(table)))
+    graph.private_bytes += cost
+    return graph.constant(values).take(index)
+
+
+def _fits_inline(graph: Graph, keys: int, cost: int) -> bool:
+    return keys <= _ALWAYS_INLINE or (keys <= _INLINE_KEYS and graph.private_bytes + cost <= _INLINE_BUDGET)

@@ -193,6 +193,8 @@ class ServingSpec(Section):
     """The most rows in a request."""
     version: Count = 1
     """The number of every model's version folder."""
+    fuse: bool = False
+    """Merge the steps into one ONNX model, which runs with the settings under `model` and does not batch."""
     workflow: StepSpec = StepSpec()
     """The step that validates and preprocesses."""
     model: StepSpec = StepSpec()

@@ -13,6 +13,7 @@ import onnx
 import onnxruntime
 
 from gen_ensemble.columns import Array, default_marker
+from gen_ensemble.compiler.assemble import FROM_MODEL
 from gen_ensemble.graph.builder import WATCHED
 from gen_ensemble.repository.config import versions
 from gen_ensemble.runtime.ensemble import Tensors
@@ -27,13 +28,19 @@ class Stages:
 
     def __init__(self, repository: Path) -> None:
         self.pipeline = Pipeline(repository)
-        path = versions(repository / f"{self.pipeline.manifest.entry.removesuffix('_ens')}_nvt")[-1] / "model.onnx"
+        name = self.pipeline.manifest.entry.removesuffix("_ens")
+        # A fused model has the first graph inside it.
+        path = (
+            versions(next(one for one in (repository / f"{name}_nvt", repository / name) if one.is_dir()))[-1]
+            / "model.onnx"
+        )
         model = onnx.load(path, load_external_data=False)
         self._watched: dict[str, dict[str, str]] = json.loads(
             {one.key: one.value for one in model.metadata_props}.get(WATCHED, "{}")
         )
         self._inputs = [one.name for one in model.graph.input]
         self._names = sorted({name for parts in self._watched.values() for name in parts.values()} - set(self._inputs))
+        self._names += [out for node in model.graph.node for out in node.output if out.startswith(FROM_MODEL)]
         model.graph.ClearField("output")
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
         options = onnxruntime.SessionOptions()
@@ -52,7 +59,7 @@ class Stages:
         stages: dict[str, Columns] = {"workflow": {}, "model": {}}
         for key, parts in self._watched.items():
             stages["workflow"][key] = _cells(**{part: traced[tensor] for part, tensor in parts.items()})
-        scores = [array for name, array in traced.items() if name.startswith("from_model:")]
+        scores = [traced[name] for name in sorted(traced) if name.startswith(FROM_MODEL)]
         stages["model"] |= {f"output {number}": as_rows(array) for number, array in enumerate(scores)}
         return stages
 

@@ -13,7 +13,7 @@ from gen_ensemble.columns import INT64, Array, blank
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.lookup import lookup
+from gen_ensemble.graph.lookup import gather, lookup
 from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site
 
@@ -36,7 +36,7 @@ class Match:
         return np.argsort(self.numbers, kind="stable")
 
     def gather(self, values: Array, missing: float) -> Value:
-        return self.found.graph.constant(np.append(values[self.order], missing), values.dtype).take(self.found)
+        return gather(values[self.order], self.found, missing)
 
 
 def match(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArray]) -> Match:
@@ -69,12 +69,12 @@ def joined(site: Site, stored: pa.ChunkedArray, index: Value, rows: Rows) -> Col
         array = array.flatten()
     keys = read_keys(site, pa.chunked_array([array]))
     dtype = keys.known.dtype
-    values = np.full(len(array) + 1, np.nan if dtype.kind == "f" else blank(dtype), dtype)
-    values[:-1][~keys.is_null] = keys.known
+    absent = np.nan if dtype.kind == "f" else blank(dtype)
+    values = np.full(len(array), absent, dtype)
+    values[~keys.is_null] = keys.known
     null = None
     if dtype.kind != "f" and keys.is_null.any():
         null = graph.constant(np.append(keys.is_null, True)).take(index)
     elif dtype.kind != "f" and offsets is None:
         null = index < 0
-    table = graph.constant(values)
-    return Column(table.take(index), rows, offsets, null, timestamp=pa.types.is_timestamp(array.type))
+    return Column(gather(values, index, absent), rows, offsets, null, timestamp=pa.types.is_timestamp(array.type))

@@ -1,0 +1,110 @@
+"""Tables too large to copy into each instance, and fused steps."""
+
+import json
+
+import numpy as np
+import onnx
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from onnx import helper
+
+from gen_ensemble.graph import lookup, texts
+from gen_ensemble.runtime.server import Server
+from tests.fitting import fit, nvt, transform
+from tests.parity import assert_same, through_triton
+from tests.support import CRITEO, ROOT, build, cli, criteo_spec, predict
+
+pytestmark = pytest.mark.graph
+KEYS = 2000
+
+
+@pytest.fixture
+def mapped(monkeypatch):
+    """As if these tables were large."""
+    monkeypatch.setattr(lookup, "_INLINE_KEYS", 0)
+    monkeypatch.setattr(texts, "_MOST_LONG", 5)
+
+
+def keys(rng, count):
+    numbers = rng.integers(-(2**62), 2**62, count)
+    words = [f"{number:x}é"[: 3 + row % 13] + str(row) for row, number in enumerate(numbers)]
+    words[:4] = ["", "東京" * 300, "a", "a" * 33]
+    return pd.DataFrame({"wide": numbers, "dense": 7 + np.arange(count), "float": numbers % 2**40 * 1.0, "text": words})
+
+
+def test_mapped_vocabularies_and_joins_match_nvtabular(tmp_path, mapped):
+    rng = np.random.default_rng(0)
+    known = keys(rng, KEYS)
+    side = known[["wide"]].assign(title=known["text"][::-1].to_numpy())
+    encoded = list(known) >> nvt.ops.Categorify()
+    workflow = fit(tmp_path, encoded + (["wide"] >> nvt.ops.JoinExternal(side, "wide"))["title"], known)
+    repository = build(tmp_path, {"name": "w", "workflow": {"path": "workflow"}})
+    near = known[:50].assign(float=known["float"][:50] + 0.5, text=known["text"][:50] + "x", dense=np.arange(-40, 10))
+    rows = pd.concat([known, keys(rng, 50), near], ignore_index=True)
+    rows.loc[9, ["float", "text"]] = [np.nan, None]
+    assert_same(predict(repository, pa.table(rows)), transform(workflow, rows))
+    assert len(predict(repository, pa.table(rows)[:0])) == 0
+    assert b"LabelEncoder" not in (repository / "w_nvt/1/model.onnx").read_bytes()
+
+
+def test_mapped_ids_are_decoded(tmp_path, mapped):
+    known = keys(np.random.default_rng(0), KEYS)
+    fit(tmp_path, ["text"] >> nvt.ops.Categorify(), known)
+    # Each row scores its own item highest.
+    constants = [
+        onnx.numpy_helper.from_array(np.array(KEYS + 3), "depth"),
+        onnx.numpy_helper.from_array(np.float32([-np.inf, 1]), "levels"),
+    ]
+    sides = (
+        [helper.make_tensor_value_info("text", onnx.TensorProto.INT64, [None])],
+        [helper.make_tensor_value_info("out", onnx.TensorProto.FLOAT, [None, KEYS + 3])],
+    )
+    graph = helper.make_graph(
+        [helper.make_node("OneHot", ["text", "depth", "levels"], ["out"])], "g", *sides, constants
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)]), tmp_path / "model.onnx")
+    spec = {
+        "name": "w",
+        "workflow": {"path": "workflow"},
+        "model": {"framework": "onnx", "path": "model.onnx"},
+        "top_k": {"k": 2, "over": "catalog", "item": "text"},
+    }
+    for fuse in (False, True):
+        served = predict(
+            build(tmp_path, spec | {"serving": {"fuse": fuse}}), pa.table({"text": [*known["text"], "unknown"]})
+        )
+        assert served["item_ids"].to_pylist() == [*([text] for text in known["text"]), []]
+
+
+@pytest.mark.server
+def test_a_fused_repository_has_the_same_interface_and_answers(tmp_path):
+    rows, spec = (
+        pq.read_table(CRITEO / "input.parquet"),
+        criteo_spec(top_k={"k": 5, "over": "rows", "group": "C2"}, keep=["I1"]),
+    )
+    apart, fused = build(tmp_path / "apart", spec), build(tmp_path / "fused", spec, "--set", "serving.fuse=true")
+    assert sorted(path.name for path in fused.iterdir() if path.is_dir()) == ["deepfm", "deepfm_ens"]
+    interfaces = [json.loads((one / "manifest.json").read_text()) for one in (apart, fused)]
+    assert all(interfaces[0][key] == interfaces[1][key] for key in ("entry", "inputs", "outputs"))
+    with Server(fused) as server:
+        assert_same(through_triton(server, fused, rows), predict(apart, rows))
+    cli("verify", fused).passes()
+
+
+def test_a_converted_pytorch_model_fuses(tmp_path):
+    example, served = ROOT / "examples/next-item", []
+    for fuse in ("false", "true"):
+        cli(
+            "build",
+            example / "spec.yaml",
+            "--out",
+            tmp_path / "out",
+            "--set",
+            "model.runtime=onnx",
+            "--set",
+            f"serving.fuse={fuse}",
+        ).passes()
+        served.append(predict(tmp_path / "out/model_repository", example / "rows.parquet"))
+    assert_same(*served, tolerance=1e-5)
