@@ -1,12 +1,19 @@
-"""Fills in the parts of the manual that come from the code. Run it after changing an operator."""
+"""Fills in the parts of the manual that come from the code. Run it after changing a key, a command or an operator."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import typer
 
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
+from gen_ensemble.cli.main import app
+from gen_ensemble.spec.schema import json_schema
 from gen_ensemble.workflow.expressions.functions import FUNCTIONS
 from gen_ensemble.workflow.registry import OPERATORS
 
@@ -23,6 +30,47 @@ def operators() -> str:
 
 def functions() -> str:
     return ", ".join(f"`{name}`" for name in FUNCTIONS) + "."
+
+
+def _keys(properties: dict[str, Any], definitions: dict[str, Any], prefix: str) -> Iterator[str]:
+    for name, key in properties.items():
+        options = key.get("anyOf", [key])
+        named = [one["additionalProperties"] for one in options if isinstance(one.get("additionalProperties"), dict)]
+        inner = [(one, "") for one in options] + [
+            (one, "NAME.") for value in named for one in value.get("anyOf", [value])
+        ]
+        sections = [(definitions[one["$ref"].rpartition("/")[2]], part) for one, part in inner if "$ref" in one]
+        choices = [f"`{value}`" for one in options for value in one.get("enum", [])]
+        default = "" if key.get("default") in (None, [], {}) or sections else f"`{json.dumps(key['default'])}`"
+        values = f" One of {', '.join(choices)}." * (len(choices) > 0 and name != "slot_size_array")
+        yield f"| `{prefix}{name}` | {default if 'default' in key else 'required'} | {key['description']}{values} |"
+        for section, part in sections if prefix + name not in ("serving.workflow", "serving.top_k") else ():
+            yield from _keys(section["properties"], definitions, f"{prefix}{name}.{part}")
+
+
+def spec() -> str:
+    schema = json.loads(json_schema())
+    return "\n".join(
+        ["| Key | Default | Meaning |", "|---|---|---|", *_keys(schema["properties"], schema["$defs"], "")]
+    )
+
+
+def commands(command: Any = None, name: str = "gen-ensemble") -> str:
+    command = command or typer.main.get_command(app)
+    labels = (
+        (one.metavar if one.param_type_name == "argument" else ", ".join(one.opts), one) for one in command.params
+    )
+    rows = [f"| `{label or one.name.upper()}` | {one.help or ''} |" for label, one in labels]
+    own = [
+        f"## {name}",
+        "",
+        command.help or "",
+        *(["", "| Argument | Meaning |", "|---|---|", *rows] if rows else []),
+        "",
+    ]
+    return "\n".join(
+        [*own, *(commands(inner, f"{name} {word}") for word, inner in getattr(command, "commands", {}).items())]
+    )
 
 
 def filled(text: str) -> str:

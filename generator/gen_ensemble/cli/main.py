@@ -11,18 +11,21 @@ from typing import Annotated
 
 import typer
 
-from gen_ensemble.cli import build, check, deploy, evaluate, predict, relocate, serve, terminal, verify
+from gen_ensemble.cli import build, check, deploy, evaluate, init, inspect, predict, relocate, serve, terminal, verify
 from gen_ensemble.errors import Error
 from gen_ensemble.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(init.init)
 app.command()(build.build)
+app.command()(inspect.inspect)
 app.command()(predict.predict)
 app.command()(serve.serve)
 app.command()(verify.verify)
 app.command()(evaluate.evaluate)
 app.command()(check.check)
 app.command()(relocate.relocate)
+app.command()(init.schema)
 app.add_typer(deploy.app, name="deploy")
 
 
@@ -65,6 +68,8 @@ def main() -> None:
 
 def run(arguments: list[str]) -> None:
     """Always ends in SystemExit."""
+    # These belong to the program, but people write them after the command too.
+    arguments = sorted(arguments, key=lambda word: word not in ("--quiet", "-q", "--debug"))
     try:
         app(arguments, prog_name="gen-ensemble")
     except terminal.Interrupted as stop:

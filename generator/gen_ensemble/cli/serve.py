@@ -13,7 +13,7 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65534, metavar="N", help="HTTP on N, gRPC on N+1.")] = 8000,
 ) -> None:
     """Run a real Triton on loopback, without Docker."""
-    from gen_ensemble.repository.manifest import MANIFEST, read_manifest
+    from gen_ensemble.repository.manifest import is_ours, read_manifest
     from gen_ensemble.runtime.server import Server
 
     server = Server(repo, port)
@@ -22,7 +22,7 @@ def serve(
             for note in server.notes:
                 terminal.note(note)
             print(f"Ready: HTTP on {server.http}, gRPC on {server.grpc}", flush=True)
-            if (server.repository / MANIFEST).exists():
+            if is_ours(server.repository):
                 url = f"http://{server.http}/v2/models/{read_manifest(server.repository).entry}/infer"
                 body = shlex.quote(f"@{server.repository / 'request.json'}")
                 terminal.say(f"Try: curl --data-binary {body} {url}\nCtrl-C stops the server.")

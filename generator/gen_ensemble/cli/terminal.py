@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -43,6 +45,10 @@ class Interrupted(BaseException):
 
 def interrupt(signal: int, frame: object) -> None:
     raise Interrupted(signal)
+
+
+def styled() -> bool:
+    return sys.stdout.isatty() and "NO_COLOR" not in os.environ
 
 
 def say(message: str) -> None:

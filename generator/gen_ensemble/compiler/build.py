@@ -71,12 +71,33 @@ def build(
         raise Error(error.strerror or str(error), remedy, where=error.filename or output) from error
 
 
+def plan_only(spec_path: Path) -> None:
+    """Raise what a build would before it writes anything."""
+    spec, document = load_spec(spec_path)
+    folder = spec_path.parent
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            assemble(
+                spec, Sources(spec, folder), resolve(folder, spec.model.path) if spec.model else None, Path(scratch)
+            )
+    except Error as error:
+        raise type(error).of(map(document.locate, error.problems)) from error
+
+
 def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path) -> Built:
     sources = Sources(spec, folder)
     assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None, scratch)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
-    manifest = Manifest(plan.entry, spec.target.root, assembled.image, contract, assembled.notes, assembled.differences)
+    manifest = Manifest(
+        plan.entry,
+        spec.target.root,
+        assembled.image,
+        contract,
+        assembled.notes,
+        assembled.differences,
+        sources.summary(contract.inputs),
+    )
 
     with staged(output, force) as stage:
         repository = stage / REPOSITORY

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.repository.check.backends import external_files
 from gen_ensemble.repository.manifest import REPOSITORY
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import ModelSpec, Spec
@@ -90,16 +91,5 @@ def _external_data(path: Path, folder: storage.Location) -> dict[str, storage.En
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         return {}
-    names = {Path(name).as_posix() for name in _locations(model) if ".." not in name.split("/")}
+    names = {Path(name).as_posix() for name in external_files(model) if ".." not in name.split("/")}
     return {name: entry for name in sorted(names) if (entry := (folder / name).entry())}
-
-
-def _locations(message: Any) -> Iterator[str]:
-    """Tensors also lie in attributes, subgraphs and functions."""
-    if isinstance(message, onnx.TensorProto):
-        yield from (item.value for item in message.external_data if item.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for inner in [value] if isinstance(value, Message) else value:
-                yield from _locations(inner)

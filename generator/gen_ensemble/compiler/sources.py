@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -24,6 +25,7 @@ from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
+from gen_ensemble.workflow.summary import summarize
 from gen_ensemble.workflow.user_code import missing_functions
 
 
@@ -62,6 +64,15 @@ class Sources:
     def cardinalities(self) -> dict[str, int]:
         sizes = {name: column.properties.get("embedding_sizes") for name, column in self.outputs.items()}
         return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
+
+    def summary(self, sent: Sequence[Field]) -> dict[str, Any]:
+        if self.lowering is None:
+            return {}
+        names = {field.name for field in sent}
+        return summarize(self.lowering.workflow, self.lowering.compiled) | {
+            "pruned_inputs": [name for name in self.inputs.declared if name not in names],
+            "pruned_outputs": [name for name in self.outputs if name not in self.graph.watched],
+        }
 
     def rows(self, fields: Sequence[Field]) -> pa.Table:
         if not self._sample:

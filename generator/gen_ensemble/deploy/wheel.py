@@ -17,7 +17,11 @@ TEMPLATES = PACKAGE.parent.parent / "templates" if PACKAGE.parent.name == "gener
 
 def own_wheel() -> tuple[str, bytes]:
     """Its file name and bytes."""
-    members = {f"gen_ensemble/{name}": (PACKAGE / name).read_bytes() for name in files_in(PACKAGE)}
+    members = {
+        f"gen_ensemble/{name}": (PACKAGE / name).read_bytes()
+        for name in files_in(PACKAGE)
+        if not name.startswith("examples/")
+    }
     members |= {f"gen_ensemble/templates/{path.name}": path.read_bytes() for path in TEMPLATES.iterdir()}
     installed, info = importlib.metadata.distribution("gen-ensemble"), f"gen_ensemble-{__version__}.dist-info"
     members |= {

@@ -7,6 +7,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -31,6 +32,8 @@ class Manifest:
     notes: tuple[str, ...] = ()
     # By workflow output: how it is meant to differ from NVTabular's offline transform.
     differences: dict[str, list[str]] = field(default_factory=dict)
+    # The operators and vocabularies in use, and the columns that were pruned.
+    summary: dict[str, Any] = field(default_factory=dict)
     # SHA-256 by relative path.
     files: dict[str, str] = field(default_factory=dict)
 
@@ -90,3 +93,8 @@ def read_manifest(repository: Path) -> Manifest:
         return TypeAdapter(Manifest).validate_python({**values, "contract": values})
     except (ValueError, LookupError, TypeError) as error:
         raise Error("this manifest is damaged", "Build again, with --force.", where=path) from error
+
+
+def is_ours(repository: Path) -> bool:
+    """Other tools also write files named manifest.json."""
+    return (repository / MANIFEST).is_file() and b'"format_version"' in (repository / MANIFEST).read_bytes()

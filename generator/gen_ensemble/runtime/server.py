@@ -23,7 +23,7 @@ import numpy as np
 from gen_ensemble import extras
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.config import CONFIG, read_config, write_config
-from gen_ensemble.repository.manifest import MANIFEST, find_repository, read_manifest
+from gen_ensemble.repository.manifest import find_repository, is_ours, read_manifest
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.runners import BACKENDS
@@ -89,7 +89,7 @@ class Server:
         # The Python backend finds its packages through the first Python on PATH.
         for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
             environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
-        if (self.repository / MANIFEST).exists():
+        if is_ours(self.repository):
             environment["GEN_ENSEMBLE_ROOT"] = read_manifest(self.repository).root
         command = [
             str(home / "bin" / "tritonserver"),

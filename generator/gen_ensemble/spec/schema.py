@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -152,7 +153,9 @@ class ModelSpec(Section):
     """HugeCTR: extra `ps.json` settings."""
     signature: Text = "serving_default"
     """TensorFlow: the signature to serve."""
-    inputs: dict[Text, Annotated[ModelInput, BeforeValidator(_model_input)]] = {}
+    inputs: dict[
+        Text, Annotated[ModelInput, BeforeValidator(_model_input, json_schema_input_type=str | list[str] | ModelInput)]
+    ] = {}
     """Which columns feed a tensor, where its name is not a column's."""
     rows_interact: bool = False
     """The rows of a request are meant to affect each other's scores, so requests are never merged or split."""
@@ -231,3 +234,10 @@ class Spec(Section):
     """How Triton runs the steps."""
     target: TargetSpec = TargetSpec()
     """The container."""
+
+
+def json_schema() -> str:
+    return (
+        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **Spec.model_json_schema()}, indent=2)
+        + "\n"
+    )

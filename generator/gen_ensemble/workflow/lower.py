@@ -52,6 +52,12 @@ class Lowering:
             self.differences[name] = list(dict.fromkeys(self.noted))
         return column
 
+    @property
+    def compiled(self) -> list[Node]:
+        return [
+            key[0].node for key in self._done if isinstance(key, tuple) and isinstance(key[1], str) and len(key) == 2
+        ]
+
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """Compute something once, but pass its intended differences to everything that uses it."""
         if key not in self._done:

@@ -11,7 +11,7 @@ from gen_ensemble.repository.check.ensemble import check_ensemble
 from gen_ensemble.repository.check.model import Model, check_model, read_model
 from gen_ensemble.repository.check.parameter_server import check_parameter_server
 from gen_ensemble.repository.check.paths import check_paths
-from gen_ensemble.repository.manifest import MANIFEST, read_manifest
+from gen_ensemble.repository.manifest import is_ours, read_manifest
 
 
 def read_models(repository: Path) -> tuple[dict[str, Model | None], list[Problem]]:
@@ -31,7 +31,7 @@ def check_repository(repository: Path, image: str | None = None, root: str | Non
     models, problems = read_models(repository)
     if not models:
         return [Problem("there are no models here", "Give the folder that holds the model folders.", str(repository))]
-    if (repository / MANIFEST).is_file() and b'"format_version"' in (repository / MANIFEST).read_bytes():
+    if is_ours(repository):
         try:
             manifest = read_manifest(repository)
             image, root = image or manifest.image, root or manifest.root

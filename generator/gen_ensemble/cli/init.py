@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from gen_ensemble.cli import terminal
+from gen_ensemble.errors import Error, SpecError
+
+
+def init(
+    workflow: Annotated[Path | None, Option(metavar="FOLDER", help="What NVTabular's Workflow.save wrote.")] = None,
+    model: Annotated[Path | None, Option(metavar="PATH", help="The trained model.")] = None,
+    example: Annotated[
+        str | None, Option(metavar="NAME", help="Write an example: criteo, next-item or ranking.")
+    ] = None,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The spec to write.")] = Path("spec.yaml"),
+    name: Annotated[str | None, Option(help="Default: from the model's file name.")] = None,
+    slot_sizes: Annotated[
+        str | None, Option(metavar="SIZES", help="HugeCTR: training's list, workflow or none.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace existing files.")] = False,
+) -> None:
+    """Draft a spec from a workflow and a model, or write an example."""
+    from gen_ensemble.compiler.build import plan_only
+    from gen_ensemble.guide.draft import draft, example_files, write_files
+
+    def ask() -> str:
+        if slot_sizes is not None or not sys.stdin.isatty():
+            return slot_sizes or ""
+        question = "Which slot_size_array did training use? Give the list, `workflow` or `none`, or leave it for later"
+        return str(typer.prompt(question, default="", show_default=False, err=True))
+
+    if bool(example) == bool(workflow or model):
+        raise SpecError("give --workflow, --model or both, or else --example")
+    output = output / "spec.yaml" if output.is_dir() else output
+    write_files(
+        example_files(example, output) if example else {output: draft(output, name, workflow, model, ask)},
+        output,
+        force,
+    )
+    print(output)
+    try:
+        if not example:
+            plan_only(output)
+        terminal.say(f"Next: gen-ensemble build {shlex.quote(str(output))}")
+    except Error as error:
+        terminal.note(f"before it builds, this is yours to decide:\n{error}")
+
+
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    from gen_ensemble.spec.schema import json_schema
+
+    print(json_schema(), end="")

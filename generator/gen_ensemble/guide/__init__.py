@@ -1,0 +1,1 @@
+"""Drafting a spec, and showing what a spec, repository or workflow holds."""

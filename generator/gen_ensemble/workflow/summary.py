@@ -1,0 +1,26 @@
+"""A workflow in a few facts, for `inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gen_ensemble.workflow.saved import Node, Workflow
+from gen_ensemble.workflow.user_code import labels
+
+_WIRING = ("SelectionOp", "SubsetColumns", "ConcatColumns")
+
+
+def summarize(workflow: Workflow, nodes: Sequence[Node]) -> dict[str, Any]:
+    """`nodes` are those that are used. A vocabulary's size counts its reserved ids."""
+    used = [node for node in reversed(workflow.nodes) if node in nodes]
+    encoded = (
+        (name, one.properties) for node in used if node.operator == "Categorify" for name, one in node.outputs.items()
+    )
+    return {
+        "operators": list(dict.fromkeys(node.operator for node in used if node.operator not in _WIRING)),
+        "functions": [label for node, label in labels(workflow).items() if node in used],
+        "vocabularies": {
+            name: saved["embedding_sizes"]["cardinality"] for name, saved in encoded if "embedding_sizes" in saved
+        },
+    }
