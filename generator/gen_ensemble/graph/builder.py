@@ -197,7 +197,7 @@ class Graph:
 
     def output(self, name: str, value: Value, shape: Sequence[int]) -> Tensor:
         self._outputs[name] = Tensor(name, value.dtype, tuple(shape))
-        self._nodes.append(helper.make_node("Identity", [value.name], [name]))
+        self._nodes.append(helper.make_node("Identity", [value.name], [name], f"output {name}"))
         return self._outputs[name]
 
     def constant(self, value: Scalar | Sequence[Any] | Array, dtype: DType | None = None) -> Value:
@@ -240,7 +240,8 @@ class Graph:
             while label and label in self._labels:
                 label += " "
             self._labels.add(label)
-            node.name = label
+            # ONNX Runtime 1.19 names fused nodes after these, and fails to load if they are empty.
+            node.name = label or node.output[0]
             self._nodes.append(node)
         return self._known[key]
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from gen_ensemble.columns import STRING, Array
 from gen_ensemble.compiler.build import Built, build
 from gen_ensemble.compiler.remote import local_artifacts
-from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.plan.contract import KEPT_ROWS
 from gen_ensemble.repository.manifest import MANIFEST, Manifest, file_hash, files_in, read_manifest
 from gen_ensemble.runtime.ensemble import Refused, Tensors
@@ -165,6 +165,11 @@ def _reference(
         if not any(problem.key == ("model", "runtime") for problem in error.problems):
             raise
         built = build(path, out, root=None, overrides=overrides, force=True)
+    sent = {one.name: one for one in manifest.contract.inputs}
+    changed = [one.name for one in built.manifest.contract.inputs if repr(sent.get(one.name, one)) != repr(one)]
+    if changed:
+        cause = f"this spec sends {listing(changed)} differently from the repository"
+        raise SpecError(cause, "Name the spec that it was built from with --spec, and repeat its --set.", where=path)
     if spec.workflow:
         expressions = f", and so the expressions {', '.join(spec.workflow.functions)}" * bool(
             real and spec.workflow.functions
