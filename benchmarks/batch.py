@@ -25,9 +25,8 @@ def run(scratch: Path) -> Iterator[Figure]:
         pq.write_table(pa.table(workload.sample(ROWS_PER_FILE)), rows / f"{number}.parquet")
 
     start = time.perf_counter()
-    workflow.transform(nvt.Dataset(str(rows), engine="parquet", cpu=True, part_size="128MB")).to_parquet(
-        str(scratch / "theirs")
-    )
+    transformed = workflow.transform(nvt.Dataset(str(rows), engine="parquet", cpu=True, part_size="128MB"))
+    transformed.to_ddf().to_parquet(str(scratch / "theirs"), write_index=False)
     theirs = time.perf_counter() - start
     _, small = watched([*COMMAND, "predict", repository, rows / "0.parquet", "-o", scratch / "small.parquet"])
     ours, large = watched([*COMMAND, "predict", repository, rows, "-o", scratch / "ours.parquet"])

@@ -18,6 +18,7 @@ from sklearn import metrics
 
 import gen_ensemble
 from gen_ensemble.batch import formats
+from gen_ensemble.batch.metrics import _without_last
 from gen_ensemble.runtime import remote
 from gen_ensemble.runtime.server import Server
 from tests.fitting import fit, nvt
@@ -95,13 +96,32 @@ def test_saved_forms_read_alike(echo, tmp_path, name, text):
         ("9007199254740993", "9.00720E+15", ["row 1", "column id"]),
         ("1.5", '"1,500"', ["row 1", "--decimal"]),
         ("2024-02-13 10:30:00\n", "01/02/2024\n", ["row 1", "--date-format"]),
-        (",-4,", ",", ["3 cells rather than 4"]),
+        (",-4,", ",", ["row 2", "3 cells rather than 4"]),
         ("sku,id,price,when\n", "", ["--names"]),
         ("price", "cost", ["lacks the column price"]),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(echo, tmp_path, old, new, phrases):
     try_predict(echo, saved(tmp_path, "rows.csv", CLEAN.replace(old, new))).fails(1, "rows.csv", *phrases)
+
+
+def test_a_point_between_semicolons_may_mark_thousands(echo, tmp_path):
+    rows = saved(tmp_path, "rows.csv", "sku;id;price;when\na;1.000;12,50;2024-03-01\n")
+    try_predict(echo, rows).fails(1, "column id", "--decimal")
+    assert predict(echo, rows, "--decimal", ",")["id"].to_pylist() == [1000]
+
+
+def test_ragged_rows_keep_their_numbers(echo, tmp_path):
+    # Long enough for several blocks.
+    lines = [f"{'x' * 100},{number},1,2024-03-01" for number in range(80_000)]
+    ragged = [0, 3, 4, *range(35_000, 36_000, 3), 79_999]
+    for number in ragged:
+        lines[number] += ",extra"
+    lines[2:2] = ["", ",,,", ",", ""]
+    rows = saved(tmp_path, "rows.csv", "Title\n\nsku,id,price,when\n" + "\n".join(lines))
+    served = predict(echo, rows, "--rejects", tmp_path / "bad.jsonl")
+    assert served["row_index"].to_pylist() == served["id"].to_pylist() == sorted(set(range(80_000)) - set(ragged))
+    assert [json.loads(line)["row"] - 1 for line in (tmp_path / "bad.jsonl").read_text().splitlines()] == ragged
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv.gz", "out.jsonl"])
@@ -175,7 +195,7 @@ def test_parts_and_files_change_nothing(tmp_path, monkeypatch, sessions, kind):
     expected = gen_ensemble.load(sessions if kind == "sessions" else build(tmp_path, spec)).predict(rows)
     repository = sessions if kind == "sessions" else build(tmp_path, spec | {"serving": {"max_rows": 16}})
     (tmp_path / "in").mkdir()
-    for number, start in enumerate(range(0, len(rows), 45)):
+    for number, start in enumerate(range(0, len(rows), 45), 9):
         pq.write_table(rows[start : start + 45], tmp_path / f"in/part.{number}.parquet")
     monkeypatch.setattr(formats, "ROWS", 20)
     assert_same(predict(repository, tmp_path / "in"), expected, tolerance=1e-5)
@@ -285,3 +305,11 @@ def test_next_item_metrics_hold_out_each_last_event(sessions, tmp_path):
     }
     assert (status, report["metrics"]) == (0, pytest.approx(expected))
     assert (report["counts"]["too_short"], report["counts"]["unknown_targets"]) == (1, 2)
+
+
+def test_one_empty_list_does_not_leak_the_other_sessions_last_events():
+    events = np.array([2, 3, 2])
+    trimmed = _without_last(pa.chunked_array([[[1, 2], [3, 4, 5], []]]), events, "category")
+    assert trimmed.to_pylist() == [[1], [3, 4], []]
+    with pytest.raises(gen_ensemble.errors.Error, match="category"):
+        _without_last(pa.chunked_array([[[1, 2], [3, 4, 5], [6]]]), events, "category")

@@ -57,6 +57,11 @@ class TwoDicts(Base):
         return {'é "score"': score, "loss": score.sum()}
 
 
+class SameKey(Base):
+    def forward(self, query: dict[str, Tensor], candidate: dict[str, Tensor]):
+        return (self.table(query["item"]) * self.table(candidate["item"])).sum(1)
+
+
 class Pair(NamedTuple):
     low: Tensor
     high: Tensor
@@ -216,6 +221,15 @@ def test_unstable_models_are_refused(tmp_path):
     repository = build(tmp_path, spec_for(tmp_path, Centred(), rows_interact=True))
     assert read_config(repository / "m").max_batch_size == 0
     assert_scores(predict(repository, ROWS)["OUTPUT__0"], Centred().eval()(ITEM, PRICE).detach())
+
+
+def test_two_dicts_with_one_key_are_refused(tmp_path):
+    try_build(tmp_path, spec_for(tmp_path, SameKey())).fails(1, "item from two arguments")
+
+
+def test_interacting_rows_are_never_scored_in_part(tmp_path):
+    repository = build(tmp_path, spec_for(tmp_path, Centred(), rows_interact=True))
+    try_predict(repository, ROWS.take(np.arange(40_000) % len(ROWS))).fails(1, "cannot be split")
 
 
 def test_a_script_saved_in_training_mode_is_served_in_eval_mode(tmp_path):

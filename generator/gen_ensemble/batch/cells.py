@@ -13,6 +13,7 @@ from gen_ensemble.columns import Field
 from gen_ensemble.runtime.rows import arrow_type
 
 _NULLS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n"])
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _DATES = [
     "%Y/%m/%d",
     "%d.%m.%Y",
@@ -73,6 +74,12 @@ def _any(cells: pa.Array, pattern: str) -> bool:
 
 def _plain_numbers(cells: pa.Array, decimal: str | None, delimiter: str) -> pa.Array:
     if decimal is None and not pc.any(pc.match_substring(cells, ",")).as_py():
+        # Semicolons suggest a decimal comma, and there 1.000 is a thousand.
+        if (
+            delimiter == ";"
+            and pc.all(pc.match_substring_regex(cells.filter(pc.match_substring(cells, ".")), _THOUSANDS)).as_py()
+        ):
+            raise ValueError("a point could mark decimals or thousands; say which with --decimal . or --decimal ,")
         return cells
     if decimal is None:
         commas = _any(cells, r"^[+-]?(\d*,(\d{1,2}|\d{4,})([eE].*)?|0,\d+|\d{4,},\d+)$")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import functools
 import io
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -125,9 +127,11 @@ def read_text(
     names = match_names(present, fields) if fields is not None else {name: name for name in present}
     places = [str(place) for place in range(len(present))]
 
+    skipped: collections.deque[tuple[int, str]] = collections.deque()
+
     def ragged(row: Any) -> str:
-        if row.text.strip(f"{delimiter} \t"):
-            complain(-1, f"a row has {row.actual_columns} cells rather than {row.expected_columns}: {row.text[:80]!r}")
+        cause = f"a row has {row.actual_columns} cells rather than {row.expected_columns}: {row.text[:80]!r}"
+        skipped.append((row.number - skip - 1, cause if row.text.strip(f"{delimiter} \t") else ""))
         return "skip"
 
     with open_bytes(path) as file:
@@ -144,12 +148,29 @@ def read_text(
                 quoted_strings_can_be_null=False,
             ),
         )
-        for batch in reader:
-            # A spreadsheet writes a blank row as delimiters alone.
-            filled = functools.reduce(pc.or_, (column.is_valid() for column in batch.columns))
-            yield {
-                ours: _unspaced(batch[present.index(theirs)].filter(filled), theirs) for ours, theirs in names.items()
-            }
+        for batch in _numbered(reader, skipped, complain):
+            yield {ours: _unspaced(batch[present.index(theirs)], theirs) for ours, theirs in names.items()}
+
+
+def _numbered(reader: Any, skipped: collections.deque[tuple[int, str]], complain: Complain) -> Iterator[pa.RecordBatch]:
+    """Leaves blank rows out. A ragged row keeps its place, as nulls, so that later rows keep their numbers."""
+    parsed = given = 0
+    for batch in itertools.chain(reader, [pa.RecordBatch.from_pylist([], reader.schema)]):
+        causes: dict[int, str] = {}
+        while skipped and (place := skipped[0][0] - parsed) <= len(batch) + len(causes):
+            causes[place] = skipped.popleft()[1]
+        if causes:
+            holes = np.isin(np.arange(len(batch) + len(causes)), list(causes))
+            batch = batch.take(pa.array(np.cumsum(~holes) - 1, mask=holes))
+        # A spreadsheet writes a blank row as delimiters alone.
+        kept = np.array(functools.reduce(pc.or_, (column.is_valid() for column in batch.columns)), bool)
+        kept[list(causes)] = list(map(bool, causes.values()))
+        numbers = given + np.cumsum(kept) - 1
+        for place in filter(causes.get, causes):
+            complain(int(numbers[place]), causes[place])
+        parsed, given = parsed + len(batch), given + int(kept.sum())
+        if len(batch):
+            yield batch.filter(kept)
 
 
 def _unspaced(cells: pa.Array, name: str) -> pa.Array:

@@ -36,6 +36,21 @@ def _run(job: Job, table: pa.Table) -> pa.Table:
     return outcome.results
 
 
+def _without_last(column: pa.ChunkedArray, events: Array, name: str) -> pa.Array:
+    """A list that is as long as the items' describes the same events, so its last entry would give the target away."""
+    sizes = pc.list_value_length(column).fill_null(0).to_numpy()
+    same = sizes == events
+    if (~same & (sizes > 0)).any():
+        if same.mean() > 0.5:
+            raise Error(
+                f"{name} is as long as the items' list in most sessions but not in all, so its last event is unknown",
+                "Give it one entry for each event.",
+            )
+        return column.combine_chunks()
+    values = pc.list_flatten(column).take(np.delete(np.arange(sizes.sum()), np.cumsum(sizes)[same] - 1))
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(sizes - same)), values.combine_chunks())
+
+
 def _hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, int]:
     """The histories, a row for each session that has one with its last item, and how many have none."""
     item, keys = str(contract.item), contract.cohesion.grouped_by
@@ -45,13 +60,9 @@ def _hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, 
         ends = np.cumsum(lengths[lengths > 1])
         targets = table.set_column(table.column_names.index(item), item, pc.list_flatten(table[item]).take(ends - 1))
         for place, column in enumerate(table.columns):
-            # A list that is as long as the items' describes the same events.
-            if is_list(column.type) and np.array_equal(pc.list_value_length(column), lengths[lengths > 1]):
-                values = pc.list_flatten(column).take(np.delete(np.arange(ends[-1] if len(ends) else 0), ends - 1))
-                lists = pa.LargeListArray.from_arrays(
-                    np.append(0, ends - np.arange(len(ends)) - 1), values.combine_chunks()
-                )
-                table = table.set_column(place, table.column_names[place], lists)
+            if is_list(column.type):
+                name = table.column_names[place]
+                table = table.set_column(place, name, _without_last(column, lengths[lengths > 1], name))
         return table, targets, short
     if not keys or contract.ordered_by is None:
         raise Error(
@@ -114,6 +125,8 @@ def next_item(job: Job, k: int | None) -> Evaluation:
 def _scored_rows(job: Job, table: pa.Table, score: str | None) -> tuple[Array, Array]:
     """Row numbers and their scores."""
     contract = job.scorer.manifest.contract
+    if contract.top_k and contract.cohesion.indivisible:
+        raise Error("the rows depend on each other, and only the best are returned", "Evaluate a build without top_k.")
     if contract.top_k:
         # A request of k rows gets every row back.
         size = min(contract.k, contract.max_rows)

@@ -44,8 +44,13 @@ def cut(tables: Iterable[pa.Table], contract: Contract, size: int) -> Iterator[P
     head = list(itertools.islice(pieces, 2))
     pieces = itertools.chain(head, pieces)
     keys = cohesion.grouped_by or ([contract.ranked_within] if contract.ranked_within and not cohesion.reach else [])
-    if len(head) < 2 or cohesion.indivisible:  # too many indivisible rows fail in the first part
-        yield from (Part(table, range(len(table))) for table in head[:1])
+    if len(head) < 2:
+        yield from (Part(table, range(len(table))) for table in head)
+    elif cohesion.indivisible:
+        raise Error(
+            f"the rows depend on each other and cannot be split, and there are more than {contract.max_rows}",
+            "Give fewer rows, or build with a larger serving.max_rows.",
+        )
     elif keys:
         ordered = _resized(_sorted(pieces, keys), size)
         for table in _whole_groups(ordered, keys, contract) if cohesion.grouped_by else ordered:

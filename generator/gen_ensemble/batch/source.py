@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import glob
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,10 +26,14 @@ NUMBER = "__gen_ensemble_row__"
 
 @dataclass(frozen=True)
 class BadRow:
-    number: int  # -1 where the reader could not tell
+    number: int
     cause: str
     column: str | None = None
-    file: str | None = None
+
+
+def _natural(name: object) -> list[str]:
+    """part.2 comes before part.10, as Dask reads them."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name)), str(name)]
 
 
 def _find(location: str) -> dict[str, str]:
@@ -43,17 +48,23 @@ def _find(location: str) -> dict[str, str]:
                 if (entry := source.entry())
                 else {
                     f"{location.rstrip('/')}/{name}": str(entry)
-                    for name, entry in sorted(source.files().items())
+                    for name, entry in sorted(source.files().items(), key=lambda pair: _natural(pair[0]))
                     if _is_data(name)
                 }
             )
-        return {f"{protocol}://{name}": str(store.size(name)) for name in sorted(store.glob(source.path))}
+        return {f"{protocol}://{name}": str(store.size(name)) for name in sorted(store.glob(source.path), key=_natural)}
     if local.is_dir():
         paths = [
-            path for path in sorted(local.rglob("*")) if path.is_file() and _is_data(path.relative_to(local).as_posix())
+            path
+            for path in sorted(local.rglob("*"), key=_natural)
+            if path.is_file() and _is_data(path.relative_to(local).as_posix())
         ]
     else:
-        paths = [local] if local.exists() else [Path(name) for name in sorted(glob.glob(str(local), recursive=True))]
+        paths = (
+            [local]
+            if local.exists()
+            else [Path(name) for name in sorted(glob.glob(str(local), recursive=True), key=_natural)]
+        )
     return {str(path): f"{path.stat().st_size} {path.stat().st_mtime_ns}" for path in paths if not path.is_dir()}
 
 
@@ -79,21 +90,15 @@ class Source:
         self.rows = 0
         self._starts: list[int] = []
 
-    def place(self, bad: BadRow) -> tuple[str, int | None]:
+    def place(self, bad: BadRow) -> tuple[str, int]:
         """Its file, and its row there. Rows count from 1, without the header and blank rows."""
-        if bad.number < 0:
-            return str(bad.file), None
         index = bisect.bisect_right(self._starts, bad.number) - 1
         return list(self.files)[index], bad.number - self._starts[index] + 1
 
     def reject(self, bad: BadRow) -> None:
         if self.rejects is None:
             name, row = self.place(bad)
-            raise Error(
-                bad.cause,
-                "Mend it, or set such rows aside with --rejects FILE.",
-                where=name + f", row {row}" * bool(row),
-            )
+            raise Error(bad.cause, "Mend it, or set such rows aside with --rejects FILE.", where=f"{name}, row {row}")
         self.rejects.append(bad)
 
     def __iter__(self) -> Iterator[pa.Table]:
@@ -159,7 +164,7 @@ def _read(
     """Pieces of a file, with its delimiter if they are text."""
 
     def complain(row: int, cause: str) -> None:
-        bad.append(BadRow(-1 if row < 0 else first + row, cause, file=name))
+        bad.append(BadRow(first + row, cause))
 
     with contextlib.ExitStack() as stack:
         path = storage.local_path(name)

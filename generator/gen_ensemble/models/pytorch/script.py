@@ -57,6 +57,12 @@ class Script(TensorModel):
             elif one.used and not one.has_default and one not in self._dicts:
                 remedy = "Give it a default, or wrap the model in one that takes only tensors."
                 raise Error(f"`forward` reads {one.name}: {one.type}, which no request can carry", remedy, where=path)
+        keys = [*self.arguments, *(key for one in self._dicts for key in one.keys)]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            remedy = "Wrap the model in one whose inputs all have different names."
+            raise Error(
+                f"`forward` reads {repeated} from two arguments, which would get the same column", remedy, where=path
+            )
         # Keys that the code does not spell out may belong to any of the dicts.
         self._anywhere = [name for name in [*known, *spec.inputs] if name not in self.arguments and self._dicts]
         for name, optional in (pair for one in self._dicts for pair in one.keys.items()):
