@@ -1,5 +1,6 @@
 """The manual is current, and its commands work."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -46,7 +47,8 @@ def test_commands_run(tmp_path, page, block):
         ["bash", "-ec", block + "wait"], cwd=tmp_path, env=environment, start_new_session=True
     ) as shell:
         if shell.wait() != 0:
-            os.killpg(shell.pid, signal.SIGTERM)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGTERM)
     assert shell.returncode == 0
 
 
