@@ -109,6 +109,7 @@ IDIOMS = [
     ("price", "where(mean > 0, (x - mean) / (mean + 1e-5), 0)", lambda x, df: ((x - df["mean"]) / (df["mean"] + 1e-5)).where(df["mean"] > 0, 0)),
     ("when", "(x - day).dt.days", lambda x, df: (x - df["day"]).dt.days),
     ("when", "(day - x).dt.total_seconds().clip(upper=0)", lambda x, df: (df["day"] - x).dt.total_seconds().clip(upper=0)),
+    ("when", "x.astype('datetime64[D]')", lambda x: x.astype("datetime64[D]")),
     ("city", "x.str[:2]", lambda x: x.str[:2]),
     ("tokens", "prefix(x, 5)", lambda x: x.str[:5]),
     ("tokens", r"x.str.count('\t') + 1", lambda x: x.str.count("\t") + 1),
@@ -172,6 +173,7 @@ def test_expressions_take_no_rows_and_refuse_impossible_dates(idioms):
         ("ratng > 3", "Did you mean 'rating'"),
         ("x + 'a'", "text does not combine"),
         ("9 ** 9 ** 9 ** 9 + x", "do not fit"),
+        ("str(int32(x)).str.count('.')", "as a pattern"),
         ("3", "for each row"),
         ("-" * 1900 + "x", "nested too deeply"),
     ],
@@ -183,6 +185,26 @@ def test_a_bad_expression_is_explained_and_never_run(tmp_path, monkeypatch, text
         2, "functions.lambda_rating", phrase
     )
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_column_named_x_and_a_direction_for_each_sort_column(tmp_path):
+    ops, (first, second) = nvt.ops, (frame(seed).assign(x=lambda rows: rows["mean"]) for seed in (1, 2))
+    apart = ["price"] >> ops.LambdaOp(lambda own, df: own - df["x"], dependency=["x"])
+    grouped = ops.Groupby("shop", ["dest", "order"], {"price": ["list", "first", "last"]}, ascending=[True, False])
+    workflow = fit(tmp_path, apart + ["shop", "dest", "order"] >> grouped, first)  # noqa: RUF005
+    spec = {"name": "w", "workflow": {"path": "workflow", "functions": {"lambda_price": "x - df['x']"}}}
+    assert_same(predict(build(tmp_path, spec), pa.table(second)), transform(workflow, second))
+
+
+def test_a_known_key_cannot_mark_null_before_a_fill(tmp_path):
+    fit(tmp_path, ["shop"] >> nvt.ops.FillMissing(-1) >> nvt.ops.Categorify(), pd.DataFrame({"shop": [0, 1, 2]}))
+    spec = {"name": "w", "workflow": {"path": "workflow"}, "inputs": {"shop": {"null_value": 0}}}
+    try_build(tmp_path, spec).fails(2, "also a known key")
+
+
+def test_boundaries_given_as_a_range_name_the_remedy(tmp_path):
+    fit(tmp_path, ["price"] >> nvt.ops.Bucketize({"price": range(0, 100, 10)}), frame(1))
+    try_build(tmp_path, {"name": "w", "workflow": {"path": "workflow"}}).fails(1, "neither a list nor an array")
 
 
 def test_a_numpy_function_stored_by_name_needs_no_expression(tmp_path):

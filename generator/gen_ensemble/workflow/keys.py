@@ -52,6 +52,8 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
     if (values.dtype == STRING) != (known.dtype == STRING):
         raise site.error(f"the column is of type {column.type}, but its stored keys are not")
     check_keys(site.lowering.request, column.source, known)
+    if column.filled:
+        check_keys(site.lowering.request, column.filled[0], known[known != column.filled[1]])
     if "f" in (values.dtype.kind, known.dtype.kind):
         dtype = values.dtype if values.dtype == known.dtype else FLOAT64
         return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))

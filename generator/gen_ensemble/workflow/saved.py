@@ -68,9 +68,12 @@ class Workflow:
     @property
     def inputs(self) -> dict[str, Declared]:
         """The columns that it reads, whether or not an output needs them."""
+        outer = [self.output]  # a subgraph's nodes read what is given to it, not the request
+        for node in outer:
+            outer += [other for other in dict.fromkeys(node.upstream) if other not in outer]
         return {
             name: column
-            for node in self.nodes
+            for node in outer
             for name, column in node.inputs.items()
             if not any(name in other.outputs for other in node.upstream)
         }

@@ -71,8 +71,8 @@ _BINARY: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
-def lower_expression(text: str, column: Callable[[str], Column | None]) -> Any:
-    """`column` finds a column by name, with `x` for the operator's own."""
+def lower_expression(text: str, column: Callable[[str, bool], Column | None]) -> Any:
+    """`column` finds a column by name, and is told if that is bare: a bare `x` is the operator's own."""
     if len(text) > MAX_LENGTH:
         raise Invalid(f"it is longer than {MAX_LENGTH} characters")
     quoted = re.sub(r"""("[^"]*"|'[^']*')|`([^`]*)`""", lambda part: part[1] or f"df[{part[2]!r}]", text.strip())
@@ -88,7 +88,7 @@ def lower_expression(text: str, column: Callable[[str], Column | None]) -> Any:
 
 @dataclass(frozen=True)
 class _Lowerer:
-    column: Callable[[str], Column | None]
+    column: Callable[[str, bool], Column | None]
 
     def visit(self, node: ast.AST) -> Any:
         match node:
@@ -97,7 +97,7 @@ class _Lowerer:
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return [self.visit(item) for item in items]
             case ast.Name(id=name):
-                return self._named(name)
+                return self._named(name, bare=True)
             case ast.Subscript(value=ast.Name(id="df"), slice=ast.Constant(value=str() as name)):
                 return self._named(name)
             case ast.Attribute(value=ast.Name(id=module), attr=name) if module in _MODULES:
@@ -110,6 +110,8 @@ class _Lowerer:
                 return self._call(name, args, keywords)
             case ast.Call(func=ast.Attribute(value=owner, attr=name), args=args, keywords=keywords):
                 of_module = isinstance(owner, ast.Name) and owner.id in _MODULES
+                if isinstance(owner, ast.Attribute) and owner.attr == "str" and args:
+                    texts.refuse_pattern(name, self.visit(args[0]))
                 if name == "where" and not of_module:  # pandas keeps the value where the condition holds
                     return self._call(name, [*args[:1], owner, *(args[1:] or [ast.Constant(math.nan)])], keywords)
                 return self._call(name, args if of_module else [owner, *args], keywords)
@@ -143,8 +145,8 @@ class _Lowerer:
             else f"`{ast.unparse(node)}` is not in the language"
         )
 
-    def _named(self, name: str) -> Any:
-        found = self.column(name) or _CONSTANTS.get(name) or (name if name in TYPES else None)
+    def _named(self, name: str, bare: bool = False) -> Any:
+        found = self.column(name, bare) or _CONSTANTS.get(name) or (name if name in TYPES else None)
         if found is None:
             raise KeyError(name)
         return found

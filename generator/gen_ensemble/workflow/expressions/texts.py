@@ -58,6 +58,14 @@ def concatenate(left: Term, right: Term) -> Column:
     return column.computed(joined, either_null(left, right))
 
 
+def refuse_pattern(method: str, text: object) -> None:
+    """pandas reads these arguments as regular expressions."""
+    if not isinstance(text, str) or not (method == "count" or (method == "split" and len(text) > 1)):
+        return
+    if set(text) & set("\\.^$*+?{}[]|()"):
+        raise Invalid(f"pandas takes {text!r} as a pattern; for plain text, leave out `.str`, as in x.{method}('|')")
+
+
 def split(term: Term, separator: str) -> Split:
     _constant(separator, str)
     return Split(_text(term), separator)

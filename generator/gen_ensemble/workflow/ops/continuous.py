@@ -125,7 +125,11 @@ def _boundaries(op: Site, name: str) -> Array:
             raise op.error("its boundaries come from a function", "Give them as a list or a dict, and fit again.")
         bounds = plain(slots["__closure__"][0].args[0])
     bounds = bounds[name] if isinstance(bounds, dict) else bounds
-    return numpy_array(bounds) if isinstance(bounds, Record) else np.array(bounds)
+    try:
+        return numpy_array(bounds) if isinstance(bounds, Record) else np.array(bounds)
+    except (TypeError, ValueError) as error:
+        remedy = "Give them as a list and fit again, or set `workflow.engine: nvtabular`."
+        raise op.error("its boundaries are neither a list nor an array", remedy) from error
 
 
 @operator("ReduceDtypeSize", leaks=True)

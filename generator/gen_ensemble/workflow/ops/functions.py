@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from gen_ensemble.columns import BOOL, STRING, storage
 from gen_ensemble.errors import SpecError, listing, suggest
 from gen_ensemble.graph.column import Column, Rows
@@ -35,8 +37,8 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         return None
     available = [*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]
 
-    def column(wanted: str) -> Column | None:
-        wanted = own if wanted == "x" and own else wanted
+    def column(wanted: str, bare: bool) -> Column | None:
+        wanted = own if bare and wanted == "x" and own else wanted
         found = op.input(wanted) if wanted in available else None
         if found and found.dtype == STRING and "datetime" in str(text):
             op.lowering.request.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
@@ -46,6 +48,8 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         result = lower_expression(text, column)
         if not isinstance(result, Column):
             raise Invalid("it must give a number, a condition, a time or text for each row")
+        if result.null and op.lowering.workflow.fitted_on_cpu and re.search(r"""\bstr['"]?\s*[()]""", text):
+            op.differs("nulls stay null, where pandas makes them the text 'None'; x.fillna('None') does that")
         return _as_saved(op, name, result) if op.node.operator != "Filter" else result.computed(truth(result))
     except KeyError as error:
         remedy = f"{suggest(error.args[0], available)}\nPut a name that has other characters in backticks."

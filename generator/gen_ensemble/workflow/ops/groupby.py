@@ -36,8 +36,9 @@ def _grouping(op: Site) -> _Grouping:
     members = keys[0].rows.where(~keyless) if keyless else None
     keys = [replace(key.within(members), null=None, marker=None) for key in keys]
     groups, order = Groups.by(keys), None
-    for column in reversed(columns[len(names) :]):
-        key = sort_key(column.within(members), descending=not ascending)
+    directions = ascending if isinstance(ascending, list | tuple) else [ascending] * len(op["sort_cols"])
+    for column, rising in reversed(list(zip(columns[len(names) :], directions, strict=False))):
+        key = sort_key(column.within(members), descending=not rising)
         order = order.take(sort_order(key.take(order))) if order else sort_order(key)
     order = groups.arrange(order)
     ends = order.take(groups.offsets.slice(0, -1)), order.take(groups.offsets.slice(1) - 1)
