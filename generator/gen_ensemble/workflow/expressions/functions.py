@@ -13,7 +13,7 @@ from gen_ensemble.graph.column import Column
 from gen_ensemble.workflow.expressions import terms
 from gen_ensemble.workflow.expressions.terms import Invalid, Term, compare, is_null, real, where
 from gen_ensemble.workflow.expressions.texts import TEXT_FUNCTIONS
-from gen_ensemble.workflow.expressions.times import TIME_FUNCTIONS, UNITS, to_datetime
+from gen_ensemble.workflow.expressions.times import TIME_FUNCTIONS, to_datetime
 from gen_ensemble.workflow.saved import column_type
 
 TYPES = (
@@ -80,13 +80,7 @@ def astype(term: Term, name: str) -> Column:
     kind = column_type(name) if isinstance(name, str) else None
     if kind is None or (kind == "timestamp" and "[" not in name):
         raise Invalid(f"the type must be one of {', '.join(TYPES)}, or such as 'datetime64[s]'")
-    if kind != "timestamp":
-        return terms.cast(term, storage(kind))
-    unit = name.partition("[")[2][:-1]
-    time = to_datetime(term, unit)
-    if time is not term:
-        return time
-    return replace(time.computed(time.values - time.values % UNITS[unit], time.null), timestamp=True)
+    return to_datetime(term, name.partition("[")[2][:-1]) if kind == "timestamp" else terms.cast(term, storage(kind))
 
 
 def negative(term: Term) -> Column:
