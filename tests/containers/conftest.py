@@ -52,7 +52,7 @@ class Engine:
         try:
             yield container
         finally:
-            print(container.logs().decode()[-3000:])
+            print(container.logs().decode()[-20_000:])
             container.remove(force=True)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 import torch
 
-from .base import Place, Runner, Unloadable, utf8
+from .base import Place, Runner, Unloadable
 
 if TYPE_CHECKING:
     from .base import Array, Tensors
@@ -38,10 +38,11 @@ class TorchRunner(Runner):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                path = utf8(place.folder / (config.get("default_model_filename") or "model.pt"))
-                self._module = torch.jit.load(path, "cpu")
+                # Given a name, PyTorch opens it from both Python and C++, which in Triton spell accents differently.
+                with (place.folder / (config.get("default_model_filename") or "model.pt")).open("rb") as file:
+                    self._module = torch.jit.load(file, "cpu")
             arguments = self._module.forward.schema.arguments[1:]
-        except (RuntimeError, ValueError, AttributeError) as error:
+        except (OSError, RuntimeError, ValueError, AttributeError) as error:
             raise Unloadable(f"it is not TorchScript with a `forward`: {error}") from error
         for name, tensor in (*self.inputs.items(), *self.outputs.items()):
             if tensor.dtype.name not in _TYPES or (tensor.dtype == object and len(tensor.shape) != 1):
