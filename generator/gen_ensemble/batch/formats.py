@@ -59,8 +59,10 @@ def _fold(name: str) -> str:
     return name.strip().casefold()
 
 
-def match_names(present: Sequence[str], fields: Sequence[Field]) -> dict[str, str]:
+def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[str, str]:
     """The file's name for each column. Case and padding may differ where that is not ambiguous."""
+    if fields is None:
+        return {name: name for name in present}
     exact, wanted = {field.name for field in fields}, {_fold(field.name): field.name for field in fields}
     ours = [
         name if name in exact or wanted.get(_fold(name)) in present else wanted.get(_fold(name), name)
@@ -73,7 +75,7 @@ def match_names(present: Sequence[str], fields: Sequence[Field]) -> dict[str, st
 def read_parquet(path: Path, fields: Sequence[Field] | None) -> Iterator[Columns]:
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         present = file.schema_arrow.names
-        names = match_names(present, fields) if fields is not None else {name: name for name in present}
+        names = match_names(present, fields)
         for batch in file.iter_batches(ROWS, columns=list(names.values()), use_threads=False):
             yield {ours: batch[theirs] for ours, theirs in names.items()}
 
@@ -93,7 +95,7 @@ def read_json(path: Path, fields: Sequence[Field] | None, complain: Complain) ->
                     complain(number, "this line is not one JSON object")
                 records.append(record if isinstance(record, dict) else {})
             met |= {name: None for record in records for name in record}
-            names = match_names(list(met), fields) if fields is not None else {name: name for name in met}
+            names = match_names(list(met), fields)
             yield {ours: [record.get(theirs) for record in records] for ours, theirs in names.items()}
 
 
@@ -124,7 +126,7 @@ def read_text(
 ) -> Iterator[Columns]:
     """Every cell stays text, so that 007 and long ids survive. An empty cell is null, unless it is quoted."""
     skip, delimiter, present = header
-    names = match_names(present, fields) if fields is not None else {name: name for name in present}
+    names = match_names(present, fields)
     places = [str(place) for place in range(len(present))]
 
     skipped: collections.deque[tuple[int, str]] = collections.deque()
