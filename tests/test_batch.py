@@ -125,6 +125,68 @@ def test_a_stray_quote_swallows_no_rows(echo, tmp_path, second, rows):
     assert predict(echo, path, "--unquoted")["sku"].to_pylist() == titles
 
 
+def test_empty_rows_are_named_or_scored(echo, tmp_path):
+    rows = TYPED.set_column(0, "sku", pa.array(["a\n,,,\nb", "c"])).take([0, None, 1, None])
+    rows.to_pandas(integer_object_nulls=True).to_csv(path := tmp_path / "rows.csv", index=False)
+    said = try_predict(echo, path).passes().err
+    assert "rows.csv: lines 5, 7 have only empty cells" in said
+    assert "--keep-empty-rows" in said
+    assert_same(predict(echo, path, "--keep-empty-rows"), rows)
+
+
+def test_an_empty_line_is_an_empty_row_of_one_column(tmp_path):
+    fit(tmp_path, ["price"] >> nvt.ops.FillMissing(7), TYPED.to_pandas())
+    repository = build(tmp_path, {"name": "w", "workflow": {"path": "workflow"}})
+    path = saved(tmp_path, "rows.csv", "Title\n\nprice\r\n1\r\n\r\n2\r\n")
+    assert "line 5 has only empty cells" in try_predict(repository, path).passes().err
+    assert predict(repository, path, "--keep-empty-rows")["price"].to_pylist() == [1, 7, 2]
+
+
+def test_a_json_key_may_first_appear_after_many_bytes(echo, tmp_path):
+    row = {"sku": "x" * 50_000, "id": 1, "when": "2024-03-01"}
+    path = saved(tmp_path, "rows.jsonl", "\n".join(map(json.dumps, [*[row] * 100, row | {"price": 2}])))
+    np.testing.assert_array_equal(predict(echo, path)["price"], [*[np.nan] * 100, 2])
+
+
+def test_a_folder_as_output_is_refused_before_any_row_is_read(echo, tmp_path):
+    (tmp_path / "out.parquet").mkdir()
+    rows = saved(tmp_path, "rows.csv", CLEAN.replace("-4", "bad"))
+    cli("predict", echo, rows, "-o", tmp_path / "out.parquet").fails(2, "out.parquet: this is a folder")
+
+
+@pytest.mark.parametrize("limit", [1000, 200_000], ids=["a part", "the output"])
+def test_a_failed_write_names_its_file(echo, tmp_path, limit):
+    pq.write_table(TYPED.take(np.arange(4000) % 2), tmp_path / "rows.parquet")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    command = [*COMMAND, "predict", echo, tmp_path / "rows.parquet", "-o", tmp_path / "out.jsonl"]
+    result = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1])),
+    )
+    assert result.returncode == 1
+    assert "out.jsonl" in result.stderr
+    assert "cannot write it: File too large" in result.stderr
+
+
+def test_damaged_parts_are_redone(echo, tmp_path, monkeypatch):
+    rows = TYPED.take(np.arange(5000) % 2).set_column(1, "id", pa.array(range(5000)))
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    arguments = ["predict", echo, tmp_path / "rows.parquet", "-o", tmp_path / "out.parquet"]
+    monkeypatch.setattr(formats, "ROWS", 1000)
+    with monkeypatch.context() as failing:
+        failing.setattr(pq.ParquetWriter, "__exit__", lambda *_: os.stat(tmp_path / "gone"))
+        cli(*arguments).fails(1)
+    emptied, cut, zeroed, _, _ = sorted(tmp_path.glob(".*.parts/*.arrow"))
+    emptied.write_bytes(b"")
+    cut.write_bytes(cut.read_bytes()[:5000])
+    zeroed.write_bytes(zeroed.read_bytes()[:9000] + bytes(4096) + zeroed.read_bytes()[13_096:])
+    assert "2 parts came from an earlier run" in cli(*arguments).passes().err
+    assert_same(pq.read_table(tmp_path / "out.parquet"), rows)
+
+
 def test_an_archive_must_hold_one_file(echo, tmp_path):
     path = tmp_path / "rows.csv.zip"
     with zipfile.ZipFile(path, "w") as archive:
@@ -501,6 +563,51 @@ def test_a_rejected_session_is_a_miss(sessions, tmp_path):
         {name: one * count / (count + 1) for name, one in whole["metrics"].items()}
     )
     assert report["counts"]["rejected_rows"] == len((tmp_path / "bad.jsonl").read_text().splitlines()) == 99
+
+
+def test_next_item_metrics_against_a_column_of_targets(sessions, tmp_path):
+    events = pd.read_parquet(SESSIONS / "rows.parquet")
+    served = gen_ensemble.load(sessions).predict(events).to_pandas().set_index("session_id")["item_ids"]
+    # Every session's target is its second recommendation, but one's is unknown and one has none.
+    targets = served.map(lambda items: items[1])
+    targets.iloc[:2] = ["never seen", None]
+    events.assign(target=events["session_id"].map(targets)).to_csv(tmp_path / "events.csv")
+    _, report = evaluate(sessions, tmp_path / "events.csv", "--label", "target")
+    share = (len(served) - 2) / (len(served) - 1)
+    assert report["metrics"] == pytest.approx({"recall@5": share, "ndcg@5": share / np.log2(3), "mrr@5": share / 2})
+    assert [report["counts"][name] for name in ("unlabelled", "unknown_targets")] == [1, 1]
+    cli("evaluate", sessions, tmp_path / "events.csv", "--label", "other").fails(1, "lacks the column other")
+
+
+def test_a_session_that_spans_parts_is_rejected_whole_and_missed_once(sessions, tmp_path, monkeypatch):
+    events = pd.read_parquet(SESSIONS / "rows.parquet")
+    endless = pd.DataFrame({"session_id": -1, "timestamp": range(1003), "item_id": events["item_id"][0]})
+    pd.concat([events, endless]).sample(frac=1, random_state=0).to_parquet(path := tmp_path / "events.parquet")
+    monkeypatch.setattr(formats, "ROWS", 50)
+    flags = "--rejects", tmp_path / "bad.jsonl"
+    assert_same(predict(sessions, path, *flags), gen_ensemble.load(sessions).predict(events), tolerance=1e-5)
+    assert len((tmp_path / "bad.jsonl").read_text().splitlines()) == 1003
+    counts = evaluate(sessions, path, *flags)[1]["counts"]
+    assert (counts["sessions"], counts["rejected_rows"]) == (events["session_id"].nunique() + 1, 1002)
+
+
+def test_an_overlong_session_is_refused_before_the_rest_is_read(sessions, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    pd.DataFrame({"session_id": 7, "timestamp": range(100_000), "item_id": "a"}).to_parquet(folder / "1.parquet")
+    saved(folder, "2.parquet", "unreadable")
+    try_predict(sessions, folder).fails(1, "1.parquet, row 1", "session_id 7 has more rows than the 64")
+
+
+def test_a_models_crash_is_not_blamed_on_the_data(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(500, 1), torch.nn.Sigmoid())
+    torch.jit.script(model).save(tmp_path / "model.pt")
+    inputs = {"input": {"dtype": "int64", "shape": [-1]}}
+    repository = build(tmp_path, {"name": "m", "model": {"framework": "pytorch", "path": "model.pt", "inputs": inputs}})
+    rows = saved(tmp_path, "rows.csv", "input,label\n900,0\n901,1\n")
+    for flags in ([], ["--rejects", tmp_path / "bad.jsonl"]):
+        said = cli("evaluate", repository, rows, *flags).fails(1, "error: the model m failed", "out of range").err
+        assert "Mend it" not in said
+        assert "both 0 and 1" not in said
 
 
 def test_labels_may_be_true_and_false(criteo, tmp_path):

@@ -34,6 +34,8 @@ class Dialect:
     hexadecimal: tuple[str, ...] = ()
     # Whether 01/02/2024 is in February.
     day_first: bool = False
+    # Whether a line of empty cells is a row of nulls, as from pandas, or a gap, as from a spreadsheet.
+    keep_empty_rows: bool = False
 
     def is_hexadecimal(self, column: str) -> bool:
         return any(fnmatchcase(column, pattern) for pattern in self.hexadecimal)

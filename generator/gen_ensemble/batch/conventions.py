@@ -109,7 +109,7 @@ class Conventions:
         european = self.delimiter == ";" or any("," in others for others in self._survey[0].values())
         if question is _DECIMAL and not answers and name not in commas and not european:
             return self._dialect
-        both = f", since it holds both {' and '.join(map(repr, answers.values()))}" * bool(answers)
+        both = f", since it holds both {' and '.join(map(repr, answers.values()))}" if answers else ""
         cause = f"in the column {name}, {question.doubt}{both or f' (found {cells[row].as_py()[:60]!r})'}"
         raise Ambiguous(cause, question.remedy, row)
 

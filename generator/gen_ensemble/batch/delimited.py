@@ -7,7 +7,7 @@ import csv
 import functools
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,11 @@ import pyarrow.csv
 from gen_ensemble.batch.cells import Dialect
 from gen_ensemble.batch.formats import Columns, Complain, fold, match_names, open_bytes
 from gen_ensemble.columns import Field
-from gen_ensemble.errors import Error
+from gen_ensemble.errors import Error, listing
 
 _MOST_TITLE_LINES = 50
 _BLOCK = 4 << 20
+_MOST_NAMED_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Layout:
     names: list[str]
     quoted: bool
     has_rows: bool
+    keep_empty_rows: bool
 
 
 def find_layout(path: Path, fields: Sequence[Field] | None, dialect: Dialect) -> Layout:
@@ -50,21 +52,40 @@ def find_layout(path: Path, fields: Sequence[Field] | None, dialect: Dialect) ->
     ]
     most = max(len(wanted.intersection(map(fold, one[2]))) for one in found)
     found = [one for one in found if len(wanted.intersection(map(fold, one[2]))) == most]
-    skip, delimiter, names = max(found, key=lambda one: (-one[0] * bool(most), len(one[2])))
+    skip, delimiter, names = max(found, key=lambda one: (-one[0] if most else 0, len(one[2])))
     if wanted and not most and not dialect.names:
         raise Error(
             "no line near the top names the columns that are needed", "If the file has no header, give --names."
         )
     skip, names = (0, list(dialect.names)) if dialect.names else (skip, names)
-    return Layout(skip, delimiter, names, dialect.quoted, any(lines[skip:]))
+    return Layout(skip, delimiter, names, dialect.quoted, any(lines[skip:]), dialect.keep_empty_rows)
 
 
-def read_text(path: Path, fields: Sequence[Field] | None, layout: Layout, complain: Complain) -> Iterator[Columns]:
-    """An empty cell is null, unless it is quoted."""
-    names = match_names(layout.names, fields)
+def read_text(
+    path: Path, fields: Sequence[Field] | None, layout: Layout, complain: Complain, note: Callable[[str], None] | None
+) -> Iterator[Columns]:
+    """An empty cell is null, unless it is quoted. `note` is told of the rows that were skipped as empty."""
+    names, empty = match_names(layout.names, fields), 0
+    if not layout.has_rows:
+        return
     skipped: collections.deque[tuple[int, str]] = collections.deque()
-    for batch in _numbered(_batches(path, layout, skipped), skipped, complain) if layout.has_rows else ():
+    for batch, gaps in _numbered(_batches(path, layout, skipped), skipped, complain, layout.keep_empty_rows):
+        empty += gaps
         yield {ours: _unspaced(batch[layout.names.index(theirs)], theirs) for ours, theirs in names.items()}
+    if empty and note:
+        note(_describe_empty(path, layout, empty))
+
+
+def _describe_empty(path: Path, layout: Layout, count: int) -> str:
+    """Arrow does not count lines, so they are looked for again."""
+    bare = layout.delimiter * (len(layout.names) - 1)
+    found = (line for line, texts, _ in _records(path, layout) if texts[0].rstrip("\r\n") == bare)
+    lines = listing(itertools.islice(found, min(count, _MOST_NAMED_LINES)))
+    if count == 1:
+        return f"line {lines} has only empty cells, and was skipped. --keep-empty-rows scores it as a row of nulls."
+    if count > _MOST_NAMED_LINES:
+        lines += f" and {count - _MOST_NAMED_LINES:,} more"
+    return f"lines {lines} have only empty cells, and were skipped. --keep-empty-rows scores them as rows of nulls."
 
 
 def _batches(path: Path, layout: Layout, skipped: collections.deque[tuple[int, str]]) -> Iterator[pa.RecordBatch]:
@@ -88,6 +109,8 @@ def _batches(path: Path, layout: Layout, skipped: collections.deque[tuple[int, s
                     delimiter=layout.delimiter,
                     quote_char=layout.quoted and '"',
                     newlines_in_values=layout.quoted,
+                    # With one column, an empty line is a row whose cell is empty.
+                    ignore_empty_lines=len(places) > 1,
                     invalid_row_handler=ragged,
                 ),
                 pyarrow.csv.ConvertOptions(
@@ -111,10 +134,8 @@ def _has_line_break(cells: pa.Array) -> bool:
     return b"\n" in text or b"\r" in text
 
 
-def _check_quotes(path: Path, layout: Layout) -> None:
-    """Arrow lets a stray quote swallow the rows up to the next one, so a row of several lines must be well formed."""
-    if not layout.quoted:
-        return
+def _records(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each row's first line number, its lines and its cells."""
     csv.field_size_limit(max(csv.field_size_limit(), _BLOCK))
     held: list[str] = []
     line = layout.skip + 1
@@ -124,25 +145,42 @@ def _check_quotes(path: Path, layout: Layout) -> None:
             held.append(text)
             yield text
 
+    quoting = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig", newline="") as file:
         try:
-            for cells in csv.reader(lines(file), delimiter=layout.delimiter):
-                if len(held) > 1:
-                    next(csv.reader(held, delimiter=layout.delimiter, strict=True))
-                    # Two stray quotes can pair up. Unlike commas, tabs in the right number are no accident.
-                    if len(cells) > 1 and all(text.count("\t") == len(layout.names) - 1 for text in held):
-                        raise csv.Error
+            for cells in csv.reader(lines(file), delimiter=layout.delimiter, quoting=quoting):
+                yield line, held, cells
                 line += len(held)
                 held.clear()
         except csv.Error as error:
-            remedy = "Close it. If quotes are plain text in this file, give --unquoted."
-            raise Error(f"a quote opens on line {line} and takes in the rows after it", remedy) from error
+            raise _stray_quote(line) from error
+
+
+def _stray_quote(line: int) -> Error:
+    remedy = "Close it. If quotes are plain text in this file, give --unquoted."
+    return Error(f"a quote opens on line {line} and takes in the rows after it", remedy)
+
+
+def _check_quotes(path: Path, layout: Layout) -> None:
+    """Arrow lets a stray quote swallow the rows up to the next one, so a row of several lines must be well formed."""
+    if not layout.quoted:
+        return
+    for line, texts, cells in _records(path, layout):
+        if len(texts) == 1:
+            continue
+        try:
+            next(csv.reader(texts, delimiter=layout.delimiter, strict=True))
+        except csv.Error as error:
+            raise _stray_quote(line) from error
+        # Two stray quotes can pair up. Unlike commas, tabs in the right number are no accident.
+        if len(cells) > 1 and all(text.count("\t") == len(layout.names) - 1 for text in texts):
+            raise _stray_quote(line)
 
 
 def _numbered(
-    batches: Iterator[pa.RecordBatch], skipped: collections.deque[tuple[int, str]], complain: Complain
-) -> Iterator[pa.RecordBatch]:
-    """Leaves blank rows out. A ragged row keeps its place, as nulls, so that later rows keep their numbers."""
+    batches: Iterator[pa.RecordBatch], skipped: collections.deque[tuple[int, str]], complain: Complain, keep_empty: bool
+) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Also how many empty rows each lost. A ragged row keeps its place, as nulls, so later rows keep their numbers."""
     parsed = given = 0
     for batch in batches:
         causes: dict[int, str] = {}
@@ -151,15 +189,15 @@ def _numbered(
         if causes:
             holes = np.isin(np.arange(len(batch) + len(causes)), list(causes))
             batch = batch.take(pa.array(np.cumsum(~holes) - 1, mask=holes))
-        # A spreadsheet writes a blank row as delimiters alone.
-        kept = np.array(functools.reduce(pc.or_, (column.is_valid() for column in batch.columns)), bool)
+        kept = np.array(functools.reduce(pc.or_, (column.is_valid() for column in batch.columns)), bool) | keep_empty
+        empty = int(np.delete(~kept, list(causes)).sum())
         kept[list(causes)] = list(map(bool, causes.values()))
         numbers = given + np.cumsum(kept) - 1
         for place in filter(causes.get, causes):
             complain(int(numbers[place]), causes[place])
         parsed, given = parsed + len(batch), given + int(kept.sum())
         if len(batch):
-            yield batch.filter(kept)
+            yield batch.filter(kept), empty
 
 
 def _unspaced(cells: pa.Array, name: str) -> pa.Array:

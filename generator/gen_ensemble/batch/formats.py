@@ -7,7 +7,7 @@ import itertools
 import json
 import lzma
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, wait
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ from gen_ensemble.columns import Field
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.rows import require_columns
 
-ROWS = 32_768
+# A piece ends at whichever comes first.
+ROWS, BYTES = 32_768, 16 << 20
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".xz", ".zip")
 KINDS = {
     ".parquet": "parquet",
@@ -75,7 +76,9 @@ def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) 
     """Each piece is decoded while the one before it is scored."""
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         names = match_names(file.schema_arrow.names, fields)
-        batches = file.iter_batches(ROWS, columns=list(names.values()), use_threads=False)
+        batches = file.iter_batches(
+            _piece_rows(file, list(names.values())), columns=list(names.values()), use_threads=False
+        )
         coming = decoder.submit(next, batches, None)
         try:
             while (batch := coming.result()) is not None:
@@ -85,6 +88,23 @@ def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) 
             wait([coming])
 
 
+def _piece_rows(file: pq.ParquetFile, names: list[str]) -> int:
+    """As many rows as fit in BYTES, in the row group where they are widest."""
+    prefixes = tuple(f"{name}." for name in names)
+    leaves = [place for place in range(len(file.schema)) if f"{file.schema.column(place).path}.".startswith(prefixes)]
+    widest = 1
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in map(group.column, leaves))
+        # A column's headers would make a few rows seem wide.
+        widest = max(widest, size // max(group.num_rows, 16))
+    # The file's sizes count a repeated text only once, so the first rows are measured too.
+    if any(file.schema.column(place).physical_type == "BYTE_ARRAY" for place in leaves):
+        for batch in itertools.islice(file.iter_batches(256, columns=names, use_threads=False), 1):
+            plain = (one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in batch.columns)
+            widest = max(widest, sum(one.nbytes for one in plain) // max(len(batch), 1))
+    return max(1, min(ROWS, BYTES // widest))
+
+
 class Records:
     """Turns JSON objects into columns. An object may leave a key out, as null, once any has had it."""
 
@@ -92,8 +112,14 @@ class Records:
         self._fields = fields
         self._met: dict[str, None] = {}
 
-    def columns(self, records: Sequence[dict[str, Any]]) -> Columns:
+    def meet(self, records: Iterable[dict[str, Any]]) -> None:
         self._met |= {name: None for record in records for name in record}
+
+    def lacks_keys(self) -> bool:
+        return not {fold(field.name) for field in self._fields or ()} <= set(map(fold, self._met))
+
+    def columns(self, records: Sequence[dict[str, Any]]) -> Columns:
+        self.meet(records)
         names = match_names(list(self._met), self._fields)
         columns = {ours: [record.get(theirs) for record in records] for ours, theirs in names.items()}
         taken = {fold(theirs): ours for ours, theirs in names.items()}
@@ -106,16 +132,28 @@ class Records:
 
 def read_json(path: Path, fields: Sequence[Field] | None, complain: Complain) -> Iterator[Columns]:
     objects = Records(fields)
+    for records in _json_pieces(path, complain):
+        objects.meet(records)
+        if objects.lacks_keys():  # how far a key is looked for must not depend on how wide the rows are
+            objects.meet(itertools.islice(itertools.chain.from_iterable(_json_pieces(path, lambda *_: None)), ROWS))
+        yield objects.columns(records)
+
+
+def _json_pieces(path: Path, complain: Complain) -> Iterator[list[dict[str, Any]]]:
+    records, size = [], 0
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig") as file:
-        lines = enumerate(filter(str.strip, file))
-        while chunk := list(itertools.islice(lines, ROWS)):
-            records = []
-            for number, line in chunk:
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    record = None
-                if not isinstance(record, dict):
-                    complain(number, "this line is not one JSON object")
-                records.append(record if isinstance(record, dict) else {})
-            yield objects.columns(records)
+        for number, line in enumerate(filter(str.strip, file)):
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                complain(number, "this line is not one JSON object")
+            records.append(record if isinstance(record, dict) else {})
+            size += len(line)
+            # Python's objects take several times the room of their text.
+            if len(records) == ROWS or size >= BYTES // 4:
+                yield records
+                records, size = [], 0
+    if records:
+        yield records

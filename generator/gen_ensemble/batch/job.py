@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import hashlib
 import itertools
 import math
@@ -23,7 +22,7 @@ from gen_ensemble.batch.progress import Checkpoints, checkpointed
 from gen_ensemble.batch.scorer import Outcome, Scorer
 from gen_ensemble.batch.source import NUMBER, Source
 from gen_ensemble.batch.workers import workers
-from gen_ensemble.batch.writers import choose_writer
+from gen_ensemble.batch.writers import choose_writer, writing
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.config import read_config
@@ -52,29 +51,30 @@ class Job:
         cells = sum(abs(math.prod(one.dims)) for one in outputs) + sum(
             abs(math.prod(one.inner)) for one in self.source.fields
         )
-        parts = cut(self.source, manifest.contract, max(1, min(formats.ROWS, _CELLS_PER_PART // cells)))
+        size = max(1, min(formats.ROWS, _CELLS_PER_PART // cells))
+        parts = cut(self.source, manifest.contract, size, self.source.reject if self.source.rejects is None else None)
         yield next(parts, None) or Part(
             conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)
         )
         yield from parts
 
     def _outcomes(self, checkpoints: Checkpoints | None) -> Iterator[Outcome]:
-        pending: collections.deque[tuple[int, int, Callable[[], Outcome]]] = collections.deque()
+        pending: collections.deque[tuple[int, Part, Outcome | Callable[[], Outcome]]] = collections.deque()
         with workers(self.scorer, self.workers, self.scheduler) as (submit, depth):
             for numbered in itertools.chain(enumerate(self.parts()), [None]):
                 if numbered:
                     number, part = numbered
-                    done = checkpoints and checkpoints.has(number) and functools.partial(checkpoints.load, number)
-                    pending.append((number, len(part.own), done or submit(part)))
+                    saved = checkpoints.load(number, part) if checkpoints else None
+                    pending.append((number, part, saved or submit(part)))
                 while len(pending) >= (depth if numbered else 1):
-                    number, rows, wait = pending.popleft()
-                    outcome = wait()
+                    number, part, coming = pending.popleft()
+                    outcome = coming() if callable(coming) else coming
                     for bad in outcome.bad:
                         self.source.reject(bad)
-                    if checkpoints and not checkpoints.has(number):
-                        checkpoints.save(number, outcome)
+                    if checkpoints and callable(coming):
+                        checkpoints.save(number, part, outcome)
                     self.dropped += outcome.dropped
-                    self.advance(rows)
+                    self.advance(len(part.own))
                     yield outcome
 
     def tables(self, checkpoints: Checkpoints | None = None) -> Iterator[pa.Table]:
@@ -94,7 +94,11 @@ class Job:
 
     def write(self, location: str, rejects: Path | None) -> None:
         """The output appears only once it is whole, and the rows that it lacks are listed."""
-        write, local = choose_writer(location, self.scorer.manifest.contract), storage.local_path(location)
+        local = storage.local_path(location)
+        if location.endswith("/") or (local and local.is_dir()):
+            remedy = f"Name a file, such as {location.rstrip('/')}/results.parquet."
+            raise SpecError("this is a folder, and the output is one file", remedy, where=location)
+        write = choose_writer(location, self.scorer.manifest.contract)
         if local and any(Path(name).resolve() == local.resolve() for name in self.source.files):
             raise SpecError("the output would replace the input", "Choose another name.", where=location)
         path = local or Path(f"{hashlib.sha256(location.encode()).hexdigest()[:12]}-{Path(location).name}")
@@ -109,14 +113,20 @@ class Job:
             )
         )
         with checkpointed(path, hashlib.sha256(job.encode()).hexdigest()) as checkpoints:
-            _write_behind(self.tables(checkpoints), lambda tables: write(tables, checkpoints.draft))
+
+            def write_draft(tables: Iterator[pa.Table]) -> None:
+                with writing(path):
+                    write(tables, checkpoints.draft)
+
+            _write_behind(self.tables(checkpoints), write_draft)
             if rejects:
                 self.source.write_rejects(rejects)
-            if local:
-                checkpoints.draft.replace(local)
-            else:
-                target = storage.locate(location)
-                target.store.put_file(str(checkpoints.draft), target.path)
+            with writing(location):
+                if local:
+                    checkpoints.draft.replace(local)
+                else:
+                    target = storage.locate(location)
+                    target.store.put_file(str(checkpoints.draft), target.path)
         self.resumed = checkpoints.resumed
 
 

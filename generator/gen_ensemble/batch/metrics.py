@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.batch.job import Job
-from gen_ensemble.batch.parts import Part, sort_on_disk
+from gen_ensemble.batch.parts import Part
+from gen_ensemble.batch.sorting import sort_on_disk
 from gen_ensemble.batch.source import NUMBER
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.plan.contract import CATALOG, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.runtime.division import arrange, has_key, sort_order
 from gen_ensemble.runtime.rows import is_list
-from gen_ensemble.runtime.scoring import arrange
 
 
 @dataclass
@@ -34,6 +35,15 @@ def _run(job: Job, table: pa.Table) -> pa.Table:
     job.dropped += outcome.dropped
     job.advance(len(table))
     return outcome.results
+
+
+def _nothing_scored(job: Job, otherwise: Error) -> Error:
+    """Rejected rows, if there are any, are the likelier reason why nothing is left to measure."""
+    if not job.source.rejects:
+        return otherwise
+    first = job.source.explain(job.source.rejects[0]).problems[0]
+    summary = Error(f"too little is left to measure, since {len(job.source.rejects):,} rows were rejected")
+    return Error.of([first if job.source.rejects[0].crashed else replace(first, remedy=""), *summary.problems])
 
 
 def _without_last(column: pa.ChunkedArray, events: Array, name: str) -> pa.Array:
@@ -68,35 +78,48 @@ def _hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, 
         raise Error(
             f"a session's last item is unknown: {item} is no list, and nothing groups and sorts by request columns"
         )
-    table = table.take(arrange(table, [*contract.ordered_by, NUMBER])[0])
+    table = table.take(sort_order(table, [*contract.ordered_by, NUMBER]))
     order, cuts = arrange(table, keys)
     last = order[cuts[1:] - 1]
     history = table.take(np.delete(np.arange(len(table)), last)).sort_by(NUMBER)
     return history, table.take(last[np.diff(cuts) > 1]), int((np.diff(cuts) == 1).sum())
 
 
-def next_item(job: Job, k: int | None) -> Evaluation:
-    """A target that cannot be recommended, and a session that gets no answer, are misses."""
+def _labelled(table: pa.Table, contract: Contract, label: str) -> tuple[pa.Table, pa.Table, int]:
+    """The rows, a row for each session that has a label with its last one, and how many have none."""
+    keys, targets = contract.cohesion.grouped_by, table.filter(has_key(table, [label]))
+    if not keys:
+        return table, targets, len(table) - len(targets)
+    targets = targets.take(sort_order(targets, [*(contract.ordered_by or ()), NUMBER]))
+    order, cuts = arrange(targets, keys)
+    return table, targets.take(order[cuts[1:] - 1]), len(arrange(table, keys)[1]) - len(cuts)
+
+
+def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
+    """Without a label, each last item is held out. A target that cannot be recommended, or no answer, is a miss."""
     contract = job.scorer.manifest.contract
-    k, item, keys = k or contract.k, str(contract.item), contract.cohesion.grouped_by
+    k, item, keys = k or contract.k, label or str(contract.item), contract.cohesion.grouped_by
     if k > contract.k:
         raise SpecError(
             f"the repository returns only {contract.k} items", "Build it with a larger top_k.k.", where="--k"
         )
     path = job.scorer.repository / CATALOG
     catalog = pa.ipc.open_file(pa.memory_map(str(path))).read_all()[0].combine_chunks() if path.exists() else None
+    left_out = "unlabelled" if label else "too_short"
     ranks, counts = (
         collections.Counter[int](),
-        dict.fromkeys(("sessions", "too_short", "unknown_targets", "unanswered"), 0),
+        dict.fromkeys(("sessions", left_out, "unknown_targets", "unanswered"), 0),
     )
     for part in job.parts():
-        # Rows without a key are no session: grouping drops them.
-        keyed = part.table
-        for name in keys:
-            keyed = keyed.filter(~pc.field(name).is_null(nan_is_null=True))
+        if part.unfinished:  # it is counted with its last rows
+            _run(job, part.table)
+            continue
+        keyed = part.table.filter(has_key(part.table, keys))
         job.dropped += len(part.table) - len(keyed)
-        history, targets, short = _hold_out(keyed, contract)
+        history, targets, short = _labelled(keyed, contract, label) if label else _hold_out(keyed, contract)
         results = _run(job, history)
+        if not keys and ROW_INDEX not in results.column_names:
+            raise Error("this workflow groups by a computed key, so a result has no single target")
         names = (keys, keys) if keys else ([ROW_INDEX], [NUMBER])
         ours, theirs = (
             zip(*(table[key].to_pylist() for key in by), strict=True)
@@ -108,13 +131,16 @@ def next_item(job: Job, k: int | None) -> Evaluation:
             best = answers.get(key, [])[:k]
             ranks.update([best.index(target) + 1] if target in best else [])
         counts["sessions"] += len(targets)
-        counts["too_short"] += short
+        counts[left_out] += short
         if catalog is not None:
             counts["unknown_targets"] += len(targets) - (
                 pc.sum(pc.is_in(targets[item], catalog.cast(targets[item].type))).as_py() or 0
             )
     if not counts["sessions"]:
-        raise Error("no session has two events, so there is nothing to hold out")
+        cause = f"{label} holds no target" if label else "no session has two events, so there is nothing to hold out"
+        raise _nothing_scored(job, Error(cause))
+    if counts["unanswered"] == counts["sessions"] and job.source.rejects:
+        raise _nothing_scored(job, Error("no session was answered"))
     gains: dict[str, Callable[[int], float]] = {
         "recall": lambda rank: 1,
         "ndcg": lambda rank: 1 / math.log2(rank + 1),
@@ -143,7 +169,7 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> tuple[Array, A
     name = name or (names[0] if len(names) == 1 else "")
     if name not in names:
         raise SpecError(
-            f"name one of the model's outputs: {listing(names)}", suggest(name, names) * bool(name), where="--score"
+            f"name one of the model's outputs: {listing(names)}", suggest(name, names) if name else "", where="--score"
         )
     column = results[name]
     if is_list(column.type):
@@ -185,8 +211,10 @@ def clicks(job: Job, label: str, score: str | None, logits: bool) -> Evaluation:
 
     won = _pairs_won(sort_on_disk(labelled(), ["score"]))
     pairs = counts["positives"] * (counts["scored"] - counts["positives"])
+    if not counts["scored"] and counts["unlabelled"] < job.source.rows:
+        raise _nothing_scored(job, Error("no labelled row got a score: the model gave NaN, or the workflow dropped it"))
     if not pairs:
-        raise wrong_labels
+        raise _nothing_scored(job, wrong_labels)
     loss = math.fsum(losses) / counts["scored"]
     counted = counts["scored"] + counts["unlabelled"] + len(job.source.rejects or ())
     counts |= {"rows": job.source.rows, "dropped_rows": job.source.rows - counted}

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch.source import NUMBER
+from gen_ensemble.batch import formats
+from gen_ensemble.batch.sorting import sort_on_disk
+from gen_ensemble.batch.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
-from gen_ensemble.runtime.scoring import arrange
-
-_SORT_MEMORY = "256MB"
+from gen_ensemble.runtime.division import arrange, has_key, inseparable, keeps_neighbours, overlong
 
 
 @dataclass(frozen=True)
@@ -24,79 +22,101 @@ class Part:
     table: pa.Table
     # The rows that it answers for. The others are only their neighbours.
     own: range
+    # Some rows of a session that is too long for a request. The next part has more.
+    unfinished: bool = False
 
 
-def _resized(tables: Iterable[pa.Table], size: int, least: int = 1) -> Iterator[pa.Table]:
-    """To about `size` rows, and at least `least` but for the last. Joining copies, so a near fit is left as it is."""
+def _resized(tables: Iterable[pa.Table], most: int, least: int = 1) -> Iterator[pa.Table]:
+    """To about `most` rows, or fewer if they are wide, and at least `least` but for the last."""
     held: list[pa.Table] = []
-    size, least = max(size, least), max(size // 2, least)
-    for table in tables:
+    rows = weight = 0
+    for table in filter(len, tables):
         held.append(table)
-        while (rows := sum(map(len, held))) >= least:
+        rows, weight = rows + len(table), weight + table.nbytes
+        size = max(min(most, formats.BYTES * rows // max(weight, 1)), least)
+        while rows >= max(size // 2, least):
+            # Joining copies, so a near fit is left as it is.
             whole, end = pa.concat_tables(held), rows if rows <= size * 3 // 2 else size
             yield whole.slice(0, end)
-            held = [whole.slice(end)] * (end < rows)
-    if sum(map(len, held)):
+            held = [whole.slice(end)] if end < rows else []
+            rows, weight = rows - end, sum(one.nbytes for one in held)
+    if held:
         yield pa.concat_tables(held)
 
 
-def cut(tables: Iterable[pa.Table], contract: Contract, size: int) -> Iterator[Part]:
+def cut(
+    tables: Iterable[pa.Table], contract: Contract, size: int, stop: Callable[[BadRow], None] | None = None
+) -> Iterator[Part]:
+    """`stop` is told of an overlong session as soon as one shows, which may be long before the sort ends."""
     cohesion = contract.cohesion
-    pieces = _resized(tables, size, contract.max_rows + 1)
+    # An input that one request could hold stays whole wherever that may matter.
+    least = max(contract.max_rows + 1, cohesion.reach) if cohesion.reach or cohesion.indivisible else 1
+    pieces = _resized(tables, size, least)
     head = list(itertools.islice(pieces, 2))
-    pieces = itertools.chain(head, pieces)
-    keys = cohesion.grouped_by or ([contract.ranked_within] if contract.ranked_within and not cohesion.reach else [])
-    if len(head) < 2:
-        yield from (Part(table, range(len(table))) for table in head)
-    elif cohesion.indivisible:
-        raise Error(
-            f"the rows depend on each other and cannot be split, and there are more than {contract.max_rows}",
-            "Give fewer rows, or build with a larger serving.max_rows.",
-        )
-    elif keys:
-        ordered = _resized(sort_on_disk(pieces, [*keys, NUMBER]), size)
-        for table in _whole_groups(ordered, keys, contract) if cohesion.grouped_by else ordered:
-            yield Part(table, range(len(table)))
+    alone, pieces = len(head) < 2, itertools.chain(iter(head), pieces)
+    del head  # or it would stay in memory throughout
+    if alone:
+        yield from map(_part, pieces)
+    elif cohesion.indivisible or (cohesion.reach and contract.top_k == "rows" and not cohesion.grouped_by):
+        raise inseparable(contract)
+    elif cohesion.grouped_by:
+        pieces = _watched(pieces, contract, stop) if stop else pieces
+        yield from _whole_sessions(_resized(sort_on_disk(pieces, [*cohesion.grouped_by, NUMBER]), size), contract)
+    elif contract.ranked_within:
+        yield from map(_part, _resized(sort_on_disk(pieces, [contract.ranked_within, NUMBER]), size))
+    elif cohesion.reach:
+        yield from _with_neighbours(pieces, cohesion.reach)
     else:
-        before, current = head[0].slice(0, 0), next(pieces)
-        for after in itertools.chain(pieces, [before]):
-            yield Part(
-                pa.concat_tables([before, current, after.slice(0, cohesion.reach)]),
-                range(len(before), len(before) + len(current)),
-            )
-            before, current = current.slice(max(len(current) - cohesion.reach, 0)), after
+        yield from map(_part, pieces)
 
 
-def sort_on_disk(tables: Iterator[pa.Table], keys: Sequence[str]) -> Iterator[pa.Table]:
-    """Of at least one table. Columns go by position, so that no name becomes SQL."""
-    import duckdb
-
-    first = next(tables)
-    aliases = [f"c{place}" for place in range(first.num_columns)]
-    order = ", ".join(f"c{first.column_names.index(key)} NULLS LAST" for key in keys)
-    with tempfile.TemporaryDirectory(prefix="gen-ensemble-") as folder:
-        # Through a file, so that a bad row's error is not raised inside DuckDB.
-        spool = Path(folder, "rows.arrow")
-        with pa.ipc.new_stream(spool, first.rename_columns(aliases).schema) as writer:
-            for table in itertools.chain([first], tables):
-                writer.write_table(table.rename_columns(aliases))
-        settings = {"memory_limit": _SORT_MEMORY, "temp_directory": folder, "threads": "1"}
-        with duckdb.connect(config=dict(settings)) as database, pa.ipc.open_stream(pa.OSFile(str(spool))) as reader:
-            for batch in database.from_arrow(reader).order(order).to_arrow_reader(8192):
-                yield pa.Table.from_batches([batch]).rename_columns(first.column_names).cast(first.schema)
+def _part(table: pa.Table, unfinished: bool = False) -> Part:
+    return Part(table, range(len(table)), unfinished)
 
 
-def _whole_groups(tables: Iterator[pa.Table], keys: Sequence[str], contract: Contract) -> Iterator[pa.Table]:
-    held = None
-    for table in tables:
-        table = pa.concat_tables([held, table]) if held is not None else table
-        order, cuts = arrange(table, keys)
-        table = table.take(order)
-        apart = np.flatnonzero(np.diff(table[NUMBER].to_numpy()) != 1) + 1
-        if contract.cohesion.reach and not np.isin(apart, cuts).all():
+def _with_neighbours(pieces: Iterator[pa.Table], reach: int) -> Iterator[Part]:
+    current = next(pieces)
+    before = current.slice(0, 0)
+    for after in itertools.chain(pieces, [current.schema.empty_table()]):
+        own = range(len(before), len(before) + len(current))
+        yield Part(pa.concat_tables([before, current, after.slice(0, reach)]), own)
+        before, current = current.slice(max(len(current) - reach, 0)), after
+
+
+def _too_long(contract: Contract) -> int:
+    """So many rows fit no request, even once `evaluate` has held one out."""
+    return contract.max_rows + 2
+
+
+def _watched(pieces: Iterator[pa.Table], contract: Contract, stop: Callable[[BadRow], None]) -> Iterator[pa.Table]:
+    keys = contract.cohesion.grouped_by
+    for table in pieces:
+        keyed = table.select([*keys, NUMBER]).filter(has_key(table, keys))
+        sessions = keyed.group_by(list(keys), use_threads=False).aggregate([(NUMBER, "count"), (NUMBER, "min")])
+        for row in np.flatnonzero(sessions[f"{NUMBER}_count"].to_numpy() >= _too_long(contract))[:1]:
+            stop(BadRow.of(sessions[f"{NUMBER}_min"][row].as_py(), overlong(sessions, row, contract)))
+        yield table
+
+
+def _whole_sessions(ascending: Iterator[pa.Table], contract: Contract) -> Iterator[Part]:
+    cohesion, held, too_long = contract.cohesion, None, _too_long(contract)
+    if cohesion.reach and not set(cohesion.grouped_by) <= set(cohesion.partitioned_by):
+        raise inseparable(contract)
+    for table in ascending:
+        table = table if held is None else pa.concat_tables([held, table])
+        # Rows without a key are no session, so a part may end after any of them.
+        keyless = np.flatnonzero(~has_key(table, cohesion.grouped_by))
+        cuts = np.union1d(arrange(table, cohesion.grouped_by)[1], keyless)
+        if not keeps_neighbours(table[NUMBER].to_numpy(), cuts, cohesion):
             raise Error(
                 "rows read their neighbours, so each group's rows must lie together", "Sort the input by group."
             )
-        yield from [table.slice(0, cuts[-2])] * int(cuts[-2] > 0)
+        if cuts[-2]:
+            yield _part(table.slice(0, cuts[-2]))
         held = table.slice(cuts[-2])
-    yield from [held] * (held is not None)
+        # Both halves are refused, as the whole session would be.
+        if len(held) >= 2 * too_long:
+            yield _part(held.slice(0, len(held) - too_long), unfinished=True)
+            held = held.slice(len(held) - too_long)
+    if held is not None:
+        yield _part(held)

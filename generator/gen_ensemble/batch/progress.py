@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import shutil
+import zlib
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import pyarrow as pa
 
+from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.scorer import Outcome
-from gen_ensemble.batch.source import BadRow
+from gen_ensemble.batch.source import NUMBER, BadRow
+from gen_ensemble.batch.writers import writing
 from gen_ensemble.repository.output import locked
 
 
@@ -23,15 +25,16 @@ def checkpointed(output: Path, job: str) -> Iterator[Checkpoints]:
     folder, mark = checkpoints.folder, checkpoints.folder / "job"
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, "run"):
-        if not (mark.is_file() and mark.read_text() == job):
+        if not (mark.is_file() and mark.read_bytes() == job.encode()):
             for path in folder.iterdir():
                 path.unlink()
-            mark.write_text(job)
+            with writing(mark):
+                mark.write_text(job)
         try:
             yield checkpoints
         except BaseException:
             checkpoints.draft.unlink(missing_ok=True)
-            if not checkpoints.has(0):
+            if not checkpoints.path(0).is_file():
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         shutil.rmtree(folder, ignore_errors=True)
@@ -42,18 +45,23 @@ class Checkpoints:
         self.folder, self.draft = folder, folder / "output"
         self.resumed = 0
 
-    def has(self, number: int) -> bool:
-        return (self.folder / f"{number}.arrow").is_file()
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number}.arrow"
 
-    def load(self, number: int) -> Outcome:
+    def load(self, number: int, part: Part) -> Outcome | None:
+        """None unless the file is whole, and about these very rows."""
+        if not self.path(number).is_file():
+            return None
+        stored = memoryview(self.path(number).read_bytes())
+        if stored[-4:] != _checksum(stored[:-4], part):
+            return None
         self.resumed += 1
-        with pa.OSFile(str(self.folder / f"{number}.arrow")) as file:
-            table = pa.ipc.open_file(file).read_all()
+        table = pa.ipc.open_stream(pa.py_buffer(stored[:-4])).read_all()
         dropped, bad, narrowed = json.loads(table.schema.metadata[b"outcome"])
         columns = [one.cast(pa.int64()) if place in narrowed else one for place, one in enumerate(table.columns)]
         return Outcome(pa.table(columns, table.column_names), dropped, [BadRow(**row) for row in bad])
 
-    def save(self, number: int, outcome: Outcome) -> None:
+    def save(self, number: int, part: Part, outcome: Outcome) -> None:
         columns, narrowed = outcome.results.columns, []
         # Encoded ids rarely need 64 bits, and narrowing them takes less time than writing them.
         for place, column in enumerate(columns):
@@ -61,8 +69,18 @@ class Checkpoints:
                 with contextlib.suppress(pa.ArrowInvalid):
                     columns[place] = column.cast(pa.int32())
                     narrowed.append(place)
-        notes = {"outcome": json.dumps([outcome.dropped, list(map(asdict, outcome.bad)), narrowed])}
+        notes = {"outcome": json.dumps([outcome.dropped, list(map(vars, outcome.bad)), narrowed])}
         table = pa.table(columns, names=outcome.results.column_names, metadata=notes)
-        with pa.ipc.new_file(self.folder / "writing", table.schema) as writer:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
-        (self.folder / "writing").replace(self.folder / f"{number}.arrow")
+        stored = memoryview(sink.getvalue())
+        with writing(self.path(number)):
+            with (self.folder / "writing").open("wb") as file:
+                file.writelines([stored, _checksum(stored, part)])
+            (self.folder / "writing").replace(self.path(number))
+
+
+def _checksum(stored: memoryview, part: Part) -> bytes:
+    rows = part.table[NUMBER].to_numpy()[part.own.start : part.own.stop]
+    return zlib.crc32(stored, zlib.crc32(rows.tobytes())).to_bytes(4, "little")

@@ -15,9 +15,10 @@ from gen_ensemble.batch.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import ROW_INDEX, Contract
 from gen_ensemble.repository.manifest import Manifest, read_manifest
+from gen_ensemble.runtime.division import arrange
 from gen_ensemble.runtime.ensemble import Ensemble, Refused, TooLarge, runners
 from gen_ensemble.runtime.remote import Remote
-from gen_ensemble.runtime.scoring import Send, arrange, merge_rankings, score
+from gen_ensemble.runtime.scoring import Send, merge_rankings, score
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Scorer:
     url: str | None
     # Carry on past bad rows. Every result then says which row it is about.
     tolerant: bool
+    # Have every result say so in any case.
+    numbered: bool = False
 
     def open(self) -> Send:
         return _open(self.repository, self.url, str(self.manifest.files))
@@ -72,7 +75,7 @@ class Scorer:
             return self._isolate(table, contract, send, error)
         results = scored.results
         identified = cohesion.grouped_by or contract.top_k == "rows" or ROW_INDEX in results.column_names
-        if self.tolerant and not identified and len(results) == len(table):
+        if (self.tolerant or self.numbered) and not identified and len(results) == len(table):
             results = results.append_column(ROW_INDEX, pa.array(numbers))
         return Outcome(results, scored.dropped)
 
@@ -81,8 +84,8 @@ class Scorer:
         if contract.cohesion.grouped_by:
             order, cuts = arrange(table, contract.cohesion.grouped_by)
         if len(cuts) == 2:
-            cause = " ".join(str(error).split())
-            bad = [BadRow(int(number), cause) for number in table[NUMBER].to_numpy()]
+            first = BadRow.of(0, error)
+            bad = [BadRow(number, first.cause, crashed=first.crashed) for number in table[NUMBER].to_pylist()]
             return replace(self._score(table.slice(0, 0), contract, send), bad=bad)
         outcomes = []
         for half in np.split(order, [cuts[len(cuts) // 2]]):

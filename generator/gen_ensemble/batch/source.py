@@ -21,9 +21,10 @@ from gen_ensemble.batch import delimited, formats
 from gen_ensemble.batch.cells import Dialect, parse_cells, parse_times
 from gen_ensemble.batch.conventions import Ambiguous, Conventions, texts
 from gen_ensemble.batch.files import fetched, find_files
-from gen_ensemble.batch.writers import json_text
+from gen_ensemble.batch.writers import json_text, writing
 from gen_ensemble.columns import Array, Field
 from gen_ensemble.errors import Error
+from gen_ensemble.runtime.ensemble import Crashed
 from gen_ensemble.runtime.rows import conform
 
 # Each row's number in the whole input, from 0.
@@ -35,6 +36,12 @@ class BadRow:
     number: int
     cause: str
     column: str | None = None
+    # The row passed validation, and the model failed on it.
+    crashed: bool = False
+
+    @classmethod
+    def of(cls, number: int, error: Error) -> BadRow:
+        return cls(number, " ".join(str(error).split()), crashed=isinstance(error, Crashed))
 
 
 @dataclass
@@ -50,6 +57,8 @@ class Source:
         if not self.files:
             raise Error("there is no such file, or it matches none", where=self.location)
         self.rows = 0
+        # What the user should know about how the files were read.
+        self.notes: list[str] = []
         self._starts: list[int] = []
 
     def place(self, number: int) -> tuple[str, int]:
@@ -60,14 +69,22 @@ class Source:
     def _where(self, number: int) -> str:
         return "{}, row {}".format(*self.place(number))
 
+    def explain(self, bad: BadRow) -> Error:
+        if bad.crashed:
+            return Error(
+                f"the model {bad.cause}",
+                f"It was scoring {self._where(bad.number)}, which had passed validation.\n"
+                "Check that the model was trained with this workflow. --rejects FILE sets aside the rows it fails on.",
+            )
+        return Error(bad.cause, "Mend it, or set such rows aside with --rejects FILE.", where=self._where(bad.number))
+
     def reject(self, bad: BadRow) -> None:
         if self.rejects is None:
-            remedy = "Mend it, or set such rows aside with --rejects FILE."
-            raise Error(bad.cause, remedy, where=self._where(bad.number))
+            raise self.explain(bad)
         self.rejects.append(bad)
 
     def write_rejects(self, path: Path) -> None:
-        with path.open("w", encoding="utf-8") as file:
+        with writing(path), path.open("w", encoding="utf-8") as file:
             for bad in sorted(self.rejects or (), key=lambda bad: bad.number):
                 name, row = self.place(bad.number)
                 print(json_text({"file": name, "row": row, "column": bad.column, "error": bad.cause}), file=file)
@@ -81,7 +98,7 @@ class Source:
     def _file(self, name: str, decoder: Executor) -> Iterator[pa.Table]:
         self._starts.append(self.rows)
         found: list[BadRow] = []
-        for columns, conventions in _read(name, self.fields, self.dialect, self.rows, found, decoder):
+        for columns, conventions in _read(name, self.fields, self.dialect, self.rows, found, decoder, self.notes):
             count = len(next(iter(columns.values())))
             good = np.setdiff1d(np.arange(count), [one.number - self.rows for one in found], assume_unique=True)
             self._drain(found)
@@ -173,7 +190,13 @@ def json_reader(fields: Sequence[Field], dialect: Dialect) -> Callable[[Any], pa
 
 
 def _read(
-    name: str, fields: Sequence[Field] | None, dialect: Dialect, first: int, bad: list[BadRow], decoder: Executor
+    name: str,
+    fields: Sequence[Field] | None,
+    dialect: Dialect,
+    first: int,
+    bad: list[BadRow],
+    decoder: Executor,
+    notes: list[str],
 ) -> Iterator[tuple[formats.Columns, Conventions]]:
     """Pieces of a file, with how to read its text."""
     with fetched(name) as path:
@@ -186,17 +209,19 @@ def _read(
                 layout = delimited.find_layout(path, fields, dialect)
                 delimiter = layout.delimiter
 
-        def pieces(complain: formats.Complain) -> Iterator[formats.Columns]:
+        def pieces(complain: formats.Complain, note: Callable[[str], None] | None = None) -> Iterator[formats.Columns]:
             with _explained(name, bad):
                 if kind == "text":
-                    yield from delimited.read_text(path, fields, layout, complain)
+                    yield from delimited.read_text(path, fields, layout, complain, note)
                 elif kind == "json":
                     yield from formats.read_json(path, fields, complain)
                 else:
                     yield from formats.read_parquet(path, fields, decoder)
 
         conventions = Conventions(dialect, fields or (), delimiter, functools.partial(pieces, lambda row, cause: None))
-        for columns in pieces(lambda row, cause: bad.append(BadRow(first + row, cause))):
+        for columns in pieces(
+            lambda row, cause: bad.append(BadRow(first + row, cause)), lambda text: notes.append(f"{name}: {text}")
+        ):
             yield columns, conventions
 
 
@@ -219,7 +244,7 @@ def _explained(name: str, bad: list[BadRow]) -> Iterator[None]:
 def peek(location: str) -> pa.Table:
     """The first rows, in whatever types the file has."""
     with ThreadPoolExecutor(1) as decoder:
-        for columns, _ in _read(location, None, Dialect(), 0, [], decoder):
+        for columns, _ in _read(location, None, Dialect(), 0, [], decoder, []):
             with contextlib.suppress(pa.ArrowException):
                 return pa.table({name: cells[:1000] for name, cells in columns.items()})
             return pa.table({name: pa.nulls(0) for name in columns})

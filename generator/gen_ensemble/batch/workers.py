@@ -12,6 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def _dask(scorer: Scorer, address: str) -> Iterator[Workers]:
 
 def _compact(part: Part) -> Part:
     """A slice would otherwise be pickled with all that it was cut from."""
-    return Part(part.table.take(np.arange(len(part.table))), part.own)
+    return replace(part, table=part.table.take(np.arange(len(part.table))))
 
 
 def _on_cluster(future: Any) -> Callable[[], Outcome]:

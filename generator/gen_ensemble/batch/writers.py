@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,18 @@ from gen_ensemble.runtime.rows import is_list
 
 Writer = Callable[[Iterable[pa.Table], Path], None]
 _NPY_HEADER = 256
+
+
+@contextlib.contextmanager
+def writing(where: object, remedy: str = "Check that there is room, and that you may write there.") -> Iterator[None]:
+    """The system's own error names no file once that is open."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise Error(f"cannot write it: {cause}", remedy, where=where) from error
 
 
 def _standard(value: Any) -> Any:
@@ -47,7 +61,8 @@ def records(table: pa.Table) -> list[dict[str, Any]]:
 def choose_writer(name: str, contract: Contract) -> Writer:
     kind, compression = suffix(name), Path(name).suffix.lower()
     compression = compression if compression in COMPRESSED else ""
-    if kind not in (*KINDS, ".npy") or compression not in ("", *COMPRESSED[:4] * (KINDS.get(kind) in ("text", "json"))):
+    codecs = COMPRESSED[:4] if KINDS.get(kind) in ("text", "json") else ()
+    if kind not in (*KINDS, ".npy") or compression not in ("", *codecs):
         raise SpecError(
             "this name tells no format", "End it in .parquet, .csv, .tsv, .jsonl or .npy; text may add .gz.", where=name
         )

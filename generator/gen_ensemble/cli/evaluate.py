@@ -4,7 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -12,12 +12,19 @@ from typer import Option
 from gen_ensemble.cli import reading, terminal
 from gen_ensemble.errors import SpecError, suggest
 
+if TYPE_CHECKING:
+    from gen_ensemble.columns import Field
+    from gen_ensemble.plan.contract import Contract
+
 
 def evaluate(
     repo: terminal.Repo,
     source: reading.Input,
     k: Annotated[int | None, Option("--k", "-k", min=1, help="Next-item: the cut-off. Default: top_k.k.")] = None,
-    label: Annotated[str, Option(metavar="COLUMN", help="Clicks: the column of 0 and 1.")] = "label",
+    label: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Clicks: the column of 0 and 1, by default `label`. Next-item: the target."),
+    ] = None,
     score: Annotated[str | None, Option(metavar="NAME[:N]", help="Clicks: the output, if there are several.")] = None,
     logits: Annotated[bool, Option("--logits", help="Clicks: the scores are logits, not probabilities.")] = False,
     threshold: Annotated[
@@ -33,13 +40,13 @@ def evaluate(
     date_format: reading.DateFormat = None,
     hexadecimal: reading.Hex = None,
     criteo: reading.Criteo = False,
+    keep_empty_rows: reading.KeepEmptyRows = False,
 ) -> None:
     """Measure the served pipeline's accuracy on labelled rows."""
     from gen_ensemble.batch import metrics
     from gen_ensemble.batch.job import Job
     from gen_ensemble.batch.scorer import Scorer
     from gen_ensemble.batch.source import Source
-    from gen_ensemble.columns import Field
     from gen_ensemble.repository.manifest import find_repository, read_manifest
 
     repository = find_repository(Path(repo)).resolve()
@@ -56,16 +63,25 @@ def evaluate(
     }.items():
         if idle:
             raise SpecError("this does not apply to this repository", "Leave it out.", where=flag)
-    extra = [Field(label, "float32")] * (not next_item and label not in [one.name for one in contract.inputs])
-    if next_item and contract.item not in [one.name for one in contract.inputs]:
-        raise SpecError(f"{contract.item} is not an input, so there is no history to hold an item out of", where=repo)
-    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo)
+    # The item's own column holds the history too, so its last entry is held out.
+    target = None if label == contract.item else label
+    label = label or "label"
+    extra = _label_fields(target if next_item else label, contract)
+    if next_item and not target and contract.item not in [one.name for one in contract.inputs]:
+        raise SpecError(
+            f"{contract.item} is not an input, so there is no history to hold an item out of",
+            "Name the column of targets with --label.",
+            where=repo,
+        )
+    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     rows = Source(source, [*contract.inputs, *extra], dialect, [] if rejects else None)
     if rejects:
         reading.prepare_rejects(rejects, contract, rows.files)
     with reading.progress() as advance:
-        job = Job(rows, Scorer(repository, manifest, url, tolerant=True), advance=advance)
-        found = metrics.next_item(job, k) if next_item else metrics.clicks(job, label, score, logits)
+        job = Job(rows, Scorer(repository, manifest, url, rejects is not None, numbered=True), advance=advance)
+        found = metrics.next_item(job, k, target) if next_item else metrics.clicks(job, label, score, logits)
+    for note in rows.notes:
+        terminal.note(note)
     if rejects:
         rows.write_rejects(rejects)
         found.counts["rejected_rows"] = len(rows.rejects or ())
@@ -93,6 +109,25 @@ def evaluate(
             )
         )
     raise typer.Exit(1 if failed else 0)
+
+
+def _label_fields(label: str | None, contract: Contract) -> list[Field]:
+    """What must be read besides the inputs."""
+    from gen_ensemble.columns import Field, default_marker, storage
+    from gen_ensemble.plan.contract import ITEM_IDS
+
+    if label is None:
+        return []
+    sent = next((one for one in contract.inputs if one.name == label), None)
+    if contract.top_k != "catalog":
+        return [] if sent else [Field(label, "float32")]
+    if sent:
+        cause = f"{label} is an input, so the pipeline would see its own target"
+        raise SpecError(cause, "Name another column, or leave this out to hold out each last item.", where="--label")
+    items = next(one for one in contract.outputs if one.name == ITEM_IDS)
+    # A target may be null, or lie outside the items' own type.
+    kind = "int64" if items.dtype.kind in "iu" and items.dtype.itemsize < 8 else items.type
+    return [Field(label, kind, null=default_marker(storage(kind)) if items.null is None else items.null)]
 
 
 def _limit(text: str, known: list[str]) -> tuple[str, float]:

@@ -36,6 +36,7 @@ def predict(
     date_format: reading.DateFormat = None,
     hexadecimal: reading.Hex = None,
     criteo: reading.Criteo = False,
+    keep_empty_rows: reading.KeepEmptyRows = False,
 ) -> None:
     """Score rows, in process or on a running server. With INPUT -, answer JSON lines one by one."""
     from gen_ensemble.batch.job import Job
@@ -45,7 +46,7 @@ def predict(
 
     repository, started = find_repository(Path(repo)).resolve(), time.monotonic()
     scorer = Scorer(repository, read_manifest(repository), url, rejects is not None)
-    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo)
+    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     if source == "-":
         if output or rejects:
             raise SpecError("with INPUT -, answers go to standard output", "Leave out --output and --rejects.")
@@ -59,8 +60,10 @@ def predict(
         job.write(output, rejects) if output else _show(job.tables())
     if rejects and not output:
         rows.write_rejects(rejects)
-    set_aside = f", {len(rows.rejects or ()):,} rejected to {rejects}" * bool(rejects)
-    resumed = f" {job.resumed:,} parts came from an earlier run." * bool(job.resumed)
+    for note in rows.notes:
+        terminal.note(note)
+    set_aside = f", {len(rows.rejects or ()):,} rejected to {rejects}" if rejects else ""
+    resumed = f" {job.resumed:,} parts came from an earlier run." if job.resumed else ""
     speed = rows.rows / (time.monotonic() - started)
     terminal.say(
         f"{rows.rows:,} rows in, {job.results:,} out, {job.dropped:,} dropped{set_aside}; {speed:,.0f} rows/s.{resumed}"
@@ -72,11 +75,13 @@ def _show(tables: Iterator[pa.Table]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from gen_ensemble.batch.writers import json_text, records
+    from gen_ensemble.batch.writers import json_text, records, writing
 
     if not sys.stdout.isatty():
         for table in tables:
-            sys.stdout.writelines(json_text(record) + "\n" for record in records(table))
+            with writing("standard output"):
+                sys.stdout.writelines(json_text(record) + "\n" for record in records(table))
+                sys.stdout.flush()
         return
 
     def cell(value: object) -> str:
@@ -98,7 +103,7 @@ def _show(tables: Iterator[pa.Table]) -> None:
 def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     """An object is one row, and gets an object. A list is one request, and gets a list."""
     from gen_ensemble.batch.source import json_reader
-    from gen_ensemble.batch.writers import json_text, records
+    from gen_ensemble.batch.writers import json_text, records, writing
     from gen_ensemble.runtime.scoring import score
 
     contract = scorer.manifest.contract
@@ -113,4 +118,5 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
         except (ValueError, Error) as error:
             raise Error(str(error), where=f"standard input, line {number}") from error
         single = isinstance(request, dict) and len(answers) < 2
-        print("".join(answers) or "null" if single else f"[{', '.join(answers)}]", flush=True)
+        with writing("standard output"):
+            print("".join(answers) or "null" if single else f"[{', '.join(answers)}]", flush=True)

@@ -26,6 +26,7 @@ Unquoted = Annotated[bool, Option("--unquoted", help="Quotes in a text file are 
 Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, `.` or `,`, where it is ambiguous.")]
 DateFormat = Annotated[str | None, Option(metavar="FORMAT", help="Such as %d/%m/%Y, where it is ambiguous.")]
 Hex = Annotated[list[str] | None, Option("--hex", metavar="GLOB", help="Columns whose integers are hexadecimal.")]
+KeepEmptyRows = Annotated[bool, Option("--keep-empty-rows", help="A line of empty cells is a row of nulls.")]
 Criteo = Annotated[bool, Option("--criteo", help="Raw Criteo TSV: --names 'label,I{1..13},C{1..26}' --hex 'C*'.")]
 
 
@@ -37,6 +38,7 @@ def dialect(
     date_format: str | None,
     hexadecimal: list[str] | None,
     criteo: bool,
+    keep_empty_rows: bool,
 ) -> Dialect:
     from gen_ensemble.batch.cells import Dialect
 
@@ -46,7 +48,13 @@ def dialect(
     if criteo:
         names, delimiter, hexadecimal = names or "label,I{1..13},C{1..26}", "\t", ["C*"]
     return Dialect(
-        _columns(names) if names else (), delimiter, not unquoted, decimal, date_format, tuple(hexadecimal or ())
+        _columns(names) if names else (),
+        delimiter,
+        not unquoted,
+        decimal,
+        date_format,
+        tuple(hexadecimal or ()),
+        keep_empty_rows=keep_empty_rows,
     )
 
 

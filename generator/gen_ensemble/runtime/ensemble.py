@@ -25,6 +25,10 @@ class TooLarge(Refused):
     """Fewer rows may fit."""
 
 
+class Crashed(Refused):
+    """A model failed on a request that had passed validation. Other rows may still succeed."""
+
+
 def runners(repository: Path, entry: str) -> set[str]:
     steps = read_config(repository / entry).ensemble_scheduling.step
     return {runner_name(as_json(read_config(repository / step.model_name))) for step in steps}
@@ -63,7 +67,8 @@ class Model:
         except BadRequest as error:
             raise Refused(str(error)) from error
         except Exception as error:  # from a framework, about the user's model
-            raise Refused(f"{self.folder.name} failed: {str(error).strip().splitlines()[-1]}") from error
+            cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
+            raise Crashed(f"{self.folder.name} failed: {cause}") from error
         return _reshape(outputs, self._reshaped_outputs)
 
     def _admit(self, name: str, array: Array) -> None:

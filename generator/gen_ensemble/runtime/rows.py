@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Field
+from gen_ensemble.columns import Field, is_nan
 from gen_ensemble.errors import Error, Problems, listing, suggest
 
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
@@ -30,7 +31,7 @@ def require_columns(present: Sequence[str], fields: Sequence[Field]) -> None:
     if missing:
         near = suggest(missing[0], set(present) - {field.name for field in fields})
         hint = near if near.startswith("Did") else f"The input has: {listing(present)}."
-        raise Error(f"the input lacks the column{'s' * (len(missing) > 1)} {listing(missing)}", hint)
+        raise Error(f"the input lacks the column{'s' if len(missing) > 1 else ''} {listing(missing)}", hint)
     repeated = [field.name for field in fields if list(present).count(field.name) > 1]
     if repeated:
         raise Error(f"the input has several columns named {listing(repeated)}", "Keep one of each.")
@@ -78,7 +79,7 @@ def _conform(values: Any, field: Field) -> pa.Array:
         return pa.LargeListArray.from_arrays(offsets, _cast(pc.list_flatten(array), field))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise Error(
-            f"the column {field.name} must hold {'lists of ' * field.is_list}{field.type}: {error}",
+            f"the column {field.name} must hold {'lists of ' if field.is_list else ''}{field.type}: {error}",
             "Convert it, or choose how it is sent under `inputs` in the spec.",
         ) from error
 
@@ -160,7 +161,18 @@ def _cast(array: pa.Array, field: Field) -> pa.Array:
         raise ValueError("it has a null, and no null marker")
     if field.type == "string" and pc.any(pc.match_substring(array, "\0")).as_py():
         raise ValueError("it has a NUL character, at which Triton cuts strings short")
-    return array
+    return _without_marker(array, field)
+
+
+def _without_marker(array: pa.Array, field: Field) -> pa.Array:
+    """The server takes a marker for a null, so whatever sorts or groups rows before it must too."""
+    if field.null is None or is_nan(field.null):
+        return array
+    plain = array.view(pa.int64()) if field.type == "timestamp" else array
+    marked = pc.equal(plain, pa.scalar(field.null).cast(plain.type, safe=False))
+    if not pc.any(marked).as_py():
+        return array
+    return array.take(pa.array(np.arange(len(array)), mask=marked.fill_null(False).to_numpy(zero_copy_only=False)))
 
 
 def _whole(floats: pa.Array) -> pa.Array:

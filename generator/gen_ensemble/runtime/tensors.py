@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -37,23 +38,31 @@ class Encoded:
             values = _mark(array, field).reshape(-1, *(() if flat else inner or [1]))
             (self._scalars if field.per_row else self._shared)[field.name] = values
 
-    def changes(self, names: Sequence[str]) -> Array:
-        """The rows at which any of these columns takes another value than in the row before."""
-        found = [np.empty(0, int)]
-        for array in ({**self._scalars, **self._shared}[name] for name in names):
-            later, earlier = array[1:], array[:-1]
-            differs = (later != earlier) & ((later == later) | (earlier == earlier))
-            found.append(np.flatnonzero(differs.any(axis=tuple(range(1, array.ndim)))) + 1)
-        return np.unique(np.concatenate(found))
+    def rows(self) -> Iterator[Hashable]:
+        """For each row, something that is equal for rows that would be sent alike."""
+        columns = [_cells(array) for array in (*self._scalars.values(), *self._shared.values())]
+        for _, values, offsets in self._lists:
+            columns.append([_cells(values[None, start:end])[0] for start, end in itertools.pairwise(offsets)])
+        return zip(*columns, strict=True)
 
-    def request(self, start: int, end: int) -> Tensors:
+    def request(self, start: int, end: int, leader: int | None = None) -> Tensors:
+        """`leader` is the row whose values serve all the rows. Default: the first."""
+        leader = start if leader is None else leader
         tensors = {name: array[start:end] for name, array in self._scalars.items()}
         for name, array in self._shared.items():
-            tensors[name] = array[start] if len(array) else np.full(array.shape[1:], blank(array.dtype), array.dtype)
+            tensors[name] = array[leader] if len(array) else np.full(array.shape[1:], blank(array.dtype), array.dtype)
         for (values_name, offsets_name), values, offsets in self._lists:
             tensors[values_name] = values[offsets[start] : offsets[end]]
             tensors[offsets_name] = (offsets[start : end + 1] - offsets[start]).astype(INT32)
         return tensors
+
+
+def _cells(array: Array) -> list[Hashable]:
+    if array.dtype.kind == "O":
+        return [tuple(cell.flat) for cell in array]
+    if array.dtype.kind == "f":  # NaN and zero each have several spellings
+        array = np.where(np.isnan(array), math.nan, array + 0)
+    return [cell.tobytes() for cell in array]
 
 
 def _mark(array: pa.Array, field: Field) -> Array:
