@@ -1,14 +1,18 @@
 """HugeCTR dumps without a workflow, against NVIDIA's converter."""
 
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import gen_ensemble
-from tests.parity import request_tensors
-from tests.support import CASES, build, copy_case, predict, try_build, try_predict
+from gen_ensemble.repository.config import read_config, write_config
+from gen_ensemble.runtime.server import Server
+from tests.parity import request_tensors, through_triton
+from tests.support import CASES, build, cli, copy_case, predict, try_build, try_predict
 
 pytestmark = pytest.mark.graph
 HUGECTR = CASES / "hugectr"
@@ -95,7 +99,8 @@ def test_an_id_outside_its_slot_is_refused(tmp_path, value):
 def test_slot_sizes_that_the_dump_proves_need_no_stating(tmp_path):
     spec, rows, _ = load("dlrm", "onnx")
     sizes = spec["model"].pop("slot_size_array")
-    np.testing.assert_allclose(scores(build(tmp_path, spec), rows), expected("dlrm"), atol=1e-5)
+    assert "offsets follow the graph's slot_size_array" in try_build(tmp_path, spec).passes().err
+    np.testing.assert_allclose(scores(tmp_path / "out/model_repository", rows), expected("dlrm"), atol=1e-5)
     spec["model"]["slot_size_array"] = [sizes[1], sizes[0], *sizes[2:]]
     try_build(tmp_path, spec).fails(2, "contradicts")
 
@@ -140,29 +145,225 @@ UNCOVERED = {
     "FusedInnerProduct": ({"fc_param": {"num_output": 4}}, [(24, 4), (4,)], lambda x, w, b: _relu(x @ w + b)),
     "MultiCross": ({"mc_param": {"num_layers": 1, "projection_dim": 3}}, [(24, 3), (3, 24), (24,)], lambda x, u, v, b: x * (x @ u @ v + b) + x),
     "Sigmoid": ({}, [], lambda x: 1 / (1 + np.exp(-x))),
-    "Sub": ({"bottom": ["flat", "flat"]}, [], lambda x: x - x),
+    "Sub": ({"bottom": ["left", "right"]}, [], lambda x: x[:, :12] - x[:, 12:]),
     "ReduceMean": ({"axis": 1}, [], lambda x: x.mean(1, keepdims=True)),
     "Reshape": ({"bottom": "embedding", "selected": [1]}, [], lambda x: x[:, 12:]),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("runtime", ["onnx", "native"])
-@pytest.mark.parametrize("kind", UNCOVERED)
-def test_layers_that_no_case_covers_follow_their_definition(tmp_path, kind, runtime):
+def one_layer(tmp_path, kind, runtime, default=0.0):
+    """A spec for a model of that layer, its rows and their scores, if unknown keys give `default`."""
     model = copy_case(HUGECTR / "ncf", tmp_path) / "model"
     settings, shapes, define = UNCOVERED[kind]
     spec, rows, arrays = load("ncf", runtime, tmp_path)
-    vectors = np.zeros((480, 12))
+    vectors = np.full((480, 12), default)
     table = model / "ncf0_sparse_1000.model"
     vectors[np.fromfile(table / "key", "<i8")] = np.fromfile(table / "emb_vector", "<f4").reshape(-1, 12)
     weights = [np.random.default_rng(n).normal(0, 0.4, shape).astype("<f4") for n, shape in enumerate(shapes)]
     (model / "ncf_dense_1000.model").write_bytes(b"".join(block.tobytes() for block in weights))
     tail = [
         {"type": "Reshape", "bottom": "embedding", "top": "flat", "leading_dim": 24},
+        {"type": "Slice", "bottom": "flat", "top": ["left", "right"], "ranges": [[0, 12], [12, 24]]},
         {"type": kind, "bottom": "flat", "top": "tested", **settings},
         {"type": "ReduceSum", "bottom": "tested", "top": "logit", "axis": 1},
         {"type": "MultiCrossEntropyLoss", "bottom": ["logit", "label"], "top": "loss"},
     ]
     edit_graph(tmp_path, "ncf", lambda layers: [layers[0], layers[1] | {"top": "embedding"}, *tail])
     logits = define(vectors[arrays["keys_0"]].reshape(-1, 24), *weights).sum(1, keepdims=True)
-    np.testing.assert_allclose(scores(build(tmp_path, spec), rows), 1 / (1 + np.exp(-logits)), atol=1e-5)
+    return spec, rows, 1 / (1 + np.exp(-logits))
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "native"])
+@pytest.mark.parametrize("kind", UNCOVERED)
+def test_layers_that_no_case_covers_follow_their_definition(tmp_path, kind, runtime):
+    spec, rows, defined = one_layer(tmp_path, kind, runtime)
+    np.testing.assert_allclose(scores(build(tmp_path, spec), rows), defined, atol=1e-5)
+
+
+def replace_text(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_a_fused_layer_turns_mixed_precision_on_and_does_not_load_without_it(tmp_path):
+    spec, rows, _ = one_layer(tmp_path, "FusedInnerProduct", "native")
+    off = ["--set", "model.parameter_server.use_mixed_precision=false"]
+    try_build(tmp_path, spec, *off).fails(2, "use_mixed_precision", "no FusedInnerProduct layer without")
+    assert "only with mixed precision, so that is on" in try_build(tmp_path, spec).passes().err
+    repository = tmp_path / "out/model_repository"
+    assert json.loads((repository / "ps.json").read_text())["models"][0]["use_mixed_precision"] is True
+    config = read_config(repository / "ncf")
+    assert config.parameters["mixed_precision"].string_value == "true"
+    config.parameters["mixed_precision"].string_value = "false"
+    write_config(config, repository / "ncf")
+    assert "no FusedInnerProduct layer without" in cli("check", repository).fails(1).out
+    try_predict(repository, rows).fails(1, "does not load", "no FusedInnerProduct layer without")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"type": "Sub", "bottom": ["left", "right"]},
+        {"type": "ReduceMean", "axis": 1},
+        {"type": "Softmax"},
+        {"type": "Scale", "scale_param": {"axis": 0, "factor": 2.0}},
+    ],
+    ids=lambda layer: layer["type"],
+)
+def test_layers_that_mixed_precision_lacks(tmp_path, layer):
+    spec, _, _ = one_layer(tmp_path, "Sigmoid", "native")
+    edit_graph(tmp_path, "ncf", lambda layers: [one | layer if one.get("top") == "tested" else one for one in layers])
+    on = ["--set", "model.parameter_server.use_mixed_precision=true"]
+    try_build(tmp_path, spec, *on).fails(2, f"no {layer['type']} layer with mixed precision")
+    fused = {"type": "FusedInnerProduct", "bottom": "flat", "top": "fused", "fc_param": {"num_output": 1}}
+    edit_graph(tmp_path, "ncf", lambda layers: [*layers[:3], fused, *layers[3:]])
+    np.zeros(25, "<f4").tofile(tmp_path / "ncf/model/ncf_dense_1000.model")
+    try_build(tmp_path, spec).fails(2, "FusedInnerProduct only with", "runtime: onnx")
+
+
+def test_an_image_from_before_the_mlp_layer_is_refused(tmp_path):
+    spec, _, _ = one_layer(tmp_path, "MLP", "native")
+    try_build(tmp_path, spec, "--set", "target.image=merlin-hugectr:22.10").fails(2, "no MLP layer in release 22.10")
+
+
+def test_an_unknown_key_gets_the_default_where_the_backend_reads_it(tmp_path):
+    spec, rows, defined = one_layer(tmp_path, "Sub", "native", default=0.25)
+    repository = build(tmp_path, spec, "--set", "model.parameter_server.default_value_for_each_table=[0.25]")
+    layer = json.loads((repository / "ncf/1/ncf.json").read_text())["layers"][1]
+    assert layer["sparse_embedding_hparam"]["default_emb_vec_value"] == 0.25
+    np.testing.assert_allclose(scores(repository, rows), defined, atol=1e-5)
+
+    # Only a static cache reads the value in ps.json. Each edit is to a copy, since `predict` keeps what it has loaded.
+    repository = shutil.copytree(repository, tmp_path / "edited/out/model_repository")
+    replace_text(repository / "ps.json", "0.25", "0.0")
+    np.testing.assert_allclose(scores(repository, rows), defined, atol=1e-5)
+    repository = shutil.copytree(repository, tmp_path / "static/out/model_repository")
+    replace_text(repository / "ps.json", '"gpucache"', '"embedding_cache_type": "static", "gpucache"')
+    zeros = one_layer(tmp_path / "zeros", "Sub", "native")[2]
+    assert np.abs(zeros - defined).max() > 0.1
+    np.testing.assert_allclose(scores(repository, rows), zeros, atol=1e-5)
+    for wrong in ("[]", "[a]"):
+        flag = f"model.parameter_server.default_value_for_each_table={wrong}"
+        try_build(tmp_path, spec, "--set", flag).fails(2, "one number for each")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "phrase"),
+    [
+        ("ps.json", '"gpucache": true', '"gpucache": false', "gpucache differs"),
+        ("ps.json", '"hit_rate_threshold": 1.0', '"hit_rate_threshold": 0.5', "hit_rate_threshold is higher"),
+        ("ncf/config.pbtxt", "count: 1", "count: 9", "num_of_worker_buffer_in_pool"),
+        ("ncf/config.pbtxt", "TYPE_INT32", "TYPE_INT64", "ROWINDEX must be int32"),
+    ],
+)
+def test_the_runner_refuses_to_load_what_the_backend_refuses(tmp_path, file, old, new, phrase):
+    spec, rows, _ = load("ncf", "native")
+    repository = build(tmp_path, spec)
+    replace_text(repository / file, old, new)
+    try_predict(repository, rows).fails(1, "does not load", phrase)
+
+
+def write_tables(folder, kind, tables, stored=None):
+    """A dump whose score is the sigmoid of the sum of its slots' vectors. Returns each slot's vector for each id.
+
+    `tables` holds each table's slot sizes. Keys run from 0 in each, and all are stored unless `stored` picks ids.
+    """
+    folder.mkdir()
+    random, inputs, layers, slots = np.random.default_rng(0), [], [], []
+    for number, sizes in enumerate(tables):
+        vectors = random.normal(size=sum(sizes)).astype("<f4")
+        slots += np.split(vectors, np.cumsum(sizes)[:-1])
+        ids = np.concatenate([np.arange(size) for size in sizes])
+        keys = np.arange(len(ids)) if stored is None else np.flatnonzero(np.isin(ids, stored))
+        table = folder / f"m{number}_sparse_0.model"
+        table.mkdir()
+        keys.tofile(table / "key")
+        vectors[keys].tofile(table / "emb_vector")
+        np.repeat(np.arange(len(sizes)), sizes)[keys].tofile(table / "slot_id")
+        inputs.append({"top": f"in{number}", "slot_num": len(sizes), "nnz_per_slot": 1})
+        settings = {"embedding_vec_size": 1, "combiner": "sum", "slot_size_array": sizes}
+        layers.append({"type": kind, "bottom": f"in{number}", "top": f"e{number}", "sparse_embedding_hparam": settings})
+    layers += [
+        {"type": "Concat", "bottom": [layer["top"] for layer in layers], "top": "joined"},
+        {"type": "Reshape", "bottom": "joined", "top": "flat", "leading_dim": len(slots)},
+        {"type": "ReduceSum", "bottom": "flat", "top": "logit", "axis": 1},
+        {"type": "BinaryCrossEntropyLoss", "bottom": ["logit", "label"], "top": "loss"},
+    ]
+    data = {"type": "Data", "dense": {"top": "dense", "dense_dim": 0}, "sparse": inputs}
+    (folder / "m.json").write_text(json.dumps({"layers": [data, *layers]}))
+    (folder / "m_dense_0.model").touch()
+    return slots
+
+
+def summed(slots, columns):
+    return 1 / (1 + np.exp(-sum(vectors[ids] for vectors, ids in zip(slots, columns, strict=True))))[:, None]
+
+
+ONE_HOT = "LocalizedSlotSparseEmbeddingOneHot"
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "native"])
+@pytest.mark.parametrize(
+    ("tables", "stated"),
+    [([[5, 7, 4]], "none"), ([[5, 7, 4]], [5, 7, 4]), ([[5, 7], [4, 6]], None), ([[5, 7], [4, 6]], [5, 7, 4, 6])],
+)
+def test_a_one_hot_layer_adds_its_own_offsets_from_zero(tmp_path, tables, stated, runtime):
+    slots = write_tables(tmp_path / "dump", ONE_HOT, tables)
+    columns = {f"s{n}": np.arange(7) % len(vectors) for n, vectors in enumerate(slots)}
+    model = {"framework": "hugectr", "path": "dump", "runtime": runtime, "sparse": list(columns)}
+    spec = {"name": "m", "model": model | ({"slot_size_array": stated} if stated else {})}
+    built = try_build(tmp_path, spec).passes()
+    repository = tmp_path / "out/model_repository"
+    np.testing.assert_allclose(scores(repository, pa.table(columns)), summed(slots, columns.values()), atol=1e-6)
+    assert "adds its own slot offsets" in built.err
+    try_predict(repository, pa.table(columns | {"s0": [5] * 7})).fails(1, "s0 must be from 0 to 4")
+    other = f"model.slot_size_array={[9] * len(slots)}"
+    try_build(tmp_path, spec, "--set", other).fails(2, "adds its own offsets", "Remove this key")
+
+
+def test_a_native_model_with_no_dense_features_through_triton(tmp_path):
+    slots = write_tables(tmp_path / "dump", ONE_HOT, [[5, 7]])
+    columns = {"s0": np.arange(3), "s1": np.arange(3)}
+    model = {"framework": "hugectr", "path": "dump", "runtime": "native", "sparse": list(columns)}
+    repository = build(tmp_path, {"name": "m", "model": model})
+    with Server(repository) as server:
+        served = through_triton(server, repository, pa.table(columns))["OUTPUT0"].to_pylist()
+    np.testing.assert_allclose(np.ravel(served), summed(slots, columns.values()).ravel(), atol=1e-6)
+
+
+@pytest.fixture
+def encoded():
+    """A spec for the dump in `dump` after a workflow, the ids that NVTabular gave, and their cardinalities."""
+    case, names = CASES / "workflows/23.08-criteo", ["C1", "C2"]
+    model = {"framework": "hugectr", "path": "dump", "runtime": "onnx", "sparse": names}
+    ids = [pq.read_table(case / "expected.parquet")[name].to_numpy() for name in names]
+    sizes = [len(pq.read_table(case / f"workflow/categories/unique.{name}.parquet")) + 3 for name in names]
+    return {"name": "m", "workflow": {"path": str(case / "workflow")}, "model": model}, case, ids, sizes
+
+
+def test_a_one_hot_layer_may_have_more_room_than_the_workflow_has_ids(tmp_path, encoded):
+    spec, case, ids, sizes = encoded
+    slots = write_tables(tmp_path / "dump", ONE_HOT, [[size + 10 for size in sizes]])
+    served = predict(build(tmp_path, spec), case / "input.parquet")["OUTPUT0"].to_pylist()
+    np.testing.assert_allclose(np.ravel(served), summed(slots, ids).ravel(), atol=1e-6)
+
+
+def test_the_graphs_sizes_are_not_taken_where_the_workflows_fit_too(tmp_path, encoded):
+    spec, _, _, sizes = encoded
+    write_tables(tmp_path / "dump", "LocalizedSlotSparseEmbeddingHash", [[sizes[0] + 1, sizes[1]]], stored=[2, 3])
+    try_build(tmp_path, spec).fails(2, "model.slot_size_array", "fit `workflow` as well")
+
+
+def test_the_snapshot_is_named_and_asked_for_where_the_newest_cannot_be_told(tmp_path):
+    model = copy_case(HUGECTR / "ncf", tmp_path) / "model"
+    spec = load("ncf", "native", tmp_path)[0]
+
+    def save(iteration):
+        shutil.copy(model / "ncf_dense_1000.model", model / f"ncf_dense_{iteration}.model")
+        shutil.copytree(model / "ncf0_sparse_1000.model", model / f"ncf0_sparse_{iteration}.model")
+
+    save(500)
+    assert "Snapshot 1000 is served, the newest of 2" in try_build(tmp_path, spec).passes().err
+    save(0)
+    try_build(tmp_path, spec).fails(2, "model.snapshot", "0, 500, 1000")
+    assert (build(tmp_path, spec, "--set", "model.snapshot=0") / "ncf/1/ncf_dense_0.model").exists()

@@ -13,28 +13,31 @@ from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, common_rows
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.models.base import Connected, Context, never_empty, onnx_step
-from gen_ensemble.models.hugectr import native, offsets
+from gen_ensemble.models.hugectr import native
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
-from gen_ensemble.models.hugectr.dump import find_dump
+from gen_ensemble.models.hugectr.dump import find_dump, refuse_unordered_snapshots
 from gen_ensemble.models.hugectr.network import Network
+from gen_ensemble.models.hugectr.offsets import find_offsets
 from gen_ensemble.spec.schema import ModelSpec
 
 
 def connect(context: Context, model: ModelSpec) -> Connected:
     dump = find_dump(context.path, model.snapshot)
+    refuse_unordered_snapshots(dump)
     most_keys = [most for embedding in dump.network.embeddings for most in embedding.most_keys]
     dense, sparse = _columns(context, model, dump.network)
-    sizes = offsets.slot_sizes(context, dump, model.sparse, model.slot_size_array)
+    offsets = find_offsets(context, dump, model.sparse, model.slot_size_array)
+    notes = dump.notes + offsets.notes
     widths = [most if column.offsets else 1 for column, most in zip(sparse, most_keys, strict=True)]
     rows = common_rows(dict(zip(model.dense + model.sparse, dense + sparse, strict=True)))
 
     cells = []
     for slot, (name, column) in enumerate(zip(model.sparse, sparse, strict=True)):
-        size = sizes[slot] if sizes else None
+        size = offsets.sizes[slot]
         context.request.suggest(column.source, range(min(size or 8, 8)), longest=widths[slot])
         cells.append(_cells(name, column, widths[slot], size))
     ids = never_empty(cells[0].append(*cells[1:], axis=1), rows)
-    keys = ids + np.repeat(offsets.starts(sizes, len(widths)), widths)
+    keys = ids + np.repeat(offsets.starts, widths)
     multi_hot = any(column.offsets for column in sparse)
     if multi_hot:
         keys = keys.replace(ids.equals(NO_KEY), NO_KEY)
@@ -48,17 +51,19 @@ def connect(context: Context, model: ModelSpec) -> Connected:
     if model.runtime == "onnx":
         step = onnx_step(context.spec.name, converted.graph, context.spec.serving.max_rows)
         inputs = {"keys": keys, "dense": features or keys}
-        return Connected(step, {t.name: inputs[t.name] for t in step.inputs}, rows, labels, dump.notes)
+        return Connected(step, {t.name: inputs[t.name] for t in step.inputs}, rows, labels, notes)
     native.refuse_misserved(context.spec, dump, len(labels))
     bounds = np.cumsum([0, *widths]).tolist()
     counts = [
         (~ids.slice(start, end, axis=1).equals(NO_KEY)).cast(INT64).sum(1, keep=True)
         for start, end in itertools.pairwise(bounds)
     ]
-    step = native.native_step(context.spec, dump, widths, model.parameter_server)
+    settings, decided = native.settings(dump.network, model.parameter_server)
+    notes += decided
+    step = native.native_step(context.spec, dump, widths, settings)
     inputs = native.request_tensors(dump, features, keys, counts if multi_hot else None)
     # The backend answers with no batch axis, although its config must imply one.
-    return Connected(step, inputs, rows, labels, dump.notes, observed={OUTPUT: (-1, 1)}, sent_shapes={OUTPUT: (-1,)})
+    return Connected(step, inputs, rows, labels, notes, observed={OUTPUT: (-1, 1)}, sent_shapes={OUTPUT: (-1,)})
 
 
 def _columns(context: Context, model: ModelSpec, network: Network) -> tuple[list[Column], list[Column]]:
@@ -90,7 +95,7 @@ def _check_type(name: str, column: Column, role: str) -> None:
     fits = column.dtype.kind in "iu" if role == "sparse" else column.dtype.kind in "biuf" and not column.offsets
     if not fits or column.timestamp:
         raise SpecError(
-            f"{name} is {'a list of ' * bool(column.offsets)}{column.type}, which cannot be a {role} feature",
+            f"{name} is {'a list of ' if column.offsets else ''}{column.type}, which cannot be a {role} feature",
             "Dense columns hold one number per row, and sparse ones integer ids.",
             key=("model", role),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,8 @@ class Dump:
     dense: Path
     tables: tuple[Table, ...]
     notes: tuple[str, ...] = ()
+    # The complete snapshots that it was chosen from.
+    snapshots: tuple[int, ...] = ()
 
     @property
     def statistics(self) -> Path:
@@ -91,22 +93,47 @@ def _graph_file(folder: Path, prefix: str) -> Path:
 
 
 def _newest_complete(network: Network, folder: Path, prefix: str, iterations: list[int]) -> Dump:
-    passed_over: list[tuple[int, Path]] = []
-    for iteration in iterations:
-        tables = tuple(
-            Table(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
-            for number, embedding in enumerate(network.embeddings)
+    dumps = {iteration: _snapshot(network, folder, prefix, iteration) for iteration in iterations}
+    missing = {iteration: path for iteration, dump in dumps.items() if (path := _first_missing(dump))}
+    complete = [iteration for iteration in iterations if iteration not in missing]
+    if not complete:
+        raise Error("the model needs this file, but it is missing", COPY_AGAIN, where=missing[iterations[0]])
+    chosen = complete[0]
+    for table in dumps[chosen].tables:
+        _check_sizes(table)
+    notes = [
+        f"Snapshot {iteration} lacks {path.relative_to(folder)}, so {chosen} is served."
+        for iteration, path in missing.items()
+        if iteration > chosen
+    ]
+    if len(complete) > 1:
+        notes.append(f"Snapshot {chosen} is served, the newest of {len(complete)}. `model.snapshot` chooses another.")
+    return replace(dumps[chosen], notes=tuple(notes), snapshots=tuple(complete))
+
+
+def _snapshot(network: Network, folder: Path, prefix: str, iteration: int) -> Dump:
+    tables = tuple(
+        Table(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
+        for number, embedding in enumerate(network.embeddings)
+    )
+    return Dump(network, folder / f"{prefix}_dense_{iteration}.model", tables)
+
+
+def _first_missing(dump: Dump) -> Path | None:
+    needed = [table.folder / name for table in dump.tables for name in ("key", "emb_vector")]
+    if dump.network.has("BatchNorm"):
+        needed.append(dump.statistics)
+    return next((path for path in needed if not path.is_file()), None)
+
+
+def refuse_unordered_snapshots(dump: Dump) -> None:
+    if len(dump.snapshots) > 1 and 0 in dump.snapshots:
+        raise SpecError(
+            "this key is required: `save_params_to_files` numbers a snapshot 0 whenever it is called, "
+            "so the newest one cannot be told",
+            f"Choose from: {listing(sorted(dump.snapshots))}. If you saved the model after `fit`, that is 0.",
+            key=("model", "snapshot"),
         )
-        notes = tuple(f"Snapshot {n} lacks {p.relative_to(folder)}, so {iteration} is served." for n, p in passed_over)
-        dump = Dump(network, folder / f"{prefix}_dense_{iteration}.model", tables, notes)
-        needed = [table.folder / name for table in tables for name in ("key", "emb_vector")]
-        missing = [path for path in needed + [dump.statistics] * network.has("BatchNorm") if not path.is_file()]
-        if not missing:
-            for table in tables:
-                _check_sizes(table)
-            return dump
-        passed_over.append((iteration, missing[0]))
-    raise Error("the model needs this file, but it is missing", COPY_AGAIN, where=passed_over[0][1])
 
 
 def _check_sizes(table: Table) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from gen_ensemble.columns import FLOAT32, INT32, INT64
-from gen_ensemble.errors import Problems, SpecError, suggest
+from gen_ensemble.errors import Problems, SpecError, listing, suggest
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT
 from gen_ensemble.models.hugectr.dump import Dump
+from gen_ensemble.models.hugectr.network import Network, read_json
 from gen_ensemble.plan.steps import Content, Step, Tensor
+from gen_ensemble.repository.check.parameter_server import NEVER_MIXED, ONLY_MIXED
 from gen_ensemble.spec.schema import Spec
 
 # What `model.parameter_server` may set, with the type of each. The first three lie at the file's top level.
@@ -25,6 +29,7 @@ _SETTINGS: dict[str, type] = {
     "scaler": float,
 }  # fmt: skip
 _FRACTIONS = ("gpucacheper", "hit_rate_threshold", "cache_refresh_percentage_per_iteration")
+_DEFAULTS, _MIXED = "default_value_for_each_table", "use_mixed_precision"
 
 
 def refuse_misserved(spec: Spec, dump: Dump, outputs: int) -> None:
@@ -56,16 +61,49 @@ def request_tensors(dump: Dump, dense: Value | None, keys: Value, counts: Sequen
         else:
             own = counts[slots.start].append(*counts[slots.start + 1 : slots.stop], axis=1)
             running.append(ragged.offsets_of(own.reshape(-1)))
+    # A config cannot say that a size is 0, so the length is computed, where ONNX Runtime does not infer it.
+    features = dense.reshape(-1) if dense else flat.slice(0, rows * 0).cast(FLOAT32)
     return {
-        "DES": dense.reshape(1, -1) if dense else keys.slice(0, 1).slice(0, 0, axis=1).cast(FLOAT32),
+        "DES": features.unsqueeze(0),
         "CATCOLUMN": (flat if counts is None else flat.compress(~flat.equals(NO_KEY))).unsqueeze(0),
         "ROWINDEX": running[0].append(*running[1:]).cast(INT32).unsqueeze(0),
     }
 
 
-def native_step(spec: Spec, dump: Dump, widths: Sequence[int], overrides: dict[str, Any]) -> Step:
+def settings(network: Network, stated: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """`model.parameter_server` with the precision that the layers need, and notes for the user."""
+    chosen = _checked(stated, len(network.embeddings))
+    kinds = {layer["type"] for layer in network.layers}
+    needing, lacking = listing(sorted(kinds & ONLY_MIXED)), listing(sorted(kinds & NEVER_MIXED))
+    if needing and lacking:
+        cause = f"the hugectr backend has {needing} only with mixed precision, and {lacking} only without"
+        raise SpecError(cause, "Use `runtime: onnx`.", key=("model", "runtime"))
+    mixed = chosen.get(_MIXED, bool(needing))
+    if absent := lacking if mixed else needing:
+        cause = f"the hugectr backend has no {absent} layer {'with' if mixed else 'without'} mixed precision"
+        raise SpecError(cause, "Remove this key.", key=("model", "parameter_server", _MIXED))
+    if not needing:
+        return chosen, ()
+    note = (
+        f"The hugectr backend has {needing} only with mixed precision, so that is on. "
+        "`predict` and `serve` compute in float32, and differ from it by float16's rounding."
+    )
+    return chosen | {_MIXED: True}, (note,)
+
+
+def _graph(network: Network, defaults: list[float] | None) -> Content:
+    """The usual cache takes an unknown key's value from the graph, whatever `ps.json` says."""
+    if defaults is None:
+        return network.path
+    graph = read_json(network.path)
+    for layer, default in zip(graph["layers"][1:], defaults, strict=False):
+        layer["sparse_embedding_hparam"]["default_emb_vec_value"] = float(default)
+    return json.dumps(graph, indent=2).encode()
+
+
+def native_step(spec: Spec, dump: Dump, widths: Sequence[int], chosen: dict[str, Any]) -> Step:
     network, folder = dump.network, f"{spec.target.root}/{spec.name}/{spec.serving.version}"
-    files: dict[str, Content] = {network.path.name: network.path, dump.dense.name: dump.dense}
+    files: dict[str, Content] = {network.path.name: _graph(network, chosen.get(_DEFAULTS)), dump.dense.name: dump.dense}
     for table in dump.tables:
         files |= {f"{table.folder.name}/{name}": table.folder / name for name in ("key", "emb_vector")}
     # Backend versions each insist on different keys and ignore the others, so all are written.
@@ -91,7 +129,7 @@ def native_step(spec: Spec, dump: Dump, widths: Sequence[int], overrides: dict[s
         "maxnum_des_feature_per_sample": network.dense_width,
         "slot_num": network.slots,
         "label_dim": 1,
-    } | _checked(overrides)
+    } | chosen
     parameters = {
         "config": entry["network_file"],
         "slots": network.slots,
@@ -122,7 +160,7 @@ def native_step(spec: Spec, dump: Dump, widths: Sequence[int], overrides: dict[s
     )
 
 
-def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
+def _checked(overrides: dict[str, Any], tables: int) -> dict[str, Any]:
     problems, checked = Problems(), {}
     for name, value in overrides.items():
         key, kind = ("model", "parameter_server", name), _SETTINGS.get(name)
@@ -133,5 +171,11 @@ def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
             problems.add(SpecError(f"expected a value of type {kind.__name__}, found {value!r}", key=key))
         elif name in _FRACTIONS and not 0 <= value <= 1:
             problems.add(SpecError(f"{value} is not between 0 and 1", key=key))
+        elif name == _DEFAULTS and not (len(value) == tables and all(map(_is_number, value))):
+            problems.add(SpecError(f"expected one number for each of the {tables} tables, found {value!r}", key=key))
     problems.raise_any()
     return checked
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)

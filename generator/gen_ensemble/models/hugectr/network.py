@@ -22,6 +22,8 @@ class Embedding:
     width: int
     combiner: str
     slot_sizes: tuple[int, ...]
+    # Whether the layer itself adds the running sums of `slot_sizes` to the ids.
+    adds_offsets: bool
     # The vector of a key that training never met holds this value.
     default: float
 
@@ -80,6 +82,10 @@ def _embedding(layer: Layer, sparse: Layer, first: int) -> Embedding:
     most_keys = tuple(map(int, most if isinstance(most, list) else [most] * count))
     if len(most_keys) != count or settings["combiner"] not in ("sum", "mean"):
         raise ValueError(f"{layer['top']} has a wrong nnz_per_slot or combiner")
+    sizes = tuple(map(int, settings.get("slot_size_array") or ()))
+    adds_offsets = layer["type"] == "LocalizedSlotSparseEmbeddingOneHot"
+    if adds_offsets and len(sizes) != count:
+        raise ValueError(f"{layer['top']} needs a slot_size_array of {count} sizes")
     return Embedding(
         top=layer["top"],
         slots=range(first, first + count),
@@ -87,6 +93,7 @@ def _embedding(layer: Layer, sparse: Layer, first: int) -> Embedding:
         fixed_length=bool(sparse.get("is_fixed_length")),
         width=int(settings["embedding_vec_size"]),
         combiner=settings["combiner"],
-        slot_sizes=tuple(settings.get("slot_size_array") or ()),
+        slot_sizes=sizes,
+        adds_offsets=adds_offsets,
         default=float(settings.get("default_emb_vec_value", 0)),
     )

@@ -15,6 +15,11 @@ _ALWAYS = ["sparse_files", "max_batch_size", "deployed_device_list", "default_va
 _REQUIRED = {"hps": _ALWAYS, "hugectr": [*_ALWAYS, "dense_file", "network_file"]}
 _SINCE_22_06 = ["maxnum_catfeature_query_per_table_per_sample", "embedding_vecsize_per_table"]
 
+# HugeCTR has one set of layers for mixed precision and another for float32.
+ONLY_MIXED = frozenset({"FusedInnerProduct"})
+NEVER_MIXED = frozenset({"ReduceMean", "Scale", "Softmax", "Sub"})
+_FIRST_WITH_MLP = "22.11"
+
 
 def check_parameter_server(repository: Path, models: Sequence[Model], release: str) -> Iterator[Problem]:
     served = {model.folder.name: model for model in models if model.backend in _REQUIRED}
@@ -44,8 +49,11 @@ def _faults(server: Any, entries: dict[str, Any], served: dict[str, Model], rele
         yield f"there is no entry for {name}", f"Add one. It has: {listing(entries)}."
     for name in sorted(served.keys() & entries.keys()):
         entry, model = entries[name], served[name]
-        needed = _REQUIRED[model.backend] + _SINCE_22_06 * (release >= "22.06")
-        needed += ["gpucacheper", "hit_rate_threshold"] * _true(entry.get("gpucache", True))
+        needed = list(_REQUIRED[model.backend])
+        if release >= "22.06":
+            needed += _SINCE_22_06
+        if _true(entry.get("gpucache", True)):
+            needed += ["gpucacheper", "hit_rate_threshold"]
         missing = [key for key in needed if key not in entry]
         if missing:
             yield f"{name} lacks {listing(missing)}, which release {release} requires", "Add each."
@@ -54,11 +62,34 @@ def _faults(server: Any, entries: dict[str, Any], served: dict[str, Model], rele
                 yield f"{name}: {key} differs in length from sparse_files", "Give one value for each table."
         if model.backend == "hugectr":
             long_keys = _true(server.get("supportlonglong", True))
-            yield from ((f"{name}: {cause}", remedy) for cause, remedy in _disagreements(entry, model, long_keys))
+            for cause, remedy in (*_disagreements(entry, model, long_keys), *_absent_layers(entry, model, release)):
+                yield f"{name}: {cause}", remedy
 
 
 def _true(value: object) -> bool:
     return str(value).lower() in ("true", "1")
+
+
+def _layer_kinds(entry: dict[str, Any], model: Model) -> set[str]:
+    """Empty if the graph is not among the model's files, since its path is one in the container."""
+    name = Path(str(entry.get("network_file"))).name
+    try:
+        path = next(folder / name for folder in (*model.loaded, model.folder) if (folder / name).is_file())
+        return {layer["type"] for layer in json.loads(path.read_bytes())["layers"]}
+    except (StopIteration, ValueError, LookupError, TypeError):
+        return set()
+
+
+def _absent_layers(entry: dict[str, Any], model: Model, release: str) -> Iterator[tuple[str, str]]:
+    kinds = _layer_kinds(entry, model)
+    mixed = _true(model.parameters.get("mixed_precision", entry.get("use_mixed_precision")))
+    for kind in sorted(kinds & (NEVER_MIXED if mixed else ONLY_MIXED)):
+        yield (
+            f"the backend has no {kind} layer {'with' if mixed else 'without'} mixed precision",
+            f"Set use_mixed_precision, and mixed_precision in its config, to {'false' if mixed else 'true'}.",
+        )
+    if "MLP" in kinds and release < _FIRST_WITH_MLP:
+        yield f"the backend has no MLP layer in release {release}", f"Use an image from {_FIRST_WITH_MLP} on."
 
 
 def _disagreements(entry: dict[str, Any], model: Model, long_keys: bool) -> Iterator[tuple[str, str]]:

@@ -30,7 +30,9 @@ def _softmax(x: Array) -> Any:
 
 
 def _dense(x: Array, width: int, take: Take, activation: str = "None", bias: bool = True) -> Any:
-    y = x @ take(x.shape[-1], width) + take(width) * bias
+    y, stored = x @ take(x.shape[-1], width), take(width)
+    if bias:
+        y = y + stored
     return y if activation == "None" else np.maximum(y, 0)
 
 
@@ -105,6 +107,19 @@ _LAYERS: dict[str, Any] = {
 }
 
 
+_ONLY_MIXED = {"FusedInnerProduct"}
+_NEVER_MIXED = {"ReduceMean", "Scale", "Softmax", "Sub"}
+
+
+def check_layers(layers: list[Layer], mixed_precision: bool) -> None:
+    for layer in layers:
+        kind = layer["type"]
+        if kind not in _LAYERS and kind not in _LOSSES:
+            raise Unloadable(f"the hugectr backend does not serve {kind} layers as they were trained")
+        if kind in (_NEVER_MIXED if mixed_precision else _ONLY_MIXED):
+            raise Unloadable(f"there is no {kind} layer {'with' if mixed_precision else 'without'} mixed precision")
+
+
 def forward(layers: list[Layer], tensors: dict[str, Array], weights: Array) -> Array:
     used = 0
 
@@ -120,9 +135,7 @@ def forward(layers: list[Layer], tensors: dict[str, Array], weights: Array) -> A
             continue
         if kind in _LOSSES:
             outputs.append(_LOSSES[kind](bottoms[0]))
-        elif kind in _LAYERS:
+        else:
             result = _LAYERS[kind](layer, take, *bottoms)
             tensors.update(zip(_names(layer["top"]), result if isinstance(result, list) else [result]))
-        else:
-            raise Unloadable(f"the hugectr backend does not serve {kind} layers as they were trained")
     return np.concatenate(outputs, axis=1).astype(np.float32)

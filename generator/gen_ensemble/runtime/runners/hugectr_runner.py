@@ -8,12 +8,27 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 
 from .base import BadRequest, Place, Runner, Unloadable
-from .hugectr_layers import forward
+from .hugectr_layers import check_layers, forward
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from .base import Array, Tensors
+
+
+_INPUTS = {"DES": ("float32",), "CATCOLUMN": ("int64", "uint32"), "ROWINDEX": ("int32",)}
+
+
+def _true(value: object) -> bool:
+    return str(value).lower() in ("true", "1")
+
+
+def _defaults(entry: dict[str, Any], embeddings: list[dict[str, Any]]) -> list[float]:
+    """What an unknown key gives. Only a cache that holds whole tables never asks the parameter server."""
+    listed = [float(value) for value in entry["default_value_for_each_table"]]
+    if str(entry.get("embedding_cache_type")).lower() in ("static", "uvm"):
+        return listed
+    return [layer["sparse_embedding_hparam"].get("default_emb_vec_value", 0.0) for layer in embeddings]
 
 
 class Table:
@@ -71,8 +86,8 @@ class HugeCtrRunner(Runner):
     def _load(self, config: Mapping[str, Any], place: Place) -> None:
         server = json.loads((place.repository / "ps.json").read_bytes())
         entry = {model["model"]: model for model in server["models"]}[config["name"]]
-        if set(self.inputs) != {"DES", "CATCOLUMN", "ROWINDEX"} or len(self.outputs) != 1:
-            raise Unloadable("the config must have the inputs DES, CATCOLUMN and ROWINDEX, and one output")
+        self._check_tensors()
+        self._check_cache(config, entry)
         self._max_rows = int(entry["max_batch_size"])
         if self._max_rows != int(config.get("max_batch_size", 0)):
             raise Unloadable("max_batch_size differs between ps.json and the config")
@@ -81,16 +96,37 @@ class HugeCtrRunner(Runner):
             raise Unloadable(f"the parameter `config` names {self.parameters['config']}, which does not exist")
         self._data, *layers = json.loads(place.local(entry["network_file"]).read_bytes())["layers"]
         self._weights = np.fromfile(place.local(entry["dense_file"]), "<f4")
+        count = len(self._data["sparse"])
+        embeddings, self._layers = layers[:count], layers[count:]
+        check_layers(self._layers, _true(self.parameters.get("mixed_precision", entry.get("use_mixed_precision"))))
         self._tables = [
             Table(place.local(folder), layer, sparse["slot_num"], default)
             for folder, layer, sparse, default in zip(
-                entry["sparse_files"], layers, self._data["sparse"], entry["default_value_for_each_table"]
+                entry["sparse_files"], embeddings, self._data["sparse"], _defaults(entry, embeddings)
             )
         ]
-        self._layers = layers[len(self._data["sparse"]) :]
         self._slots = int(self.parameters["slots"])
         if self._slots != sum(table.slots for table in self._tables):
             raise Unloadable("the parameter `slots` differs from the slots of the tables in ps.json")
+
+    def _check_tensors(self) -> None:
+        if set(self.inputs) != set(_INPUTS) or len(self.outputs) != 1:
+            raise Unloadable("the config must have the inputs DES, CATCOLUMN and ROWINDEX, and one output")
+        for name, tensor in (*self.inputs.items(), *self.outputs.items()):
+            types = _INPUTS.get(name, ("float32",))
+            if tensor.dtype.name not in types or tensor.shape != (-1, -1):
+                raise Unloadable(f"{name} must be {' or '.join(types)}, with `dims: [-1]`")
+
+    def _check_cache(self, config: Mapping[str, Any], entry: dict[str, Any]) -> None:
+        cached = _true(entry.get("gpucache", True))
+        if _true(self.parameters.get("gpucache", cached)) != cached:
+            raise Unloadable("gpucache differs between ps.json and the config")
+        for name in ("gpucacheper", "hit_rate_threshold"):
+            if cached and float(self.parameters.get(name, 0)) > float(entry[name]):
+                raise Unloadable(f"{name} is higher in the config than in ps.json")
+        buffers = int(entry.get("num_of_worker_buffer_in_pool", 1))
+        if any(int(group.get("count", 1)) > buffers for group in config.get("instance_group", [])):
+            raise Unloadable("the config has more instances than num_of_worker_buffer_in_pool")
 
     def run(self, inputs: Tensors) -> Tensors:
         dense, keys, index = (inputs[name].reshape(-1) for name in ("DES", "CATCOLUMN", "ROWINDEX"))
