@@ -69,7 +69,23 @@ def step_config(step: Step) -> Config:
         if getattr(extra, name):
             config.ClearField(name)
     config.MergeFrom(extra)
+    # That backend adds dynamic batching to any model that has a batch axis and no scheduler.
+    if step.backend == "tensorflow" and batched and not config.HasField("dynamic_batching"):
+        _spell_out_batch_axis(config)
     return config
+
+
+def _spell_out_batch_axis(config: Config) -> None:
+    """The same tensors, in a model that Triton cannot batch."""
+    config.max_batch_size = 0
+    for tensor in (*config.input, *config.output):
+        tensor.dims.insert(0, -1)
+        if tensor.HasField("reshape"):
+            tensor.reshape.shape.insert(0, -1)
+    for sample in config.model_warmup:
+        sample.batch_size = min(sample.batch_size, 1)
+        for given in sample.inputs.values():
+            given.dims.insert(0, 1)
 
 
 def ensemble_config(plan: Plan) -> Config:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 CURRENT = "nvcr.io/nvidia/tritonserver:26.07-py3"
 LAST_WITH_TENSORFLOW = "nvcr.io/nvidia/tritonserver:25.02-py3"
+WITH_CUDA_12 = "nvcr.io/nvidia/tritonserver:25.02-py3"
 LAST_WITH_HUGECTR = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
 # Later ones have Python 3.12, for which NVTabular's pandas has no wheel.
 LAST_WITH_NVTABULAR = "nvcr.io/nvidia/tritonserver:24.10-py3"
@@ -23,7 +24,14 @@ class Image:
 
     @property
     def python(self) -> str:
-        return "3.8" if self.release < "23.05" else "3.10" if self.release < "24.11" else "3.12"
+        # Merlin's images were built on Triton releases some months older than their own.
+        if self.release < ("23.05" if self.family == "tritonserver" else "23.08"):
+            return "3.8"
+        return "3.10" if self.release < "24.11" else "3.12"
+
+    @property
+    def needs_cuda_13(self) -> bool:
+        return self.release >= "25.08"
 
 
 def default_image(backends: Collection[str]) -> str:
@@ -41,15 +49,18 @@ def known_image(reference: str) -> Image | None:
         return None
     family, release = match[1], match[2]
     stock, hugectr = family == "tritonserver", family in ("merlin-hugectr", "merlin-inference")
+    # Merlin split its inference image by framework in 22.03.
+    unsplit = family == "merlin-inference" and release < "22.03"
+    frameworks = stock or unsplit or (hugectr and release >= "24.06")
     present = {
         "python": True,
-        "tensorrt": True,
+        "tensorrt": stock or unsplit or release >= "23.02",
         "fil": True,
         "onnxruntime": stock,
         "openvino": stock,
         "dali": stock,
-        "pytorch": family != "merlin-tensorflow",
-        "tensorflow": release <= "25.02" and family != "merlin-pytorch",
+        "pytorch": frameworks or family == "merlin-pytorch",
+        "tensorflow": release <= "25.02" and (frameworks or family == "merlin-tensorflow"),
         "hugectr": hugectr and release <= "23.08",
         "hps": not stock and release >= "23.02",
     }

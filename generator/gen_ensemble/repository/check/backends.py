@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from gen_ensemble.errors import Problem, suggest
 from gen_ensemble.repository import images
-from gen_ensemble.repository.check.model import MODEL_FILES, Model
+from gen_ensemble.repository.check.model import MODEL_FILES, Model, type_name
 
 # The highest IR version and opset, up to each release whose ONNX Runtime is known.
 _ONNX_LIMITS = {"25.02": (10, 21), "26.07": (13, 26)}
@@ -33,6 +33,7 @@ def check_backend(model: Model, reference: str) -> Iterator[Problem]:
         yield model.problem("`runtime` is unknown before release 24.01", "Remove it, or use a newer image.")
     if backend == "onnxruntime" and model.config.max_batch_size and any(t.optional for t in model.config.input):
         yield model.problem("a batching ONNX model cannot have optional inputs", "Remove `optional`.")
+    yield from _mixed_up_strings(model)
     defaults = [name for name, owner in MODEL_FILES.items() if owner == backend]
     names = [model.config.default_model_filename] if model.config.default_model_filename else defaults
     for folder in model.loaded if names and not model.config.runtime else ():
@@ -44,6 +45,19 @@ def check_backend(model: Model, reference: str) -> Iterator[Problem]:
         else:
             for cause, remedy in _file_faults(backend, path, image):
                 yield Problem(cause, remedy, str(path))
+
+
+def _mixed_up_strings(model: Model) -> Iterator[Problem]:
+    """libtorch copies each request's strings from the start of the whole batch's list."""
+    config = model.config
+    native = model.backend == "pytorch" and config.runtime != "model.py"
+    if native and config.max_batch_size > 1 and config.HasField("dynamic_batching"):
+        for tensor in config.output:
+            if type_name(tensor) == "TYPE_STRING":
+                yield model.problem(
+                    f"with dynamic batching, the pytorch backend gives one caller another's strings in {tensor.name}",
+                    "Turn `dynamic_batching` off.",
+                )
 
 
 def _file_faults(backend: str, path: Path, image: images.Image | None) -> Iterator[tuple[str, str]]:

@@ -102,7 +102,9 @@ def _backend_and_platform(model: Model) -> Iterator[Problem]:
     if model.config.HasField("ensemble_scheduling"):
         yield model.problem("it has ensemble_scheduling, but is no ensemble", 'Set `platform: "ensemble"`.')
     elif not model.backend:
-        yield model.problem("it names no backend", f"Set `backend`. {suggest(platform, BACKEND_OF) * bool(platform)}")
+        yield model.problem(
+            "it names no backend", f"Set `backend`. {suggest(platform, BACKEND_OF) if platform else ''}"
+        )
     elif platform and built_in and BACKEND_OF.get(platform) != model.backend:
         yield model.problem(
             f"the platform {platform} does not go with the backend {model.backend}", "Remove `platform`."
@@ -157,7 +159,8 @@ def _warmup_faults(sample: Any, model: Model) -> Iterator[str]:
         yield "its batch_size is above max_batch_size"
     for tensor in model.config.input:
         if tensor.name not in sample.inputs:
-            yield from [f"it lacks the input {tensor.name}"] * (not tensor.optional)
+            if not tensor.optional:
+                yield f"it lacks the input {tensor.name}"
         elif sample.inputs[tensor.name].data_type != tensor.data_type:
             yield f"{tensor.name} has another data_type than the input"
         elif not shapes_agree(sample.inputs[tensor.name].dims, tensor.dims):

@@ -75,6 +75,8 @@ def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
 class Runner:
     # Whether the native backend joins the requests of a dynamic batch into one call.
     concatenates = True
+    # Whether it gives each of those requests its strings from the start of an output, rather than its own.
+    repeats_strings = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.inputs, self.outputs = declared(config, "input"), declared(config, "output")

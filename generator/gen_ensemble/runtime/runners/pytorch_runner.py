@@ -33,6 +33,8 @@ def _positions(names: list[str]) -> list[int]:
 
 
 class TorchRunner(Runner):
+    repeats_strings = True
+
     def __init__(self, config: Mapping[str, Any], place: Place) -> None:
         super().__init__(config)
         try:

@@ -29,12 +29,18 @@ def signature(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return {name: describe(one) for name, one in inputs.items()}, {name: describe(one) for name, one in outputs.items()}
 
 
+def _scalars(function: Any) -> list[str]:
+    return [name for name, spec in function.structured_input_signature[1].items() if spec.shape.rank == 0]
+
+
 def call(function: Any, inputs: Tensors) -> Tensors:
+    """As the model's author would, with true scalars."""
+    return _feed(function, {**inputs, **{name: inputs[name].reshape(()) for name in _scalars(function)}})
+
+
+def _feed(function: Any, inputs: Tensors) -> Tensors:
     specs = function.structured_input_signature[1]
-    given = {
-        name: tf.constant(a.reshape(()) if specs[name].shape.rank == 0 else a, specs[name].dtype)
-        for name, a in inputs.items()
-    }
+    given = {name: tf.constant(array, specs[name].dtype) for name, array in inputs.items()}
     outputs = {name: np.asarray(tensor.numpy()) for name, tensor in function(**given).items()}
     decode = np.vectorize(bytes.decode, otypes=[object])
     return {name: decode(array) if array.dtype == object else array for name, array in outputs.items()}
@@ -53,7 +59,18 @@ class TensorFlowRunner(Runner):
         self.check_signature(*signature(self._function))
 
     def run(self, inputs: Tensors) -> Tensors:
-        outputs = call(self._function, inputs)
+        # Triton has no scalars, and the backend hands the model the `[1]` that it gets.
+        try:
+            outputs = _feed(self._function, inputs)
+        except tf.errors.OpError as error:
+            scalars = ", ".join(_scalars(self._function))
+            if not scalars:
+                raise
+            call(self._function, inputs)  # raises if the shape is not the cause
+            raise ValueError(
+                f"the tensorflow backend feeds the scalar {scalars} as [1], which this model cannot take. "
+                "Give it the shape [1] in the signature, or use `runtime: onnx`."
+            ) from error
         return {name: outputs[name] for name in self.outputs}
 
 

@@ -33,6 +33,15 @@ def _encode(array: Array) -> Array:
 
 
 class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        """The `tensorflow` backend turns dynamic batching on unasked. The others leave a full config alone."""
+        fields = config.as_dict()
+        scheduled = "dynamic_batching" in fields or "sequence_batching" in fields
+        if fields["backend"] == "tensorflow" and fields["max_batch_size"] > 1 and not scheduled:
+            config.set_dynamic_batching()
+        return config
+
     def initialize(self, args: dict[str, str]) -> None:
         place = Place(Path(args["model_repository"], args["model_version"]), os.environ.get("GEN_ENSEMBLE_ROOT"))
         self._runner = runner = open_runner(json.loads(args["model_config"]), place)
@@ -73,4 +82,7 @@ class TritonPythonModel:
             return [outputs]
         ends = np.cumsum([len(next(iter(one.values()))) for one in batch])[:-1]
         parts = {name: np.split(array, ends) for name, array in outputs.items()}
+        if self._runner.repeats_strings:
+            for name in self._text_outputs:
+                parts[name] = [outputs[name][: len(part)] for part in parts[name]]
         return [{name: split[number] for name, split in parts.items()} for number in range(len(batch))]
