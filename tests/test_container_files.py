@@ -11,8 +11,11 @@ import pytest
 import yaml
 from google.cloud.devtools import cloudbuild_v1
 
+from gen_ensemble.repository.config import read_config
+from gen_ensemble.runtime.server import Server
 from tests.fakes.storage import FakeStorage
-from tests.support import ROOT, build, contents, criteo_spec, try_build
+from tests.support import CASES, ROOT, build, contents, criteo_spec, try_build
+from tests.test_hugectr import ONE_HOT, write_tables
 
 AWKWARD = "/srv/mes modèles; #1 & (2)"
 
@@ -86,6 +89,42 @@ def test_cloud_build_parses_and_its_substitutions_are_consistent(out):
     for step in values["steps"]:
         del step["script"]
     assert set(re.findall(r"\$\{?(\w+)", json.dumps(values))) == {*message.substitutions, "PROJECT_ID", "BUILD_ID"}
+    assert message.options.substitution_option.name == "ALLOW_LOOSE"
+
+
+# Stands in for a container of the image, by running each command here, against the test's server.
+DOCKER = """
+import os, sys
+arguments = [word for word in sys.argv[1:] if word != "--interactive"]
+if arguments[0] == "exec":
+    command = [word.replace("127.0.0.1:8000", os.environ["SERVER"]) for word in arguments[2:]]
+    os.execvp(command[0], command)
+print("container")
+"""
+
+
+def test_the_gpu_smoke_test_sends_the_first_step_only_what_it_takes(tmp_path, tool):
+    tool("curl")
+    root = tmp_path / "my build/out/model_repository"
+    (tmp_path / "my build").mkdir()
+    write_tables(tmp_path / "my build/dump", ONE_HOT, [[500, 500]])
+    spec = {
+        "name": "m",
+        "workflow": {"path": str(CASES / "workflows/23.08-criteo/workflow"), "engine": "nvtabular"},
+        "model": {"framework": "hugectr", "path": "dump", "runtime": "onnx", "sparse": ["C1", "C2"]},
+        "top_k": {"k": 2, "over": "rows", "item": "C3"},
+        "serving": {"model": {"device": "gpu"}},
+    }
+    build(tmp_path / "my build", spec, "--root", root)
+    assert len(read_config(root / "m_nvtabular").input) < len(read_config(root / "m_ens").input)
+    (tmp_path / "docker").write_text(f"#!{sys.executable}{DOCKER}")
+    (tmp_path / "docker").chmod(0o755)
+    script = yaml.safe_load((root.parent / "cloudbuild.yaml").read_text())["steps"][4]["script"]
+    with Server(root, flags=["--model-control-mode=explicit", "--load-model=m_nvtabular"]) as server:
+        environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SERVER": server.http, "IMAGE": "image"}
+        smoked = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
+    assert smoked.returncode == 0, smoked.stderr
+    assert '"model_name":"m_nvtabular"' in smoked.stdout
 
 
 def test_cloud_build_repeats_the_command_line_as_text(tmp_path):

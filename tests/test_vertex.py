@@ -176,6 +176,26 @@ def test_a_repository_at_a_url_and_a_dedicated_endpoint(cloud, repository):
     cloud.deploy("--endpoint-id", "shared", "--dedicated").fails(2, "is a shared one")
 
 
+def test_a_long_numeric_id_can_only_name_an_existing_endpoint(cloud):
+    cloud.deploy("--endpoint-id", "1234567890").fails(2, "--endpoint-id", "at most 9 digits")
+    assert (cloud.gcs.objects, cloud.counts) == ({}, (0, 0, 0))
+    cloud.deploy("--endpoint-id", "123456789").passes()
+    given = "1234567890123456789"
+    name = f"projects/shop/locations/us-central1/endpoints/{given}"
+    cloud.endpoints[given] = {"name": name, "deployedModels": [], "trafficSplit": {}}
+    cloud.deploy("--endpoint-id", given).passes()
+    assert len(cloud.endpoints[given]["deployedModels"]) == 1
+
+
+def test_cuda_13_is_mentioned_only_with_a_gpu_and_an_image_that_has_it(cloud, tmp_path):
+    gpu = ["--dry-run", "--accelerator", "NVIDIA_L4"]
+    assert "CUDA 13" in cloud.deploy(*gpu).passes().err
+    assert "CUDA" not in cloud.deploy("--dry-run").passes().err
+    spec = {"name": "Small", "workflow": {"path": str(CRITEO / "workflow"), "columns": ["I1"]}}
+    older = build(tmp_path, spec, "--set", "target.image=nvcr.io/nvidia/tritonserver:25.02-py3")
+    assert "CUDA" not in cloud.deploy(*gpu, repository=older).passes().err
+
+
 def test_dry_run(cloud, repository, monkeypatch):
     monkeypatch.chdir(repository.parent)
     described = json.loads(cli("deploy", "vertex", *FLAGS, "--api-endpoint", cloud.url, "--dry-run").passes().out)

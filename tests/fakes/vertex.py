@@ -42,6 +42,8 @@ class FakeVertex(Loopback):
         if rest == "models:upload":
             return self._upload(parent, body)
         if rest == "endpoints":
+            if not re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?|[1-9]\d{0,8}", query["endpointId"]):
+                return failure(400, "Invalid endpoint id.")
             return self._create(parent, query["endpointId"], body)
         kind, name = rest.split("/")
         if kind == "models":

@@ -20,9 +20,12 @@ from gen_ensemble.deploy.vertex_plan import (
     split_traffic,
 )
 from gen_ensemble.errors import SpecError
-from gen_ensemble.repository.manifest import find_repository
+from gen_ensemble.repository import images
+from gen_ensemble.repository.manifest import find_repository, read_manifest
 
 log = logging.getLogger(__name__)
+# The ids that Vertex AI itself gives to endpoints are longer.
+_NEW_ID_DIGITS = 9
 
 
 def deploy(location: str, options: Options, dry_run: bool) -> str:
@@ -34,6 +37,7 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
         repository = find_repository(folder)
         lasting = repository if storage.local_path(location) else None
         deployment = plan(repository, options)
+        _mention_driver(repository, options)
         if dry_run:
             return _describe(deployment, lasting)
         api = Api(options)
@@ -47,6 +51,19 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
     return raw_predict_call(deployment, lasting, endpoint.dedicated_endpoint_dns)
 
 
+def _mention_driver(repository: Path, options: Options) -> None:
+    """The API can neither tell nor choose the driver, and a start that fails shows only after a long wait."""
+    reference = read_manifest(repository).image
+    image = images.known_image(reference)
+    if options.accelerator and image and image.needs_cuda_13:
+        log.warning(
+            "%s uses CUDA 13, which Vertex AI's GPU driver may not support. If the container does not start or "
+            "finds no GPU, build with `target.image: %s`.",
+            reference,
+            images.WITH_CUDA_12,
+        )
+
+
 def _describe(deployment: Deployment, repository: Path | None) -> str:
     log.info("Dry run: nothing is uploaded or created. A real run skips whatever exists already.")
     described = {
@@ -54,13 +71,19 @@ def _describe(deployment: Deployment, repository: Path | None) -> str:
         "endpoint": {"name": deployment.endpoint_name, **deployment.endpoint},
         "deployedModel": deployment.deployed_model,
         "traffic": deployment.options.traffic,
-        "call": raw_predict_call(deployment, repository, "DEDICATED_DNS" * deployment.options.dedicated),
+        "call": raw_predict_call(deployment, repository, "DEDICATED_DNS" if deployment.options.dedicated else ""),
     }
     return json.dumps(described, indent=2)
 
 
 def _check_endpoint(api: Api, deployment: Deployment) -> None:
     endpoint = api.get(api.endpoints.get_endpoint, deployment.endpoint_name)
+    if endpoint is None and deployment.endpoint_id.isdecimal() and len(deployment.endpoint_id) > _NEW_ID_DIGITS:
+        raise SpecError(
+            f"there is no endpoint {deployment.endpoint_id}, and a new one's id has at most {_NEW_ID_DIGITS} digits",
+            "Check the id, --project and --region, or choose a shorter id or one that starts with a letter.",
+            where="--endpoint-id",
+        )
     if endpoint is not None and deployment.options.dedicated and not endpoint.dedicated_endpoint_enabled:
         cause = f"the endpoint {deployment.endpoint_id} exists, and is a shared one"
         raise SpecError(cause, "Leave this flag out, or choose another --endpoint-id.", where="--dedicated")
