@@ -123,6 +123,7 @@ IDIOMS = [
     ("item", "x // 7 % 1000 - 3", lambda x: x // 7 % 1000 - 3),
     ("tiny", "abs(-x) ** 2 + sign(x)", lambda x: (-x).abs() ** 2 + np.sign(x)),
     ("score", "x // 0.7 + x % -1.5", lambda x: x // 0.7 + x % -1.5),
+    ("item", "x % (shop + 2)", lambda x, df: x % (df["shop"] + 2)),
     ("clicks", "shop / x", lambda x, df: df["shop"] / x),
     ("zone", "(x != 2) & ~(1 < x <= 4) | x.isna()", lambda x: (x != 2) & ~((x > 1) & (x <= 4)) | x.isna()),
     ("score", "x.fillna(9).round(1)", lambda x: x.fillna(9).round(1)),
@@ -284,3 +285,14 @@ def test_the_engine_explains_mismatched_versions(tmp_path):
     metadata.write_text(metadata.read_text().replace('"3.11', '"3.8'))
     spec = case("23.08-movielens", engine="nvtabular", path=str(metadata.parent))[0]
     try_build(tmp_path, spec).fails(2, "bytecode for Python 3.8")
+
+
+def test_conditions_add_as_in_pandas_and_a_missing_cast_is_not_guessed(tmp_path):
+    either = ["score"] >> nvt.ops.LambdaOp(lambda x: ((x > 0) + (x > 1)) * 1)
+    count = ["price"] >> nvt.ops.LambdaOp(lambda x: (x > 0).astype("int64") + (x > 1))
+    workflow = fit(tmp_path, either + count, frame(1))
+    functions = {"lambda_score": "((x > 0) + (x > 1)) * 1", "lambda_price": "(x > 0) + (x > 1)"}
+    spec = {"name": "w", "workflow": {"path": "workflow", "functions": functions}}
+    try_build(tmp_path, spec).fails(2, "lambda_price", "int64(a) + b")
+    functions["lambda_price"] = "int64(x > 0) + (x > 1)"
+    assert_same(predict(build(tmp_path, spec), pa.table(frame(2))), transform(workflow, frame(2)))

@@ -36,8 +36,14 @@ class Inputs:
     def describe(self, name: str, wanted: Wanted) -> Field:
         known = [wanted, self.declared.get(name, Wanted()), self.sampled.get(name, Wanted())]
         kind = self._chosen(name, "dtype")[0] or next((one.type for one in known if one.type), None)
+        if kind is None and name in self.declared:
+            raise SpecError(
+                f"no artifact tells the type of the column {name}: NVTabular saves none for a category, a time "
+                "with a zone or a duration, and it has no vocabulary",
+                f"Give a `sample`, or add `inputs: {{{name!r}: {{dtype: TYPE}}}}` with string, int64 or timestamp.",
+            )
         if kind is None:
-            near = suggest(name, [*self.declared, *self.sampled]) if name not in self.declared else ""
+            near = suggest(name, [*self.declared, *self.sampled])
             raise SpecError(
                 f"no artifact tells the type of the column {name}",
                 f"{near}\nTo send such a column, add `inputs: {{{name!r}: {{dtype: int64}}}}`, with its type.".strip(),

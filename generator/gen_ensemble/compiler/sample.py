@@ -70,7 +70,8 @@ def _pool(request: Request, field: Field) -> pa.Array:
         sendable = []
         for value in values:
             with contextlib.suppress(pa.ArrowException, OverflowError):
-                sendable += [pa.array([value]).cast(arrow_type(field))] * (value != field.null)
+                if value != field.null:
+                    sendable.append(pa.array([value]).cast(arrow_type(field)))
         if sendable:
             break
     return pa.concat_arrays(sendable)

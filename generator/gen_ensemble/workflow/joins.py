@@ -77,4 +77,5 @@ def joined(site: Site, stored: pa.ChunkedArray, index: Value, rows: Rows) -> Col
         null = graph.constant(np.append(keys.is_null, True)).take(index)
     elif dtype.kind != "f" and offsets is None:
         null = index < 0
-    return Column(gather(values, index, absent), rows, offsets, null, timestamp=pa.types.is_timestamp(array.type))
+    timestamp = pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)
+    return Column(gather(values, index, absent), rows, offsets, null, timestamp=timestamp)

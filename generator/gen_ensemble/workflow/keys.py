@@ -31,17 +31,32 @@ def read_keys(site: Site, stored: pa.ChunkedArray) -> Keys:
     known = stored.filter(pc.invert(is_null))
     if pa.types.is_null(known.type):
         known = known.cast(pa.string())
-    if pa.types.is_timestamp(known.type):
-        known = known.cast(pa.timestamp("ns", known.type.tz)).cast(pa.int64())
+    try:
+        known = _as_sent(known)
+    except pa.ArrowInvalid as error:
+        remedy = "Convert the column to text or to integers, and fit again."
+        raise site.error(f"its keys are of type {known.type}, and no tensor can hold them: {error}", remedy) from error
     if pa.types.is_string(known.type) or pa.types.is_large_string(known.type):
         if pc.any(pc.match_substring(known, "\0")).as_py():
             raise site.error(
                 "a key contains a NUL character, at which Triton cuts strings short",
                 "Clean the column and fit again.",
             )
-    elif len(known) and known.to_numpy()[:1].dtype.kind not in "biuf":
+    elif len(known) and (isinstance(known.type, pa.BaseExtensionType) or known[:1].to_numpy().dtype.kind not in "biuf"):
         raise site.error(f"its keys are of type {known.type}, which no tensor can hold")
     return Keys(known.to_numpy(), is_null.to_numpy())
+
+
+def _as_sent(keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Times and durations travel as nanoseconds, decimals as whole numbers, and bytes as UTF-8."""
+    kind = keys.type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return keys.cast(pa.timestamp("ns", getattr(kind, "tz", None))).cast(pa.int64())
+    if pa.types.is_duration(kind):
+        return keys.cast(pa.duration("ns")).cast(pa.int64())
+    if pa.types.is_decimal(kind):
+        return keys.cast(pa.int64())
+    return keys.cast(pa.large_string()) if kind in (pa.binary(), pa.large_binary()) else keys
 
 
 def find(site: Site, column: Column, known: Array, first: int, missing: int, null: int) -> Value:

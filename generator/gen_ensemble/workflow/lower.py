@@ -149,7 +149,9 @@ class Site:
             return self.outer.input(name)
         if not offers:
             declared = self.node.inputs[name]
-            return self.lowering.request.column(name, Wanted(declared.type, declared.is_list))
+            # Stored keys are matched by value, so their type is only the default for sending the column.
+            kind = None if name in self.lowering.workflow.proven else declared.type
+            return self.lowering.request.column(name, Wanted(kind, declared.is_list))
         # Where branches offer the same name, 23.08 takes the last and earlier releases the first.
         chosen = offers[-1] if self.lowering.workflow.since(23, 8) else offers[0]
         column = chosen.output(name)
@@ -197,7 +199,8 @@ class Site:
 
     def differs(self, difference: str, reproduced: bool = False) -> None:
         self.lowering.noted.append(f"{self}: {difference}.")
-        self.lowering.reproduced.update(self.lowering.noted[-1:] * reproduced)
+        if reproduced:
+            self.lowering.reproduced.add(self.lowering.noted[-1])
 
     def error(self, cause: str, remedy: str = "") -> Error:
         return Error(f"{self}: {cause}", remedy, where=self.lowering.workflow.folder)

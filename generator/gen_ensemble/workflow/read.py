@@ -12,12 +12,13 @@ from typing import TypeVar
 from gen_ensemble.errors import Error
 from gen_ensemble.workflow.jsoned import read_jsoned
 from gen_ensemble.workflow.pickled import read_pickled
+from gen_ensemble.workflow.proven import proven_types
 from gen_ensemble.workflow.saved import Workflow
+from gen_ensemble.workflow.tables import COPY_AGAIN
 
 T = TypeVar("T")
 
 _READERS = {"graph.json": read_jsoned, "workflow.pkl": read_pickled}
-COPY_AGAIN = "Copy the whole folder again, or save the fitted workflow again with `Workflow.save`."
 # What a file that is cut short, or holds something else, makes the readers raise.
 _DAMAGE = (
     pickle.UnpicklingError, struct.error, EOFError, ValueError, LookupError, AttributeError, TypeError,
@@ -33,7 +34,7 @@ def read_workflow(folder: Path) -> Workflow:
         )
     output = _parse(folder / name, _READERS[name])
     versions = _parse(folder / "metadata.json", lambda data: dict(json.loads(data)["versions"]))
-    return Workflow(folder, output, versions)
+    return Workflow(folder, output, versions, proven_types(Workflow(folder, output, versions)))
 
 
 def _parse(path: Path, reader: Callable[[bytes], T]) -> T:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,15 @@ class Declared:
     type: str | None
     is_list: bool
     properties: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Proven:
+    """A request column's type, where only its stored keys tell it."""
+
+    type: str
+    stored: str
+    zone: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +59,7 @@ class Workflow:
     folder: Path
     output: Node
     versions: Mapping[str, str]
+    proven: Mapping[str, Proven] = field(default_factory=dict)
 
     def since(self, year: int, month: int) -> bool:
         """Whether this release of NVTabular or a later one saved it. Releases before 2023 are 0.x and 1.x."""
@@ -61,8 +71,9 @@ class Workflow:
         found, seen = [self.output], {self.output}
         for node in found:
             for other in (*node.upstream, *filter(None, [node.subgraph])):
-                found += [other] * (other not in seen)
-                seen.add(other)
+                if other not in seen:
+                    found.append(other)
+                    seen.add(other)
         return found
 
     @property
@@ -72,7 +83,7 @@ class Workflow:
         for node in outer:
             outer += [other for other in dict.fromkeys(node.upstream) if other not in outer]
         return {
-            name: column
+            name: replace(column, type=self.proven[name].type) if name in self.proven else column
             for node in outer
             for name, column in node.inputs.items()
             if not any(name in other.outputs for other in node.upstream)

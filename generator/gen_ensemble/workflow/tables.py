@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gen_ensemble.errors import Error
-from gen_ensemble.workflow.read import COPY_AGAIN
+
+COPY_AGAIN = "Copy the whole folder again, or save the fitted workflow again with `Workflow.save`."
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,31 @@ class Stored:
                 "Rename the column in one of the branches, then fit and save again.",
                 where=self.path,
             )
-        return self.table[name]
+        column = self.table[name]
+        return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
 def read_stored(folder: Path, relative: str, hint: str = "") -> Stored:
+    with _opened(folder, relative, hint) as parts:
+        tables = [part.read() for part in parts]
+        return Stored(folder / relative, pa.concat_tables(tables, promote_options="permissive"), _start(tables[0]))
+
+
+def stored_schema(folder: Path, relative: str) -> pa.Schema:
+    with _opened(folder, relative, "") as parts:
+        return parts[0].schema_arrow
+
+
+@contextlib.contextmanager
+def _opened(folder: Path, relative: str, hint: str) -> Iterator[list[pq.ParquetFile]]:
+    """The parts that have rows, or else the first."""
     path = _inside(folder, folder / relative)
     if not path.exists():
         raise Error("the workflow needs this file, but it is missing", hint or COPY_AGAIN, where=path)
-    parts = sorted(path.glob("*.parquet"), key=_natural) if path.is_dir() else [path]
+    paths = sorted(path.glob("*.parquet"), key=_natural) if path.is_dir() else [path]
     try:
-        tables = [pq.ParquetFile(_inside(folder, part)).read() for part in parts]
-        tables = [table for table in tables if len(table)] or tables[:1]
-        return Stored(path, pa.concat_tables(tables, promote_options="permissive"), _start(tables[0]))
+        parts = [pq.ParquetFile(_inside(folder, part)) for part in paths]
+        yield [part for part in parts if part.metadata.num_rows] or parts[:1]
     except (OSError, pa.ArrowException, IndexError) as error:
         raise Error("this Parquet file is truncated or damaged", COPY_AGAIN, where=path) from error
 

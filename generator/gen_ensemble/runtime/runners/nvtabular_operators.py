@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .base import Array
 
 pd: Any = importlib.import_module("pandas")
+pa: Any = importlib.import_module("pyarrow")
+pq: Any = importlib.import_module("pyarrow.parquet")
 ops: Any = importlib.import_module("nvtabular.ops")
 _ROW = "__gen_ensemble_row__"
 
@@ -59,6 +61,33 @@ def _categorify(op: Any, node: Any, transform: Any, selector: Any, frame: Any) -
     return encoded
 
 
+def _stored_types(op: Any, names: list[str]) -> dict[str, Any]:
+    """For each column that reaches the library in another type than its stored keys', their Arrow type."""
+    paths = op.stats if isinstance(op, ops.TargetEncoding) else op.categories
+    stored = {field.name: field.type for path in paths.values() for field in pq.ParquetDataset(path).schema}
+    kinds = {name: stored.get(name, stored.get(getattr(op, "storage_name", {}).get(name))) for name in names}
+    tests = (pa.types.is_date, pa.types.is_duration, pa.types.is_binary, pa.types.is_decimal, pa.types.is_boolean)
+    return {
+        name: kind
+        for name, kind in kinds.items()
+        if kind is not None and (getattr(kind, "tz", None) or any(test(kind) for test in tests))
+    }
+
+
+def _as_stored(kinds: dict[str, Any], transform: Any, selector: Any, frame: Any) -> Any:
+    """Left to itself, the library would take a time in UTC for a local one, and miss every key."""
+    frame = frame.copy()
+    for name, kind in kinds.items():
+        values = pa.array(frame[name], from_pandas=True)
+        if pa.types.is_list(values.type):
+            continue
+        if pa.types.is_duration(kind) or pa.types.is_decimal(kind):
+            values = values.cast(pa.int64())
+        wide = pa.decimal128(38, kind.scale) if pa.types.is_decimal(kind) else kind
+        frame[name] = values.cast(wide).to_pandas().set_axis(frame.index)
+    return transform(selector, frame)
+
+
 def _list_slice(transform: Any, selector: Any, frame: Any) -> Any:
     """It pads only Python lists."""
     return transform(selector, frame.assign(**{name: frame[name].map(list) for name in selector.names}))
@@ -80,6 +109,11 @@ class Rows:
 
     def _adjust(self, node: Any, drop_rows: bool) -> None:
         op = node.op
+        if isinstance(op, (ops.Categorify, ops.TargetEncoding, ops.JoinGroupby)):
+            schema = node.input_schema
+            lost = [name for name in node.selector.names if schema[name].dtype.name in ("unknown", "object")]
+            if lost and (kinds := _stored_types(op, lost)):
+                op.transform = functools.partial(_as_stored, kinds, op.transform)
         if isinstance(op, ops.TargetEncoding):
             op.kfold = 1
         elif isinstance(op, ops.Categorify):

@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from gen_ensemble.columns import storage
+import numpy as np
+
+from gen_ensemble.columns import BOOL, storage
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.expressions import terms
+from gen_ensemble.workflow.expressions import terms, zones
 from gen_ensemble.workflow.expressions.terms import Invalid, Term, compare, is_null, real, where
 from gen_ensemble.workflow.expressions.texts import TEXT_FUNCTIONS
 from gen_ensemble.workflow.expressions.times import TIME_FUNCTIONS, to_datetime
@@ -56,6 +58,10 @@ def _tanh(x: Value) -> Value:
     return grown / (grown + 2)
 
 
+def _sinc(x: Value) -> Value:
+    return ((x * math.pi).op("Sin") / (x * math.pi)).replace(x.equals(0), 1)
+
+
 _REAL: dict[str, Callable[[Value], Value]] = {
     "sqrt": lambda x: x.op("Sqrt"),
     "exp": lambda x: x.op("Exp"),
@@ -68,7 +74,6 @@ _REAL: dict[str, Callable[[Value], Value]] = {
     "cos": _cos,
     "tan": lambda x: x.op("Sin") / _cos(x),
     "tanh": _tanh,
-    "sinc": lambda x: ((x * math.pi).op("Sin") / (x * math.pi)).replace(x.equals(0), 1),
     "floor": lambda x: x.op("Floor"),
     "ceil": lambda x: x.op("Ceil"),
     "trunc": lambda x: x.op("Floor").replace(x < 0, x.op("Ceil")),
@@ -80,11 +85,17 @@ def astype(term: Term, name: str) -> Column:
     kind = column_type(name) if isinstance(name, str) else None
     if kind is None or (kind == "timestamp" and "[" not in name):
         raise Invalid(f"the type must be one of {', '.join(TYPES)}, or such as 'datetime64[s]'")
-    return to_datetime(term, name.partition("[")[2][:-1]) if kind == "timestamp" else terms.cast(term, storage(kind))
+    if kind != "timestamp":
+        return terms.cast(term, storage(kind))
+    time = to_datetime(term, name.partition("[")[2][:-1])
+    return zones.tz_convert(time, None) if isinstance(time, terms.Zoned) else time
 
 
 def negative(term: Term) -> Column:
-    return terms.arithmetic("Mul", term, -1)
+    column, dtype = terms.numbers(term)
+    if dtype == BOOL:
+        return column.computed(~column.values, column.null)
+    return terms.arithmetic("Sub", 0, term) if dtype.kind == "u" else terms.arithmetic("Mul", term, -1)
 
 
 def _absolute(term: Term) -> Column:
@@ -100,13 +111,27 @@ def _extreme(test: Callable[[Value, Value], Value], left: Term, right: Term) -> 
 
 
 def _clip(term: Term, lower: Term | None = None, upper: Term | None = None) -> Term:
-    term = term if lower is None else _extreme(Value.__gt__, term, lower)
-    return term if upper is None else _extreme(Value.__lt__, term, upper)
+    least, most = _range(term)
+    # A bound that no value can pass leaves the type alone.
+    if lower is not None and not (isinstance(lower, int) and lower <= least):
+        term = _extreme(Value.__gt__, term, lower)
+    if upper is not None and not (isinstance(upper, int) and upper >= most):
+        term = _extreme(Value.__lt__, term, upper)
+    return term
+
+
+def _range(term: Term) -> tuple[float, float]:
+    dtype = terms.common_type(term)
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype == BOOL else (-math.inf, math.inf)
 
 
 def _round(term: Term, decimals: int = 0) -> Term:
     if type(decimals) is not int or not 0 <= decimals <= 15:
         raise Invalid("the decimals must be a whole number from 0 to 15")
+    if terms.numbers(term)[1] == BOOL:
+        return terms.cast(term, terms.FLOAT16)
     if terms.numbers(term)[1].kind != "f":
         return term
     return real(lambda x: x.op("Round") / 10**decimals, terms.arithmetic("Mul", term, 10**decimals))
@@ -114,10 +139,14 @@ def _round(term: Term, decimals: int = 0) -> Term:
 
 def _fillna(term: Term, value: Term) -> Column:
     filled = where(is_null(term), value, term)
+    if isinstance(term, Column) and term.nulls is None:
+        return term
     return filled if isinstance(value, Column) else replace(filled, null=None)
 
 
 def _sign(term: Term) -> Column:
+    if terms.numbers(term)[1].kind in "bu":
+        return where(compare(Value.__gt__, term, 0), 1, term)
     return where(compare(Value.__gt__, term, 0), 1, where(compare(Value.__lt__, term, 0), -1, term))
 
 
@@ -129,7 +158,8 @@ def isin(term: Term, choices: list[Term]) -> Column:
 
 
 FUNCTIONS: dict[str, Callable[..., object]] = {
-    **{name: functools.partial(real, compute) for name, compute in _REAL.items()},
+    **{name: functools.partial(terms.ufunc, compute) for name, compute in _REAL.items()},
+    "sinc": functools.partial(real, _sinc),
     **dict.fromkeys(("abs", "absolute"), _absolute),
     "negative": negative,
     "sign": _sign,
@@ -147,5 +177,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "astype": astype,
     **{name: functools.partial(astype, name=name) for name in TYPES},
     **TIME_FUNCTIONS,
+    "tz_convert": zones.tz_convert,
+    "tz_localize": zones.tz_localize,
     **TEXT_FUNCTIONS,
 }

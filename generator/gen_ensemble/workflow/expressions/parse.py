@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gen_ensemble.columns import STRING
+from gen_ensemble.columns import BOOL, STRING
 from gen_ensemble.errors import suggest
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
@@ -37,7 +37,9 @@ def _not(term: Any) -> Column:
 
 
 def _logic(combine: Callable[[Value, Value], Value], left: Any, right: Any) -> Column:
-    return terms.column_of(left, right).computed(combine(truth(left), truth(right)))
+    column = terms.column_of(left, right)
+    sides = (terms.as_value(side, BOOL, column) if isinstance(side, bool) else truth(side) for side in (left, right))
+    return column.computed(combine(*sides))
 
 
 def _add(left: Any, right: Any) -> Column:
@@ -71,19 +73,39 @@ _BINARY: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
-def lower_expression(text: str, column: Callable[[str, bool], Column | None], fitted_on_cpu: bool) -> Any:
-    """`column` finds a column by name, and is told if that is bare: a bare `x` is the operator's own."""
+def lower_expression(
+    text: str, column: Callable[[str, bool], Column | None], fitted_on_cpu: bool, observed: str | None = None
+) -> Any:
+    """`column` finds a column by name, and is told if that is bare: a bare `x` is the operator's own.
+
+    `observed` is the type that the original function gave.
+    """
     if len(text) > MAX_LENGTH:
         raise Invalid(f"it is longer than {MAX_LENGTH} characters")
     quoted = re.sub(r"""("[^"]*"|'[^']*')|`([^`]*)`""", lambda part: part[1] or f"df[{part[2]!r}]", text.strip())
     try:
-        return _Lowerer(column, fitted_on_cpu).visit(ast.parse(quoted, mode="eval").body)
+        tree = ast.parse(quoted, mode="eval").body
+        result = _Lowerer(column, fitted_on_cpu).visit(tree)
     except SyntaxError as error:
         raise Invalid(f"{error.msg}, at character {error.offset}") from error
     except (RecursionError, MemoryError) as error:
         raise Invalid("it is nested too deeply") from error
     except (ArithmeticError, ValueError, TypeError) as error:
         raise Invalid(f"its operands do not fit: {error}") from error
+    if isinstance(result, Column) and observed not in (None, result.type) and _is_cramped(tree, result):
+        raise Invalid(
+            f"pandas computes this in {result.type}, but the function gave {observed}, and the answer depends on "
+            f"whether it cast before or after; write that cast, as in {observed}(a) + b or {observed}(a + b)"
+        )
+    return result
+
+
+def _is_cramped(tree: ast.expr, result: Column) -> bool:
+    """Whether the last step would have given other values in a wider type."""
+    sign = getattr(tree, "op", None)
+    if result.dtype == BOOL:
+        return isinstance(sign, ast.Add | ast.USub)
+    return result.dtype == terms.FLOAT16 or (result.dtype.itemsize == 2 and isinstance(sign, ast.Mult | ast.Pow))
 
 
 @dataclass(frozen=True)

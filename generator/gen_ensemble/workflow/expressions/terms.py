@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, FLOAT32, FLOAT64, INT64, STRING, DType, Scalar
+from gen_ensemble.columns import BOOL, FLOAT64, INT64, STRING, DType, Scalar
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 
 # A column, or a constant, which takes the type of the column beside it.
 Term = Column | Scalar
+FLOAT16, INT8 = np.dtype("float16"), np.dtype("int8")
 
 
 class Invalid(Exception):
@@ -23,6 +24,17 @@ class Invalid(Exception):
 @dataclass(frozen=True)
 class Duration:
     nanoseconds: Column
+
+
+@dataclass(frozen=True, eq=False)
+class Zoned(Column):
+    """A time that pandas holds with a time zone. None where that zone is not known."""
+
+    zone: str | None = None
+
+    @classmethod
+    def of(cls, column: Column, zone: str | None) -> Zoned:
+        return replace(cls(**vars(column)), zone=zone)
 
 
 def column_of(*terms: object) -> Column:
@@ -42,7 +54,8 @@ def either_null(*terms: Term) -> Value | None:
     return mask
 
 
-def common_type(*terms: Term) -> DType:
+def common_type(*terms: Term, signed: bool = False) -> DType:
+    """`signed` is for the operators that prefer a signed type when a constant widens an unsigned one."""
     texts = [isinstance(term, str) or (isinstance(term, Column) and term.dtype == STRING) for term in terms]
     if any(texts):
         if not all(texts):
@@ -50,12 +63,23 @@ def common_type(*terms: Term) -> DType:
         return STRING
     dtype = np.result_type(*[term.dtype for term in terms if isinstance(term, Column)] or [BOOL])
     for term in terms:
-        if isinstance(term, float) and dtype.kind != "f":
-            dtype = FLOAT64
-        elif type(term) is int and dtype.kind != "f":
-            fits = dtype != BOOL and np.iinfo(dtype).min <= term <= np.iinfo(dtype).max
-            dtype = dtype if fits else INT64 if abs(term) < 2**63 else FLOAT64
+        if isinstance(term, int | float) and not isinstance(term, bool):
+            dtype = _holding(dtype, term, signed)
     return dtype
+
+
+def _holding(dtype: DType, constant: float, signed: bool) -> DType:
+    """NumPy 1 widens a column just enough to hold a constant. NumPy 2, which NVTabular cannot use, does not."""
+    if not -(2**63) <= constant < 2**64 and isinstance(constant, int):
+        return FLOAT64
+    if isinstance(constant, float) and dtype.kind != "f":
+        return FLOAT64
+    if dtype == BOOL:
+        return INT64 if constant < 2**63 else FLOAT64
+    smallest = np.min_scalar_type(constant)
+    if smallest.kind == "u" and constant < 2**63 and (dtype.kind == "i" or (signed and smallest > dtype)):
+        smallest = np.min_scalar_type(-constant - 1)
+    return np.promote_types(dtype, smallest)
 
 
 def as_value(term: Term, dtype: DType, beside: Column) -> Value:
@@ -72,15 +96,18 @@ def is_time(term: object) -> bool:
     return isinstance(term, Column) and term.timestamp
 
 
-def numbers(*terms: Term) -> tuple[Column, DType]:
-    column, dtype = column_of(*terms), common_type(*terms)
+def numbers(*terms: Term, signed: bool = False) -> tuple[Column, DType]:
+    column, dtype = column_of(*terms), common_type(*terms, signed=signed)
     if dtype == STRING or any(map(is_time, terms)):
         raise Invalid("numbers are expected, not text or times")
-    return column, INT64 if dtype == BOOL else dtype
+    return column, dtype
 
 
 def arithmetic(kind: str, *terms: Term) -> Column:
+    """Booleans stay booleans, so + is `or` and * is `and`. pandas has no - for them; here it counts."""
     column, dtype = numbers(*terms)
+    if dtype == BOOL and kind == "Sub":
+        dtype = INT64
     left, right = (as_value(term, dtype, column) for term in terms)
     return result(column, left.wide.op(kind, right.wide).cast(dtype), either_null(*terms))
 
@@ -88,17 +115,34 @@ def arithmetic(kind: str, *terms: Term) -> Column:
 def real(compute: Callable[..., Value], *terms: Term) -> Column:
     """Computed in float64, whose kernels do not round by position, and returned in NumPy's type."""
     column, dtype = numbers(*terms)
-    dtype = FLOAT32 if dtype == FLOAT32 else FLOAT64
+    dtype = dtype if dtype.kind == "f" else FLOAT64
     return column.computed(compute(*(as_value(term, dtype, column).cast(FLOAT64) for term in terms)).cast(dtype))
 
 
+def ufunc(compute: Callable[[Value], Value], term: Term) -> Column:
+    """NumPy computes these in the narrowest float that holds the column, which is float16 for a byte."""
+    return real(compute, cast(term, np.promote_types(numbers(term)[1], FLOAT16)))
+
+
+def _divide_whole(left: Term, right: Term) -> tuple[Value, Value]:
+    """The exact quotient and remainder of integers. A divisor of 0, or of -1, could kill the server."""
+    a, b = (as_value(term, INT64, column_of(left, right)) for term in (left, right))
+    safe = b.replace(b.equals(0) | b.equals(-1), 1)
+    rest = a.op("Mod", safe)
+    return (a - rest).op("Div", safe).replace(b.equals(-1), a * -1), rest
+
+
 def floor_divide(left: Term, right: Term) -> Column:
-    column, dtype = numbers(left, right)
+    """Integers give float64 unless the divisor is a positive constant, as they do in pandas once it is 0."""
+    column, dtype = numbers(left, right, signed=True)
     if dtype.kind != "f" and type(right) is int and right > 0:
         values = column.values.cast(dtype)
         return result(
             column, (values - values % right).wide.op("Div", values.like(right).wide).cast(dtype), column.null
         )
+    if np.can_cast(dtype, INT64):
+        quotient = _divide_whole(left, right)[0].cast(FLOAT64)
+        return real(lambda a, b: quotient.replace(b.equals(0) | (a + b).is_nan(), a / b), left, right)
     # As NumPy does it, since the rounded quotient's floor can be one too high.
     return real(lambda a, b: ((a - _remainder(a, b)) / b).op("Round").replace(b.equals(0), a / b), left, right)
 
@@ -109,16 +153,24 @@ def _remainder(left: Value, right: Value) -> Value:
 
 
 def modulo(left: Term, right: Term) -> Column:
-    column, dtype = numbers(left, right)
+    column, dtype = numbers(left, right, signed=True)
     if dtype.kind != "f" and type(right) is int and right > 0:
         return result(column, column.values.cast(dtype) % right, column.null)
+    if np.can_cast(dtype, INT64):
+        rest = _divide_whole(left, right)[1]
+        if common_type(right) == BOOL:  # pandas does not take False for a zero
+            return result(column, rest.cast(INT8 if dtype == BOOL else dtype), either_null(left, right))
+        return real(lambda a, b: rest.cast(FLOAT64).replace(b.equals(0) | (a + b).is_nan(), math.nan), left, right)
     return real(_remainder, left, right)
 
 
 def power(base: Term, exponent: Term) -> Column:
-    column, dtype = numbers(base, exponent)
+    column, dtype = numbers(base, exponent, signed=True)
+    if exponent == 2 and column.dtype == BOOL:  # NumPy squares instead
+        return cast(column, INT8)
     if dtype.kind == "f" or type(exponent) is not int or not 0 < exponent <= 64:
         return real(lambda a, b: a.op("Pow", b), base, exponent)
+    column = base = cast(column, dtype)
     for _ in range(exponent - 1):
         column = arithmetic("Mul", column, base)
     return column
@@ -144,14 +196,14 @@ def truth(term: Term) -> Value:
 
 def where(condition: Term, then: Term, otherwise: Term) -> Column:
     column, dtype, mask = column_of(condition, then, otherwise), common_type(then, otherwise), truth(condition)
-    if dtype == BOOL and int in (type(then), type(otherwise)):
-        dtype = INT64
     values = as_value(otherwise, dtype, column).replace(mask, as_value(then, dtype, column))
     nulls = [
         term.null & side for term, side in ((then, mask), (otherwise, ~mask)) if isinstance(term, Column) and term.null
     ]
     timestamp = is_time(then) or is_time(otherwise)
-    return replace(result(column, values, nulls[0] | nulls[-1] if nulls else None), timestamp=timestamp)
+    chosen = replace(result(column, values, nulls[0] | nulls[-1] if nulls else None), timestamp=timestamp)
+    zones = {term.zone for term in (then, otherwise) if isinstance(term, Zoned)}
+    return Zoned.of(chosen, zones.pop() if len(zones) == 1 else None) if zones else chosen
 
 
 def is_null(term: Term) -> Column:

@@ -1,4 +1,4 @@
-"""Timestamps: int64 nanoseconds since 1970, without a time zone."""
+"""Timestamps: int64 nanoseconds since 1970."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.workflow.expressions.terms import Duration, Invalid, Term, cast, column_of
 from gen_ensemble.workflow.expressions.texts import matches
+from gen_ensemble.workflow.expressions.zones import wall_clock
 
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "D": 86400 * 10**9}
 _ISO = r"(19|20|21)\d\d-\d\d-\d\d([ T]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?( UTC|Z)?"
@@ -94,6 +95,10 @@ _PARTS: dict[str, Callable[[Value], Value]] = {
 }
 
 
+# What a function may call that gives another answer in another time zone.
+CALENDAR = {*_PARTS, "date", "day_of_week", "day_name", "isocalendar", "normalize", "floor", "strftime"}
+
+
 def _of_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column:
     column = column_of(term)
     if not column.timestamp:
@@ -102,7 +107,7 @@ def _of_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column
 
 
 def _part(name: str) -> Callable[[Term], Column]:
-    return lambda term: _of_time(name, term, _PARTS[name])
+    return lambda term: _of_time(name, wall_clock(column_of(term)), _PARTS[name])
 
 
 def _length(duration: object) -> Column:

@@ -9,10 +9,11 @@ from gen_ensemble.errors import SpecError, listing, suggest
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.workflow.expressions.functions import FUNCTIONS
 from gen_ensemble.workflow.expressions.parse import lower_expression
-from gen_ensemble.workflow.expressions.terms import Invalid, cast, truth
+from gen_ensemble.workflow.expressions.terms import Invalid, Zoned, cast, truth
+from gen_ensemble.workflow.expressions.times import CALENDAR
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.registry import CUSTOM, operator
-from gen_ensemble.workflow.user_code import function_name
+from gen_ensemble.workflow.user_code import describe, function_name
 
 
 def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
@@ -31,6 +32,7 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
             raise SpecError(f"there is no expression for {name}", f"It gives: {listing(op.node.outputs)}.", key=key)
         text = text[name]
     if op.lowering.planning:
+        _refuse_local_calendar(op)
         return None
     if text is None:
         op.lowering.missing[op.node] = label
@@ -42,10 +44,14 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         found = op.input(wanted) if wanted in available else None
         if found and found.dtype == STRING and "datetime" in str(text):
             op.lowering.request.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
+        if found and found.timestamp and _is_zoned(op, wanted):
+            proven = op.lowering.workflow.proven.get(found.source or "")
+            return Zoned.of(found, proven.zone if proven else getattr(found, "zone", None))
         return found
 
+    observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
     try:
-        result = lower_expression(text, column, op.lowering.workflow.fitted_on_cpu)
+        result = lower_expression(text, column, op.lowering.workflow.fitted_on_cpu, observed)
         if not isinstance(result, Column):
             raise Invalid("it must give a number, a condition, a time or text for each row")
         if result.null and op.lowering.workflow.fitted_on_cpu and re.search(r"""\bstr['"]?\s*[()]""", text):
@@ -58,6 +64,26 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         raise SpecError(
             f"cannot compile {text[:80]!r}: {error}", "See the manual's page on functions.", key=key
         ) from error
+
+
+def _is_zoned(op: Site, name: str) -> bool:
+    """Of a time. Merlin saves the type of one without a zone, and `unknown` for one with."""
+    schemas = [op.node.inputs, *(other.outputs for other in op.node.upstream)]
+    return any(name in schema and schema[name].type is None for schema in schemas)
+
+
+def _refuse_local_calendar(op: Site) -> None:
+    """The NVTabular engine hands functions their times in UTC."""
+    words = set(re.findall(r"\w+", " ".join(describe(op.node)[1:])))
+    for name in op.node.inputs:
+        if _is_zoned(op, name) and op.input(name).timestamp:
+            if words & CALENDAR:
+                raise SpecError(
+                    f"{op} reads the calendar of {name}, which had a time zone that this engine cannot restore",
+                    "Use the compiled engine, with an expression such as x.dt.tz_convert('Asia/Tokyo').dt.hour.",
+                    key=("workflow", "engine"),
+                )
+            op.differs(f"its function gets {name} in UTC, without the time zone that it was fitted with")
 
 
 def _as_saved(op: Site, name: str, column: Column) -> Column:

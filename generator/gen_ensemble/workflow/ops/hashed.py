@@ -29,7 +29,8 @@ def bucket(op: Site, columns: Sequence[Column], buckets: int) -> Value:
         )
     if not isinstance(buckets, int) or buckets < 1:
         raise op.error(f"{buckets!r} is not a number of buckets")
-    op.differs(f"buckets come from {variant}, as on a GPU" + f"; {_CPU_HASH}" * on_cpu, reproduced=True)
+    difference = f"buckets come from {variant}, as on a GPU"
+    op.differs(f"{difference}; {_CPU_HASH}" if on_cpu else difference, reproduced=True)
     hashed, *others = (hash_column(column, variant == "murmur3-legacy") for column in columns)
     for other in others:
         hashed = hashed.op("BitwiseXor", other)
