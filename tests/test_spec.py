@@ -100,3 +100,9 @@ def test_help_imports_no_numerical_library():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "pyarrow", "onnx", "onnxruntime"}
+
+
+def test_thousands_of_problems_are_counted_not_listed(tmp_path):
+    spec = {"name": "w", "workflow": {"path": str(CRITEO / "workflow"), "columns": ["Z{1..10000}"]}}
+    error = try_build(tmp_path, spec).fails(2, "no output Z1\n", "and 9,980 more problems").err
+    assert error.count("error:") == 21

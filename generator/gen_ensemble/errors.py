@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 Key = tuple[str | int, ...]
+_MOST_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,16 @@ class Error(Exception):
         error.problems = list(dict.fromkeys(problems))
         return error
 
+    @property
+    def shown(self) -> list[Problem]:
+        """As many problems as a person would read, then how many are left."""
+        hidden = len(self.problems) - _MOST_SHOWN
+        if hidden < 2:
+            return self.problems
+        return [*self.problems[:_MOST_SHOWN], Problem(f"and {hidden:,} more problems")]
+
     def __str__(self) -> str:
-        return "\n".join(map(str, self.problems))
+        return "\n".join(map(str, self.shown))
 
 
 class SpecError(Error):

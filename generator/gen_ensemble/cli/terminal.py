@@ -61,5 +61,5 @@ def note(message: str) -> None:
 
 
 def report(error: Error) -> None:
-    for problem in error.problems:
+    for problem in error.shown:
         typer.echo(f"{typer.style('error:', fg='red', bold=True)} {problem}", err=True)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import http.client
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -30,6 +31,7 @@ from gen_ensemble.runtime.runners import BACKENDS
 
 HOST = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
+_ROUTINE = re.compile(r"I\d{4} |[+|]|$")
 
 
 def triton_home() -> Path:
@@ -55,6 +57,7 @@ class Server:
         self.http, self.grpc = (f"{HOST}:{number}" for number in self._ports)
         self.notes: list[str] = []
         self._flags = flags
+        self._startup_lines = 0
 
     def __enter__(self) -> Server:
         with contextlib.ExitStack() as stack:
@@ -65,6 +68,7 @@ class Server:
                 if self.process.poll() is not None:
                     raise self._failure()
                 time.sleep(0.02)
+            self._startup_lines = len(self.log.splitlines())
             self._cleanup = stack.pop_all()
         return self
 
@@ -156,12 +160,18 @@ class Server:
                 return False
 
     def _failure(self) -> Error:
-        lines = self.log.splitlines()
+        status = self.process.returncode
+        if status == -signal.SIGKILL:
+            remedy = "Unless someone killed it, the machine ran out of memory."
+            return Error("Triton was killed (SIGKILL)", remedy, where=self.repository)
+        # What a successful start logged says nothing about a later end, and neither do its tables and progress.
+        lines = [line for line in self.log.splitlines()[self._startup_lines :] if not _ROUTINE.match(line)]
         telling = [line for line in lines if line.startswith("E") and "cuda" not in line.lower()] or lines[-10:]
         # Each message is quoted, and a Python step's ends in its call stack.
         messages = ((line.partition("] ")[2] or line).strip('"').partition("\\n\\nAt:")[0] for line in telling)
         details = "\n".join(dict.fromkeys(text for text in messages if not text.startswith("ERROR: Failed to")))
-        return Error(f"Triton stopped with status {self.process.returncode}", details, where=self.repository)
+        how = f"on signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+        return Error(f"Triton stopped {how}", details, where=self.repository)
 
     def _stop(self) -> None:
         try:
