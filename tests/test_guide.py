@@ -6,10 +6,12 @@ import sys
 
 import jsonschema
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
 from gen_ensemble.runtime.server import Server
+from tests.fitting import nvt, transform
 from tests.support import CASES, CRITEO, ROOT, build, cli, copy_case, criteo_spec, predict
 from tests.test_check import SOUND, write
 
@@ -30,15 +32,28 @@ def test_slot_sizes_are_left_to_the_user_and_then_it_builds(tmp_path):
     np.testing.assert_allclose(served["OUTPUT0"], np.load(CRITEO / "expected_scores.npy"), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("folder", "model", "framework", "release"),
-    [(CASES / "t4rec", "model.pt", "pytorch", "26.07"), (ROOT / "examples/ranking", "model", "tensorflow", "25.02")],
-)
-def test_a_draft_builds_as_it_stands(tmp_path, folder, model, framework, release):
+def draft(tmp_path, folder, model, framework, release):
     init(tmp_path, "--workflow", folder / "workflow", "--model", folder / model).passes()
     spec = yaml.safe_load((tmp_path / "spec.yaml").read_text())
     assert (spec["model"]["framework"], release in spec["target"]["image"]) == (framework, True)
-    cli("build", tmp_path / "spec.yaml").passes()
+    cli("build", tmp_path / "spec.yaml", "--out", tmp_path / "out").passes()
+    return tmp_path / "out/model_repository"
+
+
+def test_a_pytorch_draft_scores_as_the_eager_model_did(tmp_path):
+    folder = CASES / "t4rec"
+    served = predict(draft(tmp_path, folder, "model.pt", "pytorch", "26.07"), folder / "input.parquet")
+    (scores,) = served.drop_columns("session_id").columns
+    np.testing.assert_allclose(scores.to_pylist(), np.load(folder / "expected_scores.npy"), atol=1e-4)
+
+
+def test_a_tensorflow_draft_scores_as_nvtabular_and_tensorflow_do(tmp_path):
+    tf, folder = pytest.importorskip("tensorflow"), ROOT / "examples/ranking"
+    served = predict(draft(tmp_path, folder, "model", "tensorflow", "25.02"), folder / "rows.parquet")
+    columns = transform(nvt.Workflow.load(str(folder / "workflow")), pd.read_parquet(folder / "rows.parquet"))
+    model = tf.saved_model.load(str(folder / "model"))
+    inputs = {name: columns[name].to_numpy()[:, None] for name in ("user_id", "item_id", "category", "price")}
+    np.testing.assert_allclose(served["click"], model.signatures["serving_default"](**inputs)["click"][:, 0], atol=1e-5)
 
 
 def test_the_schema_accepts_specs_and_rejects_mistakes(tmp_path):

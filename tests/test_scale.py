@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from onnx import helper
 
-from gen_ensemble.graph import lookup, perfect, stacking, texts
+from gen_ensemble.graph import cuckoo, lookup, perfect, stacking, texts
 from gen_ensemble.runtime.server import Server
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same, through_triton
@@ -34,7 +34,11 @@ def keys(rng, count):
     return pd.DataFrame({"wide": numbers, "dense": 7 + np.arange(count), "float": numbers % 2**40 * 1.0, "text": words})
 
 
-def test_mapped_vocabularies_and_joins_match_nvtabular(tmp_path, mapped):
+# With 97, keys are placed in many chunks, the last one short, and every table is built in a file.
+@pytest.mark.parametrize("chunk", [cuckoo.CHUNK, 97])
+def test_mapped_vocabularies_and_joins_match_nvtabular(tmp_path, monkeypatch, mapped, chunk):
+    monkeypatch.setattr(cuckoo, "CHUNK", chunk)
+    assert isinstance(cuckoo.empty_cells(KEYS), np.memmap) == (chunk == 97)
     rng = np.random.default_rng(0)
     known = keys(rng, KEYS)
     side = known[["wide"]].assign(title=known["text"][::-1].to_numpy())
@@ -107,23 +111,33 @@ def test_a_fused_repository_has_the_same_interface_and_answers(tmp_path):
     assert sorted(path.name for path in fused.iterdir() if path.is_dir()) == ["deepfm", "deepfm_ens"]
     interfaces = [json.loads((one / "manifest.json").read_text()) for one in (apart, fused)]
     assert all(interfaces[0][key] == interfaces[1][key] for key in ("entry", "inputs", "outputs"))
+    scored = rows.to_pandas().assign(score=np.load(CRITEO / "expected_scores.npy"))
+    best = scored.sort_values("score", ascending=False, kind="stable").groupby("C2", dropna=False).head(5)
     with Server(fused) as server:
-        assert_same(through_triton(server, fused, rows), predict(apart, rows))
+        served = through_triton(server, fused, rows)
+    assert_same(served, predict(apart, rows))
+    wanted = best.reset_index().groupby("C2", dropna=False).agg(list)
+    assert len(served) == len(wanted)
+    for result, (_, group) in zip(served.to_pylist(), wanted.iterrows(), strict=True):
+        # By score, since some rows tie.
+        np.testing.assert_allclose(scored["score"][result["row_index"]], group["score"], atol=1e-5)
+        np.testing.assert_allclose(result["scores"], group["score"], atol=1e-5)
     cli("verify", fused).passes()
 
 
 def test_a_converted_pytorch_model_fuses(tmp_path):
-    example, served = ROOT / "examples/next-item", []
-    for fuse in ("false", "true"):
-        cli(
-            "build",
-            example / "spec.yaml",
-            "--out",
-            tmp_path / "out",
-            "--set",
-            "model.runtime=onnx",
-            "--set",
-            f"serving.fuse={fuse}",
-        ).passes()
-        served.append(predict(tmp_path / "out/model_repository", example / "rows.parquet"))
-    assert_same(*served, tolerance=1e-5)
+    torch, example = pytest.importorskip("torch"), ROOT / "examples/next-item"
+    rows = pd.read_parquet(example / "rows.parquet")
+    sessions = transform(nvt.Workflow.load(str(example / "workflow")), rows)
+    histories = torch.tensor([(ids + [0] * 10)[:10] for ids in sessions["item_id_list"].to_pylist()])
+    logits = torch.jit.load(example / "model.pt")(histories).detach().numpy()
+    vocabulary = pd.read_parquet(example / "workflow/categories/unique.item_id.parquet")["item_id"]
+    scores = logits[:, vocabulary.index]
+    best = np.argsort(-scores, axis=1)[:, :5]
+    flags = "--set", "model.runtime=onnx", "--set", "serving.fuse=true"
+    cli("build", example / "spec.yaml", "--out", tmp_path / "out", *flags).passes()
+    served = predict(tmp_path / "out/model_repository", example / "rows.parquet")
+    assert not (tmp_path / "out/model_repository/next_item_nvt").exists()
+    assert served["session_id"].to_pylist() == sessions["session_id"].to_pylist()
+    assert served["item_ids"].to_pylist() == vocabulary.to_numpy()[best].tolist()
+    np.testing.assert_allclose(served["scores"].to_pylist(), np.take_along_axis(scores, best, 1), atol=1e-4)

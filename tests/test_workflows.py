@@ -13,6 +13,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from gen_ensemble.runtime.server import Server
+from tests.fitting import nvt, transform
 from tests.parity import assert_same, request_tensors, through_triton
 from tests.support import CASES, build, copy_case, infer, predict, try_build, try_predict
 
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.graph
 WORKFLOWS = CASES / "workflows"
 USER_CODE = ("23.08-custom-operator", "23.08-movielens", "23.08-t4r-end-to-end", "23.08-t4r-getting-started")
 NAMES = sorted(path.name for path in WORKFLOWS.iterdir() if path.name not in USER_CODE)
+ROW_WISE = [name for name in NAMES if name not in ("23.04-t4r-padded", "23.08-lag-dropna")]
 
 
 def spec_for(name, folder=WORKFLOWS, serving=None, **workflow):
@@ -51,7 +53,7 @@ def test_predict_gives_what_nvtabular_did(repositories, name):
     # The lag case is sent as one request, so it has an answer. The others here hash or fold by row position.
     no_answer = [] if "lag" in name else case["batch_dependent_columns"]
     served = predict(repositories[name], rows_of(name))
-    assert set(served.column_names) == {*expected.column_names, *["row_index"] * ("row_index" in served.column_names)}
+    assert set(served.column_names) - {"row_index"} == set(expected.column_names)
     assert_same(served, expected, set(expected.column_names) - {*no_answer, "first4_padded"})
     differences = json.loads((repositories[name] / "manifest.json").read_text())["differences"]
     assert set(no_answer) <= set(differences)
@@ -72,18 +74,54 @@ def hostile(rows):
     yield pa.table({name: texts if rows[name].type == pa.string() else rows[name][:3] for name in rows.column_names})
 
 
+def comparable(name):
+    """The columns that depend on nothing but their row, in NVTabular too."""
+    varying = json.loads((WORKFLOWS / name / "case.json").read_text())["batch_dependent_columns"]
+    return set(rows_of(name, "expected").column_names) - {*varying, "first4_padded"}
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_edge_requests_are_answered_or_refused_by_name(repositories, name):
-    for rows in hostile(rows_of(name)):
-        result = try_predict(repositories[name], rows)
-        assert result.status == 0 or "would be null, which its type" in result.err, result.err
+def test_no_rows_and_a_row_alone_give_what_nvtabular_did(repositories, name):
+    rows, expected = rows_of(name), rows_of(name, "expected")
+    assert_same(predict(repositories[name], rows[:0]), expected[:0])
+    if name == "23.04-t4r-padded":  # a session is its unit
+        session = pc.field("session_id") == expected["session_id"][0]
+        assert_same(predict(repositories[name], rows.filter(session)), expected[:1])
+    elif name in ROW_WISE:
+        first_nulls = {pc.index(column.is_null(nan_is_null=True), True).as_py() for column in rows.columns} - {-1}
+        for row in sorted({0, *first_nulls})[:4]:
+            assert_same(predict(repositories[name], rows[row : row + 1]), expected[row : row + 1], comparable(name))
+
+
+@pytest.mark.parametrize("name", [name for name in ROW_WISE if name.startswith("23.08")])
+def test_nulls_and_odd_texts_give_what_nvtabular_does(repositories, name):
+    rows, workflow = rows_of(name), nvt.Workflow.load(str(WORKFLOWS / name / "workflow"))
+    *_, nulls, texts = hostile(rows)
+    # NVTabular fails on a null among integers and on a null list, which is served as an empty one.
+    sent = {one.name: rows[one.name][:3] for one in rows.schema if pa.types.is_integer(one.type)}
+    sent |= {one.name: pa.array([[]] * 3, one.type) for one in rows.schema if pa.types.is_list(one.type)}
+    for edge in (texts, pa.table({column: sent.get(column, nulls[column]) for column in rows.column_names})):
+        # It also fails on a column with no value at all, so ordinary rows follow.
+        expected = transform(workflow, pa.concat_tables([edge, rows[:20]]).to_pandas())[:3]
+        assert_same(predict(repositories[name], edge), expected, comparable(name))
+
+
+def test_a_null_integer_gets_nvtabulars_null_id(repositories):
+    name = "23.08-criteo"
+    served = predict(repositories[name], list(hostile(rows_of(name)))[2])
+    assert {served[f"C{n}"][0].as_py() for n in range(1, 27)} == {nvt.ops.categorify.NULL_OFFSET}
 
 
 @pytest.mark.server
 @pytest.mark.parametrize("name", NAMES)
 def test_triton_gives_what_predict_does(repositories, server, name):
     for rows in [*hostile(rows_of(name)), rows_of(name)]:
-        if try_predict(repositories[name], rows).status == 0:
+        if name == "23.08-select-reduce" and len(rows) and rows["clicks"].null_count:
+            refusal = "would be null, which its type, int8, cannot express"
+            try_predict(repositories[name], rows).fails(1, refusal)
+            with pytest.raises(InferenceServerException, match=refusal):
+                through_triton(server, repositories[name], rows)
+        else:
             served = through_triton(server, repositories[name], rows)
             assert_same(served, predict(repositories[name], rows), tolerance=0)
 
