@@ -106,4 +106,4 @@ def _open(repository: Path, url: str | None, files: str) -> Send:
     manifest = read_manifest(repository)
     if str(manifest.files) != files:
         raise Error("a worker sees another build here", "Run again once it is the same everywhere.", where=repository)
-    return Remote(url, manifest.entry) if url else Ensemble(repository, manifest.entry, manifest.root)
+    return Remote(url, manifest.entry, manifest.build) if url else Ensemble(repository, manifest.entry, manifest.root)

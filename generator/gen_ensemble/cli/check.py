@@ -17,12 +17,14 @@ def check(
 ) -> None:
     """Find what would stop any Triton repository from working."""
     from gen_ensemble.repository.check import check_repository
+    from gen_ensemble.repository.check.files import changed_files
     from gen_ensemble.repository.manifest import find_repository
     from gen_ensemble.runtime.loading import loading_problems
 
     repository = find_repository(Path(repo))
     problems = check_repository(repository, image, root)
     problems += loading_problems(repository, problems)
+    problems += changed_files(repository)
     if as_json:
         findings = [{"where": one.where, "cause": one.cause, "remedy": one.remedy} for one in problems]
         print(json.dumps({"ok": not problems, "findings": findings}, indent=2, ensure_ascii=False))

@@ -21,7 +21,8 @@ from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.steps import Plan
 from gen_ensemble.repository.check import check_repository
-from gen_ensemble.repository.manifest import REPOSITORY, Manifest, file_hash, files_in
+from gen_ensemble.repository.identity import seal
+from gen_ensemble.repository.manifest import REPOSITORY, Manifest
 from gen_ensemble.repository.output import record_companions, staged
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
@@ -94,7 +95,7 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
         spec.target.root,
         assembled.image,
         contract,
-        assembled.notes,
+        (*assembled.notes, *_type_notes(sources, contract)),
         assembled.differences,
         sources.summary(contract.inputs),
     )
@@ -111,7 +112,7 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
         if spec.model and spec.serving.model.warmup:
             model = next(wired for wired in plan.steps if wired.step.name == spec.name)
             add_warmup(repository, model, ensemble.trace(request))
-        manifest = replace(manifest, files={name: file_hash(repository / name) for name in files_in(repository)})
+        manifest = seal(repository, manifest)
         manifest.write(repository)
         for name, content in container_files(plan, manifest, cloud).items():
             write_content(content, stage / name)
@@ -120,6 +121,16 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
     reproduced = sources.lowering.reproduced if sources.lowering else set()
     excused = tuple(name for name, texts in assembled.differences.items() if not reproduced.issuperset(texts))
     return Built(output / REPOSITORY, manifest, plan, excused if sources.engine else ())
+
+
+def _type_notes(sources: Sources, contract: Contract) -> list[str]:
+    proven = sources.lowering.workflow.proven if sources.lowering else {}
+    return [
+        f"{field.name} is sent as {field.type}. The workflow's schema does not tell its type, "
+        f"and its stored keys are {proven[field.name].stored}."
+        for field in contract.inputs
+        if field.name in proven
+    ]
 
 
 def _check(repository: Path, manifest: Manifest) -> None:

@@ -36,6 +36,8 @@ class Manifest:
     summary: dict[str, Any] = field(default_factory=dict)
     # SHA-256 by relative path.
     files: dict[str, str] = field(default_factory=dict)
+    # Identifies the build wherever it is moved. The first release wrote none.
+    build: str = ""
 
     def write(self, repository: Path) -> None:
         values = {

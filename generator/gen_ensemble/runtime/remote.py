@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import logging
 import math
 import re
 import time
@@ -12,7 +13,7 @@ import urllib.parse
 import urllib.request
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tritonclient.grpc
@@ -22,10 +23,14 @@ from gen_ensemble import extras
 from gen_ensemble.columns import STRING, Array
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.repository.config import wire_type
+from gen_ensemble.repository.identity import BUILD_PARAMETER
 from gen_ensemble.runtime.ensemble import Refused, Tensors, TooLarge
+
+T = TypeVar("T")
 
 _ATTEMPTS = 5
 _TIMEOUT = 120
+_PASSING = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED")
 # Triton caps a request at 64 MiB, a dedicated Vertex AI endpoint at 10 MB and a shared one at 1.5 MB.
 _LIMITS = {"triton": 64 << 20, "dedicated": 10_000_000, "shared": 1_500_000}
 _VERTEX_TYPE = "application/vnd.vertex-ai-triton.binary+json;json-header-size="
@@ -37,7 +42,8 @@ class _Unavailable(Exception):
 
 
 class Remote:
-    def __init__(self, url: str, entry: str) -> None:
+    def __init__(self, url: str, entry: str, build: str | None = None) -> None:
+        """Given a manifest's `build`, it refuses a server that holds another."""
         if match := _RESOURCE.fullmatch(url):
             url = f"https://{match[1]}-aiplatform.googleapis.com/v1/{url}"
         self._parts = parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
@@ -60,15 +66,58 @@ class Remote:
         elif parts.scheme != "grpc" and not parts.path.endswith("/infer"):
             self.url += f"/v2/models/{entry}/infer"
         self._credentials: Any = None
+        if build is not None:
+            self._require(build)
 
     def __call__(self, request: Tensors) -> Tensors:
         send: Callable[[Tensors], Tensors] = self._grpc if self._parts.scheme == "grpc" else self._http
+        return self._retried(lambda: send(request))
+
+    def _require(self, build: str) -> None:
+        served = self._retried(self._grpc_build if self._parts.scheme == "grpc" else self._http_build)
+        if served is None:
+            logging.getLogger(__name__).warning("%s does not say which build it holds, so that is unchecked.", self.url)
+        elif served != build:
+            theirs, ours = (one[:12] or "an unnamed one" for one in (served, build))
+            raise Error(
+                f"the server holds another build of {self._entry}: it has {theirs}, and this repository is {ours}",
+                "Give the repository that it serves, or serve this one. `verify --url` compares their answers.",
+                where=self.url,
+            )
+
+    def _grpc_build(self) -> str | None:
+        try:
+            config = self._clients[0].get_model_config(self._entry, client_timeout=_TIMEOUT).config
+        except utils.InferenceServerException as error:
+            # Triton also calls a restricted method unavailable.
+            if error.status() in _PASSING and "restricted" not in error.message():
+                raise _Unavailable(error.message()) from error
+            return None
+        return str(config.parameters[BUILD_PARAMETER].string_value)
+
+    def _http_build(self) -> str | None:
+        """None where the config is not to be had, as behind a gateway that passes only predictions."""
+        try:
+            if self._vertex:  # it has one route, from which Triton leads to its others
+                redirect = {"X-Vertex-Ai-Triton-Redirect": f"v2/models/{self._entry}/config"}
+                answer = self._fetch(self.url, b"{}", {"Content-Type": "application/json", **redirect})
+            else:
+                answer = self._fetch(self.url.removesuffix("infer") + "config", None, {})
+            config = json.loads(answer)
+            if "platform" not in config:
+                return None
+            return str(config.get("parameters", {}).get(BUILD_PARAMETER, {}).get("string_value", ""))
+        except (Error, ValueError, TypeError, AttributeError):
+            return None
+
+    def _retried(self, call: Callable[[], T]) -> T:
         for attempt in range(_ATTEMPTS):
             try:
-                return send(request)
+                return call()
             except _Unavailable as error:
                 failure = error
-                time.sleep(0.2 * 2**attempt * (attempt < _ATTEMPTS - 1))
+                if attempt < _ATTEMPTS - 1:
+                    time.sleep(0.2 * 2**attempt)
         raise Error(
             f"no answer after {_ATTEMPTS} tries: {failure}", "Check that the server is running.", where=self.url
         )
@@ -106,7 +155,7 @@ class Remote:
         try:
             answer = self._clients[0].infer(self._entry, inputs, client_timeout=_TIMEOUT).get_response()
         except utils.InferenceServerException as error:
-            passing = error.status() in ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED")
+            passing = error.status() in _PASSING
             raise (_Unavailable(error.message()) if passing else self._failure(error.message())) from error
         return {
             one.name: _array(data, one.datatype, one.shape)
@@ -129,22 +178,21 @@ class Remote:
         if len(body) > self._limit:
             raise TooLarge(f"the request has {len(body):,} bytes, and the server takes {self._limit:,}")
         kind = f"{_VERTEX_TYPE}{len(head)}" if self._vertex else "application/octet-stream"
-        headers = {"Content-Type": kind, "Inference-Header-Content-Length": str(len(head)), **self._authorization()}
+        answer = self._fetch(self.url, body, {"Content-Type": kind, "Inference-Header-Content-Length": str(len(head))})
         try:
-            with urllib.request.urlopen(urllib.request.Request(self.url, body, headers), timeout=_TIMEOUT) as response:
-                stated = (
-                    response.headers["Content-Type"].partition(_VERTEX_TYPE)[2]
-                    or response.headers["Inference-Header-Content-Length"]
-                )
-                answer = response.read()
+            return _outputs(answer)
+        except (ValueError, LookupError, TypeError) as error:
+            raise Error("the answer is not a KServe v2 response", "Check the address.", where=self.url) from error
+
+    def _fetch(self, url: str, body: bytes | None, headers: dict[str, str]) -> bytes:
+        request = urllib.request.Request(url, body, headers | self._authorization())
+        try:
+            with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
+                return bytes(response.read())
         except urllib.error.HTTPError as error:
             raise self._http_failure(error.code, error.read().decode(errors="replace")) from error
         except (OSError, http.client.HTTPException) as error:
             raise _Unavailable(str(error)) from error
-        try:
-            return _outputs(answer, int(stated or len(answer)))
-        except (ValueError, LookupError, TypeError) as error:
-            raise Error("the answer is not a KServe v2 response", "Check the address.", where=self.url) from error
 
     def _authorization(self) -> dict[str, str]:
         """Google's credentials go only to Google."""
@@ -171,10 +219,15 @@ def _array(data: bytes, datatype: str, shape: Any) -> Array:
     return np.frombuffer(data, utils.triton_to_np_dtype(datatype), math.prod(shape)).reshape(shape)
 
 
-def _outputs(answer: bytes, at: int) -> Tensors:
-    outputs = {}
-    for one in json.loads(answer[:at])["outputs"]:
-        size = one.get("parameters", {}).get("binary_data_size", 0)
+def _outputs(answer: bytes) -> Tensors:
+    """JSON, then the tensors' bytes. A proxy may drop the header that says where one ends, so it is not read."""
+    end = json.JSONDecoder().raw_decode(answer.decode("latin-1"))[1]  # one character for each byte
+    described = json.loads(answer[:end])["outputs"]
+    sizes = [one.get("parameters", {}).get("binary_data_size", 0) for one in described]
+    outputs, at = {}, len(answer) - sum(sizes)
+    if at < end or answer[end:at].strip():
+        raise ValueError("the tensors do not have the stated sizes")
+    for one, size in zip(described, sizes, strict=True):
         if "data" in one:
             outputs[one["name"]] = np.array(one["data"], utils.triton_to_np_dtype(one["datatype"])).reshape(
                 one["shape"]
