@@ -12,6 +12,10 @@ import torch
 
 import gen_ensemble
 from gen_ensemble.batch import formats
+from gen_ensemble.columns import Field
+from gen_ensemble.plan.contract import Cohesion, Contract
+from gen_ensemble.runtime.ensemble import Refused
+from gen_ensemble.runtime.scoring import requests
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same
 from tests.support import build, predict, try_predict
@@ -195,3 +199,26 @@ def test_lags_for_one_user_a_call(tmp_path, answers):
             np.testing.assert_array_equal(served["y"], lagged["x_difference_lag_2"] + lagged["user"])
     # The third row reads the first, across a row that no request can hold with them.
     try_predict(repository, pa.table({"x": [1.0, 2.0, 4.0], "user": [0.0, 1.0, 0.0]})).fails(1, "one value of user")
+
+
+def beside_the_workflow(**cohesion):
+    """The user is a tensor of the model's own, which a request holds once."""
+    inputs = Field("x", "float32"), Field("user", "float32", shape=(1,))
+    return Contract(MAX_ROWS, inputs, (), Cohesion(shared=("user",), **cohesion))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_row_travels_with_its_neighbours_and_its_own_user(size):
+    frame, answered = draw(np.random.default_rng(size), size), []
+    for piece in requests(pa.table({**frame}), beside_the_workflow(reach=2)):
+        for row in piece.numbers[piece.own]:
+            assert piece.tensors["user"].tolist() == [frame["user"][row]]
+            assert set(range(size)[max(row - 2, 0) : row + 3]) <= set(piece.numbers)
+            answered.append(row)
+    assert answered == list(range(size))
+
+
+def test_a_session_of_two_users_is_refused():
+    rows = pa.table({"x": [5.0, 6.0, 5.0], "user": [0.0, 0.0, 1.0]})
+    with pytest.raises(Refused, match=r"x 5.* differ in user"):
+        list(requests(rows, beside_the_workflow(grouped_by=("x",))))

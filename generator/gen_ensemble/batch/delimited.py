@@ -145,10 +145,11 @@ def _records(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], list[
             held.append(text)
             yield text
 
-    quoting = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig", newline="") as file:
         try:
-            for cells in csv.reader(lines(file), delimiter=layout.delimiter, quoting=quoting):
+            for cells in csv.reader(
+                lines(file), delimiter=layout.delimiter, quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
+            ):
                 yield line, held, cells
                 line += len(held)
                 held.clear()

@@ -41,7 +41,8 @@ class BadRow:
 
     @classmethod
     def of(cls, number: int, error: Error) -> BadRow:
-        return cls(number, " ".join(str(error).split()), crashed=isinstance(error, Crashed))
+        text = ". ".join(part for one in error.problems for part in (one.cause, one.remedy) if part)
+        return cls(number, " ".join(text.split()), crashed=isinstance(error, Crashed))
 
 
 @dataclass
