@@ -15,7 +15,7 @@ from gen_ensemble.repository.config import read_config
 from gen_ensemble.runtime.server import Server
 from tests.fakes.storage import FakeStorage
 from tests.support import CASES, ROOT, build, contents, criteo_spec, try_build
-from tests.test_hugectr import ONE_HOT, write_tables
+from tests.test_hugectr import write_tables
 
 AWKWARD = "/srv/mes modèles; #1 & (2)"
 
@@ -107,7 +107,7 @@ def test_the_gpu_smoke_test_sends_the_first_step_only_what_it_takes(tmp_path, to
     tool("curl")
     root = tmp_path / "my build/out/model_repository"
     (tmp_path / "my build").mkdir()
-    write_tables(tmp_path / "my build/dump", ONE_HOT, [[500, 500]])
+    write_tables(tmp_path / "my build/dump", "LocalizedSlotSparseEmbeddingHash", [[500, 500]], stored=[3])
     spec = {
         "name": "m",
         "workflow": {"path": str(CASES / "workflows/23.08-criteo/workflow"), "engine": "nvtabular"},
