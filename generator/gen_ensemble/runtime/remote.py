@@ -41,6 +41,10 @@ class _Unavailable(Exception):
     """Worth another try."""
 
 
+class _Denied(Error):
+    """Google would refuse any other request too."""
+
+
 class Remote:
     def __init__(self, url: str, entry: str, build: str | None = None) -> None:
         """Given a manifest's `build`, it refuses a server that holds another."""
@@ -107,6 +111,8 @@ class Remote:
             if "platform" not in config:
                 return None
             return str(config.get("parameters", {}).get(BUILD_PARAMETER, {}).get("string_value", ""))
+        except _Denied:
+            raise
         except (Error, ValueError, TypeError, AttributeError):
             return None
 
@@ -141,8 +147,8 @@ class Remote:
         # Vertex AI limits answers too, and their size is not known beforehand.
         if status == 413 or re.search(r"size.* (exceeds|too large)|exceeds.* size", message):
             return TooLarge(message)
-        if self._vertex and status in (401, 403):
-            return Error(message, "Check that you are logged in, and have roles/aiplatform.user.", where=self.url)
+        if self._vertex and status in (401, 403) and "API is restricted" not in message:  # those words are Triton's
+            return _Denied(message, "Check that you are logged in, and have roles/aiplatform.user.", where=self.url)
         if self._vertex and "dedicated" in message.lower():
             return Error(message, "Give the endpoint's own URL, which `deploy` prints.", where=self.url)
         return self._failure(message)
@@ -205,7 +211,7 @@ class Remote:
             if not self._credentials.valid:
                 self._credentials.refresh(transport.Request())
         except auth.exceptions.GoogleAuthError as error:
-            raise Error(str(error), "Run: gcloud auth application-default login") from error
+            raise _Denied(str(error), "Run: gcloud auth application-default login") from error
         return {"Authorization": f"Bearer {self._credentials.token}"}
 
 
