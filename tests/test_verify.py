@@ -1,9 +1,12 @@
 import json
 import struct
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from gen_ensemble.compiler import catalog
+from gen_ensemble.graph import topk
 from gen_ensemble.runtime.server import Server
 from gen_ensemble.workflow.read import read_workflow
 from tests.support import CRITEO, ROOT, build, cli, copy_case, criteo_spec
@@ -108,3 +111,46 @@ def test_a_server_and_saved_answers(tmp_path):
     with Server(repository) as server:
         assert verify(repository, "--url", server.http)["differences"] == []
         assert first(verify(other, CRITEO / "input.parquet", "--url", f"grpc://{server.grpc}")) == ("server", "OUTPUT0")
+
+
+def reversed_order(monkeypatch):
+    original = topk.sort_order
+    monkeypatch.setattr(topk, "sort_order", lambda key, descending: original(key, not descending))
+
+
+def shifted_ids(monkeypatch):
+    original = catalog.gather
+    monkeypatch.setattr(catalog, "gather", lambda keys, *rest: original(np.roll(keys, 1), *rest))
+
+
+def nothing_seen(monkeypatch):
+    original = catalog.Catalog._candidates
+    monkeypatch.setattr(catalog.Catalog, "_candidates", lambda *given: original(*given[:-1], None))
+
+
+def neighbours_item(monkeypatch):
+    original = topk.Best.pick
+    monkeypatch.setattr(
+        topk.Best,
+        "pick",
+        lambda best, values, filler: original(best, values.slice(1).append(values.slice(0, 1)), filler),
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "example", "top_k"),
+    [
+        (reversed_order, "", "{k: 3, over: rows}"),
+        (neighbours_item, "", "{k: 3, over: rows, item: C1, group: C6}"),
+        (shifted_ids, "examples/next-item", "{k: 5, over: catalog, item: item_id}"),
+        (nothing_seen, "examples/next-item", "{k: 50, over: catalog, item: item_id, exclude_seen: true}"),
+    ],
+)
+def test_a_fault_in_the_compilers_own_ranking_is_found(tmp_path, monkeypatch, fault, example, top_k):
+    """It stays in place while `verify` compiles again, so only an independent ranking can show it."""
+    spec, setting = ROOT / example / "spec.yaml", ("--set", f"top_k={top_k}")
+    for found in ([], ["ranking"]):
+        cli("build", spec, "--out", tmp_path, *setting).passes()
+        report = verify(tmp_path, "--spec", spec, *setting)
+        assert [one["stage"] for one in report["differences"]][:1] == found
+        fault(monkeypatch)

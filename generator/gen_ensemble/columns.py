@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,14 @@ def blank(dtype: DType) -> Scalar:
     return "" if dtype == STRING else 0
 
 
+def holds(dtype: DType, value: Scalar) -> bool:
+    if isinstance(value, str) or dtype == STRING:
+        return isinstance(value, str) and dtype == STRING
+    if dtype.kind in "iu":
+        return float(value).is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+    return dtype.kind == "f" or value in (0, 1)
+
+
 def is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
@@ -59,6 +67,8 @@ class Field:
     null: Scalar | None = None
     # A model's own shape, in place of `[rows, 1]`. Unless it starts with -1, one value serves all the rows.
     shape: tuple[int, ...] | None = None
+    # Of a list that is a vector, and so has no other.
+    length: int | None = field(default=None, kw_only=True)
 
     @property
     def per_row(self) -> bool:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gen_ensemble.columns import OUT, Field, type_name
-from gen_ensemble.compiler.catalog import Catalog, preranked
+from gen_ensemble.compiler.catalog import Catalog
 from gen_ensemble.compiler.engine import PREFIX
 from gen_ensemble.compiler.fuse import fuse
-from gen_ensemble.compiler.ranking import Scores, choose_scores, rank_rows
+from gen_ensemble.compiler.ranking import Ranking, Scores, choose_scores, name_scores, rank_rows
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.serving import choose_image, configure
 from gen_ensemble.compiler.sources import Sources
@@ -34,6 +34,8 @@ _FRAMEWORKS = {
     "onnx": "onnx_file",
 }
 TO_MODEL, FROM_MODEL = "to_model:", "from_model:"
+# Watched beside the workflow's columns: the request row that each row stands for.
+PLACES = ""
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,19 @@ class Assembled:
     image: str
     notes: tuple[str, ...]
     differences: dict[str, list[str]]
+    model: Connected | None
+    ranking: Ranking | None
 
 
 def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Path) -> Assembled:
-    response, model = Response(sources.graph), None
+    response, model, ranking = Response(sources.graph), None, None
     notes: tuple[str, ...] = ()
     try:
         if spec.model and model_path:
             model = _connect(spec, spec.model, model_path, sources, scratch)
             rows = model.rows
-            notes = (*model.notes, *_answer(spec, model, sources, response))
+            ranking, ranked = _answer(spec, model, sources, response)
+            notes = (*model.notes, *ranked)
         else:
             rows = _serve_columns(spec, sources, response)
     finally:  # a placeholder may have caused any other error
@@ -61,6 +66,8 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
         response.add_identity(rows)
         _keep(spec, rows, sources, response)
 
+    if rows.position:
+        sources.graph.watched[PLACES] = {"values": rows.position.name}
     if rows.weight:
         sources.graph.output(KEPT_ROWS, rows.weight.sum(0, keep=True), [1])
 
@@ -108,7 +115,7 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
         ordered_by=sources.request.ordered_by,
     )
     differences = sources.lowering.differences if sources.lowering else {}
-    return Assembled(plan, contract, image, notes, differences)
+    return Assembled(plan, contract, image, notes, differences, model, ranking)
 
 
 def _fuses(spec: Spec, model: Connected) -> bool:
@@ -173,8 +180,8 @@ def _model_outputs(model: Connected, last: Graph) -> dict[str, Scores]:
     return outputs
 
 
-def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) -> list[str]:
-    """Returns notes for the user."""
+def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) -> tuple[Ranking | None, list[str]]:
+    """Also returns notes for the user."""
     outputs, top_k = _model_outputs(model, response.last), spec.top_k
     if top_k is None:
         for name, (values, shape) in outputs.items():
@@ -182,7 +189,7 @@ def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) 
             response.add(
                 Field(name, type_name(values.dtype)), values, shape, OUT if name in sources.request.fields else ""
             )
-        return []
+        return None, []
     for name, shape in model.observed.items():
         values, declared = outputs[name]
         if len(shape) == len(declared) and shape != declared:
@@ -190,10 +197,8 @@ def _answer(spec: Spec, model: Connected, sources: Sources, response: Response) 
             outputs[name] = values.op("Reshape", values.size().append(list(shape[1:])), label=message), shape
     if top_k.over == "rows" or top_k.item is None:
         rank_rows(spec, top_k, choose_scores(top_k.score, outputs, model.labels), model.rows, sources, response)
-        return []
-    score, ids = preranked(top_k, outputs) or (top_k.score, None)
-    catalog = Catalog(top_k, top_k.item, sources, response, model.rows)
-    return catalog.rank(choose_scores(score, outputs, {}), ids)
+        return Ranking(*name_scores(top_k.score, outputs, model.labels)), []
+    return Catalog(top_k, top_k.item, sources, response, model.rows).rank(outputs, model.answers)
 
 
 def _serve_columns(spec: Spec, sources: Sources, response: Response) -> Rows:

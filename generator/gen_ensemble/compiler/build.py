@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from gen_ensemble.compiler import sample
 from gen_ensemble.compiler.assemble import assemble
+from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.remote import local_artifacts, local_output
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.compiler.warmup import add_warmup
 from gen_ensemble.deploy.container import Recipe, container_files
 from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.models.base import Connected
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.steps import Plan
 from gen_ensemble.repository.check import check_repository
@@ -42,6 +44,8 @@ class Built:
     plan: Plan
     # The workflow outputs that are meant to differ even from the NVTabular engine's.
     excused: tuple[str, ...] = ()
+    model: Connected | None = None
+    ranking: Ranking | None = None
 
     def __fspath__(self) -> str:
         return str(self.repository)
@@ -120,7 +124,9 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
         record_companions(stage)
     reproduced = sources.lowering.reproduced if sources.lowering else set()
     excused = tuple(name for name, texts in assembled.differences.items() if not reproduced.issuperset(texts))
-    return Built(output / REPOSITORY, manifest, plan, excused if sources.engine else ())
+    return Built(
+        output / REPOSITORY, manifest, plan, excused if sources.engine else (), assembled.model, assembled.ranking
+    )
 
 
 def _type_notes(sources: Sources, contract: Contract) -> list[str]:

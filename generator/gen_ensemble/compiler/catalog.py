@@ -12,7 +12,8 @@ import pyarrow as pa
 from pyarrow import feather
 
 from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
-from gen_ensemble.compiler.ranking import Scores, add_ranking
+from gen_ensemble.compiler.preranked import find_ids, only_scores
+from gen_ensemble.compiler.ranking import Ranking, Scores, add_ranking, choose_scores, name_scores
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Error, SpecError, listing, suggest
@@ -39,19 +40,25 @@ class Catalog:
     response: Response
     rows: Rows
 
-    def rank(self, scores: Scores, ids: Value | None) -> list[str]:
-        """`ids` is given where the model has ranked already. Returns notes for the user."""
-        values, shape = scores
+    def rank(self, outputs: Mapping[str, Scores], answers: Mapping[str, Array]) -> tuple[Ranking, list[str]]:
+        """`answers` are the model's for the sample. Also returns notes for the user."""
+        encoding = self._encoding()
+        known = range(encoding.first, encoding.first + len(encoding.keys)) if encoding else None
+        score = self.top_k.score or only_scores(outputs)
+        score, _ = name_scores(score, outputs, {})
+        ids_name, notes = find_ids(self.top_k.ids, score, outputs, answers, known)
+        values, shape = choose_scores(score, outputs, {})
+        ids = outputs[ids_name][0] if ids_name else None
         if len(shape) < 2 or math.prod(shape[1:-1]) != 1 or shape[-1] < 1:
             raise SpecError(
                 f"the model's output has the shape {list(shape)}, but `catalog` needs one score for each item",
                 "Return only the last position's scores, or use `over: rows`.",
                 key=("top_k", "over"),
             )
-        width, k, encoding = shape[-1], self.top_k.k, self._encoding()
+        width, k = shape[-1], self.top_k.k
         values = values.op("Squeeze", list(range(1, len(shape) - 1))) if len(shape) > 2 else values
         first, end = (encoding.first, encoding.first + len(encoding.keys)) if encoding else (0, 2**31 if ids else width)
-        notes = _widths(self.item, width, first, end, k, ranked=ids is not None)
+        notes += _widths(self.item, width, first, end, k, ranked=ids is not None)
         seen = self._seen(encoding, first, end) if self.top_k.exclude_seen else None
         if ids:
             ids = ids.cast(INT64).reshape(-1, width)
@@ -75,7 +82,7 @@ class Catalog:
             listed = pa.table({self.item: keys})
             self.response.files[CATALOG] = lambda path: feather.write_feather(listed, path, "uncompressed")
         self.response.add(Field(ITEM_IDS, field.type, null=field.null), items, [-1, k], ranked=True)
-        return notes
+        return Ranking(score, 0, ids_name, encoding), notes
 
     def _candidates(
         self, scores: Value, width: int, first: int, end: int, seen: tuple[Value, Value] | None
@@ -142,19 +149,9 @@ class Catalog:
         return ragged.scatter(groups.size(), groups.take(rows.position), rows.count.arange(), "max", -1).take(groups)
 
 
-def preranked(top_k: TopKSpec, outputs: Mapping[str, Scores]) -> tuple[str, Value] | None:
-    """The name of the scores and the ids, if the model returns (scores, encoded ids)."""
-    floats, integers = (
-        [name for name, (one, _) in outputs.items() if one.dtype.kind in kinds] for kinds in ("f", "iu")
-    )
-    score = top_k.score or (floats[0] if len(floats) == 1 else None)
-    alike = [name for name in integers if score in floats and outputs[name][1] == outputs[score][1]]
-    return (score, outputs[alike[0]][0]) if score and len(alike) == 1 else None
-
-
 def _widths(item: str, width: int, first: int, end: int, k: int, ranked: bool) -> list[str]:
     if ranked:
-        return [f"The model returns only {width} items, so no result will have {k}."] * (width < k)
+        return [f"The model returns only {width} items, so no result will have {k}."] if width < k else []
     vocabulary = f"the vocabulary of {item} has ids from {first} to {end - 1}"
     if width < end:
         raise SpecError(
@@ -162,7 +159,7 @@ def _widths(item: str, width: int, first: int, end: int, k: int, ranked: bool) -
             "The model was trained with another workflow, or `item` names the wrong column.",
             key=_ITEM,
         )
-    return [f"The model scores {width} positions and {vocabulary}; the rest are never returned."] * (width > end)
+    return [f"The model scores {width} positions and {vocabulary}; the rest are never returned."] if width > end else []
 
 
 def _as_sent(encoding: Encoding, field: Field) -> Array:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, OUT, Field, blank, default_marker
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.column import Column, Encoding, Rows
 from gen_ensemble.graph.segments import Groups
 from gen_ensemble.graph.topk import Best, best_rows
 from gen_ensemble.plan.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES
@@ -20,19 +20,35 @@ from gen_ensemble.spec.schema import Spec, TopKSpec
 Scores = tuple[Value, tuple[int, ...]]
 
 
-def choose_scores(score: str | None, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]) -> Scores:
-    choices = dict(outputs)
-    for label, (name, index) in labels.items():
-        if len(labels) > 1:
-            choices.pop(name, None)
-        choices[label] = outputs[name][0].slice(index, index + 1, axis=1), (-1, 1)
+@dataclass(frozen=True)
+class Ranking:
+    """What is ranked, so that `verify` can do it again."""
+
+    # A model output, and the place in it where it holds several labels' scores.
+    output: str
+    place: int | None
+    # The output that holds each score's id, where a position is not that.
+    ids: str | None = None
+    encoding: Encoding | None = None
+
+
+def name_scores(
+    score: str | None, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]
+) -> tuple[str, int | None]:
+    labelled = {name for name, _ in labels.values()} if len(labels) > 1 else set()
+    choices = {name: (name, None) for name in outputs if name not in labelled} | dict(labels)
     if score is None and max(len(outputs), len(labels)) > 1:
         cause = f"the model has several outputs: {listing(choices)}"
         raise SpecError(cause, "Name the one to rank by.", key=("top_k", "score"))
     name = score or next(iter(choices))
     if name not in choices:
         raise SpecError(f"the model has no output {name}", suggest(name, choices), key=("top_k", "score"))
-    values, shape = choices[name]
+    return choices[name]
+
+
+def choose_scores(score: str | None, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]) -> Scores:
+    name, place = name_scores(score, outputs, labels)
+    values, shape = outputs[name] if place is None else (outputs[name][0].slice(place, place + 1, axis=1), (-1, 1))
     if values.dtype.kind not in "biuf":
         raise SpecError(f"{name} is text, which cannot be ranked", key=("top_k", "score"))
     return values.cast(FLOAT32 if values.dtype.itemsize <= 4 and values.dtype.kind == "f" else FLOAT64), shape

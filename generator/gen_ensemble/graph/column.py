@@ -72,6 +72,8 @@ class Column:
     # The most elements that a list can have, and whether all have just so many.
     longest: int | None = None
     padded: bool = False
+    # Whether a list was made of a group's rows.
+    of_events: bool = False
     # The shape of a row, for a model's own tensor.
     inner: tuple[int, ...] = (1,)
     # The request column that these values are but for its nulls, and what filled those.
@@ -92,7 +94,9 @@ class Column:
 
     def computed(self, values: Value, null: Value | None = None) -> Column:
         """New values in this column's cells."""
-        return Column(values, self.rows, self.offsets, null, longest=self.longest, padded=self.padded)
+        return Column(
+            values, self.rows, self.offsets, null, longest=self.longest, padded=self.padded, of_events=self.of_events
+        )
 
     def as_float(self, dtype: DType = FLOAT64) -> Value:
         values = self.values.cast(dtype)

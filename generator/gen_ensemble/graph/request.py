@@ -62,6 +62,14 @@ class Request:
         if source is not None and len(values):
             self.examples.setdefault(source, list(values))
 
+    def limit_length(self, column: Column, length: int, exact: bool) -> None:
+        """Record how many elements a list may have, if it still has those that were sent."""
+        for name, sent in self._columns.items():
+            if sent.offsets is not None and sent.offsets is column.offsets:
+                self.longest[name] = min(length, self.longest.get(name, length))
+                if exact:
+                    self.fields[name] = replace(self.fields[name], length=length)
+
     def finish(self) -> None:
         """Call once the graph has all its outputs."""
         if self._rows:

@@ -27,6 +27,9 @@ _SUFFIXES = {
     ".pth": "pytorch",
     ".pt2": "pytorch",
     ".ts": "pytorch",
+    ".ckpt": "pytorch",
+    ".bin": "pytorch",
+    ".safetensors": "pytorch",
     ".json": "hugectr",
 }
 

@@ -56,6 +56,10 @@ class Connected:
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # Outputs that arrive in another shape than their config implies.
     sent_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # What it gave for the sample, by the users' names.
+    answers: Mapping[str, Array] = field(default_factory=dict)
+    # Request columns that reach it as integers which nothing has validated.
+    raw_ids: tuple[str, ...] = ()
 
 
 def never_empty(values: Value, rows: Rows) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from gen_ensemble.columns import storage, type_name
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
@@ -13,11 +13,13 @@ from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.models.base import Context
+from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.signature import Argument
 from gen_ensemble.spec.schema import ModelInput
 
 # Merlin's names for the parts of a ragged list.
 _PART = re.compile(r"(.+)__(values|offsets|lengths|nnzs)")
+_FLAT_PARTS = ("values", "starts", "offsets")
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,11 @@ class Binding:
     name: str
     argument: Argument
     options: ModelInput
-    columns: Mapping[str, Column]
-    # Which part of a ragged list the tensor is, if any.
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    # Which part of a list the tensor is, unless it is the whole.
     part: str = ""
+    # For each column that is a list.
+    fits: Mapping[str, Fit] = field(default_factory=dict)
     # A tensor that is the same for all rows, and so has no axis for them.
     shared: Value | None = None
 
@@ -35,9 +39,13 @@ class Binding:
     def key(self) -> Key:
         return ("model", "inputs", self.name)
 
+    @property
+    def holds_elements(self) -> bool:
+        return self.part in ("", "values")
+
 
 def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput]) -> list[Binding]:
-    problems, bindings = Problems(), {}
+    problems = Problems()
     for name in given:
         if name not in arguments:
             key = ("model", "inputs", name)
@@ -46,12 +54,18 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         shapes = listing(f"{name} {list(argument.shape or ())}" for name, argument in arguments.items())
         remedy = "Export it with a dynamic first axis."
         raise SpecError(f"no input of the model takes any number of rows: {shapes}", remedy, key=("model", "path"))
-    # Only a list's values can tell its type, so they go first.
-    for name in sorted(arguments, key=lambda name: not name.endswith("__values")):
+    chosen = []
+    for name, argument in arguments.items():
         with problems.gather():
-            bindings[name] = _bind(context, name, arguments[name], given.get(name, ModelInput()))
+            chosen += _choose(context, name, argument, given.get(name, ModelInput()))
+    lists = {name for one, names in chosen if one.part or one.options.shapes_a_list for name in names}
+    bindings = {}
+    # Only a list's elements can tell its type, so they go first.
+    for one, names in sorted(chosen, key=lambda pair: (pair[0].part != "values", not pair[0].holds_elements)):
+        with problems.gather():
+            bindings[one.name] = _read(context, one, names, lists)
     problems.raise_any()
-    return list(filter(None, map(bindings.get, arguments)))
+    return fitted([bindings[name] for name in arguments if name in bindings])
 
 
 def _spelling(name: str) -> str:
@@ -64,42 +78,112 @@ def _column_named(context: Context, name: str) -> str | None:
     return name if name in context.outputs else alike[0] if len(alike) == 1 else None
 
 
-def _bind(context: Context, name: str, argument: Argument, options: ModelInput) -> Binding | None:
-    key, ragged = ("model", "inputs", name), _PART.fullmatch(name)
-    if options.column and options.stack:
-        raise SpecError("`column` and `stack` exclude each other", "Keep one.", key=key)
+def _choose(context: Context, name: str, argument: Argument, options: ModelInput) -> list[tuple[Binding, list[str]]]:
+    """The input, unless it is left out, with the names of its columns. None means a tensor of the request."""
+    key = ("model", "inputs", name)
     if options.shape is not None:
         argument = replace(argument, shape=tuple(options.shape), traced=False)
     if options.dtype and argument.dtype is None:
         argument = replace(argument, dtype=storage(options.dtype))
-    names = options.stack or ([options.column] if options.column else [])
-    if names and (aimed := _PART.fullmatch(names[0])) and names[0] not in context.outputs:
-        ragged, names = aimed, [aimed[1]]
-    part = ragged[2] if ragged and name not in context.outputs and not options.stack else ""
-    stem, has_workflow = ragged[1] if ragged and part else name, context.spec.workflow is not None
-    found = _column_named(context, stem)
-    if not names and not found and argument.optional:
-        return None
-    if not names and not found and has_workflow and not argument.bypasses:
+    if options.stack:
+        return [(Binding(name, argument, options), options.stack)]
+    stem, part = options.column or name, ""
+    for spelled in (stem, name):
+        if not part and spelled not in context.outputs and (match := _PART.fullmatch(spelled)):
+            stem, part = match[1] if spelled == stem else stem, match[2].replace("nnzs", "lengths")
+    binding = Binding(name, argument, options, part=options.part or part)
+    if found := stem if options.column else _column_named(context, stem):
+        return [(binding, [found])]
+    if argument.optional:
+        return []
+    if context.spec.workflow is not None and not argument.bypasses:
         raise SpecError(
             f"the model takes {name}, but the workflow has no such output",
-            f"{suggest(stem, context.outputs)}\nSay what feeds it, as in `model: {{inputs: {{{name!r}: COLUMN}}}}`.",
+            f"{suggest(stem, context.outputs)}\nSay what feeds it, as in `model: {{inputs: {{{name!r}: COLUMN}}}}`, or "
+            "`{column: COLUMN, part: lengths}` for a part of a list.",
             key=key,
         )
-    kind = type_name(argument.dtype) if argument.dtype is not None and part in ("", "values") else None
-    if not names and not found and not part and not options.pad:
-        return _own_tensor(context, Binding(name, argument, options, {}), kind)
-    wanted = Wanted(kind, True if part or options.pad else None)
-    columns = {column: context.column(column, wanted, key) for column in names or [found or stem]}
-    return Binding(name, argument, options, columns, part)
+    return [(binding, [stem] if binding.part or options.shapes_a_list else [])]
+
+
+def _read(context: Context, binding: Binding, names: Sequence[str], lists: set[str]) -> Binding:
+    dtype = binding.argument.dtype
+    kind = type_name(dtype) if dtype is not None and binding.holds_elements else None
+    if not names and binding.name not in lists:
+        return _own_tensor(context, binding, kind)
+    columns = {
+        name: context.column(name, Wanted(kind, True if name in lists else None), binding.key)
+        for name in names or [binding.name]
+    }
+    for name, column in columns.items():
+        if column.offsets is None and binding.part:
+            raise SpecError(f"the model takes {binding.name}, but {name} is not a list", key=binding.key)
+        if column.offsets is None and binding.options.shapes_a_list:
+            raise SpecError(f"{name} is not a list, so it cannot be padded or measured", key=(*binding.key, "pad"))
+    return replace(binding, columns=columns)
 
 
 def _own_tensor(context: Context, binding: Binding, kind: str | None) -> Binding:
     """The request carries the model's input under its own name, in its own shape."""
     request, name, shape = context.request, binding.name, binding.argument.shape
-    field = request.describe(name, Wanted(kind, shape=shape))
-    if field.per_row:
+    described = request.describe(name, Wanted(kind, shape=shape))
+    if described.per_row:
         return replace(binding, columns={name: request.column(name, Wanted(kind, shape=shape))})
     if math.prod(shape or ()) < 1 or -1 in (shape or ()):
         raise SpecError(f"{name} has the shape {list(shape or ())}; only its first size may vary", key=binding.key)
-    return replace(binding, shared=request.shared(field))
+    return replace(binding, shared=request.shared(described))
+
+
+def fitted(bindings: Sequence[Binding]) -> list[Binding]:
+    """Settles how each list fits. An input that only describes a list follows the one that holds its elements."""
+    done = []
+    for one in bindings:
+        fits = {
+            name: _fit(one, name, [other for other in bindings if name in other.columns])
+            for name, column in one.columns.items()
+            if column.offsets
+        }
+        done.append(replace(one, fits=fits))
+    return done
+
+
+def _fit(binding: Binding, name: str, readers: Sequence[Binding]) -> Fit:
+    described = any(not one.holds_elements for one in readers)
+    if not binding.part:
+        return _own_fit(binding, name, described)
+    matrices = [one for one in readers if not one.part]
+    flat = [one for one in readers if one.part in _FLAT_PARTS or (one.part == "lengths" and not matrices)]
+    # The parts of a flat list are one thing, so what the spec says of one holds for all.
+    leaders = [one for one in flat if one.options.shapes_a_list or one.options.truncate] or flat[:1]
+    if binding.part not in _FLAT_PARTS:
+        leaders = [*matrices, *leaders] if binding.part == "lengths" else matrices or [binding]
+    fits = {one.name: _own_fit(one, name, described) for one in leaders}
+    own = binding.options.pad or binding.options.length
+    choices = {fit for fit in fits.values() if binding.part in _FLAT_PARTS or own in (None, fit.width)}
+    if len({(fit.width, fit.is_flat, fit.side if binding.part != "lengths" else "") for fit in choices}) != 1 or (
+        binding.part in _FLAT_PARTS and len(choices) > 1
+    ):
+        raise SpecError(
+            f"{binding.name} describes {name}, which {listing(dict.fromkeys([*fits, binding.name]))} pad or cut in "
+            "different ways",
+            "Give it the `pad` of the input that it describes, and no other setting.",
+            key=binding.key,
+        )
+    return next(fit for fit in fits.values() if fit in choices)
+
+
+def _own_fit(binding: Binding, name: str, described: bool) -> Fit:
+    options, column, argument = binding.options, binding.columns[name], binding.argument
+    fit = Fit(options.length or options.pad, options.truncate, "matrix", options.side, options.pad_value)
+    if binding.part in (*_FLAT_PARTS, "lengths"):
+        if options.length:
+            return replace(fit, form="vector")
+        return replace(fit, width=fit.width or column.longest, form="filled" if options.pad else "flat")
+    shape = argument.shape or ()
+    declared = math.prod(shape[shape[:1] == (-1,) :]) if len(binding.columns) == 1 and len(shape) > 1 else -1
+    if declared < 1 or (argument.traced and column.longest):
+        return replace(fit, width=fit.width or column.longest, form="vector" if options.length else "matrix")
+    # Floats of a fixed number are a vector, unless something shows that they are a sequence.
+    sequence = described or column.longest or column.of_events or options.truncate or options.shapes_a_list
+    vector = options.length or (column.dtype.kind == "f" and not sequence)
+    return replace(fit, width=fit.width or declared, form="vector" if vector else "matrix")

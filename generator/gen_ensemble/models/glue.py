@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, DType, blank, type_name
+from gen_ensemble.columns import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING, DType, holds, type_name
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.models.base import never_empty
 from gen_ensemble.models.binding import Binding
+from gen_ensemble.models.lists import Window
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Glue:
             return Feed(binding.shared, shape or (1,), batches=False)
         (name, first), *others = binding.columns.items()
         if binding.part:
-            return self._ragged(binding, name, first)
+            return self._part(binding, name, first)
         dtype = self._dtype(binding)
         parts = [self._matrix(binding, name, column, dtype) for name, column in binding.columns.items()]
         values, inner = parts[0]
@@ -127,54 +128,31 @@ class Glue:
 
     def _matrix(self, binding: Binding, name: str, column: Column, dtype: DType) -> tuple[Value, tuple[int, ...]]:
         """One row for each row, and its shape past that axis."""
-        values = self._cast(binding, name, column, dtype)
         if column.offsets is None:
-            if binding.options.pad:
-                raise SpecError(f"{name} is not a list, so it cannot be padded", key=(*binding.key, "pad"))
-            return values, column.inner
-        shape, alone = binding.argument.shape or (), len(binding.columns) == 1
-        declared = math.prod(shape[shape[:1] == (-1,) :]) if alone and len(shape) > 1 else -1
-        hinted = binding.argument.traced and column.longest
-        width = binding.options.pad or (declared if declared > 0 and not hinted else column.longest)
-        starts, lengths = self._window(binding, name, column, width)
-        if width is None:
-            longest = ragged.scatter(lengths.like([1]), lengths * 0, lengths, "max", 1)
-            return ragged.window(values, starts, lengths, longest, blank(dtype)), (-1,)
-        return ragged.window(values, starts, lengths, width, blank(dtype)), (width,)
+            return self._cast(binding, name, column, dtype), column.inner
+        window = Window.of(name, column, binding.fits[name], binding.key)
+        return window.matrix(self._elements(binding, name, column, dtype)), (window.fit.width or -1,)
 
-    def _window(self, binding: Binding, name: str, column: Column, width: int | None) -> tuple[Value, Value]:
-        """Where each list starts, and how long it is once it fits."""
-        offsets = column.offsets or column.rows.count
-        starts, lengths, truncate = offsets.slice(0, -1), ragged.lengths(offsets), binding.options.truncate
-        if width is None or (column.longest or math.inf) <= width:
-            return starts, lengths
-        remedy = "set `truncate` to `keep_last` or `keep_first` for that input"
-        if truncate is None and column.longest:
-            cause = f"the model takes {width} elements of {binding.name}, but {name} has up to {column.longest}"
-            raise SpecError(cause, f"To cut it, {remedy}.", key=binding.key)
-        if truncate is None:
-            return starts, lengths.unless(lengths > width, f"a row of {name} holds at most {width} elements; {remedy}")
-        kept = lengths.at_most(width)
-        return starts + lengths - kept if truncate == "keep_last" else starts, kept
+    def _elements(self, binding: Binding, name: str, column: Column, dtype: DType) -> Value:
+        pad = binding.fits[name].pad_value
+        if pad is not None and not holds(dtype, pad):
+            cause = f"{pad!r} cannot pad {binding.name}, which the model takes as {type_name(dtype)}"
+            raise SpecError(cause, "Choose a value of that type.", key=(*binding.key, "pad_value"))
+        return self._cast(binding, name, column, dtype)
 
-    def _ragged(self, binding: Binding, name: str, column: Column) -> Feed:
-        if column.offsets is None:
-            raise SpecError(f"the model takes {binding.name}, but {name} is not a list", key=binding.key)
-        width = binding.options.pad or column.longest
-        starts, own = self._window(binding, name, column, width)
-        stretch = own.graph.constant([True]) if binding.options.pad else self.stretch
-        lengths = own.replace(stretch, width) if stretch and width else own
-        # With no rows, the model gets one row of filler.
-        filler = own.like([width if stretch and width else 1]).slice(self.rows.count)
-        starts, own, lengths = starts.append(filler * 0), own.append(filler * 0), lengths.append(filler)
-        offsets = ragged.offsets_of(lengths)
+    def _part(self, binding: Binding, name: str, column: Column) -> Feed:
+        window = Window.of(name, column, binding.fits[name], binding.key).never_empty(self.rows.count)
+        if binding.part in ("mask", "padding"):
+            mask = window.mask() if binding.part == "mask" else ~window.mask()
+            return Feed(mask.cast(binding.argument.dtype or BOOL), (-1, window.fit.width or -1))
         if binding.part == "values":
-            dtype, owners = self._dtype(binding), ragged.owners(offsets)
-            place = offsets.slice(-1).arange() - offsets.take(owners)
-            index = (starts.take(owners) + place).replace(place >= own.take(owners), -1)
-            values = self._cast(binding, name, column, dtype).append([blank(dtype)]).take(index)
+            values = window.flat(self._elements(binding, name, column, self._dtype(binding)), self.stretch)
         else:
-            dtype = binding.argument.dtype or (INT64 if self.guess.widen_integers else INT32)
-            values = (offsets if binding.part == "offsets" else lengths).cast(dtype)
-        upright = len(binding.argument.shape or ()) == 2
-        return Feed(values.unsqueeze(1) if upright else values, (-1, 1) if upright else (-1,), batches=False)
+            sizes = window.sizes(self.stretch)
+            offsets = ragged.offsets_of(sizes)
+            values = {"lengths": sizes, "offsets": offsets, "starts": offsets.slice(0, -1)}[binding.part]
+            values = values.cast(binding.argument.dtype or (INT64 if self.guess.widen_integers else INT32))
+        batches = binding.part == "lengths" and not window.fit.is_flat
+        if len(binding.argument.shape or ()) == 2:
+            return Feed(values.unsqueeze(1), (-1, 1), batches)
+        return Feed(values, (-1,), batches)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, INT64, Array
+from gen_ensemble.columns import BOOL, INT64, Array, blank
 from gen_ensemble.errors import Error
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.glue import Glue, Guess
-from gen_ensemble.models.signature import Tensors
+from gen_ensemble.models.signature import TensorModel, Tensors
 from gen_ensemble.runtime.runners.base import BadRequest
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session
 
 MOST_ROWS = 16
+# Scores this far from zero are taken for masks, which say nothing of how large the real ones are.
+_MASKED = 1e3
 
 
 def evaluate(values: Sequence[Value], request: Tensors) -> list[Array]:
@@ -36,64 +38,131 @@ def evaluate(values: Sequence[Value], request: Tensors) -> list[Array]:
     return list(outputs.values())
 
 
+def mismatches(first: Array, second: Array) -> Array:
+    """The elements that differ beyond the rounding that another batch size or another runtime brings."""
+    if "f" not in (first.dtype.kind, second.dtype.kind):
+        return first != second
+    tolerance = 1e-2 if any(one.dtype == np.float16 for one in (first, second)) else 1e-4
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    # A sum that cancels keeps the rounding of its terms, so values near zero are judged by the typical size.
+    sizes = np.unique(np.abs(first[np.abs(first) < _MASKED]))
+    typical = sizes[(len(sizes) - 1) // 2] if len(sizes) else 0
+    floor = tolerance / 10 * typical + 2 * float(np.finfo(np.float32).eps)
+    return ~np.isclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
+
+
 def differ(first: Array, second: Array) -> bool:
-    """Beyond the rounding that another batch size or another runtime brings."""
-    if first.shape != second.shape:
-        return True
-    if first.dtype.kind != "f":
-        return not np.array_equal(first, second)
-    tolerance = 1e-2 if first.dtype.itemsize < 4 else 1e-4
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return not np.allclose(first, second, rtol=tolerance, atol=tolerance / 10 * scale, equal_nan=True)
+    return first.shape != second.shape or bool(mismatches(first, second).any())
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's arrays."""
+
+    values: Array
+    null: Array | None = None
+    offsets: Array | None = None
+
+    def resized(self, lengths: Sequence[int]) -> Cells:
+        """Lists of these lengths, made of the elements that it has."""
+        offsets = np.cumsum([0, *lengths], dtype=INT64)
+        present = self.values if self.null is None else self.values[~self.null]
+        values = np.resize(present if len(present) else np.array([blank(present.dtype)], present.dtype), offsets[-1])
+        return Cells(values, None if self.null is None else np.zeros(len(values), BOOL), offsets)
 
 
 @dataclass(frozen=True)
 class Sample:
     """The model's columns for some request, from which any subset of rows can be fed."""
 
-    bindings: Sequence[Binding]
-    arrays: Mapping[Value, Array]
-    count: int
-    bounds: Mapping[str, int]
+    cells: Mapping[str, Cells]
+    # By input, the tensors that serve all the rows.
+    shared: Tensors
+    rows: int
 
     @classmethod
-    def of(cls, bindings: Sequence[Binding], rows: Rows, request: Tensors, bounds: Mapping[str, int]) -> Sample:
-        columns = [column for binding in bindings for column in binding.columns.values()]
-        parts = [part for column in columns for part in (column.values, column.null, column.offsets)]
-        values = list(dict.fromkeys(filter(None, [rows.count, *parts, *(binding.shared for binding in bindings)])))
-        arrays = dict(zip(values, evaluate(values, request), strict=True))
-        return cls(bindings, arrays, min(int(arrays[rows.count][0]), MOST_ROWS), bounds)
+    def of(cls, bindings: Sequence[Binding], rows: Rows, request: Tensors) -> Sample:
+        columns = {name: column for binding in bindings for name, column in binding.columns.items()}
+        parts = {name: (column.values, column.null, column.offsets) for name, column in columns.items()}
+        shared = {binding.name: binding.shared for binding in bindings if binding.shared}
+        wanted = [rows.count, *(part for own in parts.values() for part in own if part), *shared.values()]
+        arrays = dict(zip(wanted, evaluate(wanted, request), strict=True))
+        cells = {
+            name: Cells(arrays[values], arrays[null] if null else None, arrays[offsets] if offsets else None)
+            for name, (values, null, offsets) in parts.items()
+        }
+        return cls(cells, {name: arrays[value] for name, value in shared.items()}, int(arrays[rows.count][0]))
 
-    def tensors(self, guess: Guess, chosen: Sequence[int], stretched: Sequence[bool] | None = None) -> Tensors:
+
+class Failed(Exception):
+    """The model raised, or gave nothing for each row."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One way of feeding a model, with rows to try it on."""
+
+    model: TensorModel
+    bindings: Sequence[Binding]
+    sample: Sample
+    # The largest id of each column that has one.
+    bounds: Mapping[str, int]
+    guess: Guess
+    # Whether flat lists are padded to their limit.
+    padded: bool = False
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {name: column for binding in self.bindings for name, column in binding.columns.items()}
+
+    @property
+    def rows(self) -> list[int]:
+        return list(range(min(self.sample.rows, MOST_ROWS)))
+
+    @property
+    def batches(self) -> list[list[int]]:
+        """Two sizes, so that an axis which merely happens to match one is not taken for the rows."""
+        return [self.rows, [*self.rows[-2:], *self.rows]]
+
+    def with_cells(self, cells: Mapping[str, Cells]) -> Trial:
+        return replace(self, sample=replace(self.sample, cells={**self.sample.cells, **cells}))
+
+    def inputs(self, chosen: Sequence[int], stretched: Sequence[bool] | None = None) -> Tensors:
         """Through the same glue as on the server."""
         graph = Graph()
         index = graph.constant(list(chosen), INT64)
         rows = Rows(index.size())
 
-        def constant(value: Value | None) -> Value | None:
-            return value and graph.constant(self.arrays[value])
+        def constant(array: Array | None) -> Value | None:
+            return None if array is None else graph.constant(array)
 
-        def subset(column: Column) -> Column:
-            values = graph.constant(self.arrays[column.values])
-            whole = replace(column, values=values, null=constant(column.null), offsets=constant(column.offsets))
-            return whole.take(index, rows)
+        def subset(column: Column, cells: Cells) -> Column:
+            values, null, offsets = graph.constant(cells.values), constant(cells.null), constant(cells.offsets)
+            return replace(column, values=values, null=null, offsets=offsets).take(index, rows)
 
-        glue = Glue(rows, guess, self.bounds, graph.constant(list(stretched), BOOL) if stretched else None)
-        feeds = {
-            one.name: glue.feed(
-                replace(one, columns={name: subset(c) for name, c in one.columns.items()}, shared=constant(one.shared))
-            )
-            for one in self.bindings
-        }
-        return dict(zip(feeds, evaluate([feed.value for feed in feeds.values()], {}), strict=True))
+        stretched = [True] if self.padded else stretched
+        glue = Glue(rows, self.guess, self.bounds, graph.constant(list(stretched), BOOL) if stretched else None)
+        feeds = {}
+        for one in self.bindings:
+            columns = {name: subset(column, self.sample.cells[name]) for name, column in one.columns.items()}
+            shared = constant(self.sample.shared.get(one.name))
+            feeds[one.name] = glue.feed(replace(one, columns=columns, shared=shared)).value
+        return dict(zip(feeds, evaluate(list(feeds.values()), {}), strict=True))
 
+    def call(self, inputs: Tensors) -> Tensors:
+        try:
+            return self.model.run(inputs)
+        except Error:
+            raise
+        except Exception as error:  # from the user's model
+            raise Failed((str(error).strip() or repr(error)).splitlines()[-1]) from error
 
-def depends_on_company(run: Callable[[Sequence[int]], Tensors], count: int, names: Sequence[str]) -> str | None:
-    """The first output in which some row alone gets another answer than among the others."""
-    together = run(range(count))
-    for row in range(min(count, 4)):
-        alone = run([row])
-        for name in names:
-            if alone[name].shape[:1] != (1,) or differ(together[name][row : row + 1], alone[name]):
-                return name
-    return None
+    def run(self, rows: Sequence[int]) -> Tensors:
+        return self.call(self.inputs(rows))
+
+    def works(self, inputs: Tensors) -> bool:
+        try:
+            self.call(inputs)
+        except Failed:
+            return False
+        return True

@@ -35,6 +35,8 @@ class Packaged:
     step: Step
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
+    # Whether the backend gives each request of a batch its own answers.
+    joins: bool = True
 
 
 class TensorModel(ABC):

@@ -3,96 +3,62 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.column import Rows, common_rows
+from gen_ensemble.models import edges, guesses, stability
 from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.binding import Binding, bind
-from gen_ensemble.models.glue import GUESSES, Glue, Guess
-from gen_ensemble.models.probe import Sample, depends_on_company, differ
-from gen_ensemble.models.signature import TensorModel, Tensors
+from gen_ensemble.models.glue import GUESSES, Glue
+from gen_ensemble.models.lists import Fit
+from gen_ensemble.models.probe import Failed, Sample, Trial
+from gen_ensemble.models.signature import Checks, TensorModel
 from gen_ensemble.plan.steps import Tensor
 from gen_ensemble.spec.schema import ModelSpec
 
-_PATH = ("model", "path")
-
-
-class _Failed(Exception):
-    """The model raised, or gave nothing for each row."""
-
-
-@dataclass(frozen=True)
-class _Trial:
-    model: TensorModel
-    sample: Sample
-    guess: Guess
-    padded: bool = False
-
-    def inputs(self, rows: Sequence[int]) -> Tensors:
-        return self.sample.tensors(self.guess, rows, [True] if self.padded else None)
-
-    def call(self, inputs: Tensors) -> Tensors:
-        try:
-            return self.model.run(inputs)
-        except Error:
-            raise
-        except Exception as error:  # from the user's model
-            raise _Failed((str(error).strip() or repr(error)).splitlines()[-1]) from error
-
-    def run(self, rows: Sequence[int]) -> Tensors:
-        return self.call(self.inputs(rows))
-
-    @property
-    def batches(self) -> list[list[int]]:
-        """Two sizes, so that an axis which merely happens to match one is not taken for the rows."""
-        rows = list(range(self.sample.count))
-        return [rows, [*rows[-2:], *rows]]
-
-    def shapes(self) -> dict[str, Tensor]:
-        """The outputs that have one entry for each row."""
-        first, second = (self.run(rows) for rows in self.batches)
-        found = {}
-        for name, array in first.items():
-            other = second[name].shape
-            if (array.shape[:1], other[:1]) == tuple((len(rows),) for rows in self.batches) and len(
-                other
-            ) == array.ndim:
-                shape = tuple(size if size == again else -1 for size, again in zip(array.shape, other, strict=True))
-                found[name] = Tensor(name, array.dtype, shape)
-        if not found:
-            sizes = listing(f"{name} {list(array.shape)}" for name, array in first.items())
-            raise _Failed(f"no output has one entry for each of {self.sample.count} rows: {sizes}")
-        return found
-
 
 def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
-    bindings, rows, trial, outputs = _first_run(context, spec, model)
-    notes = list(model.notes)
+    rows, trials = _first_run(context, spec, model)
+    trial, notes = trials[0], list(model.notes)
     try:
-        trial = _make_stable(context, spec, trial, list(outputs), notes)
-        outputs = trial.shapes()
-        checks = [(inputs, trial.call(inputs)) for inputs in map(trial.inputs, [*trial.batches, [0]])]
-    except _Failed as failure:
+        names = list(guesses.output_shapes(trial))
+        stability.refuse_noise(trial, names)
+        guesses.refuse_doubt(trials)
+        trial = edges.find_vectors(trial)
+        _fix_lengths(context, trial.bindings)
+        if spec.rows_interact:
+            context.request.share([None])
+        elif stability.needs_padding([trial, *_generated(context, trial, rows)], names):
+            trial = replace(trial, padded=True)
+            notes.append("The model's answers depend on the longest list in a call, so each is padded to its limit.")
+        trial, guards = edges.guard_empty_lists(trial)
+        notes += [*_decisions(trial), *guards, *edges.check_vocabularies(trial)]
+        outputs, checks = guesses.output_shapes(trial), _checks(trial)
+    except Failed as failure:
         raise _explain(context, failure, trial) from failure
-    left_out = [name for name in checks[0][1] if name not in outputs]
-    notes += [f"The model's {listing(left_out)} has no entry for each row, and is left out."] * bool(left_out)
+    if left_out := [name for name in checks[0][1] if name not in outputs]:
+        notes.append(f"The model's {listing(left_out)} has no entry for each row, and is left out.")
 
     stretch = rows.count.graph.constant([True]) if trial.padded else None
-    feeds = {one.name: Glue(rows, trial.guess, trial.sample.bounds, stretch).feed(one) for one in bindings}
-    for one in bindings:
+    feeds = {one.name: Glue(rows, trial.guess, trial.bounds, stretch).feed(one) for one in trial.bindings}
+    for one in trial.bindings:
         if not one.part and not feeds[one.name].batches:
             context.request.share([one.name] if one.shared else [column.source for column in one.columns.values()])
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = model.package(context.spec.name, inputs, list(outputs.values()), checks)
+    # An id that nothing has validated could fail the other requests of its batch.
+    unchecked = {
+        name: column
+        for one in trial.bindings
+        for name, column in one.columns.items()
+        if one.holds_elements and feeds[one.name].value.dtype.kind in "iu" and name not in trial.bounds
+    }
     step = packaged.step
     dynamic = all(tensor.shape[:1] == (-1,) for tensor in (*step.inputs, *step.outputs))
-    if dynamic and all(feed.batches for feed in feeds.values()) and not spec.rows_interact:
-        # An id that nothing has validated could fail the other requests of its batch.
-        columns = [pair for one in bindings if feeds[one.name].value.dtype.kind in "iu" for pair in one.columns.items()]
-        validated = all(name in trial.sample.bounds for name, _ in columns)
-        step = replace(step, max_batch_size=context.spec.serving.max_rows, dynamic_batching=validated)
+    if dynamic and packaged.joins and all(feed.batches for feed in feeds.values()) and not spec.rows_interact:
+        step = replace(step, max_batch_size=context.spec.serving.max_rows, dynamic_batching=not unchecked)
     return Connected(
         step,
         {packaged.inputs[name]: feed.value for name, feed in feeds.items() if name in packaged.inputs},
@@ -100,86 +66,86 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
         notes=tuple(notes),
         names={own: name for name, own in packaged.outputs.items()},
         observed={name: tensor.shape for name, tensor in outputs.items()},
+        answers=checks[0][1],
+        raw_ids=tuple(column.source for column in unchecked.values() if column.source),
     )
 
 
-def _first_run(
-    context: Context, spec: ModelSpec, model: TensorModel
-) -> tuple[list[Binding], Rows, _Trial, dict[str, Tensor]]:
+def _first_run(context: Context, spec: ModelSpec, model: TensorModel) -> tuple[Rows, list[Trial]]:
+    """Each way in which the model runs. A failure may reveal another input, so this may take several rounds."""
     while True:
         bindings = bind(context, model.arguments, spec.inputs)
         columns = {name: column for one in bindings for name, column in one.columns.items()}
         if not columns:
             raise SpecError("no column feeds the model", "Name them under `model.inputs`.", key=("model", "inputs"))
-        rows, bounds = common_rows(columns), context.bounds(columns)
-        sample = Sample.of(bindings, rows, context.sample(), bounds)
-        if not sample.count:
+        _fix_lengths(context, bindings)
+        rows = common_rows(columns)
+        sample = Sample.of(bindings, rows, context.sample())
+        if not sample.rows:
             raise SpecError("the workflow drops every row of the sample", "Give rows that it keeps.", key=("sample",))
-        failures, tried = [], []
-        for guess in GUESSES:
-            trial = _Trial(model, sample, guess)
-            try:
-                kinds = [(array.dtype, array.shape) for array in trial.inputs([0]).values()]
-                if kinds not in tried:
-                    tried.append(kinds)
-                    return bindings, rows, trial, trial.shapes()
-            except _Failed as failure:
-                failures.append(failure)
-        if not any(model.learn(failure) for failure in failures):
-            raise _explain(context, failures[0], _Trial(model, sample, GUESSES[0])) from failures[0]
+        trial = Trial(model, bindings, sample, context.bounds(columns), GUESSES[0])
+        try:
+            if trials := guesses.working(trial):
+                return rows, trials
+        except Failed as failure:
+            edges.check_vocabularies(edges.with_small_ids(trial))
+            raise _explain(context, failure, trial) from failure
 
 
-def _explain(context: Context, failure: _Failed, trial: _Trial) -> Error:
-    fed = trial.inputs(trial.batches[0])
+def _fix_lengths(context: Context, bindings: Sequence[Binding]) -> None:
+    for one in bindings:
+        for name, fit in one.fits.items():
+            if fit.width:
+                context.request.limit_length(one.columns[name], fit.width, exact=fit.form == "vector")
+
+
+def _generated(context: Context, trial: Trial, rows: Rows) -> Iterator[Trial]:
+    """The generated rows vary in length, which a user's sample may not."""
+    if context.spec.sample and context.spec.workflow:
+        with contextlib.suppress(Error, Failed):
+            other = replace(trial, sample=Sample.of(trial.bindings, rows, context.sample(True)))
+            if other.sample.rows and guesses.output_shapes(other):
+                yield other
+
+
+def _checks(trial: Trial) -> Checks:
+    checks = [(inputs, trial.call(inputs)) for inputs in map(trial.inputs, [*trial.batches, [0]])]
+    for inputs in edges.edge_inputs(trial):
+        with contextlib.suppress(Failed):
+            checks.append((inputs, trial.call(inputs)))
+    return checks
+
+
+def _decisions(trial: Trial) -> list[str]:
+    """What was settled without the spec's word."""
+    renamed, padded, vectors = [], [], []
+    for one in trial.bindings:
+        for name in one.columns:
+            if not (one.options.column or one.options.stack or one.name.startswith(name)):
+                renamed.append(f"{one.name} from {name}")
+        for name, fit in one.fits.items() if not one.part and not one.options.shapes_a_list else ():
+            if fit.form == "vector":
+                vectors.append(f"{name} {fit.width}")
+            elif not one.columns[name].padded:
+                padded.append(name)
+    unfed = [name for name in trial.model.arguments if name not in [one.name for one in trial.bindings]]
+    notes = {
+        "Inputs are fed from columns of a like name: {}.": renamed,
+        "No column is named like {}, so the model's own default applies.": unfed,
+        "Lists are padded on the right with zeros: {}. `side` and `pad_value` change that.": padded,
+        "Vectors must have just their length: {}. `pad` would accept shorter ones.": vectors,
+    }
+    return guesses.decided(trial) + [text.format(listing(names, 6)) for text, names in notes.items() if names]
+
+
+def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
+    fed = trial.inputs(trial.rows)
     given = listing((f"{name} {array.dtype} {list(array.shape)}" for name, array in fed.items()), 40)
     remedy = "Check `model.inputs`, which can also set an input's `dtype` and `shape`"
+    if any(one.part == "offsets" for one in trial.bindings):
+        remedy += ", or `part: starts` for offsets that leave out the end, as EmbeddingBag's do"
+    if any(fit == Fit() for one in trial.bindings for fit in one.fits.values()):
+        remedy += ", or a list's `length` or `pad`"
     remedy += "." if context.spec.sample else ", or give real request rows with `sample`."
-    return SpecError(f"the model fails on the sample: {failure}", f"It was given: {given}.\n{remedy}", key=_PATH)
-
-
-def _make_stable(context: Context, spec: ModelSpec, trial: _Trial, names: list[str], notes: list[str]) -> _Trial:
-    """A trial whose answers depend on nothing but the row."""
-    count = trial.sample.count
-    inputs = trial.inputs(range(count))
-    first, *later = (trial.call(inputs) for _ in range(3))
-    for name in names:
-        if any(differ(first[name], again[name]) for again in later):
-            raise SpecError(
-                f"the model's {name} varies between calls with the same input, as when dropout is active",
-                "It was probably traced or exported in training mode. Call `model.eval()` and export it again.",
-                key=_PATH,
-            )
-    if spec.rows_interact:
-        context.request.share([None])
-        return trial
-    # The generated rows vary in length, which a user's sample may not.
-    trials = [trial]
-    if context.spec.sample and context.spec.workflow:
-        with contextlib.suppress(Error, _Failed):
-            rows = next(column.rows for one in trial.sample.bindings for column in one.columns.values())
-            other = replace(
-                trial, sample=Sample.of(trial.sample.bindings, rows, context.sample(True), trial.sample.bounds)
-            )
-            trials += [other] if other.sample.count and other.shapes() else []
-    unstable = next(filter(None, (depends_on_company(one.run, one.sample.count, names) for one in trials)), None)
-    if unstable is None:
-        return trial
-    if all(_padding_mends(one, names) for one in trials):
-        notes.append("The model's answers depend on the longest list in a call, so every list is padded to its limit.")
-        return replace(trial, padded=True)
-    raise SpecError(
-        f"the model's {unstable} for a row depends on the other rows in the call, and padding does not mend that",
-        "If it normalises over the batch, call `model.eval()` and export it again. If it depends on the lists'\n"
-        "length, set `pad` under `model.inputs`. If rows are meant to interact, set `model.rows_interact: true`.",
-        key=_PATH,
-    )
-
-
-def _padding_mends(trial: _Trial, names: list[str]) -> bool:
-    """It must also give what the model's own padding does when a list of full length is in the call."""
-    padded, rows = replace(trial, padded=True), list(range(trial.sample.count))
-    if depends_on_company(padded.run, len(rows), names):
-        return False
-    ours = padded.run(rows)
-    own = trial.call(trial.sample.tensors(trial.guess, [0, *rows], [True] + [False] * len(rows)))
-    return not any(differ(ours[name], own[name][1:]) for name in names)
+    cause = f"the model fails on the sample: {failure}"
+    return SpecError(cause, f"It was given: {given}.\n{remedy}", key=("model", "path"))

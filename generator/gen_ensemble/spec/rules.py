@@ -70,8 +70,9 @@ def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:
             yield Problem("`over: catalog` needs this key", "Name the request's item id column.", key=("top_k", "item"))
         if top_k.get("group") is not None:
             yield Problem("only `over: rows` has groups", "Remove this key.", key=("top_k", "group"))
-    if top_k.get("over") == "rows" and top_k.get("exclude_seen") is True:
-        yield Problem("only `over: catalog` can do this", "Remove this key.", key=("top_k", "exclude_seen"))
+    for name in ("exclude_seen", "ids"):
+        if top_k.get("over") == "rows" and top_k.get(name):
+            yield Problem("only `over: catalog` can do this", "Remove this key.", key=("top_k", name))
 
 
 def _serving_rules(serving: dict[Any, Any]) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_COLUMNS = 10_000
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
@@ -51,6 +51,12 @@ def _slot_sizes(value: object) -> object:
 def _marker(value: object) -> object:
     if not isinstance(value, int | float | str):
         raise ValueError("expected a number, a string or `none`")
+    return value
+
+
+def _pad_value(value: object) -> object:
+    if not isinstance(value, int | float | str):
+        raise ValueError("expected a number or a string")
     return value
 
 
@@ -124,14 +130,34 @@ class ModelInput(Section):
     """The column that feeds this tensor."""
     stack: Annotated[Columns, Field(min_length=1)] | None = None
     """Columns to put side by side. A plain list means the same."""
+    part: Literal["values", "starts", "offsets", "lengths", "mask", "padding"] | None = None
+    """A part of the list instead of the whole. `starts` has one entry per row, and `offsets` one more. `mask` is true
+    for elements, and `padding` for the other cells."""
     pad: Count | None = None
-    """Right-pad each list with zeros to this length."""
+    """Pad each list to this length."""
+    side: Literal["right", "left"] = "right"
+    """Where the padding goes."""
+    pad_value: Annotated[int | float | str, BeforeValidator(_pad_value)] | None = None
+    """What pads a list. Default: 0, or empty text."""
+    length: Count | None = None
+    """The list is a vector of just this length. Any other is a bad request."""
     truncate: Literal["keep_last", "keep_first"] | None = None
     """Cut a list that is too long for the model. Default: refuse it."""
     dtype: ColumnType | None = None
     """The tensor's type, where the model's file does not tell."""
     shape: list[Annotated[int, Field(ge=-1)]] | None = None
     """The tensor's shape, with -1 for the rows, where the model's file does not tell."""
+
+    @property
+    def shapes_a_list(self) -> bool:
+        return bool(self.pad or self.length or self.model_fields_set & {"side", "pad_value"})
+
+    @model_validator(mode="after")
+    def _agree(self) -> ModelInput:
+        for first, second in (("column", "stack"), ("part", "stack"), ("length", "pad"), ("length", "truncate")):
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"`{first}` and `{second}` exclude each other; keep one")
+        return self
 
 
 class ModelSpec(Section):
@@ -170,6 +196,8 @@ class TopKSpec(Section):
     """The request column whose original values are returned. Required for `catalog`."""
     score: Text | None = None
     """The model output to rank by, when there are several."""
+    ids: Text | None = None
+    """`catalog` only: the output that holds the encoded id of each score, or `none`. Default: what the sample shows."""
     group: Text | None = None
     """`rows` only: rank within each value of this request column. Default: the whole request."""
     exclude_seen: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,13 @@ def _fitting(values: list[Any], field: Field) -> list[pa.Array]:
     return arrays
 
 
-def edge_rows(repository: Path, contract: Contract, workflow: Workflow | None) -> Iterator[tuple[str, pa.Table]]:
-    """Each kind by itself, so that one which NVTabular cannot take does not hide the others."""
+def edge_rows(
+    repository: Path, contract: Contract, workflow: Workflow | None, raw_ids: Collection[str] | None
+) -> Iterator[tuple[str, pa.Table]]:
+    """Each kind by itself, so that one which NVTabular cannot take does not hide the others.
+
+    No value is made up for `raw_ids`, since only the model knows their range. None stands for any integer column.
+    """
     sample, rng = sample_request(repository, contract), np.random.default_rng(0)
     usual, varied, unseen = {}, {}, {}
     for field in contract.inputs:
@@ -79,6 +84,8 @@ def edge_rows(repository: Path, contract: Contract, workflow: Workflow | None) -
             "timestamp": [n * 10**15 + 7 for n in range(1600, 1720, 7)],
         }
         fresh = _fitting(others.get(field.type, _NUMBERS + _thresholds(workflow)), field)
+        raw = field.name in raw_ids if raw_ids is not None else field.dtype.kind in "iu"
+        fresh = [] if raw else fresh
         varied[field.name] = usual[field.name] + (fresh if workflow and not keys and field.type != "string" else [])
         unseen[field.name] = usual[field.name][:8] + fresh
     for kind, pools in (("known keys", varied), ("unseen values", unseen), ("nulls", varied)):
@@ -108,6 +115,7 @@ def _column(field: Field, contract: Contract, pool: list[pa.Array], rows: int, r
         )
     inner = [3 if size < 0 else size for size in field.inner]
     lengths = rng.integers(not nulls, 4, rows) if field.is_list else np.full(rows, np.prod(inner))
+    lengths = np.full(rows, field.length) if field.length else lengths
     order = rng.permutation(lengths.sum()) % len(values) * (field.name not in contract.cohesion.shared)
     absent = nulls and not field.is_list and field.shape is None and field.null is not None
     values = values.take(pa.array(order, mask=rng.random(len(order)) < 0.2 * absent))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,34 @@ import onnx
 import onnxruntime
 
 from gen_ensemble.columns import Array, default_marker
-from gen_ensemble.compiler.assemble import FROM_MODEL
+from gen_ensemble.compiler.assemble import FROM_MODEL, PLACES
 from gen_ensemble.graph.builder import WATCHED
+from gen_ensemble.plan.contract import KEPT_ROWS
 from gen_ensemble.repository.config import versions
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.pipeline import Pipeline
 
 # A value for each result, by column.
 Columns = dict[str, list[Any]]
+# A column, its row, and what was served and expected.
+Fault = tuple[str, int | None, str, str]
+
+
+@dataclass(frozen=True)
+class Traced:
+    tensors: Tensors
+    workflow: Columns
+    # The request row that each of the model's rows stands for, where some are dropped or grouped.
+    places: Array | None
+
+    @property
+    def model(self) -> Columns:
+        outputs = self.model_outputs({})
+        return {f"output {number}": as_rows(outputs[name]) for number, name in enumerate(sorted(outputs))}
+
+    def model_outputs(self, names: Mapping[str, str]) -> Tensors:
+        own = {name.removeprefix(FROM_MODEL): one for name, one in self.tensors.items() if name.startswith(FROM_MODEL)}
+        return {names.get(name, name): array for name, array in own.items()}
 
 
 class Stages:
@@ -50,18 +71,18 @@ class Stages:
         )
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options) if self._names else None
 
-    def __call__(self, request: Tensors) -> dict[str, Columns]:
+    def has(self, step: str) -> bool:
+        return (self.pipeline.repository / step).is_dir()
+
+    def __call__(self, request: Tensors) -> Traced:
         traced = self.pipeline.ensemble.trace(request)
         if self._session:
             traced |= zip(
                 self._names, self._session.run(self._names, {name: traced[name] for name in self._inputs}), strict=True
             )
-        stages: dict[str, Columns] = {"workflow": {}, "model": {}}
-        for key, parts in self._watched.items():
-            stages["workflow"][key] = _cells(**{part: traced[tensor] for part, tensor in parts.items()})
-        scores = [traced[name] for name in sorted(traced) if name.startswith(FROM_MODEL)]
-        stages["model"] |= {f"output {number}": as_rows(array) for number, array in enumerate(scores)}
-        return stages
+        parts = {key: {part: traced[name] for part, name in own.items()} for key, own in self._watched.items()}
+        places = parts.pop(PLACES, {}).get("values")
+        return Traced(traced, {key: _cells(**own) for key, own in parts.items()}, places)
 
 
 def _cells(values: Array, null: Array | None = None, offsets: Array | None = None) -> list[Any]:
@@ -75,6 +96,10 @@ def as_rows(array: Array) -> list[Any]:
     return list(array.reshape(len(array), math.prod(array.shape[1:])))
 
 
+def as_columns(tensors: Tensors) -> Columns:
+    return {name: as_rows(array) for name, array in tensors.items() if name != KEPT_ROWS}
+
+
 def _same(ours: Array, theirs: Array, tolerance: float) -> bool:
     if ours.shape != theirs.shape:
         return False
@@ -83,9 +108,7 @@ def _same(ours: Array, theirs: Array, tolerance: float) -> bool:
     return bool(np.allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance / 10, equal_nan=True))
 
 
-def differences(
-    ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]], tolerance: float
-) -> Iterator[tuple[str, int | None, str, str]]:
+def differences(ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]], tolerance: float) -> Iterator[Fault]:
     """For each column that differs: its first such row, and both values."""
     for name in dict.fromkeys([*ours, *theirs]):
         sizes = [f"{len(side[name])} rows" if name in side else "no such column" for side in (ours, theirs)]

@@ -22,7 +22,7 @@ def connect(context: Context, spec: ModelSpec) -> Connected:
     if not exported and not (members and is_torchscript(path)):
         what = (
             "holds only weights or a pickled class, as from `torch.save`"
-            if members
+            if members or path.suffix == ".safetensors"
             else "is truncated, or no model file"
         )
         raise Error(

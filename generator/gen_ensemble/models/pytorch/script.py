@@ -45,6 +45,9 @@ class Script(TensorModel):
             raise Error(cause, "Copy or export it again.", where=path) from error
         self._training = any(getattr(part, "training", False) for part in self._module.modules())
         self._module.eval()
+        if self._training:
+            self.notes = ("The model was saved in training mode, and is served in eval mode.",)
+        self._wrappers: dict[tuple[Tensor, ...], Any] = {}
         self._leaves: dict[str, Leaf] = {}
         self._dicts = [one for one in self._parameters if one.type == DICT and one.used]
         known = traced_arguments(path, self._parameters) | described_arguments(path, extra["metadata.json"])
@@ -127,9 +130,11 @@ class Script(TensorModel):
         return wrap(self._module, f"def forward({declared}):\n    result = {call}\n    return ({returned})\n", texts)
 
     def run(self, inputs: Tensors) -> Tensors:
-        wrapper = self._wrap([Tensor(name, array.dtype, array.shape) for name, array in inputs.items()])
+        fed = tuple(Tensor(name, array.dtype, ()) for name, array in inputs.items())
+        if fed not in self._wrappers:
+            self._wrappers[fed] = self._wrap(list(fed))
         with torch.inference_mode(), torch.jit.optimized_execution(False):
-            found = leaves(wrapper.forward(*map(to_torch, inputs.values())))
+            found = leaves(self._wrappers[fed].forward(*map(to_torch, inputs.values())))
         self._leaves = {name: leaf for name, (leaf, _) in found.items()}
         return {name: from_torch(value) for name, (_, value) in found.items()}
 
@@ -150,9 +155,9 @@ class Script(TensorModel):
             tuple(Tensor(own[t.name], t.dtype, t.shape) for t in tensors)
             for own, tensors in ((own_inputs, inputs), (own_outputs, outputs))
         )
-        return Packaged(
-            Step(name, "pytorch", taken, given, {"model.pt": path}, parameters=_PARAMETERS), own_inputs, own_outputs
-        )
+        step = Step(name, "pytorch", taken, given, {"model.pt": path}, parameters=_PARAMETERS)
+        # The backend copies every request's strings from the start of the batch.
+        return Packaged(step, own_inputs, own_outputs, joins=all(tensor.dtype != STRING for tensor in outputs))
 
     def _servable(self, inputs: list[Tensor], wanted: list[Leaf]) -> bool:
         """Whether libtorch can take the file as it is."""

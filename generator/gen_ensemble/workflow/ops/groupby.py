@@ -84,7 +84,8 @@ def groupby(op: Site, name: str) -> Column:
     if column.offsets:
         raise op.error(f"{source} is a list already, which only `first` and `last` can aggregate")
     if aggregation == "list":
-        return column.moved(lambda values: values.reshape(-1).take(by.order), by.rows, by.groups.offsets)
+        events = column.moved(lambda values: values.reshape(-1).take(by.order), by.rows, by.groups.offsets)
+        return replace(events, of_events=True)
     if aggregation in ("min", "max"):
         order = by.groups.arrange(sort_order(sort_key(column, descending=aggregation == "max")))
         return column.take(order.take(by.groups.offsets.slice(0, -1)), by.rows)

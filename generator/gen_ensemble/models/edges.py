@@ -1,0 +1,163 @@
+"""Tries a model at the edges of what its columns can hold, which a sample rarely reaches."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gen_ensemble.errors import Error, Problems, SpecError, listing
+from gen_ensemble.models.lists import Fit
+from gen_ensemble.models.probe import Trial
+from gen_ensemble.models.signature import Tensors
+
+_MANY_ROWS = 67
+# For a list that nothing limits.
+_LONG = 40
+# Padding, null and unknown, in one layout or another.
+_RESERVED = (0, 1, 2)
+
+
+def _largest_ids(trial: Trial) -> dict[str, int]:
+    """That the workflow can really give. A saved cardinality may count more."""
+    largest = {}
+    for name, column in trial.columns.items():
+        if name in trial.bounds:
+            encoding, bound = column.encoding, trial.bounds[name]
+            largest[name] = min(bound, encoding.first + len(encoding.keys) - 1) if encoding else bound
+    return largest
+
+
+def _with_ids(trial: Trial, ids: Mapping[str, int]) -> Trial:
+    cells = trial.sample.cells
+    return trial.with_cells(
+        {name: replace(cells[name], values=np.full_like(cells[name].values, one)) for name, one in ids.items()}
+    )
+
+
+def with_small_ids(trial: Trial) -> Trial:
+    """Such as any table has, so that one column's ids can be tried at a time."""
+    return _with_ids(trial, dict.fromkeys(_largest_ids(trial), 1))
+
+
+def _taker(trial: Trial, name: str) -> Callable[[int], bool] | None:
+    """Tells whether the model takes an id in this column. None if the column reaches it with no element."""
+    ones, twos = (_with_ids(trial, {name: one}).inputs(trial.rows) for one in (1, 2))
+    cells = {key: array != twos[key] for key, array in ones.items() if array.dtype.kind in "iuf"}
+    cells = {key: mask for key, mask in cells.items() if mask.any()}
+
+    def takes(one: int) -> bool:
+        changed = {key: np.where(mask, one, ones[key]).astype(ones[key].dtype) for key, mask in cells.items()}
+        return trial.works(ones | changed)
+
+    return takes if cells and takes(1) else None
+
+
+def check_vocabularies(trial: Trial) -> list[str]:
+    """A table's size shows in the first id that the model fails on. Returns notes for the user."""
+    problems, larger = Problems(), []
+    for name, largest in _largest_ids(trial).items():
+        takes, size = _taker(trial, name), trial.bounds[name] + 1
+        if takes is None:
+            continue
+        if not takes(largest):
+            problems.add(
+                SpecError(
+                    f"the workflow gives {name} ids up to {largest}, but the model fails from "
+                    f"{_first_refused(takes, 1, largest)} on, where its embedding table ends",
+                    "The model was trained with another workflow, or this column feeds the wrong input.",
+                    key=("model", "path"),
+                )
+            )
+        elif takes(size) and not takes(far := 16 * size + 1024):
+            larger.append(f"{name} has {size:,} ids and {_first_refused(takes, size, far):,} rows")
+    problems.raise_any()
+    if not larger:
+        return []
+    return [f"Embedding tables are larger than their vocabularies, as after another fit: {listing(larger, 6)}."]
+
+
+def _first_refused(takes: Callable[[int], bool], low: int, high: int) -> int:
+    return low + bisect.bisect_left(range(low, high), True, key=lambda one: not takes(one))
+
+
+def _lists(trial: Trial) -> dict[str, list[Fit]]:
+    """The columns whose lists vary in length."""
+    found = defaultdict(list)
+    for one in trial.bindings:
+        for name, fit in one.fits.items():
+            found[name].append(fit)
+    return {
+        name: fits
+        for name, fits in found.items()
+        if not trial.columns[name].padded and all(fit.form != "vector" for fit in fits)
+    }
+
+
+def _with_lengths(trial: Trial, names: Iterable[str], *lengths: int) -> Trial:
+    """Lists that go together stay as long as each other."""
+    each = np.resize(lengths, trial.sample.rows).tolist()
+    return trial.with_cells({name: trial.sample.cells[name].resized(each) for name in names})
+
+
+def _refitted(trial: Trial, names: Iterable[str], change: Callable[[Fit], Fit]) -> Trial:
+    names = set(names)
+    bindings = [
+        replace(one, fits={name: change(fit) if name in names else fit for name, fit in one.fits.items()})
+        for one in trial.bindings
+    ]
+    return replace(trial, bindings=bindings)
+
+
+def _takes_lengths(trial: Trial, names: Iterable[str], *lengths: int) -> bool:
+    """Also true where the request would be refused before it reached the model."""
+    with contextlib.suppress(Error):
+        return trial.works(_with_lengths(trial, names, *lengths).inputs(trial.rows))
+    return True
+
+
+def find_vectors(trial: Trial) -> Trial:
+    """A list of floats that the model takes in the sample's length alone is a vector."""
+    open_lists = [name for name, fits in _lists(trial).items() if all(fit == Fit() for fit in fits)]
+    lengths = {name: np.unique(np.diff(np.asarray(trial.sample.cells[name].offsets))) for name in open_lists}
+    for name in open_lists:
+        column, length = trial.columns[name], int(lengths[name][-1])
+        if column.dtype.kind != "f" or column.of_events or len(lengths[name]) > 1:
+            continue
+        # Sequences that go together can only grow together.
+        alike = [other for other in open_lists if lengths[other][-1] == length]
+        if not _takes_lengths(trial, alike, length + 1) and not _takes_lengths(trial, [name], length + 1):
+            trial = _refitted(trial, [name], lambda fit, length=length: replace(fit, width=length, form="vector"))  # type: ignore[misc]
+    return trial
+
+
+def guard_empty_lists(trial: Trial) -> tuple[Trial, list[str]]:
+    """A list that would crash the model, and with it the other requests of its batch, becomes a bad request."""
+    names = [name for name in _lists(trial) if not trial.columns[name].of_events]
+    if not names or not _takes_lengths(trial, names, 1) or _takes_lengths(trial, names, 0, 1):
+        return trial, []
+    ones = _with_lengths(trial, names, 1)
+    guarded = [name for name in names if not _takes_lengths(ones, [name], 0, 1)] or names
+    note = f"The model fails on an empty {listing(guarded)}, so such a request is refused."
+    return _refitted(trial, guarded, lambda fit: replace(fit, may_be_empty=False)), [note]
+
+
+def edge_inputs(trial: Trial) -> Iterator[Tensors]:
+    """Valid inputs, though the model may not take them all."""
+    largest, lists = _largest_ids(trial), _lists(trial)
+    variants = [_with_ids(trial, {name: min(one, top) for name, top in largest.items()}) for one in _RESERVED]
+    variants = [*variants, _with_ids(trial, largest)] if largest else []
+    if lists:
+        fits = [fit for own in lists.values() for fit in own]
+        limits = [fit.width for fit in fits if fit.width and not fit.truncate]
+        limits += [longest for name in lists if (longest := trial.columns[name].longest)]
+        long = min(limits) if limits else max(fit.width or _LONG for fit in fits) + 3
+        variants += [_with_lengths(trial, lists, *lengths) for lengths in ([0], [0, 1, long], [long, 1], [long])]
+    for variant in variants:
+        with contextlib.suppress(Error):
+            yield variant.inputs(trial.rows[:3])
+    yield trial.inputs(np.resize(trial.rows, _MANY_ROWS).tolist())

@@ -1,0 +1,97 @@
+"""Settles the types and shapes that a model's file leaves open, by running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gen_ensemble.errors import SpecError, listing
+from gen_ensemble.models.glue import GUESSES
+from gen_ensemble.models.probe import Failed, Trial, differ
+from gen_ensemble.models.signature import Tensors
+from gen_ensemble.plan.steps import Tensor
+
+
+def output_shapes(trial: Trial) -> dict[str, Tensor]:
+    """The outputs that have one entry for each row."""
+    first, second = (trial.run(rows) for rows in trial.batches)
+    sizes = tuple((len(rows),) for rows in trial.batches)
+    found = {}
+    for name, array in first.items():
+        other = second[name].shape
+        if (array.shape[:1], other[:1]) == sizes and len(other) == array.ndim:
+            shape = tuple(size if size == again else -1 for size, again in zip(array.shape, other, strict=True))
+            found[name] = Tensor(name, array.dtype, shape)
+    if not found:
+        given = listing(f"{name} {list(array.shape)}" for name, array in first.items())
+        raise Failed(f"no output has one entry for each of {len(trial.rows)} rows: {given}")
+    return found
+
+
+def _open_inputs(trial: Trial) -> list[str]:
+    return [one.name for one in trial.bindings if None in (one.argument.dtype, one.argument.shape)]
+
+
+def _looks(inputs: Tensors) -> dict[str, str]:
+    return {name: f"{array.dtype} {['rows', *array.shape[1:]]}".replace("'", "") for name, array in inputs.items()}
+
+
+def readings(trial: Trial) -> Iterator[Trial]:
+    """Each distinct way of feeding it, the most usual first."""
+    seen = []
+    for guess in GUESSES if _open_inputs(trial) else GUESSES[:1]:
+        reading = replace(trial, guess=guess)
+        if (looks := _looks(reading.inputs([0]))) not in seen:
+            seen.append(looks)
+            yield reading
+
+
+def working(trial: Trial) -> list[Trial]:
+    """The readings under which the model answers. If there is none, raises what `learn` could not mend."""
+    found, failures = [], []
+    for reading in readings(trial):
+        try:
+            output_shapes(reading)
+            found.append(reading)
+        except Failed as failure:
+            failures.append(failure)
+    if not found and not any(map(trial.model.learn, failures)):
+        raise failures[0]
+    return found
+
+
+def difference(trial: Trial, other: Trial) -> tuple[str, dict[str, object]]:
+    """The first input that `other` feeds differently, and the keys that would ask for that."""
+    ours, theirs = trial.inputs([0]), other.inputs([0])
+    name = next(name for name, looks in _looks(ours).items() if looks != _looks(theirs)[name])
+    return name, {"dtype": theirs[name].dtype.name, "shape": [-1, *theirs[name].shape[1:]]}
+
+
+def refuse_doubt(trials: list[Trial]) -> None:
+    """An added axis that just passes through was not meant. Other answers of the same shape cannot be told apart."""
+    first, *others = trials
+    ours, names = first.run(first.rows), list(output_shapes(first))
+    for other in others:
+        theirs = other.run(other.rows)
+        alike = all(name in theirs and ours[name].shape == theirs[name].shape for name in names)
+        if alike and any(differ(ours[name], theirs[name]) for name in names):
+            name, _ = difference(first, other)
+            raise SpecError(
+                f"the model runs with {name} as {_looks(first.inputs([0]))[name]} and as "
+                f"{_looks(other.inputs([0]))[name]}, and gives other answers",
+                "Set the `dtype` and `shape` that training used, with -1 for the rows.",
+                key=("model", "inputs", name),
+            )
+
+
+def decided(trial: Trial) -> list[str]:
+    """Notes for the user."""
+    looks, by_look = _looks(trial.inputs([0])), dict[str, list[str]]()
+    for one in trial.bindings:
+        if one.name in _open_inputs(trial):
+            shown = looks[one.name].partition(" ")[0] if one.part or one.fits else looks[one.name]
+            by_look.setdefault(shown, []).append(one.name)
+    if not by_look:
+        return []
+    fed = "; ".join(f"{listing(names, 6)} as {look}" for look, names in by_look.items())
+    return [f"The model's file leaves its inputs open. It runs with {fed}."]

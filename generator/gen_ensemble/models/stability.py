@@ -1,0 +1,57 @@
+"""Proves that a model's answer for a row depends on nothing but that row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gen_ensemble.errors import SpecError
+from gen_ensemble.models.probe import Trial, differ
+
+_PATH = ("model", "path")
+
+
+def refuse_noise(trial: Trial, names: Sequence[str]) -> None:
+    inputs = trial.inputs(trial.rows)
+    first, *later = (trial.call(inputs) for _ in range(3))
+    for name in names:
+        if any(differ(first[name], again[name]) for again in later):
+            raise SpecError(
+                f"the model's {name} varies between calls with the same input, as when dropout is active",
+                "It was probably traced or exported in training mode. Call `model.eval()` and export it again.",
+                key=_PATH,
+            )
+
+
+def needs_padding(trials: Sequence[Trial], names: Sequence[str]) -> bool:
+    """Whether rows stop affecting each other only once every list is padded. Raises if not even then."""
+    unstable = next(filter(None, (_depends_on_company(trial, names) for trial in trials)), None)
+    if unstable and not all(_padding_mends(trial, names) for trial in trials):
+        raise SpecError(
+            f"the model's {unstable} for a row depends on the other rows in the call, and padding does not mend that",
+            "If it normalises over the batch, call `model.eval()` and export it again. If it depends on the lists'\n"
+            "length, set `pad` under `model.inputs`. If rows are meant to interact, set `model.rows_interact: true`.",
+            key=_PATH,
+        )
+    return unstable is not None
+
+
+def _depends_on_company(trial: Trial, names: Sequence[str]) -> str | None:
+    """The first output in which some row alone gets another answer than among the others."""
+    together = trial.run(trial.rows)
+    for row in trial.rows[:4]:
+        alone = trial.run([row])
+        for name in names:
+            if alone[name].shape[:1] != (1,) or differ(together[name][row : row + 1], alone[name]):
+                return name
+    return None
+
+
+def _padding_mends(trial: Trial, names: Sequence[str]) -> bool:
+    """It must also give what the model's own padding does when a list of full length is in the call."""
+    padded, rows = replace(trial, padded=True), trial.rows
+    if _depends_on_company(padded, names):
+        return False
+    ours = padded.run(rows)
+    own = trial.call(trial.inputs([0, *rows], [True] + [False] * len(rows)))
+    return not any(differ(ours[name], own[name][1:]) for name in names)

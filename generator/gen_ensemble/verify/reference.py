@@ -1,0 +1,148 @@
+"""The artifacts as they are now, built again with the original libraries doing the work."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from gen_ensemble.columns import Array, blank
+from gen_ensemble.compiler.build import Built, build
+from gen_ensemble.compiler.remote import local_artifacts
+from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.plan.contract import Contract
+from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
+from gen_ensemble.spec.load import load_spec
+from gen_ensemble.spec.rules import resolve
+from gen_ensemble.spec.schema import Spec
+from gen_ensemble.verify.rankings import Judge
+from gen_ensemble.verify.report import Options, Report
+from gen_ensemble.verify.stages import Stages, as_columns
+from gen_ensemble.workflow.read import read_workflow
+
+
+class Reference:
+    def __init__(self, built: Built, spec: Spec, folder: Path, served: Contract) -> None:
+        self._built, self._stages, self._engine = built, Stages(Path(built.repository)), f"{spec.name}_nvtabular"
+        self.workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
+        self.raw_ids = built.model.raw_ids if built.model else ()
+        self._judge = Judge(served, built.ranking, spec.top_k.exclude_seen) if spec.top_k and built.ranking else None
+
+    def _with_blanks(self, request: Tensors, rows: int) -> Tensors:
+        """A function may be given columns that its expression does not read."""
+        blanks: Tensors = {}
+        for one in self._built.manifest.contract.inputs:
+            values = np.full(rows if one.is_list else (rows, 1), blank(one.dtype), one.dtype)
+            blanks |= dict(zip(one.tensors(), (values, np.arange(rows + 1, dtype=np.int32)), strict=False))
+        return blanks | request
+
+    def answers(self, request: Tensors, rows: int) -> bool:
+        """Whether a request that was refused need not have been. NVTabular takes more than any contract."""
+        if any(wired.step.name == self._engine for wired in self._built.plan.steps):
+            return False
+        try:
+            self._stages.pipeline.ensemble(self._with_blanks(request, rows))
+        except Refused:
+            return False
+        return True
+
+    def compare(
+        self, served: Stages, request: Tensors, answer: Tensors, label: str, numbers: Array, report: Report
+    ) -> None:
+        try:
+            theirs = self._stages(self._with_blanks(request, len(numbers)))
+        except Refused as error:
+            by_nvtabular = not isinstance(error, Crashed) or str(error).startswith(self._engine)
+            if by_nvtabular and label not in ("the input", "the sample") and self._stages.has(self._engine):
+                report.skipped.append(f"Generated rows with {label}, which NVTabular cannot take: {error}")
+            else:
+                report.add("request", [("one that the original fails on", None, "an answer", str(error))], label)
+            return
+        ours, excused = served(request), self._built.excused
+        columns = ({name: one for name, one in side.workflow.items() if name not in excused} for side in (ours, theirs))
+        report.compare("workflow", next(columns), next(columns), label, numbers)
+        # Each stage's inputs must agree before its outputs can.
+        if excused or report.differs_in("workflow"):
+            return
+        report.compare("model", ours.model, theirs.model, label, numbers)
+        if report.differs_in("model"):
+            return
+        contracts = served.pipeline.manifest.contract, self._built.manifest.contract
+        unranked = (
+            {name: tensors[name] for one in contract.outputs if not one.ranked for name in one.tensors(one.suffix)}
+            for contract, tensors in zip(contracts, (answer, theirs.tensors), strict=True)
+        )
+        report.compare("answer", as_columns(next(unranked)), as_columns(next(unranked)), label, numbers)
+        if self._judge and self._built.model:
+            outputs = theirs.model_outputs(self._built.model.names)
+            places = np.arange(len(numbers)) if theirs.places is None else theirs.places
+            report.add("ranking", self._judge.faults(request, answer, outputs, places), label)
+
+
+def _find_spec(repository: Path, manifest: Manifest) -> Path | None:
+    """A repository names no path of the machine that built it, so its spec is looked for around it."""
+    for folder in [*list(repository.resolve().parents)[:4], Path.cwd()]:
+        for path in sorted(folder.glob("*.y*ml"), key=lambda path: (path.stem != "spec", path.name)):
+            with contextlib.suppress(Error):
+                if f"{load_spec(path)[0].name}_ens" == manifest.entry:
+                    return path
+    return None
+
+
+def build_reference(
+    repository: Path, manifest: Manifest, options: Options, report: Report, stack: contextlib.ExitStack
+) -> Reference | None:
+    wanted = bool(options.against) or not (options.url or options.expect)
+    path = options.spec or (_find_spec(repository, manifest) if wanted else None)
+    if path is None:
+        if options.against:
+            raise SpecError("the spec that this was built from is not nearby", "Name it with --spec.", where=repository)
+        if wanted:
+            report.skipped.append("The artifacts: name their spec with --spec.")
+        return None
+    spec = stack.enter_context(local_artifacts(load_spec(path, options.overrides)[0]))
+    real = "nvtabular" in options.against and spec.workflow is not None
+    overrides = [*options.overrides, "target.image=", "serving={}", f"serving.max_rows={manifest.contract.max_rows}"]
+    if real:
+        overrides.append("workflow.engine=nvtabular")
+    built = _build_natively(path, spec, overrides, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    _require_same_contract(manifest.contract, built.manifest.contract, path)
+    if spec.workflow:
+        functions = f", and so the expressions {', '.join(spec.workflow.functions)}" if spec.workflow.functions else ""
+        against = f"NVTabular{functions}" if real else "a new compilation"
+        report.checked.append(f"the workflow of {path} against {against}")
+    if built.model:
+        report.checked.append(f"the model of {path} against the {built.model.step.backend} runner")
+    if built.ranking and not built.excused:
+        report.checked.append("the ranking and its ids against a sort of the original's scores")
+    report.skipped += [f"{name}, and so the model: it is meant to differ." for name in built.excused]
+    return Reference(built, spec, path.parent, manifest.contract)
+
+
+def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path) -> Built:
+    """Or as the spec says, where the framework's own backend cannot serve the model."""
+    try:
+        native = ["model.runtime=native"] if spec.model else []
+        return build(path, out, root=None, overrides=overrides + native, force=True)
+    except SpecError as error:
+        if not any(problem.key == ("model", "runtime") for problem in error.problems):
+            raise
+    return build(path, out, root=None, overrides=overrides, force=True)
+
+
+def _require_same_contract(served: Contract, built: Contract, path: Path) -> None:
+    sent = {one.name: repr((one.type, one.is_list, one.null, one.shape)) for one in served.inputs}
+    theirs = {one.name: repr((one.type, one.is_list, one.null, one.shape)) for one in built.inputs}
+    remedy = "Name the spec that it was built from with --spec, and repeat its --set."
+    if changed := [name for name in theirs if sent.get(name, theirs[name]) != theirs[name]]:
+        raise SpecError(f"this spec sends {listing(changed)} differently from the repository", remedy, where=path)
+    if (served.top_k, served.k, served.item, served.ranked_within) != (
+        built.top_k,
+        built.k,
+        built.item,
+        built.ranked_within,
+    ):
+        raise SpecError("this spec has another top_k than the repository", remedy, where=path)
