@@ -17,6 +17,8 @@ options:
   logging: CLOUD_LOGGING_ONLY
   machineType: E2_HIGHCPU_8
   diskSizeGb: 200
+  # No step names a substitution, which a strict build may take for their being unused.
+  substitutionOption: ALLOW_LOOSE
   # Scripts are not substituted, so they read these from the environment.
   env:
     - PROJECT=$PROJECT_ID
@@ -82,8 +84,15 @@ steps:
         [[ $(docker inspect --format '{{.State.Running}}' "$server") == true ]] || exit 1
         sleep 1
       done
-      docker exec "$server" curl -fsS --data-binary @/models/request.json \
-        "http://127.0.0.1:8000/v2/models/$model/infer"
+      # Triton refuses inputs that a model does not take, and a step may take fewer than the ensemble.
+      pick='import json, sys, urllib.request
+      config = json.load(urllib.request.urlopen(sys.argv[1] + "/config"))
+      taken = {tensor["name"] for tensor in config["input"]}
+      with open(sys.argv[2], "rb") as file:
+          print(json.dumps({"inputs": [one for one in json.load(file)["inputs"] if one["name"] in taken]}))'
+      url=http://127.0.0.1:8000/v2/models/$model
+      docker exec "$server" python3 -c "$pick" "$url" /models/request.json |
+        docker exec --interactive "$server" curl -fsS --data-binary @- "$url/infer"
 
   - id: registry
     name: gcr.io/cloud-builders/gcloud

@@ -467,7 +467,7 @@ def test_a_vertex_endpoint_gets_requests_within_its_limits(tmp_path):
         url = f"{endpoint.url}/v1/{endpoint.NAME}"
         endpoint.faults = [failure(429, "Quota exceeded."), None]
         assert_same(predict(repository, rows, "--url", url), predict(repository, rows))
-        assert endpoint.statuses == [429, None, 400, 200, 200, 200, 200, 200]
+        assert endpoint.statuses == [429, None, 500, 400, 200, 200, 200, 200, 200]
         endpoint.faults = [failure(403, "Permission denied.")]
         try_predict(repository, rows, "--url", url).fails(1, "HTTP 403 Permission denied.", "roles/aiplatform.user")
     assert endpoint.authorizations == {None}

@@ -354,7 +354,7 @@ def test_the_graphs_sizes_are_not_taken_where_the_workflows_fit_too(tmp_path, en
     try_build(tmp_path, spec).fails(2, "model.slot_size_array", "fit `workflow` as well")
 
 
-def test_the_snapshot_is_named_and_asked_for_where_the_newest_cannot_be_told(tmp_path):
+def test_the_snapshot_is_named(tmp_path):
     model = copy_case(HUGECTR / "ncf", tmp_path) / "model"
     spec = load("ncf", "native", tmp_path)[0]
 
@@ -365,5 +365,5 @@ def test_the_snapshot_is_named_and_asked_for_where_the_newest_cannot_be_told(tmp
     save(500)
     assert "Snapshot 1000 is served, the newest of 2" in try_build(tmp_path, spec).passes().err
     save(0)
-    try_build(tmp_path, spec).fails(2, "model.snapshot", "0, 500, 1000")
+    assert "`model.snapshot: 0`" in try_build(tmp_path, spec).passes().err
     assert (build(tmp_path, spec, "--set", "model.snapshot=0") / "ncf/1/ncf_dense_0.model").exists()

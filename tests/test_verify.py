@@ -124,8 +124,8 @@ def shifted_ids(monkeypatch):
 
 
 def nothing_seen(monkeypatch):
-    original = catalog.Catalog._candidates
-    monkeypatch.setattr(catalog.Catalog, "_candidates", lambda *given: original(*given[:-1], None))
+    original = catalog.Catalog._seen
+    monkeypatch.setattr(catalog.Catalog, "_seen", lambda *given: tuple(one.slice(0, 0) for one in original(*given)))
 
 
 def neighbours_item(monkeypatch):

@@ -147,9 +147,7 @@ def _records(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], list[
 
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig", newline="") as file:
         try:
-            for cells in csv.reader(
-                lines(file), delimiter=layout.delimiter, quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
-            ):
+            for cells in csv.reader(lines(file), delimiter=layout.delimiter, quotechar='"' if layout.quoted else None):
                 yield line, held, cells
                 line += len(held)
                 held.clear()

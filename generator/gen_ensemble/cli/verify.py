@@ -36,12 +36,16 @@ def verify(
     from gen_ensemble.batch.source import Source, read_all
     from gen_ensemble.repository.manifest import find_repository, read_manifest
     from gen_ensemble.verify import run
+    from gen_ensemble.verify.report import Options
 
     repository, originals = find_repository(Path(repo)), [one.value for one in against or ()]
     if "nvtabular" in originals:
         terminal.note("running the real NVTabular, which executes the workflow's pickle.")
-    table = read_all(Source(rows, read_manifest(repository).contract.inputs)) if rows else None
-    report = run.verify(repository, run.Options(table, originals, spec, overrides or (), url, save, expect))
+    source = Source(rows, read_manifest(repository).contract.inputs) if rows else None
+    table = read_all(source) if source else None
+    for note in source.notes if source else ():
+        terminal.note(note)
+    report = run.verify(repository, Options(table, originals, spec, overrides or (), url, save, expect))
     if as_json:
         print(json.dumps({"ok": not report.differences, **dataclasses.asdict(report)}, indent=2, ensure_ascii=False))
     else:

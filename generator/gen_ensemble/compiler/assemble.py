@@ -21,7 +21,7 @@ from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.models.base import Connected, Context, onnx_step
 from gen_ensemble.models.probe import evaluate
-from gen_ensemble.plan.contract import KEPT_ROWS, Contract
+from gen_ensemble.plan.contract import KEPT_ROWS, PLACES, Contract
 from gen_ensemble.plan.steps import Plan, Step, Wired
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.spec.schema import ModelSpec, Spec
@@ -34,8 +34,6 @@ _FRAMEWORKS = {
     "onnx": "onnx_file",
 }
 TO_MODEL, FROM_MODEL = "to_model:", "from_model:"
-# Watched beside the workflow's columns: the request row that each row stands for.
-PLACES = ""
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def assemble(spec: Spec, sources: Sources, model_path: Path | None, scratch: Pat
         _keep(spec, rows, sources, response)
 
     if rows.position:
-        sources.graph.watched[PLACES] = {"values": rows.position.name}
+        sources.graph.output(PLACES, rows.position, [-1])
     if rows.weight:
         sources.graph.output(KEPT_ROWS, rows.weight.sum(0, keep=True), [1])
 
@@ -141,7 +139,7 @@ def _steps(spec: Spec, model: Connected | None, response: Response, sources: Sou
 
 def _wire_own(step: Step, read: Collection[str] | None = None) -> Wired:
     """Our own steps name their tensors as the ensemble does. Triton refuses a mapped output that nobody reads."""
-    outputs = (tensor.name for tensor in step.outputs if tensor.name != KEPT_ROWS)
+    outputs = (tensor.name for tensor in step.outputs if tensor.name not in (KEPT_ROWS, PLACES))
     return Wired(
         step, {t.name: t.name for t in step.inputs}, {name: name for name in outputs if read is None or name in read}
     )

@@ -12,6 +12,8 @@ SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
 CATALOG = "catalog.arrow"
 # From the first step, and not in the response: how many of the request's rows went into the results.
 KEPT_ROWS = "aside:kept_rows"
+# Likewise: the request row that each row stands for, where some are dropped or grouped.
+PLACES = "aside:places"
 
 
 @dataclass(frozen=True)

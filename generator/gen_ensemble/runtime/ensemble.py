@@ -7,7 +7,7 @@ from pathlib import Path
 from gen_ensemble import extras
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import KEPT_ROWS
+from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
 from gen_ensemble.repository.config import as_json, read_config, versions
 from gen_ensemble.runtime.runners import open_runner, runner_name
 from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unloadable, declared, fits
@@ -111,8 +111,7 @@ class Ensemble:
         for model, input_map, output_map in self._steps:
             outputs = model.run({own: tensors[shared] for own, shared in input_map.items()})
             tensors.update({shared: outputs[own] for own, shared in output_map.items()})
-            if KEPT_ROWS in outputs:
-                tensors[KEPT_ROWS] = outputs[KEPT_ROWS]
+            tensors.update({name: outputs[name] for name in (KEPT_ROWS, PLACES) if name in outputs})
         return tensors
 
     def __call__(self, inputs: Tensors) -> Tensors:

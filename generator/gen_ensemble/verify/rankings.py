@@ -79,7 +79,7 @@ class Judge:
     @functools.cached_property
     def _codes(self) -> Mapping[Any, int] | None:
         encoding = self.ranking.encoding
-        return encoding and {key: code for code, key in enumerate(encoding.keys.tolist(), encoding.first)}
+        return {key: code for code, key in enumerate(encoding.keys.tolist(), encoding.first)} if encoding else None
 
     def _code(self, item: Any) -> int:
         code = item if self._codes is None else self._codes.get(getattr(item, "value", item))

@@ -14,9 +14,9 @@ import onnx
 import onnxruntime
 
 from gen_ensemble.columns import Array, default_marker
-from gen_ensemble.compiler.assemble import FROM_MODEL, PLACES
+from gen_ensemble.compiler.assemble import FROM_MODEL
 from gen_ensemble.graph.builder import WATCHED
-from gen_ensemble.plan.contract import KEPT_ROWS
+from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
 from gen_ensemble.repository.config import versions
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.pipeline import Pipeline
@@ -81,8 +81,7 @@ class Stages:
                 self._names, self._session.run(self._names, {name: traced[name] for name in self._inputs}), strict=True
             )
         parts = {key: {part: traced[name] for part, name in own.items()} for key, own in self._watched.items()}
-        places = parts.pop(PLACES, {}).get("values")
-        return Traced(traced, {key: _cells(**own) for key, own in parts.items()}, places)
+        return Traced(traced, {key: _cells(**own) for key, own in parts.items()}, traced.get(PLACES))
 
 
 def _cells(values: Array, null: Array | None = None, offsets: Array | None = None) -> list[Any]:

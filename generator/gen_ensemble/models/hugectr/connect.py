@@ -15,7 +15,7 @@ from gen_ensemble.graph.request import Wanted
 from gen_ensemble.models.base import Connected, Context, never_empty, onnx_step
 from gen_ensemble.models.hugectr import native
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
-from gen_ensemble.models.hugectr.dump import find_dump, refuse_unordered_snapshots
+from gen_ensemble.models.hugectr.dump import find_dump
 from gen_ensemble.models.hugectr.network import Network
 from gen_ensemble.models.hugectr.offsets import find_offsets
 from gen_ensemble.spec.schema import ModelSpec
@@ -23,7 +23,6 @@ from gen_ensemble.spec.schema import ModelSpec
 
 def connect(context: Context, model: ModelSpec) -> Connected:
     dump = find_dump(context.path, model.snapshot)
-    refuse_unordered_snapshots(dump)
     most_keys = [most for embedding in dump.network.embeddings for most in embedding.most_keys]
     dense, sparse = _columns(context, model, dump.network)
     offsets = find_offsets(context, dump, model.sparse, model.slot_size_array)

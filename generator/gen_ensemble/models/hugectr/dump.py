@@ -41,8 +41,6 @@ class Dump:
     dense: Path
     tables: tuple[Table, ...]
     notes: tuple[str, ...] = ()
-    # The complete snapshots that it was chosen from.
-    snapshots: tuple[int, ...] = ()
 
     @property
     def statistics(self) -> Path:
@@ -108,7 +106,9 @@ def _newest_complete(network: Network, folder: Path, prefix: str, iterations: li
     ]
     if len(complete) > 1:
         notes.append(f"Snapshot {chosen} is served, the newest of {len(complete)}. `model.snapshot` chooses another.")
-    return replace(dumps[chosen], notes=tuple(notes), snapshots=tuple(complete))
+    if chosen and 0 in complete:
+        notes.append("`save_params_to_files` writes snapshot 0 even after `fit`. `model.snapshot: 0` serves that one.")
+    return replace(dumps[chosen], notes=tuple(notes))
 
 
 def _snapshot(network: Network, folder: Path, prefix: str, iteration: int) -> Dump:
@@ -124,16 +124,6 @@ def _first_missing(dump: Dump) -> Path | None:
     if dump.network.has("BatchNorm"):
         needed.append(dump.statistics)
     return next((path for path in needed if not path.is_file()), None)
-
-
-def refuse_unordered_snapshots(dump: Dump) -> None:
-    if len(dump.snapshots) > 1 and 0 in dump.snapshots:
-        raise SpecError(
-            "this key is required: `save_params_to_files` numbers a snapshot 0 whenever it is called, "
-            "so the newest one cannot be told",
-            f"Choose from: {listing(sorted(dump.snapshots))}. If you saved the model after `fit`, that is 0.",
-            key=("model", "snapshot"),
-        )
 
 
 def _check_sizes(table: Table) -> None:
