@@ -7,6 +7,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 import torch
@@ -17,12 +18,11 @@ from gen_ensemble.errors import Error
 from gen_ensemble.models.base import Context
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import numpy_type, read_twice
+from gen_ensemble.models.pytorch.bags import exported_bags
 from gen_ensemble.models.pytorch.results import leaves
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.plan.steps import Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
-
-_OPSET = 20
 
 
 @contextlib.contextmanager
@@ -36,6 +36,20 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+def _unguarded(program: Any) -> Any:
+    """Export assumes that no size is 0 or 1, and guards against those, though its operators take them well.
+
+    The checks of stability and of the conversion then run at those sizes.
+    """
+    module = program.module()
+    module._forward_pre_hooks.clear()
+    for node in list(module.graph.nodes):
+        if node.op == "call_module" and node.target == "_guards_fn":
+            module.graph.erase_node(node)
+    module.recompile()
+    return module
+
+
 class Exported(TensorModel):
     def __init__(self, context: Context) -> None:
         self._scratch = context.scratch
@@ -45,7 +59,7 @@ class Exported(TensorModel):
         except Exception as error:  # its errors share no narrower base
             remedy = "Export it again with this version of PyTorch. A compiled AOTInductor package cannot be served."
             raise Error(f"PyTorch cannot load this archive: {error}", remedy, where=context.path) from error
-        self._module = program.module()
+        self._module = _unguarded(program)
         values = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
         flat = [
             values.get(name, name) if isinstance(name, str) else name for name in program.graph_signature.user_inputs
@@ -74,6 +88,8 @@ class Exported(TensorModel):
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         extras.locate("onnxscript", "torch")
+        from onnxscript import opset20
+
         sides = {
             side: {f"{side}:{key}": f"{side}put_{number}" for number, key in enumerate(names)}
             for side, names in (("in", self.arguments), ("out", self._outputs))
@@ -83,7 +99,8 @@ class Exported(TensorModel):
             with _quiet():
                 torch.onnx.export(
                     self._program, (), path, input_names=list(sides["in"].values()),
-                    output_names=list(sides["out"].values()), opset_version=_OPSET, dynamo=True,
+                    output_names=list(sides["out"].values()), opset_version=opset20.version, dynamo=True,
+                    custom_translation_table=exported_bags(opset20),
                 )  # fmt: skip
         except Exception as error:
             raise unconvertible(str(error.__cause__ or error)) from error

@@ -22,6 +22,7 @@ from gen_ensemble.models.pytorch.arguments import (
     read_twice,
     traced_arguments,
 )
+from gen_ensemble.models.pytorch.bags import script_bags
 from gen_ensemble.models.pytorch.results import Leaf, leaves
 from gen_ensemble.models.pytorch.wrapper import wrap
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
@@ -182,7 +183,7 @@ class Script(TensorModel):
         }
         arguments = tuple(map(to_torch, sample.values()))
         try:
-            with warnings.catch_warnings(), torch.no_grad():
+            with warnings.catch_warnings(), torch.no_grad(), script_bags(_OPSET):
                 warnings.simplefilter("ignore")
                 torch.onnx.export(
                     wrapper, arguments, str(path), input_names=list(sides[0]), output_names=list(sides[1]),
