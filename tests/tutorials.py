@@ -23,8 +23,6 @@ def left_padded(lists):
 
 
 class Bag(nn.Module):
-    inputs = {"text": {"column": "history", "part": "values"}, "offsets": {"column": "history", "part": "starts"}}
-
     def __init__(self):
         super().__init__()
         self.embedding, self.fc = nn.EmbeddingBag(IDS, 8), nn.Linear(8, 2)
@@ -38,12 +36,6 @@ class Bag(nn.Module):
 
 class Bags(nn.Module):
     """Every other setting of EmbeddingBag."""
-
-    inputs = Bag.inputs | {
-        "bounds": {"column": "history", "part": "offsets"},
-        "weights": {"column": "dwell", "part": "values"},
-        "matrix": {"column": "history", "pad": WIDTH, "side": "left", "truncate": "keep_last"},
-    }
 
     def __init__(self):
         super().__init__()
@@ -70,8 +62,6 @@ class Bags(nn.Module):
 
 
 class Packed(nn.Module):
-    inputs = {"seq": "history", "lengths": {"column": "history", "part": "lengths"}}
-
     def __init__(self):
         super().__init__()
         self.embedding, self.gru = nn.Embedding(IDS, 8, padding_idx=0), nn.GRU(8, 8, batch_first=True)
@@ -89,11 +79,6 @@ class Packed(nn.Module):
 
 
 class Transformer(nn.Module):
-    inputs = {
-        "seq": {"column": "history", "pad": WIDTH, "side": "left", "truncate": "keep_last"},
-        "padding": {"column": "history", "part": "padding"},
-    }
-
     def __init__(self):
         super().__init__()
         self.embedding, self.position = nn.Embedding(IDS, 8, padding_idx=0), nn.Embedding(WIDTH, 8)
@@ -108,9 +93,20 @@ class Transformer(nn.Module):
         return left_padded(rows["history"]), left_padded([[1] * len(row) for row in rows["history"]]) == 0
 
 
-class Pretrained(nn.Module):
-    inputs = {"vector": {"column": "embedding", "length": VECTOR}}
+class Causal(Transformer):
+    """Its padded positions may attend to nothing."""
 
+    def forward(self, seq, mask):
+        future = torch.ones(seq.size(1), seq.size(1), dtype=torch.bool).triu(1)
+        steps = self.encoder(self.embedding(seq), mask=future, src_key_padding_mask=~mask, is_causal=True)
+        return self.fc(steps.mean(1))
+
+    def collate(self, rows):
+        seq, padding = super().collate(rows)
+        return seq, ~padding
+
+
+class Pretrained(nn.Module):
     def __init__(self):
         super().__init__()
         self.shops, self.fc = nn.Embedding(IDS, 3), nn.Linear(3 + VECTOR, 2)
@@ -120,6 +116,23 @@ class Pretrained(nn.Module):
 
     def collate(self, rows):
         return torch.tensor(rows["shop"]), torch.tensor(rows["embedding"])
+
+
+_BAG = {"text": {"column": "history", "part": "values"}, "offsets": {"column": "history", "part": "starts"}}
+_LEFT = {"column": "history", "pad": WIDTH, "side": "left", "truncate": "keep_last"}
+INPUTS = {
+    Bag: _BAG,
+    Bags: _BAG
+    | {
+        "bounds": {"column": "history", "part": "offsets"},
+        "weights": {"column": "dwell", "part": "values"},
+        "matrix": _LEFT,
+    },
+    Packed: {"seq": {"column": "history", "pad": 12}, "lengths": {"column": "history", "part": "lengths"}},
+    Transformer: {"seq": _LEFT, "padding": {"column": "history", "part": "padding"}},
+    Causal: {"seq": _LEFT, "mask": {"column": "history", "part": "mask"}},
+    Pretrained: {"vector": {"column": "embedding", "length": VECTOR}},
+}
 
 
 def save(model, form, example, folder):
@@ -143,5 +156,6 @@ def save(model, form, example, folder):
         else:
             dynamic = dict(zip(names, axes, strict=True))
             torch.onnx.export(model, example, path, input_names=list(names), dynamic_axes=dynamic, dynamo=False)
-    section = {"framework": "onnx" if path.suffix == ".onnx" else "pytorch", "path": path.name, "inputs": model.inputs}
+    inputs = INPUTS.get(type(model), {})
+    section = {"framework": "onnx" if path.suffix == ".onnx" else "pytorch", "path": path.name, "inputs": inputs}
     return section | ({"runtime": runtime} if runtime else {})

@@ -46,7 +46,8 @@ def generate(request: Request, fields: Sequence[Field]) -> pa.Table:
             order = order * 0
         if field.is_list:
             lengths = np.minimum(1 + np.arange(rows) % 3, request.longest.get(field.name, 3))
-            lengths = np.full(rows, field.length) if field.length else lengths
+            if length := field.length or request.lengths.get(field.name):
+                lengths = np.full(rows, length)
             values = pool.take(np.arange(lengths.sum()) % len(pool))
             columns[field.name] = pa.ListArray.from_arrays([0, *np.cumsum(lengths).tolist()], values)
         else:

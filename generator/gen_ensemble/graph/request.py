@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import INT32, INT64, Field, Scalar, is_nan, storage
+from gen_ensemble.columns import INT32, INT64, DType, Field, Scalar, is_nan, storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
@@ -37,6 +37,8 @@ class Request:
         # Realistic values for each column, from which the sample request is made.
         self.examples: dict[str, list[Any]] = {}
         self.longest: dict[str, int] = {}
+        # The length to generate for a list that may be a vector.
+        self.lengths: dict[str, int] = {}
         self.cohesion = Cohesion()
         self.ordered_by: tuple[str, ...] | None = ()
         self.describe = describe
@@ -62,13 +64,16 @@ class Request:
         if source is not None and len(values):
             self.examples.setdefault(source, list(values))
 
-    def limit_length(self, column: Column, length: int, exact: bool) -> None:
+    def limit_length(self, name: str, column: Column, length: int, exact: bool) -> None:
         """Record how many elements a list may have, if it still has those that were sent."""
-        for name, sent in self._columns.items():
-            if sent.offsets is not None and sent.offsets is column.offsets:
-                self.longest[name] = min(length, self.longest.get(name, length))
-                if exact:
-                    self.fields[name] = replace(self.fields[name], length=length)
+        senders = [key for key, sent in self._columns.items() if sent.offsets and sent.offsets is column.offsets]
+        for key in senders:
+            self.longest[key] = min(length, self.longest.get(key, length))
+            if exact:
+                self.fields[key] = replace(self.fields[key], length=length)
+        if exact and not senders:
+            # A workflow has cut or moved it, so other lengths may be valid too.
+            self.lengths[column.source or name] = length
 
     def finish(self) -> None:
         """Call once the graph has all its outputs."""
@@ -164,12 +169,18 @@ def _convert(column: Column, name: str, target: str) -> Column:
         return replace(converted, values=values.cast(dtype))
     nulls = column.nulls
     present = values.replace(nulls, 0) if nulls else values
-    narrow = present.cast(dtype)
-    changed = ~narrow.cast(present.dtype).equals(present)
-    if "u" in (dtype.kind, present.dtype.kind) and dtype.kind != present.dtype.kind:
-        changed |= (narrow if dtype.kind == "i" else present) < 0
-    narrow = narrow.unless(changed, f"{name} must hold whole numbers that fit {target}")
+    message = f"{name} must hold whole numbers that fit {target}"
+    narrow = present.cast(dtype).unless(changed_by_cast(present, dtype), message)
     return replace(converted, values=narrow, null=nulls, marker=None)
+
+
+def changed_by_cast(values: Value, dtype: DType) -> Value:
+    """Which values an integer type cannot hold."""
+    narrow = values.cast(dtype)
+    changed = ~narrow.cast(values.dtype).equals(values)
+    if "u" in (dtype.kind, values.dtype.kind) and dtype.kind != values.dtype.kind:
+        changed |= (narrow if dtype.kind == "i" else values) < 0
+    return changed
 
 
 def check_keys(request: Request, source: str | None, keys: np.ndarray[Any, Any]) -> None:

@@ -65,7 +65,25 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         with problems.gather():
             bindings[one.name] = _read(context, one, names, lists)
     problems.raise_any()
-    return fitted([bindings[name] for name in arguments if name in bindings])
+    return _aligned(fitted([bindings[name] for name in arguments if name in bindings]))
+
+
+def _aligned(bindings: list[Binding]) -> list[Binding]:
+    """Flat values without offsets of their own, such as a bag's weights, are cut into rows by another list's."""
+    cutters = {name: one for one in bindings if one.part in ("starts", "offsets", "lengths") for name in one.columns}
+    if len(cutters) != 1:
+        return bindings
+    ((leader, cutter),) = cutters.items()
+    offsets, done = cutter.columns[leader].offsets, []
+    for one in bindings:
+        columns = dict(one.columns)
+        for name, column in one.columns.items():
+            follows = one.part == "values" and name != leader and one.fits[name] == cutter.fits[leader]
+            if follows and column.offsets and offsets:
+                message = f"a row of {name} must be as long as that of {leader}, whose offsets the model uses for both"
+                columns[name] = replace(column, values=column.values.unless(~column.offsets.equals(offsets), message))
+        done.append(replace(one, columns=columns))
+    return done
 
 
 def _spelling(name: str) -> str:
@@ -152,24 +170,35 @@ def _fit(binding: Binding, name: str, readers: Sequence[Binding]) -> Fit:
     if not binding.part:
         return _own_fit(binding, name, described)
     matrices = [one for one in readers if not one.part]
+    if binding.part == "lengths" and not any(one.holds_elements or one.part in _FLAT_PARTS for one in readers):
+        # No padding reaches the model, so there is none to count.
+        alone = _own_fit(binding, name, described)
+        return replace(alone, form="matrix") if alone.form == "filled" else alone
     flat = [one for one in readers if one.part in _FLAT_PARTS or (one.part == "lengths" and not matrices)]
     # The parts of a flat list are one thing, so what the spec says of one holds for all.
     leaders = [one for one in flat if one.options.shapes_a_list or one.options.truncate] or flat[:1]
     if binding.part not in _FLAT_PARTS:
         leaders = [*matrices, *leaders] if binding.part == "lengths" else matrices or [binding]
     fits = {one.name: _own_fit(one, name, described) for one in leaders}
-    own = binding.options.pad or binding.options.length
-    choices = {fit for fit in fits.values() if binding.part in _FLAT_PARTS or own in (None, fit.width)}
+    choices = {fit for fit in fits.values() if binding.part in _FLAT_PARTS or _agrees(binding.options, fit)}
     if len({(fit.width, fit.is_flat, fit.side if binding.part != "lengths" else "") for fit in choices}) != 1 or (
         binding.part in _FLAT_PARTS and len(choices) > 1
     ):
         raise SpecError(
             f"{binding.name} describes {name}, which {listing(dict.fromkeys([*fits, binding.name]))} pad or cut in "
             "different ways",
-            "Give it the `pad` of the input that it describes, and no other setting.",
+            "Put `pad`, `side` and `truncate` on the input that holds the elements. If several do, give this one the\n"
+            "`pad` of the one that it describes.",
             key=binding.key,
         )
     return next(fit for fit in fits.values() if fit in choices)
+
+
+def _agrees(options: ModelInput, fit: Fit) -> bool:
+    """Whether all that the spec says of a describing input holds for this fit."""
+    side = options.side if "side" in options.model_fields_set else None
+    said = ((options.pad or options.length, fit.width), (side, fit.side), (options.truncate, fit.truncate))
+    return all(own in (None, other) for own, other in said)
 
 
 def _own_fit(binding: Binding, name: str, described: bool) -> Fit:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gen_ensemble.errors import Error, Problems, SpecError, listing
 from gen_ensemble.models.lists import Fit
-from gen_ensemble.models.probe import Trial
+from gen_ensemble.models.probe import Failed, Trial
 from gen_ensemble.models.signature import Tensors
 
 _MANY_ROWS = 67
@@ -135,13 +135,32 @@ def find_vectors(trial: Trial) -> Trial:
     return trial
 
 
+def _spoilt_when_empty(trial: Trial, names: list[str]) -> bool:
+    with contextlib.suppress(Error, Failed):
+        usual, emptied = (one.run(trial.rows) for one in (trial, _with_lengths(trial, names, 0, 1)))
+        floats = [name for name, array in usual.items() if array.dtype.kind == "f" and np.isfinite(array).all()]
+        return not all(np.isfinite(emptied[name]).all() for name in floats)
+    return False
+
+
+def _fails_when_empty(trial: Trial, names: list[str]) -> bool:
+    """Some models crash only if every list is empty, and otherwise answer with NaN."""
+    if not _takes_lengths(trial, names, 0, 1):
+        return True
+    return not _takes_lengths(trial, names, 0) and _spoilt_when_empty(trial, names)
+
+
 def guard_empty_lists(trial: Trial) -> tuple[Trial, list[str]]:
     """A list that would crash the model, and with it the other requests of its batch, becomes a bad request."""
     names = [name for name in _lists(trial) if not trial.columns[name].of_events]
-    if not names or not _takes_lengths(trial, names, 1) or _takes_lengths(trial, names, 0, 1):
+    if not names or not _takes_lengths(trial, names, 1):
         return trial, []
     ones = _with_lengths(trial, names, 1)
-    guarded = [name for name in names if not _takes_lengths(ones, [name], 0, 1)] or names
+    if not _fails_when_empty(ones, names):
+        if _spoilt_when_empty(ones, names):
+            return trial, [f"The model answers with NaN or infinity for an empty {listing(names)}."]
+        return trial, []
+    guarded = [name for name in names if _fails_when_empty(ones, [name])] or names
     note = f"The model fails on an empty {listing(guarded)}, so such a request is refused."
     return _refitted(trial, guarded, lambda fit: replace(fit, may_be_empty=False)), [note]
 

@@ -13,6 +13,7 @@ from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.request import changed_by_cast
 from gen_ensemble.models.base import never_empty
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.lists import Window
@@ -107,7 +108,7 @@ class Glue:
             lossy = source.kind == "f" and dtype.itemsize < min(source.itemsize, 4)
             lossy |= bound is not None and bound > 2 ** (np.finfo(dtype).nmant + 1)
         else:
-            fits = dtype.kind in "iu" and source.kind in "iu" and bound is not None and bound <= np.iinfo(dtype).max
+            fits = dtype.kind in "iu" and source.kind in "iu" and (bound or 0) <= np.iinfo(dtype).max
             lossy = not (fits or source == dtype or (STRING not in (source, dtype) and np.can_cast(source, dtype)))
         if lossy:
             raise SpecError(
@@ -124,6 +125,8 @@ class Glue:
             return column.computed(values, column.null).as_float(dtype)
         if column.null and dtype != STRING:
             values = values.unless(column.null, f"{name} must not be null, since the model takes it as {dtype.name}")
+        if dtype.kind in "iu" and bound is None and not np.can_cast(source, dtype):
+            values = values.unless(changed_by_cast(values, dtype), f"{name} must fit the model's {dtype.name}")
         return values.cast(dtype)
 
     def _matrix(self, binding: Binding, name: str, column: Column, dtype: DType) -> tuple[Value, tuple[int, ...]]:

@@ -55,7 +55,9 @@ class Window:
             cause = f"the model takes {width} elements of {key[-1]}, but {name} has up to {column.longest}"
             raise SpecError(cause, f"To cut it, {remedy}.", key=key)
         if fit.truncate is None:
-            message = f"a row of {name} holds at most {width} elements; {remedy}"
+            message = (
+                f"a row of {name} holds at most {width} elements; raise `pad` if the model takes more, or {remedy}"
+            )
             return cls(fit, starts, lengths.unless(lengths > width, message))
         kept = lengths.at_most(width)
         return cls(fit, starts + lengths - kept if fit.truncate == "keep_last" else starts, kept)

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import helper
 
-from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.builder import IR_VERSION
 from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.probe import differ
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.backends import external_files
@@ -20,6 +22,8 @@ from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.runners.base import Unloadable
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session, signature
 from gen_ensemble.spec.schema import ModelSpec
+
+_USE_NATIVE = "Use `runtime: native`, or export an ONNX file yourself and give `framework: onnx`."
 
 
 class OnnxModel(TensorModel):
@@ -55,20 +59,43 @@ class OnnxModel(TensorModel):
                 where=path,
             )
         self.arguments = {name: Argument(dtype, tuple(shape) or None) for name, (dtype, shape) in self._inputs.items()}
+        self._loadable, self._axes = loadable, RowAxes()
 
     def run(self, inputs: Tensors) -> Tensors:
-        return run_session(self._session, list(self._outputs), {name: inputs[name] for name in self._inputs})
+        fed = {name: inputs[name] for name in self._inputs}
+        return self._axes.restore(fed, run_session(self._session, list(self._outputs), fed))
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         taken = tuple(tensor for tensor in inputs if tensor.name in self._inputs)
         # The backend wants outputs just as the runtime reports them.
-        given = tuple(Tensor(t.name, t.dtype, tuple(self._outputs[t.name][1]) or t.shape) for t in outputs)
-        step = Step(name, "onnxruntime", taken, given, self.files)
-        return Packaged(step, {t.name: t.name for t in taken}, {t.name: t.name for t in given})
+        given = {t.name: Tensor(t.name, t.dtype, tuple(self._outputs[t.name][1]) or t.shape) for t in outputs}
+        files = dict(self.files)
+        if reshapes := self._axes.reshapes(outputs):
+            model = onnx.ModelProto.FromString(self._loadable.read_bytes())
+            for key, shape in reshapes.items():
+                given[key] = Tensor(_reshape_output(model.graph, key, shape), given[key].dtype, tuple(shape))
+            files["model.onnx"] = model.SerializeToString()
+        step = Step(name, "onnxruntime", taken, tuple(given.values()), files)
+        return Packaged(step, {t.name: t.name for t in taken}, {key: t.name for key, t in given.items()})
+
+
+def _reshape_output(graph: onnx.GraphProto, name: str, shape: list[int]) -> str:
+    """Returns the name of the output that takes its place."""
+    output, sizes, reshaped = next(one for one in graph.output if one.name == name), f"{name}:shape", f"{name}:rows"
+    graph.initializer.append(helper.make_tensor(sizes, onnx.TensorProto.INT64, [len(shape)], shape))
+    graph.node.append(helper.make_node("Reshape", [name, sizes], [reshaped], reshaped))
+    output.CopyFrom(helper.make_tensor_value_info(reshaped, output.type.tensor_type.elem_type, [None, *shape[1:]]))
+    return reshaped
 
 
 def package_converted(
-    path: Path, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks, own: Mapping[str, str]
+    path: Path,
+    name: str,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    checks: Checks,
+    own: Mapping[str, str],
+    remedy: str = _USE_NATIVE,
 ) -> Packaged:
     """A conversion, once it has given the original's answers. `own` maps `in:NAME` and `out:NAME` to its names."""
     converted = OnnxModel(path, path.parent)
@@ -77,22 +104,26 @@ def package_converted(
             answers = converted.run({own[f"in:{key}"]: array for key, array in given.items()})
             wrong = [t.name for t in outputs if differ(expected[t.name], answers[own[f"out:{t.name}"]])]
         except Exception as error:  # from the runtime
-            raise unconvertible(f"the result fails on the sample: {error}") from error
+            raise unconvertible(f"the result fails on {_looks(given)}: {error}", remedy) from error
         if wrong:
-            raise unconvertible(f"the result's {wrong[0]} differs from the original's on the sample")
+            raise unconvertible(f"the result's {wrong[0]} differs from the original's on {_looks(given)}", remedy)
     renamed = [
         [Tensor(own[f"{side}:{t.name}"], t.dtype, t.shape) for t in tensors]
         for side, tensors in (("in", inputs), ("out", outputs))
     ]
     packaged = converted.package(name, renamed[0], renamed[1], checks)
     taken = {t.name: own[f"in:{t.name}"] for t in inputs if own[f"in:{t.name}"] in packaged.inputs}
-    return Packaged(packaged.step, taken, {t.name: own[f"out:{t.name}"] for t in outputs})
+    return Packaged(packaged.step, taken, {t.name: packaged.outputs[own[f"out:{t.name}"]] for t in outputs})
 
 
-def unconvertible(cause: str) -> Error:
+def _looks(inputs: Tensors) -> str:
+    return "the sample, as " + listing((f"{name} {list(array.shape)}" for name, array in inputs.items()), 3)
+
+
+def unconvertible(cause: str, remedy: str = _USE_NATIVE) -> Error:
     return SpecError(
         f"the model cannot be converted to ONNX: {cause.strip().splitlines()[0][:400]}",
-        "Use `runtime: native`, or export an ONNX file yourself and give `framework: onnx`.",
+        remedy,
         key=("model", "runtime"),
     )
 

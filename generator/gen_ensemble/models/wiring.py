@@ -96,7 +96,7 @@ def _fix_lengths(context: Context, bindings: Sequence[Binding]) -> None:
     for one in bindings:
         for name, fit in one.fits.items():
             if fit.width:
-                context.request.limit_length(one.columns[name], fit.width, exact=fit.form == "vector")
+                context.request.limit_length(name, one.columns[name], fit.width, exact=fit.form == "vector")
 
 
 def _generated(context: Context, trial: Trial, rows: Rows) -> Iterator[Trial]:

@@ -18,11 +18,18 @@ from gen_ensemble.errors import Error
 from gen_ensemble.models.base import Context
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import numpy_type, read_twice
+from gen_ensemble.models.pytorch.attention import exported_attention
 from gen_ensemble.models.pytorch.bags import exported_bags
 from gen_ensemble.models.pytorch.results import leaves
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.plan.steps import Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
+
+_REMEDY = (
+    "An archive is served only through ONNX. Save the model with `torch.jit.script` or `torch.jit.trace` instead,\n"
+    "and use `runtime: native`."
+)
 
 
 @contextlib.contextmanager
@@ -50,6 +57,24 @@ def _unguarded(program: Any) -> Any:
     return module
 
 
+def _name(program: Any, place: Any, own: str) -> str:
+    """An input's key or parameter. The archive's `own` name for it is in lower case."""
+    if hasattr(place[-1], "key"):
+        return str(place[-1].key)
+    parameters = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
+    return next((str(one) for one in parameters if own in (one, one.lower())), own)
+
+
+def _forget_derived_sizes(program: Any) -> None:
+    """Loading files a size such as `rows + 1` among the symbols, on which the exporter then fails."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        for size in getattr(node.meta.get("val"), "shape", ()):
+            if isinstance(size, torch.SymInt):
+                ranges = size.node.shape_env.var_to_range
+                for derived in [one for one in ranges if not one.is_Symbol]:
+                    del ranges[derived]
+
+
 class Exported(TensorModel):
     def __init__(self, context: Context) -> None:
         self._scratch = context.scratch
@@ -69,7 +94,7 @@ class Exported(TensorModel):
         self._flat: list[tuple[str | None, object]] = []
         self.arguments = {}
         for own, (place, value) in zip(program.graph_signature.user_inputs, places, strict=True):
-            name = str(getattr(place[-1], "key", own)) if isinstance(value, torch.Tensor) else None
+            name = _name(program, place, own) if isinstance(value, torch.Tensor) else None
             self._flat.append((name, value))
             if name in self.arguments:
                 raise read_twice(name, context.path)
@@ -77,6 +102,7 @@ class Exported(TensorModel):
                 shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
                 self.arguments[name] = Argument(numpy_type(value.dtype), shape)
         self._outputs: list[str] = []
+        self._axes = RowAxes()
 
     def run(self, inputs: Tensors) -> Tensors:
         flat = [to_torch(inputs[name]) if name else constant for name, constant in self._flat]
@@ -84,7 +110,7 @@ class Exported(TensorModel):
         with torch.inference_mode():
             found = leaves(self._module(*arguments, **keywords))
         self._outputs = list(found)
-        return {name: from_torch(value) for name, (_, value) in found.items()}
+        return self._axes.restore(inputs, {name: from_torch(value) for name, (_, value) in found.items()})
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         extras.locate("onnxscript", "torch")
@@ -95,18 +121,19 @@ class Exported(TensorModel):
             for side, names in (("in", self.arguments), ("out", self._outputs))
         }
         path = self._scratch / "model.onnx"
+        _forget_derived_sizes(self._program)
         try:
             with _quiet():
                 torch.onnx.export(
                     self._program, (), path, input_names=list(sides["in"].values()),
                     output_names=list(sides["out"].values()), opset_version=opset20.version, dynamo=True,
-                    custom_translation_table=exported_bags(opset20),
+                    custom_translation_table=exported_bags(opset20) | exported_attention(opset20),
                 )  # fmt: skip
         except Exception as error:
-            raise unconvertible(str(error.__cause__ or error)) from error
+            raise unconvertible(str(error.__cause__ or "").strip() or str(error), _REMEDY) from error
         # The exporter records stack traces, with the paths of the machine that it ran on.
         model = onnx.load(path, load_external_data=False)
         for node in model.graph.node:
             node.ClearField("metadata_props")
         path.write_bytes(model.SerializeToString())
-        return package_converted(path, name, inputs, outputs, checks, sides["in"] | sides["out"])
+        return package_converted(path, name, inputs, outputs, checks, sides["in"] | sides["out"], _REMEDY)

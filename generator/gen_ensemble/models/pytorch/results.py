@@ -12,13 +12,18 @@ import torch
 @dataclass(frozen=True)
 class Leaf:
     path: tuple[str | int, ...]
+    # To reshape it to, if any.
+    shape: list[int] | None = None
 
     def source(self, variable: str, texts: list[str]) -> str:
         """TorchScript that picks it out. Keys are added to `texts`, the wrapper's list of them."""
         for part in self.path:
-            variable += f"[self.texts[{len(texts)}]]" if isinstance(part, str) else f"[{int(part)}]"
-            texts += [part] if isinstance(part, str) else []
-        return variable
+            if isinstance(part, str):
+                variable += f"[self.texts[{len(texts)}]]"
+                texts.append(part)
+            else:
+                variable += f"[{int(part)}]"
+        return f"{variable}.reshape({self.shape})" if self.shape else variable
 
 
 def _walk(value: Any, path: tuple[str | int, ...], names: tuple[str | int, ...]) -> Iterator[tuple[str, Leaf, Any]]:

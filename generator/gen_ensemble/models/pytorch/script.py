@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -22,10 +25,12 @@ from gen_ensemble.models.pytorch.arguments import (
     read_twice,
     traced_arguments,
 )
+from gen_ensemble.models.pytorch.attention import unfuse_if_nan
 from gen_ensemble.models.pytorch.bags import script_bags
 from gen_ensemble.models.pytorch.results import Leaf, leaves
 from gen_ensemble.models.pytorch.wrapper import wrap
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.plan.steps import Step, Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
 from gen_ensemble.spec.schema import ModelSpec
@@ -33,6 +38,10 @@ from gen_ensemble.spec.schema import ModelSpec
 _OPSET = 18
 # Otherwise the first calls, and each new shape, wait for the optimiser.
 _PARAMETERS = {"DISABLE_OPTIMIZED_EXECUTION": "true"}
+_REMEDY = (
+    "Use `runtime: native`, or save the model in a form that converts: packed sequences with `torch.jit.trace`,\n"
+    "and attention with `torch.export.save`."
+)
 
 
 class Script(TensorModel):
@@ -44,12 +53,14 @@ class Script(TensorModel):
         except (RuntimeError, AttributeError) as error:
             cause = f"PyTorch cannot load it, or it has no `forward`: {str(error).strip().splitlines()[0]}"
             raise Error(cause, "Copy or export it again.", where=path) from error
-        self._training = any(getattr(part, "training", False) for part in self._module.modules())
+        # Whether the module now differs from its file.
+        self._changed = any(getattr(part, "training", False) for part in self._module.modules())
         self._module.eval()
-        if self._training:
+        if self._changed:
             self.notes = ("The model was saved in training mode, and is served in eval mode.",)
         self._wrappers: dict[tuple[Tensor, ...], Any] = {}
         self._leaves: dict[str, Leaf] = {}
+        self._axes = RowAxes()
         self._dicts = [one for one in self._parameters if one.type == DICT and one.used]
         known = traced_arguments(path, self._parameters) | described_arguments(path, extra["metadata.json"])
         self.arguments = {}
@@ -124,31 +135,40 @@ class Script(TensorModel):
         declared = (f"input_{n}: {TEXTS if tensor.dtype == STRING else TENSOR}" for n, tensor in enumerate(fed))
         return ", ".join(["self", *declared]), f"self.model.forward({', '.join(passed)})"
 
-    def _wrap(self, fed: list[Tensor], wanted: list[Leaf] | None = None) -> Any:
+    def _wrap(self, fed: list[Tensor], wanted: Sequence[Leaf] = ()) -> Any:
         texts: list[str] = []
         declared, call = self._source(fed, texts)
         returned = ", ".join(leaf.source("result", texts) for leaf in wanted) + "," if wanted else "result"
         return wrap(self._module, f"def forward({declared}):\n    result = {call}\n    return ({returned})\n", texts)
 
     def run(self, inputs: Tensors) -> Tensors:
+        first, outputs = not self._leaves, self._run(inputs)
+        if first and (unfused := unfuse_if_nan(self._module, outputs, lambda: self._run(inputs))):
+            self._changed, outputs = True, unfused
+            self.notes += ("The model's fused transformer layers answer NaN, so they are served as in training.",)
+        return outputs
+
+    def _run(self, inputs: Tensors) -> Tensors:
         fed = tuple(Tensor(name, array.dtype, ()) for name, array in inputs.items())
         if fed not in self._wrappers:
             self._wrappers[fed] = self._wrap(list(fed))
         with torch.inference_mode(), torch.jit.optimized_execution(False):
             found = leaves(self._wrappers[fed].forward(*map(to_torch, inputs.values())))
         self._leaves = {name: leaf for name, (leaf, _) in found.items()}
-        return {name: from_torch(value) for name, (_, value) in found.items()}
+        return self._axes.restore(inputs, {name: from_torch(value) for name, (_, value) in found.items()})
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
-        wanted, path = [self._leaves[tensor.name] for tensor in outputs], self._context.scratch / "model.pt"
+        reshapes = self._axes.reshapes(outputs)
+        wanted = [replace(self._leaves[tensor.name], shape=reshapes.get(tensor.name)) for tensor in outputs]
+        path = self._context.scratch / "model.pt"
         names = [tensor.name for tensor in inputs]
         own_outputs = {tensor.name: f"OUTPUT__{number}" for number, tensor in enumerate(outputs)}
         own_inputs = {key: f"input_{number}" for number, key in enumerate(names)}
         if self._spec.runtime == "onnx":
             own = {f"in:{k}": v for k, v in own_inputs.items()} | {f"out:{k}": v for k, v in own_outputs.items()}
             path = self._export(self._wrap(inputs, wanted), inputs, outputs, checks[0][0], own)
-            return package_converted(path, name, inputs, outputs, checks, own)
-        if self._servable(inputs, wanted):
+            return package_converted(path, name, inputs, outputs, checks, own, _REMEDY)
+        if self._servable(inputs, wanted) and not reshapes:
             path, own_inputs = self._context.path, {key: key for key in names}
         else:
             self._wrap(inputs, wanted).save(str(path))
@@ -168,7 +188,7 @@ class Script(TensorModel):
         result = self._module.forward.schema.returns[0].type
         parts = result.elements() if result.kind() == "TupleType" else [result]
         flat = all(part.annotation_str in (TENSOR, TEXTS) for part in parts) and len(parts) == len(wanted)
-        return (positional or sole_dict) and flat and not self._training
+        return (positional or sole_dict) and flat and not self._changed
 
     def _export(
         self, wrapper: Any, inputs: list[Tensor], outputs: list[Tensor], sample: Tensors, own: dict[str, str]
@@ -182,13 +202,15 @@ class Script(TensorModel):
             for key, shape in (sides[0] | sides[1]).items()
         }
         arguments = tuple(map(to_torch, sample.values()))
+        # On a failure, the exporter would print the whole graph.
+        unlogged = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
         try:
-            with warnings.catch_warnings(), torch.no_grad(), script_bags(_OPSET):
+            with warnings.catch_warnings(), torch.no_grad(), unlogged, script_bags(_OPSET):
                 warnings.simplefilter("ignore")
                 torch.onnx.export(
                     wrapper, arguments, str(path), input_names=list(sides[0]), output_names=list(sides[1]),
                     dynamic_axes=axes, opset_version=_OPSET, dynamo=False,
                 )  # fmt: skip
         except Exception as error:  # the exporter's errors share no narrower base
-            raise unconvertible(str(error)) from error
+            raise unconvertible(str(error).strip().partition("[Caused by")[0] or repr(error), _REMEDY) from error
         return path
