@@ -75,7 +75,8 @@ def script_bags(opset: int) -> Iterator[None]:
             typed = {f"{key}_{'s' if isinstance(value, str) else 'i'}": value for key, value in attributes.items()}
             return graph.op(kind, *inputs, **typed)
 
-        _, mode, _, weights, has_end, padding = (None if one.node().mustBeNone() else one for one in settings)
+        given: list[Any] = [None if one.node().mustBeNone() else one for one in settings]
+        _, mode, _, weights, has_end, padding = given
         mode, has_end, padding = (one and symbolic_helper._parse_arg(one, "i") for one in (mode, has_end, padding))
         return _pooled(op, table, ids, offsets, mode, weights, has_end, padding), None, None, None
 
