@@ -53,12 +53,6 @@ def frame(numbers):
     return rows.assign(label=np.arange(len(rows)) % 3)
 
 
-def sent(rows):
-    """A duration is sent as nanoseconds."""
-    table = pa.table(rows)
-    return table.drop_columns("duration").append_column("duration", table["duration"].cast(pa.int64()))
-
-
 def spec(**workflow):
     return {"name": "w", "workflow": {"path": "workflow", **workflow}}
 
@@ -70,7 +64,7 @@ def test_every_type_is_encoded_as_nvtabular_does(tmp_path, engine):
         tmp_path, names >> ops.AddTags(["a"]) >> ops.Rename(postfix="_id") >> ops.Categorify(), frame(TRAINING)
     )
     assert "tokyo is sent as timestamp" in try_build(tmp_path, spec(engine=engine)).passes().err
-    assert_same(predict(tmp_path / "out/model_repository", sent(frame(LATER))), transform(workflow, frame(LATER)))
+    assert_same(predict(tmp_path / "out/model_repository", pa.table(frame(LATER))), transform(workflow, frame(LATER)))
 
 
 @pytest.mark.parametrize("engine", ["compiled", "nvtabular"])
@@ -79,7 +73,7 @@ def test_statistics_and_combined_keys_tell_types_too(tmp_path, engine):
     output += ["int_category"] >> ops.JoinGroupby(["label"], stats=["sum"])
     output += [["date", "utc"]] >> ops.Categorify(encode_type="combo")
     workflow, rows = fit(tmp_path, output, frame(TRAINING[:-1])), frame([2, 0, 5, 1])
-    assert_same(predict(build(tmp_path, spec(engine=engine)), sent(rows)), transform(workflow, rows))
+    assert_same(predict(build(tmp_path, spec(engine=engine)), pa.table(rows)), transform(workflow, rows))
 
 
 def test_narrow_nullable_types_take_nulls_when_sent_wider(tmp_path):

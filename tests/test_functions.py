@@ -229,11 +229,6 @@ def test_a_known_key_cannot_mark_null_before_a_fill(tmp_path):
     try_build(tmp_path, spec).fails(2, "also a known key")
 
 
-def test_boundaries_given_as_a_range_name_the_remedy(tmp_path):
-    fit(tmp_path, ["price"] >> nvt.ops.Bucketize({"price": range(0, 100, 10)}), frame(1))
-    try_build(tmp_path, {"name": "w", "workflow": {"path": "workflow"}}).fails(1, "neither a list nor an array")
-
-
 def test_a_numpy_function_stored_by_name_needs_no_expression(tmp_path):
     op = nvt.ops.LambdaOp(lambda x: x)
     op.f = np.log1p

@@ -367,3 +367,12 @@ def test_the_snapshot_is_named(tmp_path):
     save(0)
     assert "`model.snapshot: 0`" in try_build(tmp_path, spec).passes().err
     assert (build(tmp_path, spec, "--set", "model.snapshot=0") / "ncf/1/ncf_dense_0.model").exists()
+
+
+def test_other_json_files_beside_the_graph_do_not_matter(tmp_path):
+    case = copy_case(HUGECTR / "dcn", tmp_path)
+    graph = next(path for path in case.rglob("*.json") if '"layers"' in path.read_text() and ".ntp" not in path.name)
+    graph.rename(graph.with_name("graph.json"))
+    graph.with_name("metrics.json").write_text('{"auc": 0.7}\n{"auc": 0.8}\n')
+    spec, rows, _ = load("dcn", "onnx", tmp_path)
+    np.testing.assert_allclose(scores(build(tmp_path, spec), rows), expected("dcn"), atol=1e-5)

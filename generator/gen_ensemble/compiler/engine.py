@@ -28,6 +28,7 @@ from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.ensemble import Model, Tensors
 from gen_ensemble.runtime.runners import RUNNER_PARAMETER
 from gen_ensemble.workflow.lower import Lowering
+from gen_ensemble.workflow.traits import request_zone
 
 PREFIX = "nvt:"
 RELEASE = [23, 8]
@@ -102,6 +103,11 @@ class Engine:
                     rows.keys[name] = self._read(name, key, rows)
         return self._rows[planned.count]
 
+    def _zone(self, field: Field) -> str | None:
+        saved = self._lowering.workflow.saved_inputs.get(field.name)
+        zoned = saved and saved.type is None and field.type == "timestamp" and not field.is_list
+        return request_zone(self._lowering, field.name) if zoned else None
+
     def step(self, name: str) -> Step:
         lowering, declared = self._lowering, self._lowering.workflow.inputs
         reads = list(self._reads.values())
@@ -120,6 +126,8 @@ class Engine:
             "max_rows": self._request.max_rows,
             "drop_rows": lowering.drop_rows,
             "hash": lowering.hash,
+            "zones": {field.name: zone for field in reads if (zone := self._zone(field))},
+            "orders": lowering.orders,
             "inputs": list(map(described, reads)),
             "unused": list(map(described, unused)),
             "outputs": list(map(described, self._outputs.values())),

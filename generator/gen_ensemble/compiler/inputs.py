@@ -14,10 +14,26 @@ from gen_ensemble.columns import STRING, Field, Scalar, default_marker, storage
 from gen_ensemble.errors import Key, Problems, SpecError, suggest
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.spec.schema import InputSpec
+from gen_ensemble.workflow.expressions.terms import Invalid
+from gen_ensemble.workflow.expressions.zones import named_zone
+from gen_ensemble.workflow.saved import Traits, Workflow
+from gen_ensemble.workflow.traits import SPEC
 
 
 def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
+
+
+def declared_types(workflow: Workflow, sampled: Mapping[str, Wanted]) -> dict[str, Wanted]:
+    """Where the schema lost a type, the sample's wins over the stored keys', provided that it can match them."""
+    declared = {}
+    for name, column in workflow.inputs.items():
+        kind, seen = column.type, sampled.get(name, Wanted()).type
+        if name in workflow.proven and workflow.saved_inputs[name].type is None and seen:
+            clash = (seen == "string") != (kind == "string") or seen == "timestamp"
+            kind = kind if clash else seen
+        declared[name] = Wanted(kind, column.is_list)
+    return declared
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,8 @@ class Inputs:
     def describe(self, name: str, wanted: Wanted) -> Field:
         known = [wanted, self.declared.get(name, Wanted()), self.sampled.get(name, Wanted())]
         kind = self._chosen(name, "dtype")[0] or next((one.type for one in known if one.type), None)
+        if kind is None and self._chosen(name, "timezone")[0]:
+            kind = "timestamp"
         if kind is None and name in self.declared:
             raise SpecError(
                 f"no artifact tells the type of the column {name}: NVTabular saves none for a category, a time "
@@ -57,6 +75,15 @@ class Inputs:
             return replace(own, null=_marker(name, kind, *self._chosen(name, "null_value"))) if own.per_row else own
         is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
         return Field(name, kind, is_list, _marker(name, kind, *self._chosen(name, "null_value")))
+
+    def traits(self, name: str) -> Traits:
+        (zone, key), order = self._chosen(name, "timezone"), self._chosen(name, "order")[0]
+        try:
+            if zone:
+                named_zone(zone)
+        except (Invalid, ValueError) as error:
+            raise SpecError(str(error), key=key) from error
+        return Traits(SPEC, zone, () if order == "value" else order and tuple(order))
 
     def refuse_unused(self, used: Collection[str]) -> None:
         problems, names = Problems(), [*used, *self.declared]

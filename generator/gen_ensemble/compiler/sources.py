@@ -13,7 +13,7 @@ import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
 from gen_ensemble.batch.source import Source, peek, read_all
 from gen_ensemble.columns import Field
 from gen_ensemble.compiler.engine import Engine
-from gen_ensemble.compiler.inputs import Inputs
+from gen_ensemble.compiler.inputs import Inputs, declared_types
 from gen_ensemble.compiler.sample import generate, sample_types
 from gen_ensemble.errors import Error, Key, Problems, SpecError, suggest
 from gen_ensemble.graph.builder import Graph
@@ -25,7 +25,9 @@ from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
+from gen_ensemble.workflow.saved import Traits
 from gen_ensemble.workflow.summary import summarize
+from gen_ensemble.workflow.traits import SAMPLE, traits_of
 from gen_ensemble.workflow.user_code import missing_functions
 
 
@@ -33,8 +35,9 @@ class Sources:
     def __init__(self, spec: Spec, folder: Path) -> None:
         self._sample, chosen = spec.sample and str(resolve(folder, spec.sample)), spec.workflow
         workflow = read_workflow(resolve(folder, chosen.path)) if chosen else None
-        wanted = {name: Wanted(one.type, one.is_list) for name, one in (workflow.inputs if workflow else {}).items()}
-        self.inputs = Inputs(spec.inputs, wanted, sample_types(peek(self._sample)) if self._sample else {})
+        self._head = peek(self._sample) if self._sample else pa.table({})
+        sampled = sample_types(self._head)
+        self.inputs = Inputs(spec.inputs, declared_types(workflow, sampled) if workflow else {}, sampled)
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
         self.outputs = workflow.output.outputs if workflow else {}
@@ -43,9 +46,20 @@ class Sources:
             drop_rows = spec.model is None if chosen.drop_rows is None else chosen.drop_rows
             real = chosen.engine == "nvtabular"
             self.lowering = Lowering(
-                workflow, self.request, drop_rows, chosen.hash, spec.model is not None, chosen.functions, real
+                workflow,
+                self.request,
+                drop_rows,
+                chosen.hash,
+                spec.model is not None,
+                chosen.functions,
+                self._traits,
+                real,
             )
             self.engine = Engine(self.lowering, [resolve(folder, path) for path in chosen.modules]) if real else None
+
+    def _traits(self, name: str) -> tuple[Traits, Traits]:
+        sampled = traits_of(self._head[name], SAMPLE) if name in self._head.column_names else Traits()
+        return self.inputs.traits(name), sampled
 
     def check_functions(self) -> None:
         """Until this has passed, a column may be a placeholder."""

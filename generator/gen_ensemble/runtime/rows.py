@@ -139,6 +139,8 @@ def require_era(times: pa.Array) -> None:
 def _cast(array: pa.Array, field: Field) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if pa.types.is_duration(array.type) and field.type == "int64":
+        array = array.cast(pa.duration("ns")).cast(pa.int64())
     target, kind = arrow_type(field), array.type
     if array.null_count == len(array):
         array = pa.nulls(len(array), target)

@@ -116,6 +116,18 @@ class WorkflowSpec(Section):
     """Engine `nvtabular`: your own Python files or packages that the workflow imports."""
 
 
+Order = list[int | float | str] | Literal["value"]
+
+
+def _order(value: object) -> object:
+    kinds = {type(one) for one in value} if isinstance(value, list) else set()
+    if value != "value" and not (kinds and (kinds == {str} or kinds <= {int, float})):
+        raise ValueError("expected a list of texts, a list of numbers, or `value`")
+    if isinstance(value, list) and len(set(value)) < len(value):
+        raise ValueError("a value is listed twice")
+    return value
+
+
 class InputSpec(Section):
     dtype: ColumnType | None = None
     """The type that clients send. Default: what the workflow or the model takes."""
@@ -123,6 +135,10 @@ class InputSpec(Section):
     """The value that stands for null, or `none`."""
     list: bool | None = None
     """Whether each row holds a list, where no workflow says so."""
+    timezone: Text | None = None
+    """The zone that a time had in training, such as `UTC` or `Asia/Tokyo`. Default: its vocabulary's or sample's."""
+    order: Annotated[Order, BeforeValidator(_order)] | None = None
+    """How Groupby sorts a pandas category: its values from lowest to highest, or `value` for their natural order."""
 
 
 class ModelInput(Section):

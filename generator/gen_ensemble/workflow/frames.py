@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,14 @@ from gen_ensemble.columns import Array
 from gen_ensemble.workflow.inert import Record
 from gen_ensemble.workflow.pickled import plain
 
+_UNREADABLE = (LookupError, AttributeError, TypeError, ValueError, pa.ArrowException)
+
 
 def read_frame(record: Record) -> pa.Table:
-    """A pandas frame after a CPU fit, or an Arrow table after a GPU one. Raises ValueError on anything else."""
+    """A pandas frame after a CPU fit, or an Arrow table after a GPU one. Raises ValueError on anything else.
+
+    Columns of pandas types that have no tensor, such as intervals, are left out: few are ever served.
+    """
     try:
         table = _arrow(record) if record.module.startswith("pyarrow") else _pandas(record)
         table.validate(full=True)
@@ -24,8 +32,8 @@ def read_frame(record: Record) -> pa.Table:
 
 def _dtype(record: Record) -> np.dtype[Any]:
     code = record.args[0]
-    if code == "M8":
-        return np.dtype(f"M8[{record.state[-1][1][0].decode()}]")
+    if code in ("M8", "m8"):
+        return np.dtype(f"{code}[{record.state[-1][1][0].decode()}]")
     return np.dtype("O" if code.startswith("O") else code)
 
 
@@ -45,26 +53,68 @@ def numpy_array(record: Record) -> Array:
 
 
 def _cell(record: Record) -> Any:
-    return None if record.name in ("NA", "__nat_unpickle", "_nat_unpickle") else numpy_array(record).tolist()
+    if record.name in ("NA", "__nat_unpickle", "_nat_unpickle"):
+        return None
+    if (record.module, record.name) == ("datetime", "date"):
+        return datetime.date(*record.args)
+    return numpy_array(record).tolist() if record.module.startswith("numpy") else record
 
 
 def _index(record: Record) -> list[Any]:
-    return list(numpy_array(record.args[1]["data"]))
+    fields = record.args[1]
+    if "data" not in fields:
+        return list(range(fields["start"], fields["stop"], fields["step"]))
+    return list(_column(fields["data"], 0).to_pylist())
 
 
-def _columns(values: Record) -> list[pa.Array]:
-    """The columns of one block."""
+def sequence(value: Any) -> Array:
+    """A list, a range, an array, or a pandas Series or Index."""
+    if not isinstance(value, Record):
+        return np.array(value)
+    if value.name == "range":
+        return np.arange(*value.args)
+    if value.name == "_new_Index":
+        return np.array(_index(value))
+    if value.name == "Series":
+        return numpy_array(value.attributes["_mgr"].state[1][0])
+    return numpy_array(value)
+
+
+def _zone(record: Record) -> str:
+    """Of pytz, which pandas uses for a zone that is given by name, or of the standard library."""
+    if record.name in ("_UTC", "tzutc"):
+        return "UTC"
+    if record.name == "_p":
+        return str(record.args[0])
+    if record.name not in ("FixedOffset", "timezone"):
+        return next((one for one in record.args if isinstance(one, str)), "unknown")
+    offset = record.args[0]
+    minutes = offset if isinstance(offset, int) else offset.args[0] * 1440 + offset.args[1] // 60
+    return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
+
+
+# A block's columns are read in turn.
+_block = functools.lru_cache(1)(numpy_array)
+
+
+def _column(values: Record, row: int) -> pa.Array:
+    """One of the columns of a block."""
     if values.module.startswith("numpy"):
-        return [pa.array(row, from_pandas=True) for row in np.atleast_2d(numpy_array(values))]
+        return pa.array(np.atleast_2d(_block(values))[row], from_pandas=True)
     if "_mask" in values.attributes:
-        return [pa.array(numpy_array(values.attributes["_data"]), mask=numpy_array(values.attributes["_mask"]))]
-    # Categorical, string and datetime arrays wrap a NumPy one.
+        return pa.array(numpy_array(values.attributes["_data"]), mask=numpy_array(values.attributes["_mask"]))
+    if values.args[0].name not in ("Categorical", "StringArray", "DatetimeArray", "TimedeltaArray"):
+        raise TypeError(values)
+    # These wrap a NumPy array.
     first, second = values.state[:2]
     inner, dtype = (first, second) if first.module.startswith("numpy") and first.name != "dtype" else (second, first)
+    if "tz" in dtype.attributes:
+        return _column(inner, row).cast(pa.timestamp("ns", _zone(dtype.attributes["tz"])))
     if "categories" not in dtype.attributes:
-        return _columns(inner)
-    codes = numpy_array(inner)
-    return [pa.array(_index(dtype.attributes["categories"])).take(pa.array(codes, mask=codes < 0))]
+        return _column(inner, row)
+    codes, categories = numpy_array(inner), pa.array(_index(dtype.attributes["categories"]))
+    # pandas sorts by code even where a category is not called ordered.
+    return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories, ordered=True)
 
 
 def _pandas(record: Record) -> pa.Table:
@@ -73,8 +123,10 @@ def _pandas(record: Record) -> pa.Table:
     for block in blocks:
         values, places = block.args[:2]
         places = range(*places.args) if places.name == "slice" else numpy_array(places).tolist()
-        columns.update(zip(places, _columns(values), strict=True))
-    return pa.table({name: columns[place] for place, name in enumerate(_index(names))})
+        for row, place in enumerate(places):
+            with contextlib.suppress(*_UNREADABLE):
+                columns[place] = _column(values, row)
+    return pa.table({name: columns[place] for place, name in enumerate(_index(names)) if place in columns})
 
 
 def _restore(kind: Any, length: int, nulls: int, offset: int, buffers: Any, children: Any, *_: Any) -> pa.Array:

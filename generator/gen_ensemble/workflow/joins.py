@@ -61,7 +61,7 @@ def match(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArra
 def joined(site: Site, stored: pa.ChunkedArray, index: Value, rows: Rows) -> Column:
     """The stored value at each of `index`, which is `[rows, 1]`. -1 gives null, or an empty list."""
     graph, array = index.graph, stored.combine_chunks()
-    offsets = None
+    array, offsets = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array, None
     if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
         lengths = np.append(pc.list_value_length(array).fill_null(0).to_numpy(), 0).astype(INT64)
         starts, index = np.cumsum(lengths) - lengths, index.reshape(-1)

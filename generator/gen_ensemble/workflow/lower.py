@@ -13,7 +13,7 @@ from gen_ensemble.graph.column import Column, Encoding, Rows, common_rows
 from gen_ensemble.graph.request import Request, Wanted
 from gen_ensemble.workflow.pickled import saved_type
 from gen_ensemble.workflow.registry import CUSTOM, OPERATORS
-from gen_ensemble.workflow.saved import Node, Workflow
+from gen_ensemble.workflow.saved import Era, Node, Traits, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
 from gen_ensemble.workflow.user_code import labels
 
@@ -28,6 +28,8 @@ class Lowering:
     hash: str | None
     feeds_model: bool
     functions: Mapping[str, str | dict[str, str]]
+    # What the spec, and what the sample, tell of a request column.
+    traits: Callable[[str], tuple[Traits, Traits]]
     # Only the tensors are wanted, so what cannot be compiled becomes a placeholder.
     planning: bool = False
     # The user functions that an output needs and the spec does not give, with their labels.
@@ -35,6 +37,8 @@ class Lowering:
     # For each output so far, its intended differences from NVTabular's offline transform.
     differences: dict[str, list[str]] = field(default_factory=dict)
     encodings: list[Encoding] = field(default_factory=list)
+    # The categories that a Groupby sorts in an order of their own, by the name that they have there.
+    orders: dict[str, tuple[Any, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._done: dict[object, tuple[Any, list[str]]] = {}
@@ -138,22 +142,41 @@ class Site:
     def _yields(self, name: str) -> bool:
         """From 23.04, a column can flow out of an operator that does not declare it."""
         registered = OPERATORS.get(self.node.operator)
-        if name in self.node.outputs or not (registered and registered.leaks and self.lowering.workflow.since(23, 4)):
+        if name in self.node.outputs or not (registered and registered.leaks):
             return name in self.node.outputs
         upstream = self._upstream(self.node.upstream)
         return self.lowering.once((self, "yields", name), lambda: any(site._yields(name) for site in upstream))
 
-    def input(self, name: str) -> Column:
+    def _offer(self, name: str, era: Era) -> Site | None:
+        """The branch from which that release takes the column."""
         offers = [site for site in self._upstream(self.node.upstream) if site._yields(name)]
-        if not offers and self.outer:
-            return self.outer.input(name)
+        if era is Era.DECLARED_ONLY:
+            offers = [site for site in offers if name in site.node.outputs]
         if not offers:
+            return None
+        return offers[-1] if era is Era.LAST_BRANCH else offers[0]
+
+    def input(self, name: str) -> Column:
+        workflow = self.lowering.workflow
+        offers = dict.fromkeys(self._offer(name, era) for era in workflow.eras)
+        column, *others = (self._input_from(offer, name) for offer in offers)
+        if any(other.values is not column.values for other in others):
+            raise Error(
+                f"several branches offer {name} to {self}. Which one wins depends on NVTabular's release, "
+                f"and {workflow.versions.get('nvtabular')!r} names none",
+                'Write the release that fitted the workflow there, as in "nvtabular": "23.08.00".',
+                where=workflow.folder / "metadata.json",
+            )
+        return column
+
+    def _input_from(self, chosen: Site | None, name: str) -> Column:
+        if chosen is None and self.outer:
+            return self.outer.input(name)
+        if chosen is None:
             declared = self.node.inputs[name]
             # Stored keys are matched by value, so their type is only the default for sending the column.
             kind = None if name in self.lowering.workflow.proven else declared.type
             return self.lowering.request.column(name, Wanted(kind, declared.is_list))
-        # Where branches offer the same name, 23.08 takes the last and earlier releases the first.
-        chosen = offers[-1] if self.lowering.workflow.since(23, 8) else offers[0]
         column = chosen.output(name)
         if chosen.node in self.node.parents or self.node.operator == "ConcatColumns" or column.rows.position:
             return column
@@ -201,6 +224,10 @@ class Site:
         self.lowering.noted.append(f"{self}: {difference}.")
         if reproduced:
             self.lowering.reproduced.add(self.lowering.noted[-1])
+
+    def assumes(self, fact: str) -> None:
+        """Tell the user of something that the workflow leaves open, and that decides answers."""
+        self.differs(fact, reproduced=True)
 
     def error(self, cause: str, remedy: str = "") -> Error:
         return Error(f"{self}: {cause}", remedy, where=self.lowering.workflow.folder)

@@ -15,6 +15,15 @@ def read_pickled(data: bytes) -> Node:
     return _node(read_records(data).attributes["graph"].attributes["output_node"], {})
 
 
+def operators_in(data: bytes) -> list[str]:
+    """The class names in any pickled Merlin graph, such as an ensemble's."""
+    nodes = [read_records(data).attributes["graph"].attributes["output_node"]]
+    for node in nodes:
+        upstream = _flatten([node.attributes["parents"], node.attributes["dependencies"]])
+        nodes += [other for other in upstream if other not in nodes]
+    return list(dict.fromkeys(_class_of(node.attributes["op"])[1] for node in reversed(nodes)))
+
+
 def _node(record: Record, done: dict[Record, Node]) -> Node:
     if record in done:
         return done[record]

@@ -16,7 +16,7 @@ from gen_ensemble.errors import Error
 from gen_ensemble.workflow.frames import read_frame
 from gen_ensemble.workflow.inert import Record
 from gen_ensemble.workflow.saved import Node, Proven, Workflow
-from gen_ensemble.workflow.tables import stored_schema
+from gen_ensemble.workflow.tables import read_stored, stored_schema
 
 # Operators whose output has the type of their input, whatever that is.
 _KEEPING = {
@@ -32,41 +32,67 @@ def proven_types(workflow: Workflow) -> dict[str, Proven]:
     found: dict[str, Proven] = {}
     for node in workflow.nodes:
         for name in node.selected:
-            source = _source(node, name)
-            if source not in doubtful:
+            maker, source = origin(node, name)
+            if maker or source not in doubtful:
                 continue
             for stored in _key_types(workflow, node, name):
                 kind = _sent_as(stored)
                 if kind not in (None, doubtful[source]):
-                    found.setdefault(source, Proven(str(kind), str(stored), getattr(stored, "tz", None)))
+                    found.setdefault(source, Proven(str(kind), str(stored)))
     return found
 
 
-def _source(node: Node, name: str) -> str:
-    """The request column that arrives at a node as `name`. Empty if it is a computed one."""
+def origin(node: Node, name: str) -> tuple[Node | None, str]:
+    """The node that made the column which arrives as `name`, and its name there. No node makes a request column."""
     makers = [other for other in node.upstream if name in other.outputs]
     if not makers:
-        return name
-    maker = makers[-1]
+        return None, name
+    maker, before = makers[-1], name
     if maker.operator == "Rename":
-        name = dict(zip(maker.outputs, maker.selected, strict=False)).get(name, "")
-    return _source(maker, name) if maker.operator in _KEEPING and name in maker.inputs else ""
+        before = dict(zip(maker.outputs, maker.selected, strict=False)).get(name, "")
+    return origin(maker, before) if maker.operator in _KEEPING and before in maker.inputs else (maker, name)
 
 
 def _key_types(workflow: Workflow, node: Node, name: str) -> Iterator[pa.DataType]:
+    kinds = [field.type for _, field in _key_fields(workflow, node, name)]
+    kinds += [column.type for column in _external_keys(node, name)]
+    return (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds)
+
+
+def stored_keys(workflow: Workflow, source: str) -> Iterator[pa.ChunkedArray]:
+    """Each stored key column of a request column."""
+    for node in workflow.nodes:
+        for name in node.selected:
+            if origin(node, name) == (None, source):
+                yield from _external_keys(node, name)
+                for path, field in _key_fields(workflow, node, name):
+                    yield read_stored(workflow.folder, path).table[field.name]
+
+
+def _key_fields(workflow: Workflow, node: Node, name: str) -> list[tuple[str, pa.Field]]:
     """A file that cannot be read is reported where an output needs it."""
     shared = node.options.get("storage_name", {}).get(name, name)
-    kinds = []
+    fields = []
     for storage, path in node.files.items():
         with contextlib.suppress(Error):
             if name in storage or shared == storage:
-                schema = stored_schema(workflow.folder, path)
-                kinds += [field.type for field in schema if field.name in (name, shared)]
-    if isinstance(node.options.get("_ext_cache"), Record) and node.inputs[name].type is None:
-        on, on_ext = ([one] if isinstance(one, str) else one for one in (node.options["on"], node.options["on_ext"]))
-        with contextlib.suppress(ValueError):
-            kinds.append(read_frame(node.options["_ext_cache"])[on_ext[on.index(name)]].type)
-    return (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds)
+                fields += [(path, one) for one in stored_schema(workflow.folder, path) if one.name in (name, shared)]
+    return fields
+
+
+def _external_keys(node: Node, name: str) -> list[pa.ChunkedArray]:
+    if node.operator != "JoinExternal" or node.inputs[name].type is not None:
+        return []
+    on, on_ext = ([one] if isinstance(one, str) else one for one in (node.options["on"], node.options["on_ext"]))
+    return external_column(node, on_ext[on.index(name)]) if name in on else []
+
+
+def external_column(node: Node, name: str) -> list[pa.ChunkedArray]:
+    """A column of the table that a node joins, if it has such a one."""
+    with contextlib.suppress(ValueError, KeyError):
+        if isinstance(node.options["_ext_cache"], Record):
+            return [read_frame(node.options["_ext_cache"])[name]]
+    return []
 
 
 def _sent_as(stored: pa.DataType) -> str | None:

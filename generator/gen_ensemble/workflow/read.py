@@ -26,18 +26,22 @@ _DAMAGE = (
 )  # fmt: skip
 
 
+def is_workflow(folder: Path) -> bool:
+    return (folder / "metadata.json").is_file() and any((folder / name).is_file() for name in _READERS)
+
+
 def read_workflow(folder: Path) -> Workflow:
     name = next((name for name in _READERS if (folder / name).is_file()), None)
     if name is None:
         raise Error(
             "there is no workflow.pkl or graph.json here", "Give the folder that `Workflow.save` wrote.", where=folder
         )
-    output = _parse(folder / name, _READERS[name])
-    versions = _parse(folder / "metadata.json", lambda data: dict(json.loads(data)["versions"]))
+    output = parse_file(folder / name, _READERS[name])
+    versions = parse_file(folder / "metadata.json", lambda data: dict(json.loads(data)["versions"]))
     return Workflow(folder, output, versions, proven_types(Workflow(folder, output, versions)))
 
 
-def _parse(path: Path, reader: Callable[[bytes], T]) -> T:
+def parse_file(path: Path, reader: Callable[[bytes], T]) -> T:
     try:
         return reader(path.read_bytes())
     except OSError as error:

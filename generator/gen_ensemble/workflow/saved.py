@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import re
 from collections.abc import Iterable, Mapping
@@ -25,12 +26,30 @@ class Declared:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What pandas knew of a column beyond its values, and what tells it. None where nothing does."""
+
+    witness: str = ""
+    # Empty for a time that had none.
+    zone: str | None = None
+    # A category's values from lowest to highest. Empty where that is their natural order.
+    order: tuple[Any, ...] | None = None
+
+
+@dataclass(frozen=True)
 class Proven:
     """A request column's type, where only its stored keys tell it."""
 
     type: str
     stored: str
-    zone: str | None
+
+
+class Era(enum.Enum):
+    """The releases of NVTabular that pass columns between operators alike."""
+
+    DECLARED_ONLY = "before 23.04"
+    FIRST_BRANCH = "23.04 to 23.06"  # a column can flow out of an operator that does not declare it
+    LAST_BRANCH = "23.08 or later"  # and of branches that offer one name, the last wins
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +80,20 @@ class Workflow:
     versions: Mapping[str, str]
     proven: Mapping[str, Proven] = field(default_factory=dict)
 
-    def since(self, year: int, month: int) -> bool:
-        """Whether this release of NVTabular or a later one saved it. Releases before 2023 are 0.x and 1.x."""
-        return [int(part) for part in re.findall(r"\d+", self.versions.get("nvtabular", ""))[:2]] >= [year, month]
+    @functools.cached_property
+    def eras(self) -> list[Era]:
+        """Those that may have saved it. A build from source can call itself 0+unknown. Before 2023 came 0.x and 1.x."""
+        if match := re.match(r"v?(\d+)\.(\d+)", str(self.versions.get("nvtabular"))):
+            release = int(match[1]), int(match[2])
+            if release >= (23, 8):
+                return [Era.LAST_BRANCH]
+            return [Era.FIRST_BRANCH if release >= (23, 4) else Era.DECLARED_ONLY]
+        if (self.folder / "graph.json").is_file():
+            return [Era.LAST_BRANCH]
+        for node in self.nodes:
+            if node.operator == "Categorify":  # it lost `start_index` in 23.06
+                return [Era.FIRST_BRANCH, Era.DECLARED_ONLY if "start_index" in node.options else Era.LAST_BRANCH]
+        return list(Era)
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -79,11 +109,18 @@ class Workflow:
     @property
     def inputs(self) -> dict[str, Declared]:
         """The columns that it reads, whether or not an output needs them."""
+        return {
+            name: replace(column, type=self.proven[name].type) if name in self.proven else column
+            for name, column in self.saved_inputs.items()
+        }
+
+    @functools.cached_property
+    def saved_inputs(self) -> dict[str, Declared]:
         outer = [self.output]  # a subgraph's nodes read what is given to it, not the request
         for node in outer:
             outer += [other for other in dict.fromkeys(node.upstream) if other not in outer]
         return {
-            name: replace(column, type=self.proven[name].type) if name in self.proven else column
+            name: column
             for node in outer
             for name, column in node.inputs.items()
             if not any(name in other.outputs for other in node.upstream)

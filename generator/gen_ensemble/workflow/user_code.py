@@ -88,13 +88,30 @@ def facts(function: Any, depth: int = 0) -> list[str]:
     return lines + [f"  {line}" for inner in outside.values() if depth < 2 for line in facts(inner, depth + 1)]
 
 
+def words(node: Node) -> set[str]:
+    """The names and texts in a function, and in those that it calls."""
+    found: set[str] = set()
+    pending, seen = [_code(node)], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            found.add(item)
+        elif isinstance(item, tuple | list):
+            pending += item
+        elif isinstance(item, Record) and item not in seen:
+            seen.add(item)
+            slots = _slots(item)
+            pending += [item.args, slots.get("__closure__"), *(slots.get("__globals__") or {}).values()]
+    return found
+
+
 def describe(node: Node) -> list[str]:
     module, name = function_name(node)
     settings = {
         key: value for key, value in node.options.items() if node.operator not in _CARRIERS and _simple([value])
     }
     known = facts(_code(node)) or [f"stored only by name: {f'{module}.{name}' if module else node.operator}"]
-    return known + [f"  attributes: {settings}"] * bool(settings)
+    return [*known, f"  attributes: {settings}"] if settings else known
 
 
 def missing_functions(missing: Mapping[Node, str]) -> Error:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gen_ensemble.columns import Array
-from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.errors import Error, Problems, SpecError, listing
 from gen_ensemble.models.hugectr.network import Embedding, Network, read_json, read_network
 
 COPY_AGAIN = "Copy the dump again, and check that all its files come from one training run."
@@ -76,11 +76,13 @@ def find_dump(path: Path, snapshot: int | None) -> Dump:
 def _graph_file(folder: Path, prefix: str) -> Path:
     if (folder / f"{prefix}.json").is_file():
         return folder / f"{prefix}.json"
-    graphs = [
-        path
-        for path in sorted(folder.glob("[!.]*.json"))
-        if not path.name.endswith(".ntp.json") and isinstance(data := read_json(path), dict) and "layers" in data
-    ]
+    graphs, unreadable = [], Problems()
+    for path in sorted(folder.glob("[!.]*.json")):
+        with unreadable.gather():
+            if not path.name.endswith(".ntp.json") and isinstance(data := read_json(path), dict) and "layers" in data:
+                graphs.append(path)
+    if not graphs:  # otherwise they are something else, such as a log with a record on each line
+        unreadable.raise_any()
     if len(graphs) != 1:
         raise Error(
             f"expected one graph file here, found {listing(path.name for path in graphs) or 'none'}",

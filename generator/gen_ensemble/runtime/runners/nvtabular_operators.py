@@ -44,17 +44,16 @@ def _categorify(op: Any, node: Any, transform: Any, selector: Any, frame: Any) -
     schema, frame = node.input_schema, frame.reset_index(drop=True)
     longer, nulls = pd.concat([frame, frame[:1]], ignore_index=True), {}
     for name in selector.names:
-        dtype = np.dtype(
-            schema[name].dtype.to_numpy
-            if schema[name].dtype.element_type.value in ("int", "uint", "float")
-            else frame[name].dtype
-        )
+        is_number = schema[name].dtype.element_type.value in ("int", "uint", "float")
+        dtype = np.dtype(schema[name].dtype.to_numpy) if is_number else frame[name].dtype
         if schema[name].is_list:
             longer.at[len(frame), name] = np.full(1, filler(dtype), dtype)
         elif dtype.kind in "iu" and frame[name].isna().any() and op.encode_type == "joint" and not op.single_table:
             nulls[name], longer[name] = frame[name].isna(), longer[name].fillna(0).astype(dtype)
         elif frame[name].isna().all():
-            longer.loc[len(frame), name] = pd.Timestamp(0) if dtype.kind == "M" else filler(dtype)
+            longer.loc[len(frame), name] = (
+                pd.Timestamp(0, tz=getattr(dtype, "tz", None)) if dtype.kind == "M" else filler(dtype)
+            )
     encoded = transform(selector, longer)[: len(frame)].copy()
     for name, mask in nulls.items():
         encoded.loc[mask, name] = 1
@@ -94,8 +93,8 @@ def _list_slice(transform: Any, selector: Any, frame: Any) -> Any:
 
 
 class Rows:
-    def __init__(self, output: Any, drop_rows: bool, hash: str | None) -> None:
-        self._output, self._hash = output, hash
+    def __init__(self, output: Any, drop_rows: bool, hash: str | None, orders: dict[str, list[Any]]) -> None:
+        self._output, self._hash, self._orders = output, hash, orders
         # By operator: which of the rows that it got stands for each that it left, and where each of those went.
         self._moves: dict[int, tuple[Array, Array | None]] = {}
         nodes = [output]
@@ -142,6 +141,9 @@ class Rows:
         frame = frame.assign(**{_ROW: np.arange(len(frame))}).dropna(subset=op.groupby_cols)
         if not len(frame):
             raise _NoRows
+        for name, order in self._orders.items():
+            if name in frame and name not in op.groupby_cols:
+                frame[name] = pd.Categorical(frame[name], order, ordered=True)
         ordered = frame.sort_values(sort_cols, ascending=op.ascending, kind="stable") if sort_cols else frame
         members = ordered.groupby(op.groupby_cols)[_ROW]
         self._moves[id(op)] = (

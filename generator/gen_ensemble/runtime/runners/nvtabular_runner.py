@@ -85,7 +85,9 @@ class NvtabularRunner(Runner):
             for name in set(sys.modules) - before:
                 if str(getattr(sys.modules[name], "__file__", "")).startswith(str(place.folder)):
                     del sys.modules[name]
-        self._rows = Rows(self._workflow.output_node, settings["drop_rows"], settings["hash"])
+        self._rows = Rows(
+            self._workflow.output_node, settings["drop_rows"], settings["hash"], settings.get("orders", {})
+        )
 
     def _frame(self, inputs: Tensors) -> Any:
         columns: dict[str, Any] = {}
@@ -101,6 +103,8 @@ class NvtabularRunner(Runner):
                 )
             values = np.asarray(_received(values, column))
             columns[name] = pd.Series([values[start:end] for start, end in zip(offsets, offsets[1:])], dtype=object)
+        for name, zone in self._settings.get("zones", {}).items():
+            columns[name] = pd.Series(columns[name]).dt.tz_localize("UTC").dt.tz_convert(zone)
         first, rows = next((name, len(values)) for name, values in columns.items())
         for name, values in columns.items():
             if len(values) != rows:

@@ -27,18 +27,18 @@ class _Clock:
     offsets: Array  # before the first change, and after each
 
 
-def _zone(name: str) -> tzinfo | None:
+def named_zone(name: str) -> tzinfo | None:
     if re.fullmatch(r"[+-]\d\d:\d\d", name):
         return datetime.strptime(name, "%z").tzinfo
     try:
         return zoneinfo.ZoneInfo(name)
-    except (zoneinfo.ZoneInfoNotFoundError, OSError) as error:
+    except (zoneinfo.ZoneInfoNotFoundError, OSError, ValueError) as error:
         raise Invalid(f"{name!r} is not a time zone that this machine knows, such as 'Asia/Tokyo'") from error
 
 
 @functools.cache
 def _clock(name: str) -> _Clock:
-    zone = _zone(name)
+    zone = named_zone(name)
 
     def offset(second: int) -> int:
         ahead = (_EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset() or timedelta()
@@ -59,7 +59,8 @@ def wall_clock(column: Column) -> Column:
     if column.zone is None:
         raise Invalid(
             "this time had a time zone, and the workflow does not record which; "
-            "name it, as in x.dt.tz_convert('UTC').dt.hour"
+            "state it as `timezone` under `inputs`, give a Parquet `sample` that has it, "
+            "or name it here, as in x.dt.tz_convert('UTC').dt.hour"
         )
     clock, times = _clock(column.zone), column.values
     offset = times.like(clock.offsets[0])

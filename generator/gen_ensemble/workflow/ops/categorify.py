@@ -16,10 +16,11 @@ from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.ops.hashed import bucket
 from gen_ensemble.workflow.registry import operator
+from gen_ensemble.workflow.saved import Node
 from gen_ensemble.workflow.tables import Stored
 
-# Options that decide which keys a vocabulary holds.
-_SHAPING = ("freq_threshold", "max_size", "num_buckets", "encode_type", "single_table")
+# With the column and the cardinality, these options decide a vocabulary: every limit keeps the most frequent keys.
+_SHAPING = ("num_buckets", "encode_type", "single_table")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,6 @@ def categorify(op: Site, name: str) -> Column:
     stored = op.stored(storage, _why_missing(op))
     combined = [key for key in stored.table.column_names if key in op.node.selected and name not in op.node.selected]
     columns = op.scalars(combined) if combined else [op.input(name)]
-    _refuse_overwritten(op, storage, name, columns[0])
     if op.get("search_sorted"):
         op.differs("unseen values get the unseen id, where `search_sorted` gave them a neighbour's")
 
@@ -65,6 +65,7 @@ def categorify(op: Site, name: str) -> Column:
     if buckets and "start_index" in op.node.options and not (_for(op["freq_threshold"], name) or op.get("max_size")):
         ids = bucket(op, columns, buckets) + op["start_index"]
     else:
+        _refuse_overwritten(op, storage, name, columns[0], len(stored.table))
         layout = _layout(op, stored, buckets)
         missing = -1 if buckets else layout.unseen
         if combined:
@@ -125,20 +126,46 @@ def _why_missing(op: Site) -> str:
     return ""
 
 
-def _refuse_overwritten(op: Site, storage: str, name: str, column: Column) -> None:
-    """Two Categorify on one column name share a file. That is harmless only if they fitted the same keys."""
+def _fitted_rows(node: Node, storage: str, name: str) -> int | None:
+    """How many rows its own vocabulary had, where the saved cardinality tells."""
+    cardinality = node.outputs[name].properties.get("embedding_sizes", {}).get("cardinality")
+    buckets = node.options.get("num_buckets")
+    if cardinality is None or (buckets and (storage != name or "start_index" in node.options)):
+        return None
+    if "start_index" in node.options:
+        return int(cardinality - node.options["start_index"])
+    return int(cardinality - 2 - max(_for(buckets, name), 1))
+
+
+def _fitted_alike(op: Site, other: Node, storage: str, name: str, column: Column) -> bool:
+    options, theirs = op.node.options, other.options
+    # Up to 23.05, a cardinality does not always count the vocabulary.
+    limits = ("freq_threshold", "max_size") if "start_index" in options else ()
+    same = all(theirs.get(option) == options.get(option) for option in (*_SHAPING, *limits))
+    same &= other.outputs[name].properties.get("domain") == op.node.outputs[name].properties.get("domain")
+    same &= (storage in theirs.get("vocabs", {})) == (storage in op.get("vocabs", {}))
+    try:
+        return same and (
+            name not in other.selected or op.lowering.site(other, op.outer).input(name).values is column.values
+        )
+    except Error:
+        return False
+
+
+def _refuse_overwritten(op: Site, storage: str, name: str, column: Column, rows: int) -> None:
+    """Two Categorify on one column name are saved to one file. It must be shown to hold this one's vocabulary."""
+    own, path = _fitted_rows(op.node, storage, name), op.node.outputs[name].properties.get("cat_path")
     for other in op.lowering.workflow.nodes:
         if other is op.node or other.files.get(storage) != op.node.files[storage] or name not in other.outputs:
             continue
-        same = all(other.options.get(option) == op.node.options.get(option) for option in _SHAPING)
-        same &= other.outputs[name].properties.get("domain") == op.node.outputs[name].properties.get("domain")
-        same &= (storage in other.options.get("vocabs", {})) == (storage in op.get("vocabs", {}))
-        try:
-            same &= name not in other.selected or op.lowering.site(other, op.outer).input(name).values is column.values
-        except Error:
-            same = False
-        if not same:
+        # With one `out_path` they shared the file from the start, so training read what it holds now.
+        shared = path is not None and path == other.outputs[name].properties.get("cat_path")
+        if own == rows and (shared or _fitted_rows(other, storage, name) not in (None, rows)):
+            continue
+        if not _fitted_alike(op, other, storage, name, column):
+            lost = own not in (None, rows)
             raise op.error(
-                f"another Categorify also encodes {name}, and `save` wrote one's vocabulary over the other's",
+                f"another Categorify also encodes {name}, and `save` wrote one's vocabulary over the other's; "
+                + (f"this one had {own} keys, and the file has {rows}" if lost else "nothing tells whose is left"),
                 "Rename the column in one of the branches before Categorify, then fit and save again.",
             )

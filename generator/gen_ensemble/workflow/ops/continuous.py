@@ -10,7 +10,7 @@ import numpy as np
 from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, storage
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.frames import numpy_array
+from gen_ensemble.workflow.frames import sequence
 from gen_ensemble.workflow.inert import Record
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.pickled import plain
@@ -37,6 +37,8 @@ def _fill(op: Site, name: str, fill: Any) -> Column:
     # pandas fills missing cells, and does not look inside lists.
     if column.nulls is None or column.offsets:
         return column
+    if column.timestamp and isinstance(fill, Record) and fill.name in ("_unpickle_timestamp", "Timestamp"):
+        fill = fill.args[0]  # nanoseconds since 1970
     if not isinstance(fill, int | float | str) or isinstance(fill, str) != (column.dtype == STRING):
         if column.dtype == STRING:  # pandas mixes the types; no tensor can, so the cell stays null
             op.differs(f"nulls in text stay null, rather than becoming the number {fill!r}")
@@ -126,8 +128,8 @@ def _boundaries(op: Site, name: str) -> Array:
         bounds = plain(slots["__closure__"][0].args[0])
     bounds = bounds[name] if isinstance(bounds, dict) else bounds
     try:
-        return numpy_array(bounds) if isinstance(bounds, Record) else np.array(bounds)
-    except (TypeError, ValueError) as error:
+        return sequence(bounds)
+    except (TypeError, ValueError, LookupError) as error:
         remedy = "Give them as a list and fit again, or set `workflow.engine: nvtabular`."
         raise op.error("its boundaries are neither a list nor an array", remedy) from error
 

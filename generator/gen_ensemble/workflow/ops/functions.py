@@ -13,7 +13,8 @@ from gen_ensemble.workflow.expressions.terms import Invalid, Zoned, cast, truth
 from gen_ensemble.workflow.expressions.times import CALENDAR
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.registry import CUSTOM, operator
-from gen_ensemble.workflow.user_code import describe, function_name
+from gen_ensemble.workflow.traits import lost_type, zone_of
+from gen_ensemble.workflow.user_code import function_name, words
 
 
 def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
@@ -40,13 +41,18 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
     available = [*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]
 
     def column(wanted: str, bare: bool) -> Column | None:
-        wanted = own if bare and wanted == "x" and own else wanted
+        if bare and wanted == "x" and own:
+            wanted = own
+            if own != name and len(op.node.selected) > 1:
+                op.assumes(f"in the expression for {name}, x is {own}")
+        elif bare and wanted == "x" and "x" not in available:
+            raise Invalid(f"x could be any of {listing(op.node.selected)}; write the column's name in its place")
         found = op.input(wanted) if wanted in available else None
         if found and found.dtype == STRING and "datetime" in str(text):
             op.lowering.request.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
-        if found and found.timestamp and _is_zoned(op, wanted):
-            proven = op.lowering.workflow.proven.get(found.source or "")
-            return Zoned.of(found, proven.zone if proven else getattr(found, "zone", None))
+        if found and found.timestamp and lost_type(op, wanted) and not isinstance(found, Zoned):
+            zone = zone_of(op, wanted, found)
+            return found if zone == "" else Zoned.of(found, zone)
         return found
 
     observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
@@ -66,29 +72,32 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         ) from error
 
 
-def _is_zoned(op: Site, name: str) -> bool:
-    """Of a time. Merlin saves the type of one without a zone, and `unknown` for one with."""
-    schemas = [op.node.inputs, *(other.outputs for other in op.node.upstream)]
-    return any(name in schema and schema[name].type is None for schema in schemas)
-
-
 def _refuse_local_calendar(op: Site) -> None:
-    """The NVTabular engine hands functions their times in UTC."""
-    words = set(re.findall(r"\w+", " ".join(describe(op.node)[1:])))
+    """The NVTabular engine hands functions a time in UTC unless it knows the zone."""
     for name in op.node.inputs:
-        if _is_zoned(op, name) and op.input(name).timestamp:
-            if words & CALENDAR:
+        if lost_type(op, name) and op.input(name).timestamp and zone_of(op, name, op.input(name)) is None:
+            if words(op.node) & CALENDAR:
                 raise SpecError(
-                    f"{op} reads the calendar of {name}, which had a time zone that this engine cannot restore",
-                    "Use the compiled engine, with an expression such as x.dt.tz_convert('Asia/Tokyo').dt.hour.",
-                    key=("workflow", "engine"),
+                    f"{op} reads the calendar of {name}, which had a time zone, and nothing tells which",
+                    f"Add `inputs: {{{op.input(name).source or name!r}: {{timezone: UTC}}}}`, with its zone.",
+                    key=("inputs",),
                 )
             op.differs(f"its function gets {name} in UTC, without the time zone that it was fitted with")
+
+
+def _makes_utc(op: Site) -> bool:
+    """Whether a function that gave a time with a zone can only have given it in UTC."""
+    used = words(op.node)
+    if used & {"tz_convert", "astimezone", "astype"}:
+        return False
+    return "UTC" in used if "tz_localize" in used else "to_datetime" in used
 
 
 def _as_saved(op: Site, name: str, column: Column) -> Column:
     """In the type that fitting observed. A custom operator only declares one, which may be wrong."""
     saved, observed = op.node.outputs[name].type, "." not in op.node.operator
+    if saved is None and column.timestamp and not isinstance(column, Zoned) and _makes_utc(op):
+        return Zoned.of(column, "UTC")
     if saved in (None, column.type):
         return column
     if {saved, column.type} & {"string", "timestamp"}:
@@ -105,10 +114,23 @@ def _as_saved(op: Site, name: str, column: Column) -> Column:
 @operator("UDF", "LambdaOp", CUSTOM)
 def function(op: Site, name: str) -> Column:
     """Needs an expression under `workflow.functions`, unless it is a NumPy function stored by name."""
+    return _evaluate(op, name, _own_column(op, name)) or op.placeholder(name)
+
+
+def _own_column(op: Site, output: str) -> str | None:
+    """The input that `x` stands for, unless the names leave a doubt."""
     selected = op.node.selected
-    within = sorted((one for one in selected if one in name), key=len)
-    own = within[-1] if within else selected[0] if len(selected) == 1 else None
-    return _evaluate(op, name, own) or op.placeholder(name)
+    if output in selected:
+        return output
+    if len(selected) == 1:
+        return selected[0]
+    for one in selected:  # the operator renames all its columns alike
+        before, found, after = output.partition(one)
+        if found and all(before + other + after in op.node.outputs for other in selected):
+            return one
+    named = [one for one in selected if re.search(rf"(?<![^\W_]){re.escape(one)}(?![^\W_])", output)]
+    longest = max(named, key=len, default="")
+    return longest if named and not any(one in output.replace(longest, "", 1) for one in named) else None
 
 
 def _filtered_rows(op: Site) -> Rows | None:

@@ -6,15 +6,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64
 from gen_ensemble.errors import suggest
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Wanted
 from gen_ensemble.graph.segments import Groups, ranks, sort_key, sort_order
+from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.ops.rows import any_null
 from gen_ensemble.workflow.registry import operator
+from gen_ensemble.workflow.traits import order_of
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ def _grouping(op: Site) -> _Grouping:
     keys = [replace(key.within(members), null=None, marker=None) for key in keys]
     groups, order = Groups.by(keys), None
     directions = ascending if isinstance(ascending, list | tuple) else [ascending] * len(op["sort_cols"])
-    for column, rising in reversed(list(zip(columns[len(names) :], directions, strict=False))):
-        key = sort_key(column.within(members), descending=not rising)
+    for name, column, rising in reversed(list(zip(op["sort_cols"], columns[len(names) :], directions, strict=False))):
+        key = sort_key(_sortable(op, name, column).within(members), descending=not rising)
         order = order.take(sort_order(key.take(order))) if order else sort_order(key)
     order = groups.arrange(order)
     ends = order.take(groups.offsets.slice(0, -1)), order.take(groups.offsets.slice(1) - 1)
@@ -49,9 +53,19 @@ def _grouping(op: Site) -> _Grouping:
     rows = Rows(groups.count, source.request_rows().take(last), weight=weight)
     rows = rows.identified_by(dict(zip(names, keys, strict=True)), last)
     op.lowering.request.group_rows([key.source for key in keys], source)
-    sorted_by = [column.source for column in columns[len(names) :]]
+    sorted_by = [None if name in op.lowering.orders else op.input(name).source for name in op["sort_cols"]]
     op.lowering.request.ordered_by = None if None in sorted_by else tuple(filter(None, sorted_by))
     return _Grouping(members, groups, order, first, last, rows)
+
+
+def _sortable(op: Site, name: str, column: Column) -> Column:
+    """A category sorts by its place among its values. One that is not among them is null to pandas."""
+    order = () if name in op["groupby_cols"] else order_of(op, name, column)  # a key is constant in its group
+    if not order:
+        return column
+    op.lowering.orders[name] = order
+    places = find(op, column, read_keys(op, pa.chunked_array([order])).known, 0, -1, -1)
+    return column.computed(places, places < 0)
 
 
 def _identity(op: Site, name: str, key: Column) -> Column:
@@ -70,7 +84,7 @@ def _grouped_rows(op: Site) -> Rows:
 @operator("Groupby", rows=_grouped_rows)
 def groupby(op: Site, name: str) -> Column:
     """One row per key, in ascending order; rows with a null key are left out. Aggregations: list, first, last,
-    count, size, nunique, sum, prod, mean, median, var, std, min and max."""
+    count, size, nunique, sum, prod, mean, median, var, std, min, max, any and all."""
     by = op.once(_grouping)
     if name in op["groupby_cols"]:
         key = op.input(name)
@@ -87,7 +101,7 @@ def groupby(op: Site, name: str) -> Column:
         events = column.moved(lambda values: values.reshape(-1).take(by.order), by.rows, by.groups.offsets)
         return replace(events, of_events=True)
     if aggregation in ("min", "max"):
-        order = by.groups.arrange(sort_order(sort_key(column, descending=aggregation == "max")))
+        order = by.groups.arrange(sort_order(sort_key(_sortable(op, source, column), descending=aggregation == "max")))
         return column.take(order.take(by.groups.offsets.slice(0, -1)), by.rows)
     if aggregation not in _NUMBERS:
         raise op.error(f"the aggregation {aggregation} cannot be compiled", suggest(aggregation, _NUMBERS))
@@ -105,6 +119,12 @@ def _present(column: Column, values: Value, blank: float = 0) -> Value:
 def _count(column: Column, groups: Groups) -> Value:
     nulls = column.nulls
     return groups.reduce((~nulls).reshape(-1).cast(INT64), "add") if nulls else groups.sizes
+
+
+def _matching(column: Column, groups: Groups, zero: bool) -> Value:
+    """How many of a group's values are zero, or else how many are not."""
+    zeros = column.values.cast(FLOAT64).equals(0)
+    return groups.reduce(_present(column, (zeros if zero else ~zeros).cast(INT64)), "add")
 
 
 def _nunique(column: Column, groups: Groups) -> Value:
@@ -139,6 +159,8 @@ def _median(column: Column, groups: Groups) -> Value:
 
 _NUMBERS: dict[str, Callable[[Column, Groups], Value]] = {
     "count": lambda column, groups: _count(column, groups).cast(INT32),
+    "any": lambda column, groups: _matching(column, groups, zero=False) > 0,
+    "all": lambda column, groups: _matching(column, groups, zero=True) < 1,
     "size": lambda column, groups: groups.sizes,
     "nunique": lambda column, groups: _nunique(column, groups).cast(INT32),
     "sum": lambda column, groups: _total(column, groups).cast(FLOAT32),

@@ -81,6 +81,13 @@ def _names(columns: str | list[str]) -> list[str]:
     return [columns] if isinstance(columns, str) else columns
 
 
+def _require(op: Site, table: pa.Table, names: list[str]) -> None:
+    for name in names:
+        if name not in table.column_names:
+            remedy = "Convert it to numbers, text or times, and fit again."
+            raise op.error(f"the external table's column {name} has a type that no tensor can hold", remedy)
+
+
 def _external(op: Site) -> _External:
     try:
         if not isinstance(op.get("_ext_cache"), Record):
@@ -89,6 +96,7 @@ def _external(op: Site) -> _External:
     except ValueError as error:
         remedy = "Fit with `cache='host'`, the default, and transform at least once before saving."
         raise op.error(f"the external table cannot be used: {error}", remedy) from error
+    _require(op, table, _names(op["on_ext"]))
     matched = match(op, op.scalars(_names(op["on"])), [table[name] for name in _names(op["on_ext"])])
     table, found, rows = table.take(matched.order), matched.found, matched.rows
     inner = op["how"] == "inner" and op.lowering.drop_rows
@@ -116,6 +124,8 @@ def _external_rows(op: Site) -> Rows | None:
 def join_external(op: Site, name: str) -> Column:
     """Joins the table that was cached in the workflow. An inner join drops rows if `workflow.drop_rows` is on."""
     external = op.once(_external)
+    if name not in op.node.inputs and name in op.node.outputs:
+        _require(op, external.table, [name])
     if name in op.node.selected or name not in external.table.column_names:
         return op.input(name).within(_external_rows(op))
     return joined(op, external.table[name], external.index, external.rows)
