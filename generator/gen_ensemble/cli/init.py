@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from gen_ensemble.cli import terminal
 from gen_ensemble.errors import Error, SpecError
 
 
 def init(
+    folder: Annotated[
+        Path | None, Argument(metavar="[FOLDER]", help="A folder to search, such as an export of merlin-systems.")
+    ] = None,
     workflow: Annotated[Path | None, Option(metavar="FOLDER", help="What NVTabular's Workflow.save wrote.")] = None,
-    model: Annotated[Path | None, Option(metavar="PATH", help="The trained model.")] = None,
+    model: Annotated[Path | None, Option(metavar="PATH", help="The trained model, or a folder to search.")] = None,
     example: Annotated[
         str | None, Option(metavar="NAME", help="Write an example: criteo, next-item or ranking.")
     ] = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The spec to write.")] = Path("spec.yaml"),
-    name: Annotated[str | None, Option(help="Default: from the model's file name.")] = None,
+    name: Annotated[str | None, Option(help="Default: from the folder's or the model's name.")] = None,
     slot_sizes: Annotated[
         str | None, Option(metavar="SIZES", help="HugeCTR: training's list, workflow or none.")
     ] = None,
@@ -27,7 +30,8 @@ def init(
 ) -> None:
     """Draft a spec from a workflow and a model, or write an example."""
     from gen_ensemble.compiler.build import plan_only
-    from gen_ensemble.guide.draft import draft, example_files, write_files
+    from gen_ensemble.guide.artifacts import find_artifacts, holds_artifacts
+    from gen_ensemble.guide.draft import draft, example_files, name_after, write_files
 
     def ask() -> str:
         if slot_sizes is not None or not sys.stdin.isatty():
@@ -35,8 +39,14 @@ def init(
         question = "Which slot_size_array did training use? Give the list, `workflow` or `none`, or leave it for later"
         return str(typer.prompt(question, default="", show_default=False, err=True))
 
-    if bool(example) == bool(workflow or model):
-        raise SpecError("give --workflow, --model or both, or else --example")
+    if bool(example) == bool(folder or workflow or model):
+        raise SpecError("give a folder, or --workflow, --model or both, or else --example")
+    name = name or name_after(folder or model or workflow or output)
+    if model and holds_artifacts(model):
+        workflow, inside = find_artifacts(model, workflow, None)
+        model = inside or model
+    if folder:
+        workflow, model = find_artifacts(folder, workflow, model)
     output = output / "spec.yaml" if output.is_dir() else output
     write_files(
         example_files(example, output) if example else {output: draft(output, name, workflow, model, ask)},

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES
 from gen_ensemble.errors import Error, SpecError, suggest
+from gen_ensemble.guide.artifacts import framework_of
+from gen_ensemble.guide.exported import pytorch_inputs
 from gen_ensemble.models.hugectr.dump import find_dump
 from gen_ensemble.repository.images import default_image
 from gen_ensemble.repository.manifest import files_in
@@ -21,35 +23,11 @@ from gen_ensemble.workflow.saved import Workflow
 SCHEMA_FILE = "gen-ensemble.schema.json"
 _HEADER = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
 _EXAMPLES = TEMPLATES.with_name("examples")
-_SUFFIXES = {
-    ".onnx": "onnx",
-    ".pt": "pytorch",
-    ".pth": "pytorch",
-    ".pt2": "pytorch",
-    ".ts": "pytorch",
-    ".ckpt": "pytorch",
-    ".bin": "pytorch",
-    ".safetensors": "pytorch",
-    ".json": "hugectr",
-}
 
 
 def _text(value: object) -> str:
     """JSON is YAML, and keeps every name as text."""
     return json.dumps(value, ensure_ascii=False)
-
-
-def framework_of(path: Path) -> str:
-    marks = {"saved_model.pb": "tensorflow", "*_dense_*.model": "hugectr", "model.onnx": "onnx"}
-    found = next((name for pattern, name in marks.items() if any(path.glob(pattern))), None) if path.is_dir() else None
-    if not (found := found or (_SUFFIXES.get(path.suffix) if path.is_file() else None)):
-        remedy = (
-            "Give a HugeCTR dump, a SavedModel folder (from `model.export` in Keras), or a .pt, .pt2 or .onnx file."
-        )
-        raise SpecError(
-            "this is no model that can be served" if path.exists() else "it does not exist", remedy, where=path
-        )
-    return found
 
 
 def _ranges(names: list[str]) -> list[str]:
@@ -90,20 +68,24 @@ def _hugectr(model: Path, workflow: Workflow | None, slot_sizes: Callable[[], st
     ]
 
 
-def draft(
-    path: Path, name: str | None, workflow: Path | None, model: Path | None, slot_sizes: Callable[[], str]
-) -> str:
+def name_after(artifact: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", artifact.resolve().stem).strip("_") or "model"
+
+
+def draft(path: Path, name: str, workflow: Path | None, model: Path | None, slot_sizes: Callable[[], str]) -> str:
     def relative(artifact: Path) -> str:
         return _text(Path(os.path.relpath(artifact, path.parent.resolve())).as_posix())
 
     saved, framework = read_workflow(workflow) if workflow else None, framework_of(model) if model else ""
-    name = name or re.sub(r"[^A-Za-z0-9]+", "_", (model or workflow or path).resolve().stem).strip("_") or "model"
     lines = [f"name: {_text(name)}  # clients call {name}_ens"]
     if workflow:
         lines += ["", "workflow:", f"  path: {relative(workflow)}"]
     if model:
         lines += ["", "model:", f"  framework: {framework}", f"  path: {relative(model)}"]
         lines += _hugectr(model, saved, slot_sizes) if framework == "hugectr" else []
+        if framework == "pytorch" and (inputs := pytorch_inputs(model)):
+            lines.append("  inputs:  # as the model's config.pbtxt had them")
+            lines += [f"    {_text(tensor)}: {_text(settings)}" for tensor, settings in inputs.items()]
         lines += [
             "",
             "# Without top_k, the response holds the model's own outputs.",
@@ -112,7 +94,7 @@ def draft(
             "#   over: rows  # each row is one candidate; or catalog, if each row scores every item",
             "#   item: item_id  # the request column whose values are returned",
         ]
-    image = default_image([framework] * (framework == "tensorflow"))
+    image = default_image(["tensorflow"] if framework == "tensorflow" else [])
     return "\n".join([*lines, "", "target:", f"  image: {image}", ""])
 
 

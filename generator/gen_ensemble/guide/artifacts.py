@@ -1,0 +1,94 @@
+"""Finds the workflow and the model in a folder, such as one that merlin-systems exported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.repository.manifest import is_ours
+from gen_ensemble.workflow.pickled import operators_in
+from gen_ensemble.workflow.read import is_workflow, parse_file
+
+_FOLDERS = {"saved_model.pb": "tensorflow", "*_dense_*.model": "hugectr"}
+_FILES = {".onnx": "onnx", ".keras": "tensorflow", ".pt": "pytorch", ".pt2": "pytorch"}
+# Taken for models only when named, since checkpoints and other files end like this too.
+_NAMED_FILES = {".json": "hugectr", **dict.fromkeys((".pth", ".ts", ".ckpt", ".bin", ".safetensors"), "pytorch")}
+_SERVED = ("SelectionOp", "SubsetColumns", "TransformWorkflow", "PredictTensorflow", "PredictPyTorch")
+
+
+def _framework(path: Path) -> str | None:
+    if path.is_file():
+        return (_FILES | _NAMED_FILES).get(path.suffix)
+    marks = _FOLDERS | {"model.onnx": "onnx"}
+    return next((name for pattern, name in marks.items() if any(path.glob(pattern))), None)
+
+
+def framework_of(path: Path) -> str:
+    if found := _framework(path):
+        return found
+    raise SpecError(
+        "this is no model that can be served" if path.exists() else "it does not exist",
+        "Give a HugeCTR dump, a SavedModel folder, or a .keras, .pt, .pt2 or .onnx file.",
+        where=path,
+    )
+
+
+def holds_artifacts(path: Path) -> bool:
+    """Whether it is a folder to search, and not itself a model."""
+    return path.is_dir() and _framework(path) is None
+
+
+def _contents(folder: Path) -> Iterator[Path]:
+    """Without what is hidden, our own builds, and the older versions of a Triton model."""
+    for root, folders, files in os.walk(folder):
+        here = Path(root)
+        if is_ours(here):
+            folders.clear()
+            continue
+        older = sorted(filter(str.isdecimal, folders), key=int)[:-1] if "config.pbtxt" in files else []
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in older)
+        yield here
+        yield from (here / name for name in sorted(files) if not name.startswith("."))
+        yield from (here / name for name in folders if (here / name).is_symlink())
+
+
+def _only(found: list[Path], kind: str, folder: Path) -> Path | None:
+    if len(found) > 1:
+        names = listing(path.relative_to(folder) for path in found)
+        raise SpecError(f"it holds several {kind}s: {names}", f"Choose one with --{kind}.", where=folder)
+    return found[0] if found else None
+
+
+def find_artifacts(folder: Path, workflow: Path | None, model: Path | None) -> tuple[Path | None, Path | None]:
+    """The workflow and the model. Those that are given are not looked for."""
+    if not folder.is_dir():
+        raise SpecError("this is not a folder", "Give a model's file with --model.", where=folder)
+    paths = list(_contents(folder))
+    for path in paths:
+        if path.name == "ensemble.pkl":
+            _refuse_other_operators(path)
+    models = [
+        path
+        for path in paths
+        if (any(any(path.glob(mark)) for mark in _FOLDERS) if path.is_dir() else path.suffix in _FILES)
+    ]
+    workflow = workflow or _only([path for path in paths if is_workflow(path)], "workflow", folder)
+    model = model or _only(models, "model", folder)
+    if not (workflow or model):
+        raise SpecError(
+            "it holds no saved workflow and no model", "Name them with --workflow and --model.", where=folder
+        )
+    return workflow, model
+
+
+def _refuse_other_operators(ensemble: Path) -> None:
+    """A draft that left out retrieval, filtering or sampling would answer something else than the export does."""
+    others = [name for name in parse_file(ensemble, operators_in) if name.removesuffix("Triton") not in _SERVED]
+    if others:
+        raise Error(
+            f"this ensemble also runs {listing(others)}, which a draft would leave out",
+            "To serve one workflow and one model of it, name their own paths with --workflow and --model.",
+            where=ensemble,
+        )
