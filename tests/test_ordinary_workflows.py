@@ -42,7 +42,7 @@ CASES = {
     "quantiles": lambda: bucketize(TRAINING["price"].quantile([0.25, 0.5, 0.75])),
     "index": lambda: bucketize(pd.Index([1.0, 2.5])),
     "join categories": lambda: join(SHOPS, "kind", "floor", "tags", "name") >> ops.Categorify(),
-    "join beside odd columns": lambda: join(SHOPS.assign(size=pd.cut(np.arange(12), 3), any=[{}] * 12), "name"),
+    "join beside odd columns": lambda: join(SHOPS.assign(odd=[1j, "a"] * 6), "name"),
     "join dates": lambda: join(SHOPS.assign(opened=pd.Timestamp(0).date()), "opened") >> ops.Categorify(),
     "join a dataset": lambda: join(nvt.Dataset(SHOPS[["shop", "name"]], cpu=True), "name"),
     "join disk cache": lambda: join(SHOPS[["shop", "name"]], "name", cache="disk"),
