@@ -230,11 +230,16 @@ def test_names_survive(tmp_path, form):
         torch.jit.script(Spelled()).save(tmp_path / "model.pt")
         model["runtime"] = "onnx" if form == "script-onnx" else "native"
     repository = build(tmp_path, {"name": "m", "model": model, "inputs": {"*": {"dtype": "float32"}}})
+    fields = json.loads((repository / "manifest.json").read_text())["inputs"]
+    assert {one["name"] for one in fields} == {"userId", *ODD}
     rows = pa.table({name: values.numpy() for name, values in (batch | {"userId": user}).items()})
     answers = [predict(repository, rows)]
     if form == "onnx":
         with Server(repository) as server:
             answers.append(through_triton(server, repository, rows))
+    if form == "export":
+        model["inputs"] = {"userid": "userId"}
+        answers.append(predict(build(tmp_path, {"name": "m", "model": model}), rows))
     for served in answers:
         for name, values in expected.items():
             np.testing.assert_allclose(np.ravel(served[name].to_pylist()), values, atol=1e-5)

@@ -6,7 +6,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import onnx
@@ -57,10 +57,12 @@ def _unguarded(program: Any) -> Any:
     return module
 
 
-def _name(program: Any, place: Any, own: str) -> str:
-    """An input's key or parameter. The archive's `own` name for it is in lower case."""
+def _name(program: Any, place: Any, own: str, named: Collection[str]) -> str:
+    """An input's key or parameter. The archive's `own` name for it is in lower case, and a spec may use that."""
     if hasattr(place[-1], "key"):
         return str(place[-1].key)
+    if own in named:
+        return own
     parameters = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
     return next((str(one) for one in parameters if own in (one, one.lower())), own)
 
@@ -93,8 +95,9 @@ class Exported(TensorModel):
         # Each is an input's name, or a constant that was fixed when exporting.
         self._flat: list[tuple[str | None, object]] = []
         self.arguments = {}
+        named = [*context.spec.inputs, *(context.spec.model.inputs if context.spec.model else ())]
         for own, (place, value) in zip(program.graph_signature.user_inputs, places, strict=True):
-            name = _name(program, place, own) if isinstance(value, torch.Tensor) else None
+            name = _name(program, place, own, named) if isinstance(value, torch.Tensor) else None
             self._flat.append((name, value))
             if name in self.arguments:
                 raise read_twice(name, context.path)
