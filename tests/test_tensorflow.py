@@ -97,3 +97,14 @@ def test_keras_2(tmp_path):
     model = tf_keras.Model([item, price], tf_keras.layers.Dense(1, name="click")(hidden))
     model.save(tmp_path / "saved")
     assert_outputs(predict(build(tmp_path, spec_for(tmp_path / "saved")), ROWS), {"click": model(FED).numpy()})
+
+
+def test_a_scalar_that_the_backend_would_feed_wrongly(tmp_path):
+    @tf.function(input_signature=[tf.TensorSpec([None, 1]), tf.TensorSpec([])])
+    def score(price, boost):
+        # With `[1]` the stack is a column, and the softmax is over one element.
+        return {"score": price + tf.reduce_max(tf.nn.softmax(tf.stack([boost, boost + 1])))}
+
+    tf.saved_model.save(tf.Module(), str(tmp_path / "saved"), score)
+    spec = {"name": "m", "model": {"framework": "tensorflow", "path": "saved"}}
+    try_build(tmp_path, spec).fails(2, "scalar boost as [1]", "answers differently", "runtime: onnx")

@@ -30,7 +30,7 @@ from gen_ensemble.spec.schema import ModelSpec, Spec
 _FRAMEWORKS = {
     "hugectr": "hugectr.connect",
     "pytorch": "pytorch.connect",
-    "tensorflow": "tensorflow",
+    "tensorflow": "tensorflow.connect",
     "onnx": "onnx_file",
 }
 TO_MODEL, FROM_MODEL = "to_model:", "from_model:"

@@ -29,16 +29,16 @@ def signature(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return {name: describe(one) for name, one in inputs.items()}, {name: describe(one) for name, one in outputs.items()}
 
 
-def _scalars(function: Any) -> list[str]:
+def scalars(function: Any) -> list[str]:
     return [name for name, spec in function.structured_input_signature[1].items() if spec.shape.rank == 0]
 
 
 def call(function: Any, inputs: Tensors) -> Tensors:
     """As the model's author would, with true scalars."""
-    return _feed(function, {**inputs, **{name: inputs[name].reshape(()) for name in _scalars(function)}})
+    return feed(function, {**inputs, **{name: inputs[name].reshape(()) for name in scalars(function)}})
 
 
-def _feed(function: Any, inputs: Tensors) -> Tensors:
+def feed(function: Any, inputs: Tensors) -> Tensors:
     specs = function.structured_input_signature[1]
     given = {name: tf.constant(array, specs[name].dtype) for name, array in inputs.items()}
     outputs = {name: np.asarray(tensor.numpy()) for name, tensor in function(**given).items()}
@@ -61,14 +61,14 @@ class TensorFlowRunner(Runner):
     def run(self, inputs: Tensors) -> Tensors:
         # Triton has no scalars, and the backend hands the model the `[1]` that it gets.
         try:
-            outputs = _feed(self._function, inputs)
+            outputs = feed(self._function, inputs)
         except tf.errors.OpError as error:
-            scalars = ", ".join(_scalars(self._function))
-            if not scalars:
+            names = ", ".join(scalars(self._function))
+            if not names:
                 raise
             call(self._function, inputs)  # raises if the shape is not the cause
             raise ValueError(
-                f"the tensorflow backend feeds the scalar {scalars} as [1], which this model cannot take. "
+                f"the tensorflow backend feeds the scalar {names} as [1], which this model cannot take. "
                 "Give it the shape [1] in the signature, or use `runtime: onnx`."
             ) from error
         return {name: outputs[name] for name in self.outputs}

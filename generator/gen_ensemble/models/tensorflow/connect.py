@@ -1,33 +1,31 @@
-"""TensorFlow SavedModels, from Keras 2 or 3 or written by hand."""
+"""TensorFlow SavedModels, from Keras 2 or 3 or written by hand, and `.keras` files."""
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
-
 from gen_ensemble import extras
-from gen_ensemble.errors import Error, SpecError, suggest
+from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.models.base import Connected, Context
-from gen_ensemble.models.onnx_file import package_converted, unconvertible
+from gen_ensemble.models.onnx_file import package_converted
+from gen_ensemble.models.probe import differ
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.tensorflow import child, keras_file
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.plan.steps import Step, Tensor
 from gen_ensemble.spec.schema import ModelSpec
-
-_OPSET = 18
 
 
 class SavedModel(TensorModel):
     def __init__(self, context: Context, spec: ModelSpec) -> None:
         self._context, self._spec, path = context, spec, context.path
-        if not (path / "saved_model.pb").is_file():
-            remedy = "Write one with `model.export(FOLDER)` in Keras, or with `tf.saved_model.save`."
-            raise Error("this is not a SavedModel folder: it has no saved_model.pb", remedy, where=path)
         extras.locate("tensorflow", "tensorflow")
+        if path.suffix == ".keras" and path.is_file():
+            path = keras_file.export(path, context.scratch / "exported")
+        if not (path / "saved_model.pb").is_file():
+            remedy = "Give a `.keras` file, or write a folder with `model.export(FOLDER)` or `tf.saved_model.save`."
+            raise Error("this is not a SavedModel folder: it has no saved_model.pb", remedy, where=path)
         from gen_ensemble.runtime.runners import tensorflow_runner
 
-        self._runner = tensorflow_runner
+        self._path, self._runner = path, tensorflow_runner
         try:
             self._loaded = tensorflow_runner.tf.saved_model.load(str(path))
         except Exception as error:  # TensorFlow's errors share no narrower base
@@ -46,29 +44,43 @@ class SavedModel(TensorModel):
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         if self._spec.runtime == "onnx":
             return self._convert(name, inputs, outputs, checks)
+        self._check_scalars(outputs, checks)
         # The backend wants outputs just as the signature gives them.
         given = tuple(Tensor(t.name, t.dtype, self._outputs[t.name][1] or t.shape) for t in outputs)
-        files, parameters = {"model.savedmodel": self._context.path}, {"TF_SIGNATURE_DEF": self._spec.signature}
+        files, parameters = {"model.savedmodel": self._path}, {"TF_SIGNATURE_DEF": self._spec.signature}
         step = Step(name, "tensorflow", tuple(inputs), given, files, parameters=parameters)
         return Packaged(step, {t.name: t.name for t in inputs}, {t.name: t.name for t in outputs})
+
+    def _check_scalars(self, outputs: list[Tensor], checks: Checks) -> None:
+        scalars = self._runner.scalars(self._function)
+        for given, expected in checks if scalars else ():
+            try:
+                answers = self._runner.feed(self._function, given)
+            except self._runner.tf.errors.OpError:
+                outcome = "cannot take"
+            else:
+                if not any(differ(expected[t.name], answers[t.name]) for t in outputs):
+                    continue
+                outcome = "answers differently"
+            raise SpecError(
+                f"the tensorflow backend feeds the scalar {listing(scalars)} as [1], which this model {outcome}",
+                "Give it the shape [1] in the signature, or use `runtime: onnx`.",
+                key=("model", "runtime"),
+            )
 
     def _convert(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         extras.locate("tf2onnx", "tensorflow")
         path = self._context.scratch / "model.onnx"
-        command = [sys.executable, "-m", "tf2onnx.convert", "--saved-model=.", f"--output={path}", f"--opset={_OPSET}"]
-        # In a process and folder of its own, since the names that it writes depend on both, and on the hash seed.
-        converted = subprocess.run(
-            [*command, f"--signature_def={self._spec.signature}"],
-            cwd=self._context.path,
-            env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1"},
-            capture_output=True,
-            text=True,
-        )
-        lines = converted.stderr.strip().splitlines()
-        unsupported = [line.rpartition(" - ")[2] for line in lines if "Unsupported ops" in line]
-        if converted.returncode or unsupported:
-            raise unconvertible((unsupported or lines or ["tf2onnx was killed"])[-1])
-        own = {f"{side}:{t.name}": t.name for side, tensors in (("in", inputs), ("out", outputs)) for t in tensors}
+        try:
+            child.run("convert", self._path, self._spec.signature, path)
+        except child.Refused as error:
+            raise SpecError(
+                f"the model cannot be converted to ONNX: {str(error).splitlines()[0]}",
+                "Use `runtime: native`, or move that work from the model into the workflow.",
+                key=("model", "runtime"),
+            ) from error
+        own = {f"in:{t.name}": t.name for t in inputs}
+        own |= {f"out:{t.name}": child.output_name(t.name, self.arguments) for t in outputs}
         return package_converted(path, name, inputs, outputs, checks, own)
 
 

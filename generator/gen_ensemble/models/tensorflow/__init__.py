@@ -1,0 +1,1 @@
+"""TensorFlow and Keras models, and their conversion to ONNX."""

@@ -1,0 +1,38 @@
+"""Runs a job in a process of its own, since the names that TensorFlow writes depend on all that a process has done."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Collection
+
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1", "KERAS_BACKEND": "tensorflow"}
+_MARK = "gen-ensemble refusal: "
+
+
+class Refused(Exception):
+    """The job failed. Its argument is the cause."""
+
+
+def run(module: str, *arguments: object) -> None:
+    command = [sys.executable, "-m", f"{__package__}.{module}", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | _ENVIRONMENT, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        _, marked, cause = done.stdout.rpartition(_MARK)
+        raise Refused(json.loads(cause) if marked else (done.stderr.strip() or "it was killed").splitlines()[-1])
+
+
+def serve(job: Callable[[], None]) -> None:
+    """The child's side."""
+    try:
+        job()
+    except Exception as error:  # TensorFlow's and Keras's errors share no narrower base
+        print(_MARK + json.dumps(str(error).strip() or repr(error)))
+        raise
+
+
+def output_name(name: str, inputs: Collection[str]) -> str:
+    """In the converted model, where an output cannot be named like an input."""
+    return f"{name}:output" if name in inputs else name

@@ -1,0 +1,83 @@
+"""One-hot, multi-hot and count encodings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gen_ensemble.columns import INT64
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.models.tensorflow import indexing as ix
+from gen_ensemble.models.tensorflow.site import Declined, Site, lowers
+
+
+@dataclass(frozen=True)
+class _Entries:
+    rows: Value
+    bins: Value
+    weights: Value
+    # None for a vector, which is counted as a whole.
+    height: Value | None
+
+
+def _entries(op: Site, limit: Value | None) -> _Entries:
+    """What is counted, whichever way it is laid out. Bins from `limit` on are dropped."""
+    height: Value | None
+    if op.kind.startswith("Ragged"):
+        splits, bins = op.inputs[:2]
+        rows, height = ix.owners(splits), splits.size() - 1
+    elif op.kind.startswith("Sparse"):
+        indices, bins, shape = op.inputs[:3]
+        rows, height = indices.take(0, axis=1), shape.take([0]) if op.length(2) > 1 else None
+    else:
+        bins = op.inputs[0].reshape(-1)
+        rows = bins.size().arange().op("Div", op.inputs[0].size(op.rank(0) - 1).at_least(1)) if op.rank(0) else bins
+        height = op.inputs[0].size() if op.rank(0) == 2 and op.kind != "Bincount" else None
+    if height is None:
+        rows = rows * 0
+    bins = bins.cast(INT64).unless(bins < 0, f"{op.layer} cannot count a negative value")
+    weights = op.weights(-1) or ix.filled(bins.size(), 1, op.inputs[-1].dtype)
+    if limit is None:
+        return _Entries(rows, bins, weights, height)
+    kept = bins < limit
+    return _Entries(rows.compress(kept), bins.compress(kept), weights.compress(kept), height)
+
+
+@lowers("Bincount", "DenseBincount", "SparseBincount", "RaggedBincount")
+def count_densely(op: Site) -> list[Value]:
+    width = op.inputs[-2].cast(INT64).reshape(1)
+    entries = _entries(op, width)
+    cells, shape = entries.rows * width + entries.bins, entries.height.append(width) if entries.height else width
+    size = entries.height * width if entries.height else width
+    if op.attributes.get("binary_output"):
+        return [ix.reshaped((ix.tally(cells, size) > 0).cast(op.output_types[0]), shape)]
+    return [ix.reshaped(ix.tally(cells, size, entries.weights), shape)]
+
+
+@lowers("DenseCountSparseOutput", "SparseCountSparseOutput", "RaggedCountSparseOutput")
+def count_sparsely(op: Site) -> list[Value]:
+    most = op.attributes.get("maxlength", -1)
+    limit = op.inputs[0].graph.constant([most], INT64) if most >= 0 else None
+    entries = _entries(op, limit)
+    # Bins are numbered densely first, so that a huge one cannot overflow the key.
+    bins, _, numbers = ix.distinct(entries.bins)
+    cells, first, cell = ix.distinct(entries.rows * bins.size() + numbers)
+    if op.attributes["binary_output"]:
+        counts = ix.filled(cells.size(), 1, op.output_types[1])
+    else:
+        counts = ix.tally(cell, cells.size(), entries.weights)
+    width = limit or (ix.largest(bins, 0) + 1).at_least(op.attributes.get("minlength", -1))
+    if entries.height is None:
+        return [entries.bins.take(first).unsqueeze(1), counts, width]
+    return [ix.stacked([entries.rows, entries.bins]).take(first), counts, entries.height.append(width)]
+
+
+@lowers("OneHot")
+def one_hot(op: Site) -> list[Value]:
+    """ONNX's own counts a negative index from the end, where TensorFlow gives no hit."""
+    indices, depth, on, off = op.inputs
+    if on.dtype.kind not in "fiub":
+        raise Declined
+    axis, bins = op.attributes.get("axis", -1), depth.cast(INT64).arange()
+    if axis >= 0:
+        bins = bins.reshape(-1, *(1 for _ in range(axis, op.rank(0))))
+    return [off.replace(indices.cast(INT64).unsqueeze(axis).equals(bins), on)]

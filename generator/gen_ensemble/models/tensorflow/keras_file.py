@@ -1,0 +1,56 @@
+"""Exports a `.keras` file as a SavedModel, without running any code that is stored in it."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble import extras
+from gen_ensemble.errors import Error, listing
+from gen_ensemble.models.tensorflow import child
+
+_EXPORT = "Where the model was trained, call `model.export(FOLDER)`, and give that folder as `model.path`."
+
+
+def export(path: Path, target: Path) -> Path:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            config, metadata = (json.loads(archive.read(f"{name}.json")) for name in ("config", "metadata"))
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise Error("this is not a whole `.keras` file", f"Copy it again. Or: {_EXPORT}", where=path) from error
+    if lambdas := list(_lambdas(config)):
+        cause = f"its Lambda layer {listing(lambdas)} is Python code, which Keras's safe mode does not load"
+        raise Error(cause, _EXPORT, where=path)
+    library = "tf_keras" if str(metadata.get("keras_version")).startswith("2.") else "keras"
+    extras.locate(library, "tensorflow")
+    try:
+        child.run("keras_file", library, path, target)
+    except child.Refused as error:
+        # Keras wraps a cause in the config of each layer around it.
+        cause = str(error).rpartition("Exception encountered: ")[2].splitlines()[0].partition(" Make sure")[0]
+        raise Error(f"Keras cannot load and export it in safe mode: {cause[:400]}", _EXPORT, where=path) from error
+    return target
+
+
+def _lambdas(config: Any) -> Iterator[str]:
+    if isinstance(config, dict):
+        if config.get("class_name") == "Lambda" and '"__lambda__"' in json.dumps(config):
+            yield config["config"]["name"]
+        config = list(config.values())
+    for inner in config if isinstance(config, list) else ():
+        yield from _lambdas(inner)
+
+
+def _export(library: str, path: str, target: str) -> None:
+    importlib.import_module(library).models.load_model(path, compile=False, safe_mode=True).export(target)
+    # Nothing needs it, and it differs from run to run.
+    Path(target, "fingerprint.pb").unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    child.serve(lambda: _export(*sys.argv[1:]))

@@ -1,0 +1,146 @@
+"""Keeps the operations that have a lowering away from tf2onnx, and writes them into its result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from gen_ensemble.columns import INT64, Array, DType
+from gen_ensemble.graph.builder import REFUSAL, TABLES_FILE, Graph, Value
+from gen_ensemble.models.tensorflow import corrections, counting, encoding, ragged, sparse  # noqa: F401 (they register)
+from gen_ensemble.models.tensorflow.site import LOWERINGS, Declined, Site
+
+DOMAIN = "gen_ensemble"
+
+
+def layer_of(name: str) -> str:
+    """A node's name is the path of its layers, among the calls that were inlined."""
+    scopes = [scope for scope in name.split("/") if "PartitionedCall" not in scope]
+    return "/".join(scopes[:-1] or scopes)
+
+
+def _source(node: Any) -> Any:
+    while node is not None and node.type == "Identity":
+        node = node.inputs[0]
+    return node
+
+
+def _dtype(graph: Any, name: str) -> DType:
+    """Resources and variants have none, and no lowering reads them."""
+    code = graph.get_dtype(name)
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code)) if code else INT64
+
+
+class Splicer:
+    def __init__(self, tables: Mapping[bytes, tuple[Array, Array]], scratch: Path) -> None:
+        self._tables, self._scratch = tables, scratch
+        self._fragments: list[onnx.GraphProto] = []
+        self._names: set[str] = set()
+        # What each node was in TensorFlow, by name.
+        self.kinds: dict[str, str] = {}
+
+    def claim(self, graph: Any, nodes: list[Any]) -> list[Any]:
+        """A tf2onnx rewriter. A claimed node becomes an opaque one that knows its fragment's number."""
+        self.kinds.update({node.name: node.type for node in nodes})
+        for node in nodes:
+            if node.type not in LOWERINGS or node.need_skip():
+                continue
+            self._skip_text(graph, node)
+            site = self._site(graph, node)
+            try:
+                results = LOWERINGS[node.type](site)
+            except Declined:
+                continue
+            fragment = self._fragment([one.cast(dtype) for one, dtype in zip(results, site.output_types, strict=True)])
+            graph.replace_inputs(node, [node.input[int(one.name.removeprefix("in"))] for one in fragment.input])
+            node.attr.clear()
+            node.set_attr("fragment", len(self._fragments))
+            node.type, node.domain, node.skip_conversion = "Lowered", DOMAIN, True
+            self._fragments.append(fragment)
+        return nodes
+
+    def _skip_text(self, graph: Any, node: Any) -> None:
+        """ONNX cannot read the bytes of a text, but those of an integer's can be worked out."""
+        text = _source(node.inputs[0]) if node.type.startswith("StringToHashBucket") else None
+        plain = text is not None and text.type == "AsString" and text.get_attr_value("width", -1) < 0
+        if plain and text is not None and _dtype(graph, text.input[0]).kind == "i":
+            graph.replace_inputs(node, [text.input[0]])
+
+    def _site(self, graph: Any, node: Any) -> Site:
+        def constant(index: int) -> Array | None:
+            source = _source(node.inputs[index])
+            return np.asarray(source.get_tensor_value(as_list=False)) if source and source.is_const() else None
+
+        fragment, first = Graph(), _source(node.inputs[0])
+        return Site(
+            node.type,
+            layer_of(node.name),
+            [fragment.input(f"in{number}", _dtype(graph, name), ()) for number, name in enumerate(node.input)],
+            [graph.get_shape(name) for name in node.input],
+            constant,
+            {name: helper.get_attribute_value(attribute) for name, attribute in node.attr.items()},
+            [_dtype(graph, name) for name in node.output],
+            self._tables.get(first.get_attr_value("shared_name")) if first else None,
+        )
+
+    def _fragment(self, results: Sequence[Value]) -> onnx.GraphProto:
+        for number, value in enumerate(results):
+            value.graph.output(f"out{number}", value, ())
+        results[0].graph.save(self._scratch / "fragment.onnx")
+        fragment = onnx.load(self._scratch / "fragment.onnx").graph
+        (self._scratch / TABLES_FILE).unlink(missing_ok=True)
+        return fragment
+
+    def expand(self, graph: onnx.GraphProto) -> None:
+        nodes = []
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    self.expand(attribute.g)
+            if node.domain == DOMAIN:
+                nodes += self._placed(self._fragments[node.attribute[0].i], node, graph)
+            else:
+                nodes.append(node)
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+
+    def enforce(self, graph: onnx.GraphProto, checks: Mapping[str, str]) -> None:
+        """Turns the named outputs, which are conditions, into refusals with these messages."""
+        outputs = [one for one in graph.output if one.name not in checks]
+        graph.ClearField("output")
+        graph.output.extend(outputs)
+        if not checks:
+            return
+        # The runtime runs every node that an output needs, so one output can carry all the checks.
+        carrier, fragment = outputs[0], Graph()
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [f"{name} unchecked" if name == carrier.name else name for name in names]
+        value = fragment.input("in", np.dtype(helper.tensor_dtype_to_np_dtype(carrier.type.tensor_type.elem_type)), ())
+        for number, message in enumerate(checks.values()):
+            value = value.unless(~fragment.input(f"in{number}", np.dtype(bool), ()), message)
+        call = helper.make_node("Lowered", [f"{carrier.name} unchecked", *checks], [carrier.name], "checks")
+        graph.node.extend(self._placed(self._fragment([value]), call, graph))
+
+    def _placed(self, fragment: onnx.GraphProto, call: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+        """The fragment's nodes, under names that are unique in the model. Its constants go into `graph`."""
+        copy, prefix = onnx.GraphProto(), f"lowered{len(self._names)}"
+        copy.CopyFrom(fragment)
+        outer = dict(zip((one.name for one in (*copy.input, *copy.output)), (*call.input, *call.output), strict=True))
+        for constant in copy.initializer:
+            constant.name = prefix + constant.name
+        graph.initializer.extend(copy.initializer)
+        for node in copy.node:
+            for names in (node.input, node.output):
+                names[:] = [outer.get(name, prefix + name) for name in names]
+            if not node.name.startswith(REFUSAL):
+                node.name = f"{call.name} {prefix}{node.name}"
+            while node.name in self._names:
+                node.name += " "
+            self._names.add(node.name)
+        return list(copy.node)
