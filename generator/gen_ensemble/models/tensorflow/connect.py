@@ -36,6 +36,7 @@ class SavedModel(TensorModel):
             raise SpecError(f"the model has no signature {spec.signature}", remedy, key=("model", "signature"))
         self._function = self._loaded.signatures[spec.signature]
         inputs, self._outputs = tensorflow_runner.signature(self._function)
+        self.spellings = tensorflow_runner.python_spellings(self._function)
         self.arguments = {name: Argument(*inputs[name]) for name in sorted(inputs)}
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -85,4 +86,6 @@ class SavedModel(TensorModel):
 
 
 def connect(context: Context, spec: ModelSpec) -> Connected:
-    return wire(context, spec, SavedModel(context, spec))
+    model = SavedModel(context, spec)
+    inputs = {model.spellings.get(name, name): options for name, options in spec.inputs.items()}
+    return wire(context, spec.model_copy(update={"inputs": inputs}), model)

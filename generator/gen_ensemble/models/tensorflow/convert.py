@@ -15,7 +15,7 @@ from gen_ensemble.models.tensorflow import wide
 from gen_ensemble.models.tensorflow.child import Refused, output_name, serve
 from gen_ensemble.models.tensorflow.site import LOWERINGS
 from gen_ensemble.models.tensorflow.splice import DOMAIN, Splicer, layer_of
-from gen_ensemble.runtime.runners.tensorflow_runner import tf
+from gen_ensemble.runtime.runners.tensorflow_runner import arguments, tf
 
 _OPSET = 18
 
@@ -71,11 +71,13 @@ def _assertions(graph: Any) -> dict[str, str]:
 def convert(source: str, signature: str, target: str) -> None:
     loaded = tf.saved_model.load(source)
     function = loaded.signatures[signature]
-    # A function's tensors are in the order of the sorted names, and its captures come last.
-    taken, given = sorted(function.structured_input_signature[1]), sorted(function.structured_outputs)
-    inputs, outputs = [one.name for one in function.inputs[: len(taken)]], [one.name for one in function.outputs]
+    # A function's outputs are in the order of their sorted names.
+    taken, given = list(arguments(function)), sorted(function.structured_outputs)
+    inputs, outputs = [one.name for one in arguments(function).values()], [one.name for one in function.outputs]
     names = dict(zip(inputs + outputs, taken + [output_name(name, taken) for name in given], strict=True))
     definition, tables = tf_loader.from_trackable(loaded, function, inputs, outputs, False)
+    # The optimizer does not promise an order.
+    definition.node.sort(key=lambda node: node.name)
     _shape_lookups(definition)
     wide.fix_widths(definition)
     definition = wide.sparsify(definition)

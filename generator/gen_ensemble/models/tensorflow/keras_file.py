@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from gen_ensemble.errors import Error, listing
 from gen_ensemble.models.tensorflow import child
 
 _EXPORT = "Where the model was trained, call `model.export(FOLDER)`, and give that folder as `model.path`."
+# TensorFlow cannot save an input with such a character in its name.
+_UNSAVABLE = re.compile(r"[^A-Za-z0-9_./-]")
 
 
 def export(path: Path, target: Path) -> Path:
@@ -47,7 +50,16 @@ def _lambdas(config: Any) -> Iterator[str]:
 
 
 def _export(library: str, path: str, target: str) -> None:
-    importlib.import_module(library).models.load_model(path, compile=False, safe_mode=True).export(target)
+    keras, tf = importlib.import_module(library), importlib.import_module("tensorflow")
+    model = keras.models.load_model(path, compile=False, safe_mode=True)
+
+    def spec(tensor: Any) -> Any:
+        return tf.TensorSpec(tensor.shape, tensor.dtype, _UNSAVABLE.sub("_", tensor.name))
+
+    if library == "keras" and any(_UNSAVABLE.search(one.name) for one in getattr(model, "inputs", None) or ()):
+        model.export(target, input_signature=[keras.tree.map_structure(spec, model.input)])
+    else:
+        model.export(target)
     # Nothing needs it, and it differs from run to run.
     Path(target, "fingerprint.pb").unlink(missing_ok=True)
 

@@ -76,11 +76,7 @@ def _product(tensor: Any) -> _Product | None:
     if op.type in ("Mul", "AddV2"):
         return _scaled(op)
     if op.type == "DenseBincount":
-        counts = {"binary_output": op.get_attr("binary_output"), "maxlength": tensor.shape[1]}
-        weights = op.inputs[2]
-        return lambda kernel: _times(
-            *tf.raw_ops.DenseCountSparseOutput(values=op.inputs[0], weights=weights, **counts), kernel
-        )
+        return _counted(op)
     if op.type == "SparseToDense" and tf.get_static_value(op.inputs[3]) == 0 and op.inputs[2].shape.rank == 1:
         return lambda kernel: _times(op.inputs[0], op.inputs[2], op.inputs[1], kernel)
     return None
@@ -89,6 +85,16 @@ def _product(tensor: Any) -> _Product | None:
 def _times(indices: Any, values: Any, shape: Any, kernel: Array) -> Any:
     values, shape = tf.cast(values, kernel.dtype), tf.cast(shape, tf.int64)
     return tf.raw_ops.SparseTensorDenseMatMul(a_indices=indices, a_values=values, a_shape=shape, b=kernel)
+
+
+def _counted(op: Any) -> _Product:
+    def product(kernel: Array) -> Any:
+        indices, values, shape = tf.raw_ops.DenseCountSparseOutput(
+            values=op.inputs[0], weights=op.inputs[2], binary_output=op.get_attr("binary_output"), maxlength=len(kernel)
+        )
+        return _times(indices, values, shape, kernel)
+
+    return product
 
 
 def _one_hot(op: Any) -> _Product | None:

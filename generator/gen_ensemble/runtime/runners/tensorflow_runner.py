@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from typing import TYPE_CHECKING, Any, Mapping
 
 import numpy as np
@@ -18,6 +19,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 tf: Any = importlib.import_module("tensorflow")
 
 
+def arguments(function: Any) -> dict[str, Any]:
+    """The input tensors by the signature's names, which the backend goes by. Only a private attribute has those."""
+    return dict(zip(function._arg_keywords, function.inputs))
+
+
+def python_spellings(function: Any) -> dict[str, str]:
+    """Earlier specs and repositories have `item_id` for the signature's `item-id`."""
+    return {re.sub(r"\W", "_", name): name for name in arguments(function)}
+
+
 def signature(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs and the outputs, each as (dtype, shape or None if unknown)."""
 
@@ -25,12 +36,12 @@ def signature(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         shape = None if tensor.shape.rank is None else tuple(-1 if size is None else size for size in tensor.shape)
         return np.dtype(tensor.dtype.as_numpy_dtype), shape
 
-    inputs, outputs = function.structured_input_signature[1], function.structured_outputs
+    inputs, outputs = arguments(function), function.structured_outputs
     return {name: describe(one) for name, one in inputs.items()}, {name: describe(one) for name, one in outputs.items()}
 
 
 def scalars(function: Any) -> list[str]:
-    return [name for name, spec in function.structured_input_signature[1].items() if spec.shape.rank == 0]
+    return [name for name, spec in arguments(function).items() if spec.shape.rank == 0]
 
 
 def call(function: Any, inputs: Tensors) -> Tensors:
@@ -39,7 +50,7 @@ def call(function: Any, inputs: Tensors) -> Tensors:
 
 
 def feed(function: Any, inputs: Tensors) -> Tensors:
-    specs = function.structured_input_signature[1]
+    specs = arguments(function)
     given = {name: tf.constant(array, specs[name].dtype) for name, array in inputs.items()}
     outputs = {name: np.asarray(tensor.numpy()) for name, tensor in function(**given).items()}
     decode = np.vectorize(bytes.decode, otypes=[object])
@@ -56,9 +67,13 @@ class TensorFlowRunner(Runner):
             self._function = self._model.signatures[self.parameters.get("TF_SIGNATURE_DEF", "serving_default")]
         except Exception as error:  # its errors share no narrower base
             raise Unloadable(f"TensorFlow cannot load it: {error!r}") from error
-        self.check_signature(*signature(self._function))
+        inputs, outputs = signature(self._function)
+        self._own = {old: name for old, name in python_spellings(self._function).items() if old in self.inputs}
+        configured = {name: old for old, name in self._own.items()}
+        self.check_signature({configured.get(name, name): one for name, one in inputs.items()}, outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
+        inputs = {self._own.get(name, name): array for name, array in inputs.items()}
         # Triton has no scalars, and the backend hands the model the `[1]` that it gets.
         try:
             outputs = feed(self._function, inputs)
