@@ -10,6 +10,7 @@ from typing import Any
 
 from onnx import helper
 from tf2onnx import handler, optimizer, tf_loader, tfonnx
+from tf2onnx.graph import Node
 
 from gen_ensemble.models.tensorflow import wide
 from gen_ensemble.models.tensorflow.child import Refused, output_name, serve
@@ -69,6 +70,8 @@ def _assertions(graph: Any) -> dict[str, str]:
 
 
 def convert(source: str, signature: str, target: str) -> None:
+    # tf2onnx keeps nodes in sets, so their addresses would decide which of two equal constants survives.
+    Node.__hash__ = lambda node: hash(node.name)
     loaded = tf.saved_model.load(source)
     function = loaded.signatures[signature]
     # A function's outputs are in the order of their sorted names.
