@@ -42,7 +42,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     scores = rng.standard_normal((ROWS, ITEMS), np.float32)
     best = np.argsort(-scores, axis=1, kind="stable")[:, : SEEN + 10]
     aside = Model(repository / "wide_nvt", "/").run({"item": np.ascontiguousarray(best[:, :SEEN])})
-    fed = {name: array for name, array in aside.items() if name.startswith("aside:")} | {"from_model:logits": scores}
+    fed = {name: array for name, array in aside.items() if name.startswith("between:")} | {"from_model:logits": scores}
     step = Model(repository / "wide_topk", "/")
     if not np.array_equal(step.run(fed)["item_ids"], best[:, SEEN:]):
         sys.exit("wrong items")

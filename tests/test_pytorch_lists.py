@@ -219,7 +219,7 @@ def test_names_survive(tmp_path, form):
         rows = {0: torch.export.Dim("rows")}
         program = torch.export.export(Spelled(), (user, batch), dynamic_shapes=(rows, dict.fromkeys(ODD, rows)))
         torch.export.save(program, tmp_path / "model.pt2")
-        model["path"] = "model.pt2"
+        model |= {"path": "model.pt2", "inputs": {"userId": {"dtype": "float32"}}}
     elif form == "onnx":
         names, model = ["userId", *ODD], {"framework": "onnx", "path": "model.onnx"}
         torch.onnx.export(
@@ -240,6 +240,8 @@ def test_names_survive(tmp_path, form):
     if form == "export":
         model["inputs"] = {"userid": "userId"}
         answers.append(predict(build(tmp_path, {"name": "m", "model": model}), rows))
+        unnamed = build(tmp_path, {"name": "m", "model": model | {"inputs": {}}})
+        assert '"userid"' in (unnamed / "request.json").read_text()
     for served in answers:
         for name, values in expected.items():
             np.testing.assert_allclose(np.ravel(served[name].to_pylist()), values, atol=1e-5)

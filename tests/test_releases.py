@@ -9,7 +9,7 @@ import pytest
 
 from gen_ensemble.repository.manifest import FORMAT_VERSION
 from gen_ensemble.runtime.server import Server
-from tests.support import CASES, CRITEO, cli, predict
+from tests.support import CASES, CRITEO, build, cli, criteo_spec, predict
 
 SPECS = sorted(CASES.glob("format-*/*.yaml"))
 
@@ -46,3 +46,23 @@ def test_an_old_repository_serves_and_its_spec_replaces_it(tmp_path, spec):
     cli("build", spec, "--out", tmp_path / "out").passes()
     assert interface() == before
     assert_answers(repository, spec)
+
+
+def test_an_old_repository_is_verified_against_a_new_compilation(tmp_path):
+    folder = CASES / "format-1"
+    shutil.unpack_archive(folder / "repositories.tar.xz", tmp_path)
+    assert "the ranking" in cli("verify", tmp_path / "t4rec", "--spec", folder / "t4rec.yaml").passes().out
+    verify = ("verify", tmp_path / "criteo-onnx", "--spec", folder / "criteo-onnx.yaml")
+    cli(*verify).passes()
+    assert "DIFFERENT: answer: OUTPUT0" in cli(*verify, "--set", "model.dense=['I{13..1}']").fails(1).out
+
+
+def test_an_old_ranking_is_still_merged_across_requests(tmp_path):
+    """Format 1 has no `merge`, so its manifest is made here from that of a new build."""
+    rows = pq.read_table(CRITEO / "input.parquet")
+    repository = build(tmp_path, criteo_spec(top_k={"k": 5, "over": "rows"}, serving={"max_rows": 9}))
+    values = json.loads((repository / "manifest.json").read_text())
+    del values["merge"], values["stages"]
+    (repository / "manifest.json").write_text(json.dumps(values | {"format_version": 1, "ranked_within": None}))
+    best = np.argsort(-np.load(CRITEO / "expected_scores.npy"), kind="stable")[:5]
+    assert predict(repository, rows)["row_index"].to_pylist() == [best.tolist()]

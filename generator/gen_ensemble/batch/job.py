@@ -81,7 +81,7 @@ class Job:
         contract, held = self.scorer.manifest.contract, None
         for outcome in self._outcomes(checkpoints):
             table = outcome.results
-            if contract.top_k == "rows":
+            if contract.merge:
                 # The last group may go on in the next part. Sessions are not sorted by it, so then any may.
                 table = merge_rankings(pa.concat_tables([held, table]), contract) if held is not None else table
                 ready = 0 if contract.cohesion.grouped_by else max(len(table) - 1, 0)

@@ -187,7 +187,11 @@ def clicks(job: Job, label: str, score: str | None, logits: bool) -> Evaluation:
     parts = replace(
         job,
         scorer=replace(
-            job.scorer, manifest=replace(job.scorer.manifest, contract=replace(contract, ranked_within=None))
+            job.scorer,
+            manifest=replace(
+                job.scorer.manifest,
+                contract=replace(contract, merge=contract.merge and replace(contract.merge, within=None)),
+            ),
         ),
     ).parts()
     counts = dict.fromkeys(("rows", "scored", "unlabelled", "positives"), 0)

@@ -57,7 +57,7 @@ def cut(
     del head  # or it would stay in memory throughout
     if alone:
         yield from map(_part, pieces)
-    elif cohesion.indivisible or (cohesion.reach and contract.top_k == "rows" and not cohesion.grouped_by):
+    elif cohesion.indivisible or (cohesion.reach and contract.merge and not cohesion.grouped_by):
         raise inseparable(contract)
     elif cohesion.grouped_by:
         pieces = _watched(pieces, contract, stop) if stop else pieces

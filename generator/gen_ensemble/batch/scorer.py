@@ -74,7 +74,7 @@ class Scorer:
                 raise  # without a row, its neighbours would get other answers
             return self._isolate(table, contract, send, error)
         results = scored.results
-        identified = cohesion.grouped_by or contract.top_k == "rows" or ROW_INDEX in results.column_names
+        identified = cohesion.grouped_by or contract.merge or ROW_INDEX in results.column_names
         if (self.tolerant or self.numbered) and not identified and len(results) == len(table):
             results = results.append_column(ROW_INDEX, pa.array(numbers))
         return Outcome(results, scored.dropped)
@@ -93,7 +93,7 @@ class Scorer:
             if outcomes[-1].bad and not self.tolerant:
                 break
         results = pa.concat_tables(one.results for one in outcomes)
-        results = merge_rankings(results, contract) if contract.top_k == "rows" else results
+        results = merge_rankings(results, contract) if contract.merge else results
         return Outcome(results, sum(one.dropped for one in outcomes), [row for one in outcomes for row in one.bad])
 
 

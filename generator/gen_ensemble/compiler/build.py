@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from gen_ensemble.compiler import sample
 from gen_ensemble.compiler.assemble import assemble
+from gen_ensemble.compiler.expected import reproduce
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.remote import local_artifacts, local_output
@@ -29,6 +30,7 @@ from gen_ensemble.repository.output import record_companions, staged
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.scoring import first_request, score
+from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
@@ -82,16 +84,14 @@ def plan_only(spec_path: Path) -> None:
     folder = spec_path.parent
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            assemble(
-                spec, Sources(spec, folder), resolve(folder, spec.model.path) if spec.model else None, Path(scratch)
-            )
+            assemble(spec, Sources(spec, folder), folder, Path(scratch))
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
 
 
 def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path) -> Built:
     sources = Sources(spec, folder)
-    assembled = assemble(spec, sources, resolve(folder, spec.model.path) if spec.model else None, scratch)
+    assembled = assemble(spec, sources, folder, scratch)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
     manifest = Manifest(
@@ -102,6 +102,7 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
         (*assembled.notes, *_type_notes(sources, contract)),
         assembled.differences,
         sources.summary(contract.inputs),
+        stages=assembled.stages,
     )
 
     with staged(output, force) as stage:
@@ -113,9 +114,15 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
         rows = sample.finite_rows(rows, len(generated)) or generated
         request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))
         (repository / "request.json").write_bytes(request_json(request))
-        if spec.model and spec.serving.model.warmup:
-            model = next(wired for wired in plan.steps if wired.step.name == spec.name)
-            add_warmup(repository, model, ensemble.trace(request))
+        if spec.expected and assembled.model:
+            whole, tracer = sources.rows(contract.inputs, whole=True), Tracer(repository, ensemble, assembled.stages)
+            proof = reproduce(
+                str(resolve(folder, spec.expected)), whole, contract, tracer, assembled.model, assembled.ranking
+            )
+            manifest = replace(manifest, notes=(*manifest.notes, proof))
+        for wired in plan.steps if spec.serving.model.warmup else ():
+            if wired.step.role == "model":
+                add_warmup(repository, wired, ensemble.trace(request))
         manifest = seal(repository, manifest)
         manifest.write(repository)
         for name, content in container_files(plan, manifest, cloud).items():

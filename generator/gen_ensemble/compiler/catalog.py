@@ -13,15 +13,16 @@ from pyarrow import feather
 
 from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
 from gen_ensemble.compiler.preranked import find_ids, only_scores
-from gen_ensemble.compiler.ranking import Ranking, Scores, add_ranking, choose_scores, name_scores
+from gen_ensemble.compiler.ranking import Ranking, add_ranking, choose_scores, name_scores
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Encoding, Rows
+from gen_ensemble.graph.facts import cohesion
 from gen_ensemble.graph.lookup import gather
-from gen_ensemble.graph.request import Wanted
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.graph.segments import Groups
 from gen_ensemble.graph.topk import best_columns, rerank, without
 from gen_ensemble.plan.contract import CATALOG, ITEM_IDS
@@ -40,15 +41,15 @@ class Catalog:
     response: Response
     rows: Rows
 
-    def rank(self, outputs: Mapping[str, Scores], answers: Mapping[str, Array]) -> tuple[Ranking, list[str]]:
+    def rank(self, outputs: Mapping[str, Value], answers: Mapping[str, Array]) -> tuple[Ranking, list[str]]:
         """`answers` are the model's for the sample. Also returns notes for the user."""
         encoding = self._encoding()
         known = range(encoding.first, encoding.first + len(encoding.keys)) if encoding else None
         score = self.top_k.score or only_scores(outputs)
         score, _ = name_scores(score, outputs, {})
         ids_name, notes = find_ids(self.top_k.ids, score, outputs, answers, known)
-        values, shape = choose_scores(score, outputs, {})
-        ids = outputs[ids_name][0] if ids_name else None
+        values = choose_scores(score, outputs, {})
+        shape, ids = values.shape, outputs[ids_name] if ids_name else None
         if len(shape) < 2 or math.prod(shape[1:-1]) != 1 or shape[-1] < 1:
             raise SpecError(
                 f"the model's output has the shape {list(shape)}, but `catalog` needs one score for each item",
@@ -68,7 +69,7 @@ class Catalog:
         unreal = (ids < first) | (ids >= end)
         if encoding and encoding.filler is not None:
             unreal |= ids.equals(encoding.filler)
-        count = self.response.carry(self.rows.count, [1])
+        count = self.rows.count
         best = rerank(values.replace(unreal, -math.inf).slice(0, count), (ids - first).slice(0, count), k)
         add_ranking(self.response, best, k)
 
@@ -133,19 +134,20 @@ class Catalog:
         elif column.inner != (1,):
             results = results.unsqueeze(1).op("Expand", column.values.op("Shape", dtype=INT64)).reshape(-1)
         real = (results >= 0) & (ids >= first) & (ids < end)
-        return self.response.carry(results.compress(real)), self.response.carry(ids.compress(real))
+        return results.compress(real), ids.compress(real)
 
     def _result_of_each(self, column: Column) -> Value:
         """For each request row, the result that it belongs to, or -1."""
         rows, request = self.rows, self.sources.request
         if rows.position is None:
             return rows.count.arange()
-        if rows.keys and (request.cohesion.indivisible or not request.cohesion.grouped_by):
+        together = cohesion(rows.count.graph.facts([rows.count.name]))
+        if rows.keys and (together.indivisible or not together.grouped_by):
             cause = "the workflow groups by a computed key, so a result's history cannot be traced"
             raise SpecError(cause, "Remove this key.", key=("top_k", "exclude_seen"))
         groups = column.rows.count.arange()
         if rows.keys:
-            groups = Groups.by([request.as_sent(key, Wanted()) for key in request.cohesion.grouped_by]).index
+            groups = Groups.by([request.as_sent(key, Wanted()) for key in together.grouped_by]).index
         return ragged.scatter(groups.size(), groups.take(rows.position), rows.count.arange(), "max", -1).take(groups)
 
 

@@ -10,27 +10,24 @@ import importlib.metadata
 import json
 import re
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from gen_ensemble import extras
-from gen_ensemble.columns import INT64, Field, default_marker, is_nan
+from gen_ensemble.columns import INT64, DType, Field, default_marker, is_nan
 from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import Wanted
-from gen_ensemble.plan.steps import Content, Step, Tensor
-from gen_ensemble.repository.config import step_config, write_config
+from gen_ensemble.graph.request import Request
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.plan.steps import Content, Step
 from gen_ensemble.repository.images import LAST_WITH_NVTABULAR, known_image
-from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.bundle import runner_files
-from gen_ensemble.runtime.ensemble import Model, Tensors
 from gen_ensemble.runtime.runners import RUNNER_PARAMETER
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.traits import request_zone
 
-PREFIX = "nvt:"
 RELEASE = [23, 8]
 # Unpinned, NVTabular installs and then fails on import. These have wheels for Python 3.9 to 3.11.
 _PINS = (
@@ -39,6 +36,8 @@ _PINS = (
     "setuptools==79.0.1", "mmh3==5.2.0",
 )  # fmt: skip
 PYTHONS = ("3.9", "3.10", "3.11")
+# Of the step's own outputs.
+_PREFIX = "nvt:"
 _KEY = ("workflow", "engine")
 
 
@@ -46,9 +45,14 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:2]]
 
 
+def runs_nvtabular(step: Step) -> bool:
+    return step.parameters.get(RUNNER_PARAMETER) == "nvtabular"
+
+
 class Engine:
-    def __init__(self, lowering: Lowering, modules: Sequence[Path]) -> None:
-        self._lowering, self._modules, self._request = lowering, modules, lowering.request
+    def __init__(self, lowering: Lowering, request: Request, modules: Sequence[Path], name: str) -> None:
+        self._lowering, self._modules, self._request = lowering, modules, request
+        self._call = request.graph.call("nvtabular", lambda: self._step(name))
         self._outputs: dict[str, Field] = {}
         self._reads: dict[str, Field] = {}
         self._rows: dict[object, Rows] = {}
@@ -71,15 +75,24 @@ class Engine:
     def column(self, name: str) -> Column:
         planned = self._lowering.output(name)
         self._reads |= self._request.fields
+        graph = self._request.graph
+        for tensor in (tensor for field in self._reads.values() for tensor in field.tensors()):
+            self._call.feed(tensor, graph.value(tensor), graph.declared[tensor].shape)
         return self._read(name, planned, self._rows_like(planned.rows))
+
+    def _result(self, name: str, dtype: DType, shape: Sequence[int]) -> Value:
+        """The library runs the whole workflow, so whatever holds of a planned column holds of this."""
+        value = self._call.result(_PREFIX + name, dtype, shape)
+        for fact in value.graph.facts():
+            value.graph.note(value, fact)
+        return value
 
     def _read(self, name: str, planned: Column, rows: Rows) -> Column:
         marker = None if planned.null is None else default_marker(planned.dtype)
         marker = planned.marker if planned.marker is not None and not planned.timestamp else marker
         self._outputs[name] = field = Field(name, planned.type, planned.offsets is not None, marker)
-        graph = self._request.graph
-        values = graph.input(f"{PREFIX}{name}__values", field.dtype, [-1] if field.is_list else [-1, 1])
-        offsets = graph.input(f"{PREFIX}{name}__offsets", INT64, [-1]) if field.is_list else None
+        values = self._result(f"{name}__values", field.dtype, [-1] if field.is_list else [-1, 1])
+        offsets = self._result(f"{name}__offsets", INT64, [-1]) if field.is_list else None
         if offsets:
             offsets = self._request.with_rows(name, offsets, rows.count + 1)
         else:
@@ -91,13 +104,12 @@ class Engine:
         if planned.position is None:
             return planned
         if planned.count not in self._rows:
-            position, weight = (
-                self._request.graph.input(PREFIX + name, INT64, [-1]) for name in ("position", "weight")
-            )
-            rows = self._rows[planned.count] = Rows(position.size(), position, weight=planned.weight and weight)
+            position, weight = (self._result(name, INT64, [-1]) for name in ("position", "weight"))
+            rows = Rows(position.size(), planned.bound, planned.root, position, weight=planned.weight and weight)
+            self._rows[planned.count] = rows
             for name, key in planned.keys.items():
                 if key.source:
-                    sent = self._request.column(key.source, Wanted(key.type)).take(position, rows)
+                    sent = self._request.column(key.source, Wanted(key.type)).within(rows)
                     rows.keys[name] = replace(sent, null=None, marker=None)
                 else:
                     rows.keys[name] = self._read(name, key, rows)
@@ -108,7 +120,7 @@ class Engine:
         zoned = saved and saved.type is None and field.type == "timestamp" and not field.is_list
         return request_zone(self._lowering, field.name) if zoned else None
 
-    def step(self, name: str) -> Step:
+    def _step(self, name: str) -> Step:
         lowering, declared = self._lowering, self._lowering.workflow.inputs
         reads = list(self._reads.values())
 
@@ -138,9 +150,11 @@ class Engine:
             "workflow": lowering.workflow.folder,
             "settings.json": json.dumps(settings, indent=2).encode(),
         }
-        every = lowering.request.graph.declared
-        inputs = tuple(every[tensor] for field in reads for tensor in field.tensors())
-        outputs: tuple[Tensor, ...] = tuple(tensor for key, tensor in every.items() if key.startswith(PREFIX))
+        every = self._request.graph.declared
+        inputs, outputs = (
+            tuple(replace(every[shared], name=own) for own, shared in side.items())
+            for side in (self._call.inputs, self._call.outputs)
+        )
         return Step(
             name,
             "python",
@@ -150,6 +164,7 @@ class Engine:
             parameters={RUNNER_PARAMETER: "nvtabular"},
             packages=_PINS,
             python=self.python,
+            role="workflow",
         )
 
     def notes(self, reference: str) -> tuple[str, ...]:
@@ -166,13 +181,3 @@ class Engine:
             f"`serve` work; the Docker build will stop. Give `target.image` one with Python {self.python}, save the "
             f"workflow under {image.python}, or use the compiled engine with `workflow.functions`."
         )
-
-    def run(self, request: Tensors) -> Tensors:
-        """For the model's sample, before there is a repository."""
-        step = self.step("nvtabular")
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, step.name)
-            for name, content in step.files.items():
-                write_content(content, folder / "1" / name)
-            write_config(step_config(step), folder)
-            return Model(folder, "/").run({tensor.name: request[tensor.name] for tensor in step.inputs})

@@ -12,7 +12,7 @@ import numpy as np
 
 from gen_ensemble.columns import STRING, Field, Scalar, default_marker, storage
 from gen_ensemble.errors import Key, Problems, SpecError, suggest
-from gen_ensemble.graph.request import Wanted
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.spec.schema import InputSpec
 from gen_ensemble.workflow.expressions.terms import Invalid
 from gen_ensemble.workflow.expressions.zones import named_zone

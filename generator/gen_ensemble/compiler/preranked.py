@@ -7,28 +7,28 @@ from collections.abc import Mapping
 import numpy as np
 
 from gen_ensemble.columns import Array
-from gen_ensemble.compiler.ranking import Scores
 from gen_ensemble.errors import SpecError, listing, suggest
+from gen_ensemble.graph.builder import Value
 
 _KEY = ("top_k", "ids")
 
 
-def only_scores(outputs: Mapping[str, Scores]) -> str | None:
+def only_scores(outputs: Mapping[str, Value]) -> str | None:
     """The only output of floats, if the others are integers that may describe it."""
-    floats = [name for name, (values, _) in outputs.items() if values.dtype.kind == "f"]
+    floats = [name for name, values in outputs.items() if values.dtype.kind == "f"]
     return floats[0] if len(floats) == 1 and _alike(floats[0], outputs) else None
 
 
-def _alike(score: str, outputs: Mapping[str, Scores]) -> list[str]:
+def _alike(score: str, outputs: Mapping[str, Value]) -> list[str]:
     return [
         name
-        for name, (values, shape) in outputs.items()
-        if name != score and values.dtype.kind in "iu" and shape == outputs[score][1]
+        for name, values in outputs.items()
+        if name != score and values.dtype.kind in "iu" and values.shape == outputs[score].shape
     ]
 
 
 def find_ids(
-    stated: str | None, score: str, outputs: Mapping[str, Scores], answers: Mapping[str, Array], known: range | None
+    stated: str | None, score: str, outputs: Mapping[str, Value], answers: Mapping[str, Array], known: range | None
 ) -> tuple[str | None, list[str]]:
     """The output that holds the ids, if any, and notes for the user. `known` are the vocabulary's ids."""
     alike = _alike(score, outputs)

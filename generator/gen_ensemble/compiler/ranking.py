@@ -13,11 +13,9 @@ from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Encoding, Rows
 from gen_ensemble.graph.segments import Groups
 from gen_ensemble.graph.topk import Best, best_rows
+from gen_ensemble.pipeline.calls import without_filler
 from gen_ensemble.plan.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES
 from gen_ensemble.spec.schema import Spec, TopKSpec
-
-# A model output in the last graph, with its shape.
-Scores = tuple[Value, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Ranking:
 
 
 def name_scores(
-    score: str | None, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]
+    score: str | None, outputs: Mapping[str, Value], labels: Mapping[str, tuple[str, int]]
 ) -> tuple[str, int | None]:
     labelled = {name for name, _ in labels.values()} if len(labels) > 1 else set()
     choices = {name: (name, None) for name in outputs if name not in labelled} | dict(labels)
@@ -46,12 +44,14 @@ def name_scores(
     return choices[name]
 
 
-def choose_scores(score: str | None, outputs: Mapping[str, Scores], labels: Mapping[str, tuple[str, int]]) -> Scores:
+def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Mapping[str, tuple[str, int]]) -> Value:
     name, place = name_scores(score, outputs, labels)
-    values, shape = outputs[name] if place is None else (outputs[name][0].slice(place, place + 1, axis=1), (-1, 1))
+    values = outputs[name] if place is None else outputs[name].slice(place, place + 1, axis=1).shaped(-1, 1)
     if values.dtype.kind not in "biuf":
         raise SpecError(f"{name} is text, which cannot be ranked", key=("top_k", "score"))
-    return values.cast(FLOAT32 if values.dtype.itemsize <= 4 and values.dtype.kind == "f" else FLOAT64), shape
+    return values.cast(FLOAT32 if values.dtype.itemsize <= 4 and values.dtype.kind == "f" else FLOAT64).shaped(
+        *values.shape
+    )
 
 
 def add_ranking(response: Response, best: Best, k: int) -> None:
@@ -59,9 +59,8 @@ def add_ranking(response: Response, best: Best, k: int) -> None:
     response.add(Field(COUNT, "int32"), best.count.cast(INT32).unsqueeze(1), [-1, 1])
 
 
-def rank_rows(spec: Spec, top_k: TopKSpec, scores: Scores, rows: Rows, sources: Sources, response: Response) -> None:
-    values, shape = scores
-    values = values.slice(0, response.carry(rows.count, [1]))
+def rank_rows(spec: Spec, top_k: TopKSpec, scores: Value, rows: Rows, sources: Sources, response: Response) -> None:
+    values, shape = without_filler(scores, rows), scores.shape
     if any(size != 1 for size in shape[1:]):
         raise SpecError(
             f"the model's output has the shape {list(shape)}, but ranking rows needs one score for each",
@@ -79,22 +78,21 @@ def rank_rows(spec: Spec, top_k: TopKSpec, scores: Scores, rows: Rows, sources: 
         sent = sources.request.fields.get(sent_as)
         field, wire = column.for_wire(name, sent.null if sent else None)
         filler = next(one for one in (field.null, default_marker(wire.dtype), blank(wire.dtype)) if one is not None)
-        response.add(field, best.pick(response.carry(wire, [-1, 1]), filler), [-1, top_k.k], suffix, ranked=True)
+        response.add(field, best.pick(wire, filler), [-1, top_k.k], suffix, ranked=True)
 
     problems, groups = Problems(), None
     with problems.gather():
         if top_k.group:
             key = scalar(top_k.group, ("top_k", "group"))
-            own = Groups.by([key])
-            response.add_column(top_k.group, key.take(own.arrange().take(own.offsets.slice(0, -1)), rows))
-            groups = Groups(response.carry(own.index), response.carry(own.sizes))
+            groups = Groups.by([key])
+            response.add_column(top_k.group, key.take(groups.arrange().take(groups.offsets.slice(0, -1)), rows))
     best = best_rows(values.reshape(-1), groups, top_k.k)
     add_ranking(response, best, top_k.k)
     with problems.gather():
         if top_k.item:
             add_picked(ITEM_IDS, scalar(top_k.item, ("top_k", "item")), "", top_k.item)
     filler = int(default_marker(INT64) or 0)
-    index = best.pick(response.carry(rows.position), filler) if rows.position else best.positions
+    index = best.pick(rows.position, filler) if rows.position else best.positions
     response.add(Field(ROW_INDEX, "int64"), index.replace(index < 0, filler), [-1, top_k.k], ranked=True)
     for name, column in rows.keys.items():
         if name not in response.outputs:

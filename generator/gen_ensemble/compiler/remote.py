@@ -26,8 +26,9 @@ def local_artifacts(spec: Spec) -> Iterator[Spec]:
     """The spec with the path of a download in place of each URL."""
     with ExitStack() as stack:
         changes: dict[str, Any] = {}
-        if spec.sample and storage.is_url(spec.sample):
-            changes["sample"] = str(stack.enter_context(fetched(spec.sample, ("sample",))))
+        for name, location in (("sample", spec.sample), ("expected", spec.expected)):
+            if location and storage.is_url(location):
+                changes[name] = str(stack.enter_context(fetched(location, (name,))))
         for name, section, model in (("workflow", spec.workflow, None), ("model", spec.model, spec.model)):
             if section and storage.is_url(section.path):
                 path = stack.enter_context(fetched(section.path, (name, "path"), model))

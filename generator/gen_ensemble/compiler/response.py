@@ -1,4 +1,4 @@
-"""Collects the ensemble's outputs, which the first step or the last may compute."""
+"""Collects the ensemble's outputs."""
 
 from __future__ import annotations
 
@@ -6,27 +6,17 @@ from collections.abc import Sequence
 
 from gen_ensemble.columns import INT32, OUT, Field
 from gen_ensemble.errors import SpecError
-from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.plan.contract import ROW_INDEX, Output
 from gen_ensemble.plan.steps import Content, Tensor
 
 
 class Response:
-    def __init__(self, first: Graph) -> None:
-        self.first, self.last = first, Graph()
+    def __init__(self) -> None:
         self.outputs: dict[str, Output] = {}
         self.tensors: list[Tensor] = []
         self.files: dict[str, Content] = {}
-        self._carried: dict[Value, Value] = {}
-
-    def carry(self, value: Value, shape: Sequence[int] = (-1,)) -> Value:
-        """A value of the first graph, passed around the model into the last."""
-        if value not in self._carried:
-            name = f"aside:{len(self._carried)}"
-            self.first.output(name, value, shape)
-            self._carried[value] = self.last.input(name, value.dtype, shape)
-        return self._carried[value]
 
     def add(self, field: Field, values: Value, shape: Sequence[int], suffix: str = "", ranked: bool = False) -> None:
         if field.name in self.outputs:
@@ -45,7 +35,7 @@ class Response:
         field, values = column.for_wire(name)
         self.add(field, values, [-1] if column.offsets else [-1, *column.inner], OUT)
         if column.offsets:
-            self.tensors.append(self.first.output(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1]))
+            self.tensors.append(values.graph.output(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1]))
 
     def add_identity(self, rows: Rows) -> None:
         """Say which rows of the request each result is about, unless it is simply the same row."""

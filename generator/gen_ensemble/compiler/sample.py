@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.columns import Field
-from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.graph.request import Request
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.runtime.rows import arrow_type, conform, is_list, nested
 from gen_ensemble.workflow.saved import column_type
 
@@ -28,6 +29,7 @@ def sample_types(table: pa.Table) -> dict[str, Wanted]:
         while is_list(kind):
             kind = kind.value_type
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        kind = pa.int64() if pa.types.is_duration(kind) else kind
         name = "datetime64" if pa.types.is_temporal(kind) else str(kind).removeprefix("large_")
         found[column.name] = Wanted(column_type({"float": "float32"}.get(name, name)), is_list(column.type))
     return found

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gen_ensemble.errors import SpecError, suggest
-from gen_ensemble.plan.steps import Step
+from gen_ensemble.plan.steps import Step, Wired
 from gen_ensemble.repository import images
 from gen_ensemble.repository.config import parse_fields
 from gen_ensemble.runtime.bundle import runner_files
@@ -27,19 +28,29 @@ _DERIVED = (
 )  # fmt: skip
 
 
-def choose_image(spec: Spec, backend: str) -> str:
-    reference = spec.target.image or images.default_image([backend, spec.workflow.engine if spec.workflow else ""])
+def choose_image(spec: Spec, steps: Sequence[Step]) -> str:
+    needed = [step.parameters.get(RUNNER_PARAMETER, step.backend) for step in steps]
+    reference = spec.target.image or images.default_image(needed)
     image, key = images.known_image(reference), ("target", "image")
-    if image and backend != "onnxruntime" and backend not in image.backends:
-        remedy = f"Use {images.default_image([backend])}, or `runtime: onnx`."
-        raise SpecError(f"this image has no {backend} backend", remedy, key=key)
+    for backend in (step.backend for step in steps):
+        if image and backend != "onnxruntime" and backend not in image.backends:
+            remedy = f"Use {images.default_image([backend])}, or `runtime: onnx`."
+            raise SpecError(f"this image has no {backend} backend", remedy, key=key)
     if image and "onnxruntime" in image.backends and image.release < images.OLDEST_STOCK_RELEASE:
         remedy = f"Use release {images.OLDEST_STOCK_RELEASE} or a later one."
         raise SpecError("this image's ONNX Runtime is too old for the generated graphs", remedy, key=key)
     return reference
 
 
-def configure(step: Step, spec: Spec, role: str, image: str) -> Step:
+def configure(steps: Sequence[Wired], spec: Spec, image: str) -> tuple[Wired, ...]:
+    known = images.known_image(image)
+    # An image of the user's own that has the hugectr backend can only be built on a Merlin one.
+    native = "onnxruntime" in known.backends if known else all(one.step.backend != "hugectr" for one in steps)
+    return tuple(replace(one, step=_configured(one.step, spec, native)) for one in steps)
+
+
+def _configured(step: Step, spec: Spec, has_onnxruntime: bool) -> Step:
+    role = step.role
     chosen: StepSpec = getattr(spec.serving, role)
     _check_config(chosen, role)
     # Ragged lists and shared tensors have no axis along which requests could be joined.
@@ -59,7 +70,7 @@ def configure(step: Step, spec: Spec, role: str, image: str) -> Step:
         parameters=parameters,
         config=chosen.config,
     )
-    if step.backend != "onnxruntime" or _has_onnxruntime(spec, image):
+    if step.backend != "onnxruntime" or has_onnxruntime:
         return step
     if step.device == "gpu":
         raise SpecError(
@@ -70,14 +81,6 @@ def configure(step: Step, spec: Spec, role: str, image: str) -> Step:
     files = {**step.files, **runner_files(step.backend)}
     parameters[RUNNER_PARAMETER] = step.backend
     return replace(step, backend="python", files=files, parameters=parameters, packages=(_ONNXRUNTIME,))
-
-
-def _has_onnxruntime(spec: Spec, reference: str) -> bool:
-    image = images.known_image(reference)
-    if image:
-        return "onnxruntime" in image.backends
-    # An image of the user's own that has the hugectr backend can only be built on a Merlin one.
-    return not (spec.model and (spec.model.framework, spec.model.runtime) == ("hugectr", "native"))
 
 
 def _check_config(chosen: StepSpec, role: str) -> None:

@@ -18,13 +18,17 @@ from gen_ensemble.compiler.sample import generate, sample_types
 from gen_ensemble.errors import Error, Key, Problems, SpecError, suggest
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.graph.facts import with_lengths
+from gen_ensemble.graph.request import Request
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.plan.stages import WORKFLOW
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
+from gen_ensemble.workflow.registry import OPERATORS
 from gen_ensemble.workflow.saved import Traits
 from gen_ensemble.workflow.summary import summarize
 from gen_ensemble.workflow.traits import SAMPLE, traits_of
@@ -47,6 +51,7 @@ class Sources:
             real = chosen.engine == "nvtabular"
             self.lowering = Lowering(
                 workflow,
+                OPERATORS,
                 self.request,
                 drop_rows,
                 chosen.hash,
@@ -55,7 +60,9 @@ class Sources:
                 self._traits,
                 real,
             )
-            self.engine = Engine(self.lowering, [resolve(folder, path) for path in chosen.modules]) if real else None
+            if real:
+                modules = [resolve(folder, path) for path in chosen.modules]
+                self.engine = Engine(self.lowering, self.request, modules, f"{spec.name}_nvtabular")
 
     def _traits(self, name: str) -> tuple[Traits, Traits]:
         sampled = traits_of(self._head[name], SAMPLE) if name in self._head.column_names else Traits()
@@ -85,14 +92,15 @@ class Sources:
         names = {field.name for field in sent}
         return summarize(self.lowering.workflow, self.lowering.compiled) | {
             "pruned_inputs": [name for name in self.inputs.declared if name not in names],
-            "pruned_outputs": [name for name in self.outputs if name not in self.graph.watched],
+            "pruned_outputs": [name for name in self.outputs if name not in self.graph.watched[WORKFLOW]],
         }
 
-    def rows(self, fields: Sequence[Field]) -> pa.Table:
+    def rows(self, fields: Sequence[Field], whole: bool = False) -> pa.Table:
+        """The sample, or unless `whole` as much of it as a request holds."""
         if not self._sample:
             return generate(self.request, fields)
         try:
-            return read_all(Source(self._sample, fields), self.request.max_rows)
+            return read_all(Source(self._sample, fields), None if whole else self.request.max_rows)
         except Error as error:
             raise SpecError.of(
                 replace(one, remedy=one.remedy.partition(", or set such")[0]) for one in error.problems
@@ -101,10 +109,9 @@ class Sources:
     def sample(self, generated: bool = False) -> Tensors:
         """One request, with the columns that have been read so far."""
         self.check_functions()
-        fields = list(self.request.fields.values())
+        fields = with_lengths(self.request.fields.values(), self.graph.facts())
         rows = generate(self.request, fields) if generated else self.rows(fields)
-        request = Encoded(rows, fields).request(0, len(rows))
-        return request | (self.engine.run(request) if self.engine else {})
+        return Encoded(rows, fields).request(0, len(rows))
 
     def feature(self, name: str, wanted: Wanted, key: Key) -> Column:
         """A column for the model or the response."""
@@ -117,7 +124,7 @@ class Sources:
         except RecursionError as error:
             raise Error(f"{name} passes through too many operators", where=self.lowering.workflow.folder) from error
         parts = {"values": column.values, "null": column.null, "offsets": column.offsets}
-        self.graph.watched[name] = {part: value.name for part, value in parts.items() if value}
+        self.graph.watched[WORKFLOW][name] = {part: value.name for part, value in parts.items() if value}
         return column
 
     def original(self, name: str, rows: Rows, key: Key) -> Column:
@@ -131,4 +138,4 @@ class Sources:
             column = self.request.as_sent(name, Wanted())
         except SpecError as error:
             raise SpecError.of(replace(problem, key=problem.key or key) for problem in error.problems) from error
-        return column.take(rows.position, rows) if rows.position else column
+        return column.within(rows)

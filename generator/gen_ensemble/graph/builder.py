@@ -5,33 +5,26 @@ Equal computations are emitted once and unused ones not at all, so callers need 
 
 from __future__ import annotations
 
-import contextlib
 import graphlib
 import hashlib
-import json
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from gen_ensemble.columns import BOOL, INT32, INT64, STRING, Array, DType, Scalar
-from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.graph.piece import Piece, Table, declare, reads, walk
+from gen_ensemble.graph.shapes import Shape, infer_shapes
+from gen_ensemble.plan.steps import Step, Tensor
 
-# The newest versions that ONNX Runtime 1.19, in the oldest supported image, loads.
-IR_VERSION = 10
-OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
 # A failed check reaches the client as the name of its node. The runners look for this prefix.
 REFUSAL = "Bad request: "
-# Metadata that names the values which hold each workflow column, so that `verify` can look at them.
-WATCHED = "gen_ensemble.columns"
-TABLES_FILE = "tables.bin"
 _INLINE_BYTES = 16_384
-_PAGE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +32,16 @@ class Value:
     graph: Graph
     name: str
     dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        """-1 is a size that varies."""
+        return self.graph.shapes([self.name])[0]
+
+    def shaped(self, *shape: int) -> Value:
+        """This value, whose shape its maker knows better than inference could."""
+        self.graph.know_shape(self, shape)
+        return self
 
     def op(self, kind: str, *others: Operand | None, dtype: DType | None = None, **attributes: Any) -> Value:
         return self.graph.op(kind, self, *others, dtype=dtype, **attributes)
@@ -166,54 +169,113 @@ class Value:
 Operand = Value | Scalar | Sequence[Any] | Array
 
 
-@dataclass(frozen=True)
-class _Table:
-    dtype: DType
-    shape: tuple[int, ...]
-    parts: Sequence[Array | Path]
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What ONNX cannot express, or the user wants apart: an opaque node with typed inputs and outputs."""
+
+    graph: Graph
+    # Names the tensors that go in and out.
+    label: str
+    # Asked for once the call has all its tensors.
+    step: Callable[[], Step]
+    # Whether its ONNX model becomes part of the step around it.
+    fused: bool
+    node: onnx.NodeProto
+    # The step's own names for the node's inputs and outputs.
+    input_names: list[str]
+    output_names: list[str]
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return dict(zip(self.input_names, self.node.input, strict=True))
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        return dict(zip(self.output_names, self.node.output, strict=True))
+
+    def feed(self, own: str, value: Value, shape: Sequence[int]) -> None:
+        if own not in self.input_names:
+            self.input_names.append(own)
+            ready = value.name in self.graph.declared and value.shape == tuple(shape)
+            self.node.input.append((value if ready else self.graph.named(f"to_{self.label}:{own}", value, shape)).name)
+
+    def result(self, own: str, dtype: DType, shape: Sequence[int]) -> Value:
+        value = self.graph.input(f"from_{self.label}:{own}", dtype, shape)
+        if own not in self.output_names:
+            self.output_names.append(own)
+            self.node.output.append(value.name)
+        return value
 
 
 class Graph:
     def __init__(self) -> None:
+        # What no ONNX node computes: the request's tensors, and the results of calls.
         self.declared: dict[str, Tensor] = {}
-        self._outputs: dict[str, Tensor] = {}
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: dict[str, Array | _Table] = {}
-        self._known: dict[object, list[Value]] = {}
-        self.watched: dict[str, dict[str, str]] = {}
-        self._labels: set[str] = set()
-        self._dtypes: dict[str, DType] = {}
+        # By the name of their node.
+        self.calls: dict[str, Call] = {}
+        # By stage, column and part: the values that `verify` looks at.
+        self.watched: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         # How much memory the tables that cannot be memory-mapped will take in each instance.
         self.private_bytes = 0
+        self._outputs: dict[str, Tensor] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, Array | Table] = {}
+        self._known: dict[object, list[Value]] = {}
+        self._facts: list[tuple[str, object]] = []
+        self._labels: set[str] = set()
+        self._dtypes: dict[str, DType] = {}
+        self._shapes: dict[str, Shape] = {}
 
     def _fresh(self, dtype: DType) -> Value:
         name = f"%{len(self._dtypes)}"
         self._dtypes[name] = dtype
         return Value(self, name, dtype)
 
+    def _own(self, value: Value) -> str:
+        if value.graph is not self:  # its name would stand for some other tensor here
+            raise ValueError(f"{value.name} belongs to another graph")
+        return value.name
+
+    def value(self, name: str) -> Value:
+        return Value(self, name, self._dtypes[name])
+
     def input(self, name: str, dtype: DType, shape: Sequence[int]) -> Value:
         self.declared[name] = Tensor(name, dtype, tuple(shape))
+        self._dtypes[name], self._shapes[name] = dtype, tuple(shape)
         return self._known.setdefault(name, [Value(self, name, dtype)])[0]
 
+    def named(self, name: str, value: Value, shape: Sequence[int]) -> Value:
+        """The value under a name that is seen outside."""
+        self._nodes.append(helper.make_node("Identity", [self._own(value)], [name], f"output {name}"))
+        self._dtypes[name], self._shapes[name] = value.dtype, tuple(shape)
+        return self.value(name)
+
     def output(self, name: str, value: Value, shape: Sequence[int]) -> Tensor:
-        self._outputs[name] = Tensor(name, value.dtype, tuple(shape))
-        self._nodes.append(helper.make_node("Identity", [value.name], [name], f"output {name}"))
+        self._outputs[name] = Tensor(self.named(name, value, shape).name, value.dtype, tuple(shape))
         return self._outputs[name]
+
+    def call(self, label: str, step: Callable[[], Step], fused: bool = False) -> Call:
+        node = helper.make_node("Call", [], [], f"call {label}", domain="gen_ensemble")
+        self._nodes.append(node)
+        self.calls[node.name] = Call(self, label, step, fused, node, [], [])
+        return self.calls[node.name]
 
     def constant(self, value: Scalar | Sequence[Any] | Array, dtype: DType | None = None) -> Value:
         array = np.asarray(value, dtype)
-        if array.nbytes > _INLINE_BYTES and array.dtype != STRING:
-            return self.table([array], array.dtype, array.shape)
-        key = (array.dtype, array.shape, tuple(array.flat) if array.dtype == STRING else array.tobytes())
+        content = tuple(array.flat) if array.dtype == STRING else hashlib.sha256(array.ravel().data).digest()
+        key = (array.dtype, array.shape, content)
         if key not in self._known:
-            self._known[key] = [self._fresh(array.dtype)]
-            self._constants[self._known[key][0].name] = array
+            large = array.nbytes > _INLINE_BYTES and array.dtype != STRING
+            self._known[key] = [self._constant(Table(array.dtype, array.shape, [array]) if large else array)]
         return self._known[key][0]
 
     def table(self, parts: Sequence[Array | Path], dtype: DType, shape: Sequence[int]) -> Value:
         """A constant that servers memory-map. Its bytes are those of `parts`, which are streamed."""
-        value = self._fresh(dtype)
-        self._constants[value.name] = _Table(dtype, tuple(shape), parts)
+        return self._constant(Table(dtype, tuple(shape), parts))
+
+    def _constant(self, content: Array | Table) -> Value:
+        value = self._fresh(content.dtype)
+        self._constants[value.name], self._shapes[value.name] = content, content.shape
         return value
 
     def op(self, kind: str, *inputs: Operand | None, dtype: DType | None = None, **attributes: Any) -> Value:
@@ -230,7 +292,7 @@ class Graph:
         **attributes: Any,
     ) -> list[Value]:
         values = [x if isinstance(x, Value | None) else self.constant(x) for x in inputs]
-        names = [value.name if value else "" for value in values]
+        names = [self._own(value) if value else "" for value in values]
         node = helper.make_node(kind, names, [], domain=domain or None, **attributes)
         key = (label, hashlib.sha256(node.SerializeToString()).digest())
         if key not in self._known:
@@ -251,24 +313,12 @@ class Graph:
         for branch in branches:
             start, known = len(self._nodes), dict(self._known)
             results = branch()
-            outputs = [_declare(Tensor(one.name, one.dtype, ())) for one in results]
+            outputs = [declare(Tensor(one.name, one.dtype, ())) for one in results]
             bodies.append(helper.make_graph(self._nodes[start:], "branch", [], outputs))
             del self._nodes[start:]
             self._known = known
         dtypes = [one.dtype for one in results]
         return self.ops("If", condition, dtypes=dtypes, then_branch=bodies[0], else_branch=bodies[1])
-
-    @contextlib.contextmanager
-    def showing(self, values: Sequence[Value]) -> Iterator[Graph]:
-        """For a while, these are the outputs."""
-        outputs, start, self._outputs = self._outputs, len(self._nodes), {}
-        try:
-            for number, value in enumerate(values):
-                self.output(f"shown:{number}", value, ())
-            yield self
-        finally:
-            self._outputs = outputs
-            del self._nodes[start:]
 
     def dtype_of(self, name: str) -> DType:
         return self._dtypes[name]
@@ -278,91 +328,63 @@ class Graph:
         constant = self._constants.get(name)
         return constant if isinstance(constant, np.ndarray) and not constant.ndim and constant.dtype != STRING else None
 
+    def is_table(self, name: str) -> bool:
+        return isinstance(self._constants.get(name), Table)
+
+    def know_shape(self, value: Value, shape: Sequence[int]) -> None:
+        self._shapes[self._own(value)] = tuple(shape)
+
+    def shapes(self, names: Sequence[str]) -> list[Shape]:
+        if unknown := [name for name in names if name not in self._shapes]:
+            nodes = [node for node in self.live_nodes(unknown) if node.name not in self.calls]
+            self._shapes = infer_shapes(self.piece(nodes, ()), self._shapes, self._dtypes) | self._shapes
+        return [self._shapes[name] for name in names]
+
+    def note(self, value: Value, fact: object) -> None:
+        """Record something that holds of the pipeline wherever this value is needed."""
+        self._facts.append((self._own(value), fact))
+
+    def facts(self, wanted: Iterable[str] | None = None) -> list[object]:
+        """Those of the values that `wanted` need. Default: all so far."""
+        noted = self._facts
+        if wanted is not None:
+            wanted = list(wanted)
+            needed = {*wanted, *(name for node in self.live_nodes(wanted) for name in (*reads(node), *node.output))}
+            noted = [(name, fact) for name, fact in noted if name in needed]
+        return list({id(fact): fact for _, fact in noted}.values())
+
     def substitute(self, replacements: Mapping[str, Value]) -> None:
         """Make the nodes so far read other values in place of the named ones."""
-        for parts in self.watched.values():
-            parts.update({part: replacements[name].name for part, name in parts.items() if name in replacements})
-        for node in self._nodes:
-            node.input[:] = [replacements[name].name if name in replacements else name for name in node.input]
+        names = {name: self._own(value) for name, value in replacements.items()}
+        for parts in (parts for columns in self.watched.values() for parts in columns.values()):
+            parts.update({part: names.get(name, name) for part, name in parts.items()})
+        self._facts = [(names.get(name, name), fact) for name, fact in self._facts]
+        for node in walk(self._nodes):
+            node.input[:] = [names.get(name, name) for name in node.input]
 
-    def live_nodes(self) -> list[onnx.NodeProto]:
-        """Those that an output needs, in running order."""
-        makers = {name: number for number, node in enumerate(self._nodes) for name in node.output}
+    def live_nodes(self, wanted: Iterable[str] | None = None, given: Collection[str] = ()) -> list[onnx.NodeProto]:
+        """Those that compute `wanted` from `given`, in running order. Default: the outputs, from the request."""
+        makers = {name: number for number, node in enumerate(self._nodes) for name in node.output if name not in given}
         needs: dict[int, list[int]] = {}
-        pending = [makers[name] for name in self._outputs]
+        pending = [makers[name] for name in (self._outputs if wanted is None else wanted) if name in makers]
         while pending:
             number = pending.pop()
             if number not in needs:
-                needs[number] = [makers[name] for name in _reads(self._nodes[number]) if name in makers]
+                needs[number] = [makers[name] for name in reads(self._nodes[number]) if name in makers]
                 pending += needs[number]
         return [self._nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
 
-    def _live(self) -> tuple[list[onnx.NodeProto], set[str]]:
-        nodes = self.live_nodes()
-        return nodes, {name for node in nodes for name in _reads(node)}
+    def piece(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Piece:
+        """It takes `inputs`, and the declared tensors that the nodes read but do not make."""
+        needed = {name for node in nodes for name in reads(node)} - {name for node in nodes for name in node.output}
+        constants = {name: value for name, value in self._constants.items() if name in needed}
+        declared = (tensor for tensor in self.declared.values() if tensor.name in needed)
+        return Piece(nodes, constants, (*declared, *inputs), tuple(outputs))
 
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        """The inputs that some output needs."""
-        needed = self._live()[1]
-        return tuple(tensor for tensor in self.declared.values() if tensor.name in needed)
+    def whole(self) -> Piece:
+        """What the outputs need."""
+        return self.piece(self.live_nodes(), self.outputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(self._outputs.values())
-
-    def save(self, path: Path) -> None:
-        nodes, needed = self._live()
-        tables = path.with_name(TABLES_FILE)
-        constants = [
-            _stream(name, value, tables) if isinstance(value, _Table) else numpy_helper.from_array(value, name)
-            for name, value in self._constants.items()
-            if name in needed
-        ]
-        inputs, outputs = ([_declare(tensor) for tensor in side] for side in (self.inputs, self.outputs))
-        domains = sorted({"", *(node.domain for node in nodes)})
-        model = helper.make_model(
-            helper.make_graph(nodes, "step", inputs, outputs, constants),
-            ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid(domain, OPSETS[domain]) for domain in domains],
-            producer_name="gen-ensemble",
-        )
-        watched = {
-            key: {p: n for p, n in parts.items() if n in needed}
-            for key, parts in self.watched.items()
-            if parts["values"] in needed
-        }
-        helper.set_model_props(model, {WATCHED: json.dumps(watched)} if watched else {})
-        path.write_bytes(model.SerializeToString())
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    return [*node.input, *(name for one in node.attribute for inner in one.g.node for name in inner.input)]
-
-
-def _declare(tensor: Tensor) -> onnx.ValueInfoProto:
-    """Triton has no scalars, so an empty shape stands for an unknown one."""
-    shape = [None if size < 0 else size for size in tensor.shape] or None
-    return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
-
-
-def _stream(name: str, table: _Table, path: Path) -> onnx.TensorProto:
-    with path.open("ab") as file:
-        file.write(bytes(-file.tell() % _PAGE))
-        offset = file.tell()
-        for part in table.parts:
-            if isinstance(part, Path):
-                with part.open("rb") as source:
-                    shutil.copyfileobj(source, file, 1 << 22)
-            else:
-                file.write(np.ascontiguousarray(part, table.dtype).data)
-        length = file.tell() - offset
-    tensor = onnx.TensorProto(
-        name=name,
-        dims=table.shape,
-        data_type=helper.np_dtype_to_tensor_dtype(table.dtype),
-        data_location=onnx.TensorProto.EXTERNAL,
-    )
-    for key, value in {"location": path.name, "offset": offset, "length": length}.items():
-        tensor.external_data.add(key=key, value=str(value))
-    return tensor

@@ -14,22 +14,32 @@ from gen_ensemble.graph.builder import Value
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The request's rows, or what is left of them after dropping and grouping."""
+    """A row space. Spaces form a tree under the request's rows: those that pass a filter, groups, and so on."""
 
     count: Value
-    # For each row, the request row that it stands for. None while they are the request's own.
-    position: Value | None = None
+    # The most rows that there can be.
+    bound: int | None = None
+    parent: Rows | None = None
+    # For each row, the parent's row that it stands for.
+    index: Value | None = None
     # What identifies a row once rows are groups.
     keys: dict[str, Column] = field(default_factory=dict)
     # How many of the request's rows each one holds, once they may have been dropped.
     weight: Value | None = None
-    # For each row, its number among the rows that these were last selected from.
-    index: Value | None = None
+
+    @property
+    def position(self) -> Value | None:
+        """For each row, the request row that it stands for. None for the request's own."""
+        above = self.parent.position if self.parent else None
+        return above.take(self.index) if above and self.index else self.index
+
+    @property
+    def root(self) -> Rows:
+        return self.parent.root if self.parent else self
 
     def select(self, index: Value) -> Rows:
         weight = self.weight.take(index) if self.weight else index * 0 + 1
-        rows = Rows(index.size(), self.position.take(index) if self.position else index, weight=weight, index=index)
-        return rows.identified_by(self.keys, index)
+        return Rows(index.size(), self.bound, self, index, weight=weight).identified_by(self.keys, index)
 
     def identified_by(self, keys: Mapping[str, Column], index: Value) -> Rows:
         self.keys.update({name: key.take(index, self) for name, key in keys.items()})
@@ -115,8 +125,15 @@ class Column:
         return self.moved(lambda values: values.take(elements), rows, offsets)
 
     def within(self, rows: Rows | None) -> Column:
-        """The values of the rows that were selected from this column's."""
-        return self.take(rows.index, rows) if rows and rows.index else self
+        """Moved to a space below its own, by one gather. None leaves it where it is."""
+        if rows is None:
+            return self
+        index, space = None, rows
+        while space.count is not self.rows.count:
+            if space.parent is None or space.index is None:
+                raise Error("columns whose branches drop or group rows differently cannot be used together")
+            index, space = space.index.take(index) if index else space.index, space.parent
+        return self.take(index, rows) if index else self
 
     def for_wire(self, name: str, marker: Scalar | None = None) -> tuple[Field, Value]:
         """The values with a marker in each null cell, and their description."""

@@ -1,30 +1,23 @@
-"""The entrance of the first graph: request tensors to validated columns."""
+"""The entrance of the graph: request tensors to validated columns."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import INT32, INT64, DType, Field, Scalar, is_nan, storage
+from gen_ensemble.columns import INT32, INT64, Array, DType, Field, Scalar, is_nan, storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.facts import Length, cohesion
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.graph.stacking import stack_columns
 from gen_ensemble.plan.contract import Cohesion
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What a column's reader would like it to be. None leaves the choice to others."""
-
-    type: str | None = None
-    is_list: bool | None = None
-    shape: tuple[int, ...] | None = None
 
 
 class Request:
@@ -39,13 +32,16 @@ class Request:
         self.longest: dict[str, int] = {}
         # The length to generate for a list that may be a vector.
         self.lengths: dict[str, int] = {}
-        self.cohesion = Cohesion()
-        self.ordered_by: tuple[str, ...] | None = ()
         self.describe = describe
         self._columns: dict[str, Column] = {}
         self._scalars: list[Value] = []
         self._rows: Rows | None = None
         self._counted_by = ""
+
+    @property
+    def cohesion(self) -> Cohesion:
+        """Of everything that has been read so far, whether or not it will be served."""
+        return cohesion(self.graph.facts())
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
         if name not in self._columns:
@@ -70,37 +66,21 @@ class Request:
         for key in senders:
             self.longest[key] = min(length, self.longest.get(key, length))
             if exact:
-                self.fields[key] = replace(self.fields[key], length=length)
+                self.graph.note(column.values, Length(key, length))
         if exact and not senders:
             # A workflow has cut or moved it, so other lengths may be valid too.
             self.lengths[column.source or name] = length
 
-    def finish(self) -> None:
+    def stack_alike(self) -> None:
         """Call once the graph has all its outputs."""
         if self._rows:
             stack_columns(self.graph, self._scalars, self._rows.count)
-
-    def group_rows(self, sources: Sequence[str | None], rows: Rows) -> None:
-        """Record that rows which agree in these request columns make one result. None is a computed key."""
-        keys, known = tuple(filter(None, sources)), self.cohesion
-        untraceable = None in sources or bool(rows.keys) or known.grouped_by not in ((), keys)
-        self.cohesion = replace(known, grouped_by=keys, indivisible=known.indivisible or untraceable)
-
-    def read_neighbours(self, distance: int, partition: Sequence[str | None], rows: Rows) -> None:
-        known, keys = self.cohesion, tuple(filter(None, partition))
-        self.cohesion = replace(
-            known,
-            # Lags may be chained, so they add up.
-            reach=known.reach + distance,
-            partitioned_by=tuple(key for key in keys if not known.reach or key in known.partitioned_by),
-            indivisible=known.indivisible or bool(rows.position),
-        )
 
     def count_rows(self, name: str, count: Value) -> Rows:
         """The request's rows. The first tensor to ask decides how many there are."""
         if self._rows is None:
             message = f"a request holds at most {self.max_rows} rows (serving.max_rows); split it"
-            self._rows, self._counted_by = Rows(count.unless(count > self.max_rows, message)), name
+            self._rows, self._counted_by = Rows(count.unless(count > self.max_rows, message), self.max_rows), name
         return self._rows
 
     def with_rows(self, name: str, values: Value, shape: Value) -> Value:
@@ -113,11 +93,25 @@ class Request:
         self.fields[field.name] = field
         return self.graph.input(field.name, field.dtype, field.shape or [1])
 
-    def share(self, sources: Sequence[str | None]) -> None:
-        """Record that a request's rows must agree in these columns. None is something that cannot be traced."""
-        known = self.cohesion
-        shared = (*known.shared, *filter(None, sources))
-        self.cohesion = replace(known, shared=shared, indivisible=known.indivisible or None in sources)
+    def check_keys(self, source: str | None, keys: Array) -> None:
+        """Refuse a way of sending `source` under which some known key would be misread."""
+        if source is None:
+            return
+        field = self.fields[source]
+        self.suggest(source, keys[:64].tolist())
+        marker: Scalar | None = field.null
+        if marker is not None and not is_nan(marker) and np.any(keys == marker):
+            raise SpecError(
+                f"the null marker of {source}, {marker!r}, is also a known key",
+                f"Choose another with `inputs: {{{source!r}: {{null_value: ...}}}}`, or `none` for no nulls.",
+                key=("inputs", source, "null_value"),
+            )
+        if field.dtype.kind == "f" and np.any(keys.astype(field.dtype).astype(keys.dtype) != keys):
+            raise SpecError(
+                f"{source} is sent as {field.type}, which cannot hold its known keys exactly",
+                f"Send it as {keys.dtype.name}.",
+                key=("inputs", source, "dtype"),
+            )
 
     def _receive(self, field: Field) -> Column:
         offsets = None
@@ -181,24 +175,3 @@ def changed_by_cast(values: Value, dtype: DType) -> Value:
     if "u" in (dtype.kind, values.dtype.kind) and dtype.kind != values.dtype.kind:
         changed |= (narrow if dtype.kind == "i" else values) < 0
     return changed
-
-
-def check_keys(request: Request, source: str | None, keys: np.ndarray[Any, Any]) -> None:
-    """Refuse a way of sending `source` under which some known key would be misread."""
-    if source is None:
-        return
-    field = request.fields[source]
-    request.suggest(source, keys[:64].tolist())
-    marker: Scalar | None = field.null
-    if marker is not None and not is_nan(marker) and np.any(keys == marker):
-        raise SpecError(
-            f"the null marker of {source}, {marker!r}, is also a known key",
-            f"Choose another with `inputs: {{{source!r}: {{null_value: ...}}}}`, or `none` for no nulls.",
-            key=("inputs", source, "null_value"),
-        )
-    if field.dtype.kind == "f" and np.any(keys.astype(field.dtype).astype(keys.dtype) != keys):
-        raise SpecError(
-            f"{source} is sent as {field.type}, which cannot hold its known keys exactly",
-            f"Send it as {keys.dtype.name}.",
-            key=("inputs", source, "dtype"),
-        )

@@ -41,7 +41,7 @@ def _chains(graph: Graph, columns: Sequence[Value]) -> dict[Value, Chain]:
     owner = {column.name: column for column in columns}
     chains: dict[Value, Chain] = defaultdict(list)
     used_elsewhere = set()
-    watched = {parts["values"] for parts in graph.watched.values()} - set(owner)
+    watched = {parts["values"] for columns in graph.watched.values() for parts in columns.values()} - set(owner)
     for node in graph.live_nodes():
         sources = {None if name in watched else owner.get(name) for name in node.input if graph.scalar(name) is None}
         column = sources.pop() if len(sources) == 1 else None

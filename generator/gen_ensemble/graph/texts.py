@@ -69,7 +69,7 @@ def _fingerprints(keys: Array, seed: int) -> Array:
     graph = Graph()
     graph.output("fingerprints", _fingerprint(graph.input("texts", STRING, [-1]), seed), [-1])
     with tempfile.TemporaryDirectory() as folder:
-        graph.save(Path(folder, "model.onnx"))
+        graph.whole().save(Path(folder, "model.onnx"))
         session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), providers=["CPUExecutionProvider"])
     return np.concatenate(
         [session.run(None, {"texts": keys[at : at + _CHUNK]})[0] for at in range(0, len(keys), _CHUNK)]

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gen_ensemble.columns import INT64, Array, blank
+from gen_ensemble.columns import Array
 from gen_ensemble.errors import Key
-from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.graph.request import Request
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.plan.steps import Step
 from gen_ensemble.spec.schema import Spec
 
@@ -60,16 +61,5 @@ class Connected:
     answers: Mapping[str, Array] = field(default_factory=dict)
     # Request columns that reach it as integers which nothing has validated.
     raw_ids: tuple[str, ...] = ()
-
-
-def never_empty(values: Value, rows: Rows) -> Value:
-    """`values`, or one row of filler if there are no rows: a batching step fails on an empty batch."""
-    missing = rows.count.equals(0).cast(INT64)
-    return values.append(
-        values.like(blank(values.dtype)).op("Expand", missing.append(values.op("Shape", dtype=INT64, start=1)))
-    )
-
-
-def onnx_step(name: str, graph: Graph, max_batch_size: int = 0) -> Step:
-    files = {"model.onnx": graph.save}
-    return Step(name, "onnxruntime", graph.inputs, graph.outputs, files, max_batch_size, max_batch_size > 0)
+    # For a request and a judge of its answers: the changes to the spec under which the judge would be content.
+    suspects: Callable[[dict[str, Array], Callable[[dict[str, Array]], bool]], list[str]] = lambda request, judge: []

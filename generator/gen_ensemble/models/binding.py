@@ -11,7 +11,7 @@ from gen_ensemble.columns import storage, type_name
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.graph.request import Wanted
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.models.base import Context
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.signature import Argument

@@ -14,9 +14,9 @@ from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import changed_by_cast
-from gen_ensemble.models.base import never_empty
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.lists import Window
+from gen_ensemble.pipeline.calls import never_empty
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.models.glue import GUESSES
-from gen_ensemble.models.probe import Failed, Trial, differ
+from gen_ensemble.models.probe import Failed, Trial
 from gen_ensemble.models.signature import Tensors
+from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Tensor
 
 
@@ -60,11 +61,14 @@ def working(trial: Trial) -> list[Trial]:
     return found
 
 
-def difference(trial: Trial, other: Trial) -> tuple[str, dict[str, object]]:
-    """The first input that `other` feeds differently, and the keys that would ask for that."""
-    ours, theirs = trial.inputs([0]), other.inputs([0])
-    name = next(name for name, looks in _looks(ours).items() if looks != _looks(theirs)[name])
-    return name, {"dtype": theirs[name].dtype.name, "shape": [-1, *theirs[name].shape[1:]]}
+def difference(trial: Trial, other: Trial) -> dict[str, dict[str, object]]:
+    """The inputs that `other` feeds differently, with the keys that would ask for that."""
+    ours, theirs = _looks(trial.inputs([0])), other.inputs([0])
+    return {
+        name: {"dtype": theirs[name].dtype.name, "shape": [-1, *theirs[name].shape[1:]]}
+        for name, looks in _looks(theirs).items()
+        if looks != ours[name]
+    }
 
 
 def refuse_doubt(trials: list[Trial]) -> None:
@@ -75,7 +79,7 @@ def refuse_doubt(trials: list[Trial]) -> None:
         theirs = other.run(other.rows)
         alike = all(name in theirs and ours[name].shape == theirs[name].shape for name in names)
         if alike and any(differ(ours[name], theirs[name]) for name in names):
-            name, _ = difference(first, other)
+            name = next(iter(difference(first, other)))
             raise SpecError(
                 f"the model runs with {name} as {_looks(first.inputs([0]))[name]} and as "
                 f"{_looks(other.inputs([0]))[name]}, and gives other answers",

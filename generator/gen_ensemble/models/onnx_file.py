@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.graph.builder import IR_VERSION
+from gen_ensemble.graph.piece import IR_VERSION
 from gen_ensemble.models.base import Connected, Context
-from gen_ensemble.models.probe import differ
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.models.wiring import wire
+from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.backends import external_files
 from gen_ensemble.repository.write import write_content

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -16,43 +14,9 @@ from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.glue import Glue, Guess
 from gen_ensemble.models.signature import TensorModel, Tensors
-from gen_ensemble.runtime.runners.base import BadRequest
-from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session
+from gen_ensemble.pipeline.evaluate import evaluate
 
 MOST_ROWS = 16
-# Scores this far from zero are taken for masks, which say nothing of how large the real ones are.
-_MASKED = 1e3
-
-
-def evaluate(values: Sequence[Value], request: Tensors) -> list[Array]:
-    """What a graph that is still being built computes."""
-    with tempfile.TemporaryDirectory() as folder, values[0].graph.showing(values) as graph:
-        graph.save(Path(folder, "model.onnx"))
-        session = open_session(str(Path(folder, "model.onnx")), threads=1)
-        try:
-            outputs = run_session(
-                session, [t.name for t in graph.outputs], {t.name: request[t.name] for t in graph.inputs}
-            )
-        except BadRequest as error:
-            raise Error(f"the sample is refused: {error}", "Give valid rows with `sample`.", key=("sample",)) from error
-    return list(outputs.values())
-
-
-def mismatches(first: Array, second: Array) -> Array:
-    """The elements that differ beyond the rounding that another batch size or another runtime brings."""
-    if "f" not in (first.dtype.kind, second.dtype.kind):
-        return first != second
-    tolerance = 1e-2 if any(one.dtype == np.float16 for one in (first, second)) else 1e-4
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    # A sum that cancels keeps the rounding of its terms, so values near zero are judged by the typical size.
-    sizes = np.unique(np.abs(first[np.abs(first) < _MASKED]))
-    typical = sizes[(len(sizes) - 1) // 2] if len(sizes) else 0
-    floor = tolerance / 10 * typical + 2 * float(np.finfo(np.float32).eps)
-    return ~np.isclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
-
-
-def differ(first: Array, second: Array) -> bool:
-    return first.shape != second.shape or bool(mismatches(first, second).any())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gen_ensemble.errors import SpecError
-from gen_ensemble.models.probe import Trial, differ
+from gen_ensemble.models.probe import Trial
+from gen_ensemble.pipeline.tolerance import differ
 
 _PATH = ("model", "path")
 

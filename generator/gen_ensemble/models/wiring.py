@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.column import Rows, common_rows
+from gen_ensemble.graph.facts import Shared
 from gen_ensemble.models import edges, guesses, stability
 from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.binding import Binding, bind
@@ -15,6 +17,7 @@ from gen_ensemble.models.glue import GUESSES, Glue
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.probe import Failed, Sample, Trial
 from gen_ensemble.models.signature import Checks, TensorModel
+from gen_ensemble.models.suspects import suspects
 from gen_ensemble.plan.steps import Tensor
 from gen_ensemble.spec.schema import ModelSpec
 
@@ -25,11 +28,12 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
     try:
         names = list(guesses.output_shapes(trial))
         stability.refuse_noise(trial, names)
-        guesses.refuse_doubt(trials)
+        if not context.spec.expected:  # which settles it
+            guesses.refuse_doubt(trials)
         trial = edges.find_vectors(trial)
         _fix_lengths(context, trial.bindings)
         if spec.rows_interact:
-            context.request.share([None])
+            rows.count.graph.note(rows.count, Shared((None,)))
         elif stability.needs_padding([trial, *_generated(context, trial, rows)], names):
             trial = replace(trial, padded=True)
             notes.append("The model's answers depend on the longest list in a call, so each is padded to its limit.")
@@ -45,7 +49,8 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
     feeds = {one.name: Glue(rows, trial.guess, trial.bounds, stretch).feed(one) for one in trial.bindings}
     for one in trial.bindings:
         if not one.part and not feeds[one.name].batches:
-            context.request.share([one.name] if one.shared else [column.source for column in one.columns.values()])
+            sources = [one.name] if one.shared else [column.source for column in one.columns.values()]
+            rows.count.graph.note(rows.count, Shared(tuple(sources)))
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = model.package(context.spec.name, inputs, list(outputs.values()), checks)
     # An id that nothing has validated could fail the other requests of its batch.
@@ -66,6 +71,7 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
         notes=tuple(notes),
         names={own: name for name, own in packaged.outputs.items()},
         observed={name: tensor.shape for name, tensor in outputs.items()},
+        suspects=functools.partial(suspects, trial, rows),
         answers=checks[0][1],
         raw_ids=tuple(column.source for column in unchecked.values() if column.source),
     )

@@ -10,10 +10,12 @@ from gen_ensemble.columns import OUT, Field
 SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
 # At the repository's root, with `over: catalog`: every item that can be returned.
 CATALOG = "catalog.arrow"
-# From the first step, and not in the response: how many of the request's rows went into the results.
-KEPT_ROWS = "aside:kept_rows"
-# Likewise: the request row that each row stands for, where some are dropped or grouped.
-PLACES = "aside:places"
+# A step's output with this prefix is not in the response.
+ASIDE = "aside:"
+# How many of the request's rows went into the results.
+KEPT_ROWS = f"{ASIDE}kept_rows"
+# The request row that each row stands for, where some are dropped or grouped.
+PLACES = f"{ASIDE}places"
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,28 @@ class Cohesion:
 
 
 @dataclass(frozen=True)
+class Merge:
+    """The answers of several requests rank rows of the same groups, and are merged by taking the best again."""
+
+    k: int
+    # The column within whose values rows are ranked. None for one ranking of them all.
+    within: str | None = None
+
+
+@dataclass(frozen=True)
 class Contract:
     max_rows: int
     inputs: tuple[Field, ...]
     outputs: tuple[Output, ...]
+    # How rows may be split into requests, and their answers put together. Without `merge`, they follow each other.
     cohesion: Cohesion = Cohesion()
+    merge: Merge | None = None
     top_k: Literal["rows", "catalog"] | None = None
     k: int = 0
-    # With `top_k: rows`, the column within whose values rows are ranked.
-    ranked_within: str | None = None
     item: str | None = None
     # The columns that put a group's rows in order. None if the workflow computes one.
     ordered_by: tuple[str, ...] | None = ()
+
+    @property
+    def ranked_within(self) -> str | None:
+        return self.merge.within if self.merge else None

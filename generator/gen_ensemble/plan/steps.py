@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gen_ensemble.columns import DType
 
 # A file's bytes, a file or folder to copy, or a function that writes to the path it is given.
 Content = bytes | Path | Callable[[Path], None]
+# Which settings under `serving` apply to a step.
+Role = Literal["workflow", "model", "top_k"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Step:
     python: str | None = None
     # This model's entry in ps.json.
     parameter_server: Mapping[str, Any] | None = None
+    role: Role = "model"
 
 
 @dataclass(frozen=True)

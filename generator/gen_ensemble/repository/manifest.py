@@ -14,11 +14,13 @@ from pydantic import TypeAdapter
 from gen_ensemble.columns import Field, is_nan
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
+from gen_ensemble.plan.stages import Stage
+from gen_ensemble.repository.migrations import migrated
 from gen_ensemble.repository.relocation import digest as digest
 from gen_ensemble.repository.relocation import manifest_text
 from gen_ensemble.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 REPOSITORY = "model_repository"
 
@@ -38,6 +40,8 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
     # Identifies the build wherever it is moved. The first release wrote none.
     build: str = ""
+    # In running order. None in format 1.
+    stages: tuple[Stage, ...] | None = None
 
     def write(self, repository: Path) -> None:
         values = {
@@ -89,6 +93,7 @@ def read_manifest(repository: Path) -> Manifest:
                 "Upgrade gen-ensemble, or build again.",
                 where=path,
             )
+        values = migrated(values)
         for column in (*values["inputs"], *values["outputs"]):
             if column["null"] == "NaN" and Field("", column["type"]).dtype.kind == "f":
                 column["null"] = math.nan

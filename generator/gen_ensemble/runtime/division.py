@@ -41,7 +41,7 @@ def divide(table: pa.Table, contract: Contract) -> tuple[Array, list[Span]]:
     has_neighbours = any((span.low, span.high) != (span.start, span.end) for span in spans)
     if cohesion.indivisible and (has_neighbours or len(spans) > users.max() + 1):
         raise inseparable(contract)
-    if has_neighbours and contract.top_k == "rows":  # they would take places in the ranking
+    if has_neighbours and contract.merge:  # they would take places in the ranking
         raise inseparable(contract)
     return order, spans or [Span(0, 0, 0, 0)]
 

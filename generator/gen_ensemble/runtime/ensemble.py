@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 from gen_ensemble import extras
@@ -105,11 +106,14 @@ class Ensemble:
             for step in config.ensemble_scheduling.step
         ]
 
-    def trace(self, inputs: Tensors) -> Tensors:
-        """Every tensor of the ensemble, those between its steps included."""
+    def trace(self, inputs: Tensors, watch: Callable[[str, Tensors, Tensors], None] | None = None) -> Tensors:
+        """Every tensor of the ensemble. `watch` is shown each step's name, inputs and outputs."""
         tensors = dict(inputs)
         for model, input_map, output_map in self._steps:
-            outputs = model.run({own: tensors[shared] for own, shared in input_map.items()})
+            fed = {own: tensors[shared] for own, shared in input_map.items()}
+            outputs = model.run(fed)
+            if watch:
+                watch(model.folder.name, fed, outputs)
             tensors.update({shared: outputs[own] for own, shared in output_map.items()})
             tensors.update({name: outputs[name] for name in (KEPT_ROWS, PLACES) if name in outputs})
         return tensors

@@ -58,13 +58,13 @@ def score(table: pa.Table, contract: Contract, send: Send, numbers: Array | None
         # For each result, the input row that it is about, or -1 if that is only a neighbour.
         wanted = (index[:, 0] >= own.start) & (index[:, 0] < own.stop)
         places.append(np.where(wanted, piece.numbers[index[:, 0]], -1))
-        if indexed and contract.top_k != "rows":
+        if indexed and not contract.merge:
             kept += len(np.unique(index[wanted]))
         else:
             kept += int(response[KEPT_ROWS][0]) if KEPT_ROWS in response else len(own)
         responses.append(response)
     results = decode_all(responses, contract.outputs)
-    if len(responses) > 1 and contract.top_k == "rows":
+    if len(responses) > 1 and contract.merge:
         results = merge_rankings(results, contract)
     elif len(responses) > 1 and not contract.cohesion.grouped_by:
         results = _in_input_order(results, np.concatenate(places))

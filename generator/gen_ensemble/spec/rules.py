@@ -44,7 +44,11 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     for place, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
         yield from _missing(folder, module, ("workflow", "modules", place))
     yield from _missing(folder, model.get("path"), ("model", "path"))
-    yield from _missing(folder, values.get("sample"), ("sample",))
+    for name in ("sample", "expected"):
+        yield from _missing(folder, values.get(name), (name,))
+    for name in ("sample", "model"):
+        if values.get("expected") is not None and values.get(name) is None:
+            yield Problem(f"these scores need the `{name}` that gave them", "Add it.", key=("expected",))
 
 
 def _model_rules(model: dict[Any, Any], has_workflow: bool) -> Iterator[Problem]:

@@ -264,6 +264,8 @@ class Spec(Section):
     """The output folder. Default: `build/NAME`."""
     sample: Text | None = None
     """Request rows to test the build with. Default: rows generated from the vocabularies."""
+    expected: Text | None = None
+    """What your own code scored for `sample`: a column for each model output, or a lone one. It must be matched."""
     workflow: WorkflowSpec | None = None
     """The fitted NVTabular workflow."""
     inputs: dict[Text, InputSpec] = {}

@@ -14,7 +14,7 @@ import numpy as np
 
 from gen_ensemble.columns import Array, is_nan
 from gen_ensemble.compiler.ranking import Ranking
-from gen_ensemble.models.probe import differ
+from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.contract import ITEM_IDS, ROW_INDEX, SCORES, Contract
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.tensors import decode

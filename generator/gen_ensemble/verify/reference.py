@@ -10,23 +10,28 @@ import numpy as np
 
 from gen_ensemble.columns import Array, blank
 from gen_ensemble.compiler.build import Built, build
+from gen_ensemble.compiler.engine import runs_nvtabular
+from gen_ensemble.compiler.expected import Unreproduced
 from gen_ensemble.compiler.remote import local_artifacts
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.plan.contract import Contract
+from gen_ensemble.plan.contract import PLACES, Contract
+from gen_ensemble.plan.stages import MODEL
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.verify.rankings import Judge
-from gen_ensemble.verify.report import Options, Report
-from gen_ensemble.verify.stages import Stages, as_columns
+from gen_ensemble.verify.report import Difference, Options, Report
+from gen_ensemble.verify.stages import Stages, as_columns, stage_columns
 from gen_ensemble.workflow.read import read_workflow
 
 
 class Reference:
     def __init__(self, built: Built, spec: Spec, folder: Path, served: Contract) -> None:
-        self._built, self._stages, self._engine = built, Stages(Path(built.repository)), f"{spec.name}_nvtabular"
+        self._built, self._stages = built, Stages(Path(built.repository))
+        self._engine = next((one.step.name for one in built.plan.steps if runs_nvtabular(one.step)), None)
+        self.sample = str(resolve(folder, spec.sample)) if spec.sample and spec.expected else None
         self.workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
         self.raw_ids = built.model.raw_ids if built.model else ()
         self._judge = Judge(served, built.ranking, spec.top_k.exclude_seen) if spec.top_k and built.ranking else None
@@ -41,7 +46,7 @@ class Reference:
 
     def answers(self, request: Tensors, rows: int) -> bool:
         """Whether a request that was refused need not have been. NVTabular takes more than any contract."""
-        if any(wired.step.name == self._engine for wired in self._built.plan.steps):
+        if self._engine:
             return False
         try:
             self._stages.pipeline.ensemble(self._with_blanks(request, rows))
@@ -53,32 +58,32 @@ class Reference:
         self, served: Stages, request: Tensors, answer: Tensors, label: str, numbers: Array, report: Report
     ) -> None:
         try:
-            theirs = self._stages(self._with_blanks(request, len(numbers)))
+            theirs = self._stages.trace(self._with_blanks(request, len(numbers)))
         except Refused as error:
-            by_nvtabular = not isinstance(error, Crashed) or str(error).startswith(self._engine)
-            if by_nvtabular and label not in ("the input", "the sample") and self._stages.has(self._engine):
+            by_nvtabular = self._engine and (not isinstance(error, Crashed) or str(error).startswith(self._engine))
+            if by_nvtabular and label not in ("the input", "the sample"):
                 report.skipped.append(f"Generated rows with {label}, which NVTabular cannot take: {error}")
             else:
                 report.add("request", [("one that the original fails on", None, "an answer", str(error))], label)
             return
-        ours, excused = served(request), self._built.excused
-        columns = ({name: one for name, one in side.workflow.items() if name not in excused} for side in (ours, theirs))
-        report.compare("workflow", next(columns), next(columns), label, numbers)
-        # Each stage's inputs must agree before its outputs can.
-        if excused or report.differs_in("workflow"):
-            return
-        report.compare("model", ours.model, theirs.model, label, numbers)
-        if report.differs_in("model"):
-            return
+        ours, excused = served.trace(request), self._built.excused
+        for stage in (name for name in theirs.stages if name in ours.stages):
+            mine, other = (
+                {n: one for n, one in side.stages[stage].items() if n not in excused} for side in (ours, theirs)
+            )
+            report.compare(stage, stage_columns(mine), stage_columns(other), label, numbers)
+            # Each stage's inputs must agree before its outputs can.
+            if excused or report.differs_in(stage):
+                return
         contracts = served.pipeline.manifest.contract, self._built.manifest.contract
         unranked = (
             {name: tensors[name] for one in contract.outputs if not one.ranked for name in one.tensors(one.suffix)}
             for contract, tensors in zip(contracts, (answer, theirs.tensors), strict=True)
         )
         report.compare("answer", as_columns(next(unranked)), as_columns(next(unranked)), label, numbers)
-        if self._judge and self._built.model:
-            outputs = theirs.model_outputs(self._built.model.names)
-            places = np.arange(len(numbers)) if theirs.places is None else theirs.places
+        if self._judge:
+            outputs = {name: parts["values"] for name, parts in theirs.stages[MODEL].items()}
+            places = theirs.tensors.get(PLACES, np.arange(len(numbers)))
             report.add("ranking", self._judge.faults(request, answer, outputs, places), label)
 
 
@@ -108,7 +113,14 @@ def build_reference(
     overrides = [*options.overrides, "target.image=", "serving={}", f"serving.max_rows={manifest.contract.max_rows}"]
     if real:
         overrides.append("workflow.engine=nvtabular")
-    built = _build_natively(path, spec, overrides, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    try:
+        built = _build_natively(path, spec, overrides, out)
+        if spec.expected:
+            report.checked.append("the original's scores for the sample against `expected`")
+    except Unreproduced as error:
+        report.differences.append(Difference("expected", str(spec.expected), None, f"other scores ({error})", "those"))
+        built = _build_natively(path, spec, [*overrides, "expected="], out)
     _require_same_contract(manifest.contract, built.manifest.contract, path)
     if spec.workflow:
         functions = f", and so the expressions {', '.join(spec.workflow.functions)}" if spec.workflow.functions else ""

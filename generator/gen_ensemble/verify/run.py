@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from gen_ensemble.batch.source import Source, read_all
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS
@@ -47,6 +48,9 @@ def verify(repository: Path, options: Options) -> Report:
             workflow, raw_ids = (reference.workflow, reference.raw_ids) if reference else (None, None)
             for label, table in edge_rows(repository, contract, workflow, raw_ids):
                 run.compare_generated(label, table)
+        if reference and reference.sample:
+            for numbers, request in run.requests(read_all(Source(reference.sample, contract.inputs))):
+                run.compare("the sample", numbers, request)
         sample, first = sample_request(repository, contract), next(one for one in contract.inputs if one.per_row)
         run.compare("the sample", np.arange(len(sample[first.tensors()[-1]]) - first.is_list), sample)
         report.checked.append(f"{len(run.answers)} requests" + (f", also on {options.url}" if remote else ""))

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from gen_ensemble.columns import Array, default_marker
-from gen_ensemble.compiler.assemble import FROM_MODEL
-from gen_ensemble.graph.builder import WATCHED
-from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
-from gen_ensemble.repository.config import versions
+from gen_ensemble.plan.contract import KEPT_ROWS
+from gen_ensemble.repository.migrations import format_1_stages
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.pipeline import Pipeline
+from gen_ensemble.runtime.stages import Tracer
 
 # A value for each result, by column.
 Columns = dict[str, list[Any]]
@@ -27,61 +22,19 @@ Columns = dict[str, list[Any]]
 Fault = tuple[str, int | None, str, str]
 
 
-@dataclass(frozen=True)
-class Traced:
-    tensors: Tensors
-    workflow: Columns
-    # The request row that each of the model's rows stands for, where some are dropped or grouped.
-    places: Array | None
-
-    @property
-    def model(self) -> Columns:
-        outputs = self.model_outputs({})
-        return {f"output {number}": as_rows(outputs[name]) for number, name in enumerate(sorted(outputs))}
-
-    def model_outputs(self, names: Mapping[str, str]) -> Tensors:
-        own = {name.removeprefix(FROM_MODEL): one for name, one in self.tensors.items() if name.startswith(FROM_MODEL)}
-        return {names.get(name, name): array for name, array in own.items()}
-
-
 class Stages:
-    """Opens the first graph with its inner values as outputs. The files are those that are served."""
+    """A repository, opened so that each stage can be seen."""
 
     def __init__(self, repository: Path) -> None:
         self.pipeline = Pipeline(repository)
-        name = self.pipeline.manifest.entry.removesuffix("_ens")
-        # A fused model has the first graph inside it.
-        path = (
-            versions(next(one for one in (repository / f"{name}_nvt", repository / name) if one.is_dir()))[-1]
-            / "model.onnx"
-        )
-        model = onnx.load(path, load_external_data=False)
-        self._watched: dict[str, dict[str, str]] = json.loads(
-            {one.key: one.value for one in model.metadata_props}.get(WATCHED, "{}")
-        )
-        self._inputs = [one.name for one in model.graph.input]
-        self._names = sorted({name for parts in self._watched.values() for name in parts.values()} - set(self._inputs))
-        self._names += [out for node in model.graph.node for out in node.output if out.startswith(FROM_MODEL)]
-        model.graph.ClearField("output")
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
-        )
-        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options) if self._names else None
+        stages = self.pipeline.manifest.stages
+        if stages is None:
+            stages = format_1_stages(repository, self.pipeline.manifest.entry)
+        self.trace = Tracer(repository, self.pipeline.ensemble, stages)
 
-    def has(self, step: str) -> bool:
-        return (self.pipeline.repository / step).is_dir()
 
-    def __call__(self, request: Tensors) -> Traced:
-        traced = self.pipeline.ensemble.trace(request)
-        if self._session:
-            traced |= zip(
-                self._names, self._session.run(self._names, {name: traced[name] for name in self._inputs}), strict=True
-            )
-        parts = {key: {part: traced[name] for part, name in own.items()} for key, own in self._watched.items()}
-        return Traced(traced, {key: _cells(**own) for key, own in parts.items()}, traced.get(PLACES))
+def stage_columns(stage: Mapping[str, Tensors]) -> Columns:
+    return {name: _cells(**parts) for name, parts in stage.items()}
 
 
 def _cells(values: Array, null: Array | None = None, offsets: Array | None = None) -> list[Any]:

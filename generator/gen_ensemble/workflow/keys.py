@@ -12,7 +12,6 @@ from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.lookup import lookup
-from gen_ensemble.graph.request import check_keys
 from gen_ensemble.workflow.lower import Site
 
 
@@ -66,9 +65,9 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
         known = known.astype(values.dtype)
     if (values.dtype == STRING) != (known.dtype == STRING):
         raise site.error(f"the column is of type {column.type}, but its stored keys are not")
-    check_keys(site.lowering.request, column.source, known)
+    site.lowering.resolver.check_keys(column.source, known)
     if column.filled:
-        check_keys(site.lowering.request, column.filled[0], known[known != column.filled[1]])
+        site.lowering.resolver.check_keys(column.filled[0], known[known != column.filled[1]])
     if "f" in (values.dtype.kind, known.dtype.kind):
         dtype = values.dtype if values.dtype == known.dtype else FLOAT64
         return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))

@@ -10,20 +10,34 @@ from typing import Any, TypeVar
 from gen_ensemble.columns import INT64, DType, default_marker, storage
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.column import Column, Encoding, Rows, common_rows
-from gen_ensemble.graph.request import Request, Wanted
+from gen_ensemble.graph.resolver import Resolver, Wanted
 from gen_ensemble.workflow.pickled import saved_type
-from gen_ensemble.workflow.registry import CUSTOM, OPERATORS
 from gen_ensemble.workflow.saved import Era, Node, Traits, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
 from gen_ensemble.workflow.user_code import labels
 
 T = TypeVar("T")
+Lower = Callable[["Site", str], Column]
+ChangeRows = Callable[["Site"], Rows | None]
+# Stands for every operator that is not NVTabular's own.
+CUSTOM = "your own operators"
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Lower
+    summary: str
+    # NVTabular's own passes on the columns that it was given but does not declare.
+    leaks: bool
+    # The rows that it leaves, or None where they are those that it got.
+    rows: ChangeRows | None
 
 
 @dataclass(eq=False)
 class Lowering:
     workflow: Workflow
-    request: Request
+    operators: Mapping[str, Operator]
+    resolver: Resolver
     drop_rows: bool
     hash: str | None
     feeds_model: bool
@@ -45,6 +59,8 @@ class Lowering:
         self.noted: list[str] = []
         # The differences that the NVTabular engine has too.
         self.reproduced: set[str] = set()
+        # What the workflow leaves open, and how it was settled.
+        self.assumed: dict[str, None] = {}
         self.labels = labels(self.workflow)
         self.site = functools.cache(functools.partial(Site, self))
         self.stored = functools.cache(functools.partial(read_stored, self.workflow.folder))
@@ -106,7 +122,7 @@ class Site:
         return self.lowering.once((self, name), lambda: self._lower(name))
 
     def _lower(self, name: str) -> Column:
-        registered = OPERATORS.get(CUSTOM if "." in self.node.operator else self.node.operator)
+        registered = self.lowering.operators.get(CUSTOM if "." in self.node.operator else self.node.operator)
         try:
             if registered is None:
                 raise self.error(
@@ -127,7 +143,7 @@ class Site:
         read = [
             self.input(one) for one in (*self.node.selected, *(n for d in self.node.dependencies for n in d.outputs))
         ]
-        declared, graph = self.node.outputs[name], self.lowering.request.graph
+        declared, graph = self.node.outputs[name], self.lowering.resolver.graph
         if declared.type is None:
             raise self.error(f"the type of {name} was not saved", "Give the operator a `dtype`, and fit again.")
         label, dtype = f"unknown:{len(graph.declared)}", storage(declared.type)
@@ -141,7 +157,7 @@ class Site:
 
     def _yields(self, name: str) -> bool:
         """From 23.04, a column can flow out of an operator that does not declare it."""
-        registered = OPERATORS.get(self.node.operator)
+        registered = self.lowering.operators.get(self.node.operator)
         if name in self.node.outputs or not (registered and registered.leaks):
             return name in self.node.outputs
         upstream = self._upstream(self.node.upstream)
@@ -176,7 +192,7 @@ class Site:
             declared = self.node.inputs[name]
             # Stored keys are matched by value, so their type is only the default for sending the column.
             kind = None if name in self.lowering.workflow.proven else declared.type
-            return self.lowering.request.column(name, Wanted(kind, declared.is_list))
+            return self.lowering.resolver.column(name, Wanted(kind, declared.is_list))
         column = chosen.output(name)
         if chosen.node in self.node.parents or self.node.operator == "ConcatColumns" or column.rows.position:
             return column
@@ -184,7 +200,7 @@ class Site:
         if rows is None or rows.position is None:
             return column
         self.differs(f"NVTabular pairs {name} with the wrong rows once some are dropped; here each row keeps its own")
-        return column.take(rows.position, rows)
+        return column.within(rows)
 
     def inputs(self, names: Iterable[str]) -> list[Column]:
         """Columns that are used together, and so must have the same rows."""
@@ -200,7 +216,7 @@ class Site:
         return self.outer.input_rows() if self.outer else None
 
     def output_rows(self) -> Rows | None:
-        registered = OPERATORS.get(self.node.operator)
+        registered = self.lowering.operators.get(self.node.operator)
         return (self.once(registered.rows) if registered and registered.rows else None) or self.input_rows()
 
     def numbers(self, name: str) -> Column:
@@ -227,7 +243,7 @@ class Site:
 
     def assumes(self, fact: str) -> None:
         """Tell the user of something that the workflow leaves open, and that decides answers."""
-        self.differs(fact, reproduced=True)
+        self.lowering.assumed[f"{self}: {fact}."] = None
 
     def error(self, cause: str, remedy: str = "") -> Error:
         return Error(f"{self}: {cause}", remedy, where=self.lowering.workflow.folder)

@@ -11,13 +11,14 @@ from gen_ensemble.errors import Problems, SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, common_rows
-from gen_ensemble.graph.request import Wanted
-from gen_ensemble.models.base import Connected, Context, never_empty, onnx_step
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.hugectr import native
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
 from gen_ensemble.models.hugectr.dump import find_dump
 from gen_ensemble.models.hugectr.network import Network
 from gen_ensemble.models.hugectr.offsets import find_offsets
+from gen_ensemble.pipeline.calls import never_empty, onnx_step
 from gen_ensemble.spec.schema import ModelSpec
 
 
@@ -48,7 +49,7 @@ def connect(context: Context, model: ModelSpec) -> Connected:
     converted = convert(dump, widths, embeddings=model.runtime == "onnx")
     labels = {label: (OUTPUT, index) for index, label in enumerate(converted.labels)}
     if model.runtime == "onnx":
-        step = onnx_step(context.spec.name, converted.graph, context.spec.serving.max_rows)
+        step = onnx_step(context.spec.name, converted.graph.whole(), max_batch_size=context.spec.serving.max_rows)
         inputs = {"keys": keys, "dense": features or keys}
         return Connected(step, {t.name: inputs[t.name] for t in step.inputs}, rows, labels, notes)
     native.refuse_misserved(context.spec, dump, len(labels))

@@ -6,7 +6,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -57,14 +57,15 @@ def _unguarded(program: Any) -> Any:
     return module
 
 
-def _name(program: Any, place: Any, own: str, named: Collection[str]) -> str:
-    """An input's key or parameter. The archive's `own` name for it is in lower case, and a spec may use that."""
+def _name(program: Any, place: Any, own: str, context: Context) -> str:
+    """An input's key, or its parameter, whose `own` name in the archive is in lower case."""
     if hasattr(place[-1], "key"):
         return str(place[-1].key)
-    if own in named:
-        return own
     parameters = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
-    return next((str(one) for one in parameters if own in (one, one.lower())), own)
+    spelled = next((str(one) for one in parameters if own in (one, one.lower())), own)
+    named = [*context.spec.inputs, *(context.spec.model.inputs if context.spec.model else ())]
+    # Clients of a spec that names neither already send the tensor in lower case.
+    return spelled if own not in named and (spelled in named or spelled in context.outputs) else own
 
 
 def _forget_derived_sizes(program: Any) -> None:
@@ -95,9 +96,8 @@ class Exported(TensorModel):
         # Each is an input's name, or a constant that was fixed when exporting.
         self._flat: list[tuple[str | None, object]] = []
         self.arguments = {}
-        named = [*context.spec.inputs, *(context.spec.model.inputs if context.spec.model else ())]
         for own, (place, value) in zip(program.graph_signature.user_inputs, places, strict=True):
-            name = _name(program, place, own, named) if isinstance(value, torch.Tensor) else None
+            name = _name(program, place, own, context) if isinstance(value, torch.Tensor) else None
             self._flat.append((name, value))
             if name in self.arguments:
                 raise read_twice(name, context.path)

@@ -6,10 +6,10 @@ from gen_ensemble import extras
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.onnx_file import package_converted
-from gen_ensemble.models.probe import differ
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.tensorflow import child, keras_file
 from gen_ensemble.models.wiring import wire
+from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Step, Tensor
 from gen_ensemble.spec.schema import ModelSpec
 

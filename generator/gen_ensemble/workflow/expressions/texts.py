@@ -35,7 +35,8 @@ def _constant(value: object, kind: type) -> None:
 def matches(text: Value, pattern: str, widest: str, pad: str) -> Value:
     """`[values, matches]`. `widest` has the most matches, so that the width holds for any request."""
     settings: dict[str, Any] = {"tokenexp": pattern, "mark": 0, "mincharnum": 1, "pad_value": pad}
-    return text.reshape(-1).append([widest]).op("Tokenizer", domain="com.microsoft", **settings).slice(0, -1)
+    tokens = text.reshape(-1).append([widest]).op("Tokenizer", domain="com.microsoft", **settings)
+    return tokens.shaped(-1, -1).slice(0, -1)
 
 
 def _like(column: Column, flat: Value) -> Value:

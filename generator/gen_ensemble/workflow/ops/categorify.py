@@ -96,7 +96,7 @@ def _single(
         )
 
     source, fill = column.filled or (column.source, None)
-    op.lowering.request.suggest(source, keys.known[:64].tolist())
+    op.lowering.resolver.suggest(source, keys.known[:64].tolist())
     filler = next((first + int(row) for row in np.flatnonzero(keys.known == fill)), None) if column.filled else None
     # The same lookup serves both, except under `single_table`, where the other ids collide with real ones.
     others = (missing, null) if max(missing, null) < first else (-1, -1)

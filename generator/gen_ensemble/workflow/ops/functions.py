@@ -11,8 +11,8 @@ from gen_ensemble.workflow.expressions.functions import FUNCTIONS
 from gen_ensemble.workflow.expressions.parse import lower_expression
 from gen_ensemble.workflow.expressions.terms import Invalid, Zoned, cast, truth
 from gen_ensemble.workflow.expressions.times import CALENDAR
-from gen_ensemble.workflow.lower import Site
-from gen_ensemble.workflow.registry import CUSTOM, operator
+from gen_ensemble.workflow.lower import CUSTOM, Site
+from gen_ensemble.workflow.registry import operator
 from gen_ensemble.workflow.traits import lost_type, zone_of
 from gen_ensemble.workflow.user_code import function_name, words
 
@@ -49,7 +49,7 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
             raise Invalid(f"x could be any of {listing(op.node.selected)}; write the column's name in its place")
         found = op.input(wanted) if wanted in available else None
         if found and found.dtype == STRING and "datetime" in str(text):
-            op.lowering.request.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
+            op.lowering.resolver.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
         if found and found.timestamp and lost_type(op, wanted) and not isinstance(found, Zoned):
             zone = zone_of(op, wanted, found)
             return found if zone == "" else Zoned.of(found, zone)

@@ -12,7 +12,8 @@ from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64
 from gen_ensemble.errors import suggest
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import Wanted
+from gen_ensemble.graph.facts import Grouped
+from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.graph.segments import Groups, ranks, sort_key, sort_order
 from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site
@@ -50,11 +51,10 @@ def _grouping(op: Site) -> _Grouping:
 
     source = keys[0].rows
     weight = groups.reduce(source.weight, "add") if source.weight else groups.sizes
-    rows = Rows(groups.count, source.request_rows().take(last), weight=weight)
+    rows = Rows(groups.count, source.bound, source, last, weight=weight)
     rows = rows.identified_by(dict(zip(names, keys, strict=True)), last)
-    op.lowering.request.group_rows([key.source for key in keys], source)
-    sorted_by = [None if name in op.lowering.orders else op.input(name).source for name in op["sort_cols"]]
-    op.lowering.request.ordered_by = None if None in sorted_by else tuple(filter(None, sorted_by))
+    sorted_by = tuple(None if name in op.lowering.orders else op.input(name).source for name in op["sort_cols"])
+    groups.index.graph.note(groups.index, Grouped(tuple(key.source for key in keys), sorted_by, bool(source.keys)))
     return _Grouping(members, groups, order, first, last, rows)
 
 
@@ -73,8 +73,7 @@ def _identity(op: Site, name: str, key: Column) -> Column:
     if key.encoding is None or key.encoding.source is None or not op.lowering.feeds_model:
         return key
     op.differs(f"rows are grouped by {key.encoding.source} as sent, so that keys unseen in training stay apart")
-    sent = op.lowering.request.as_sent(key.encoding.source, Wanted())
-    return sent.take(key.rows.position, key.rows) if key.rows.position else sent
+    return op.lowering.resolver.as_sent(key.encoding.source, Wanted()).within(key.rows)
 
 
 def _grouped_rows(op: Site) -> Rows:

@@ -112,7 +112,9 @@ def _external(op: Site) -> _External:
     found, constant = found.reshape(-1), found.graph.constant
     index, offsets = ragged.spans(constant(starts).take(found), constant(sizes).take(found))
     repeated = rows.select(ragged.owners(offsets))
-    return _External(table, index.unsqueeze(1), repeated if matched.unique else replace(repeated, weight=None), True)
+    return _External(
+        table, index.unsqueeze(1), repeated if matched.unique else replace(repeated, bound=None, weight=None), True
+    )
 
 
 def _external_rows(op: Site) -> Rows | None:

@@ -8,6 +8,7 @@ import math
 from gen_ensemble.columns import FLOAT32, FLOAT64
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.facts import Lagged
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.registry import operator
 
@@ -50,5 +51,6 @@ def difference_lag(op: Site, name: str) -> Column:
         apart = apart | key.null | key.null.take(other) if key.null else apart
     values = column.as_float(column.dtype if column.dtype.kind == "f" else FLOAT64)
     difference = (values - values.take(other)).replace(apart, math.nan).cast(FLOAT32)
-    op.lowering.request.read_neighbours(abs(shift), [key.source for key in partition], column.rows)
+    lagged = Lagged(abs(shift), tuple(key.source for key in partition), column.rows.parent is not None)
+    difference.graph.note(difference, lagged)
     return column.computed(difference)

@@ -1,0 +1,154 @@
+"""`expected`: the user's own scores for the sample, which what was built must reproduce."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.batch.source import Source, peek, read_all
+from gen_ensemble.columns import STRING, Array, Field
+from gen_ensemble.compiler.ranking import Ranking
+from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.models.base import Connected
+from gen_ensemble.pipeline.tolerance import mismatches
+from gen_ensemble.plan.contract import PLACES, Contract
+from gen_ensemble.plan.stages import MODEL
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.scoring import requests
+from gen_ensemble.runtime.stages import Tracer
+from gen_ensemble.runtime.tensors import Encoded
+
+_KEY = ("expected",)
+# Written by pandas beside the data.
+_INDEXES = ("", "Unnamed: 0", "__index_level_0__")
+
+
+class Unreproduced(SpecError):
+    """The pipeline gives other scores than the user's code did."""
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """One request of the sample."""
+
+    request: Tensors
+    # The model's rows that it answers for, and the sample's row that each stands for.
+    own: Array
+    numbers: Array
+    outputs: Tensors
+
+
+def reproduce(
+    location: str, sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected, ranking: Ranking | None
+) -> str:
+    """Returns a note for the user."""
+    pieces = _score(sample, contract, tracer, model)
+    numbers = np.concatenate([piece.numbers for piece in pieces])
+    expected = _read(location, pieces[0].outputs, ranking, sample.column_names)
+    # Groups come in the order of their keys, as from NVTabular, and other rows in the sample's.
+    lines = np.arange(len(numbers)) if contract.cohesion.grouped_by else np.argsort(np.argsort(numbers, kind="stable"))
+    for name, scores in expected.items():
+        if len(scores) != len(numbers):
+            unit = "groups, in ascending order of their keys" if contract.cohesion.grouped_by else "rows"
+            cause = f"it has {len(scores):,} rows of {name}, but the model scores the sample as {len(numbers):,} {unit}"
+            raise SpecError(cause, "Give one row for each, under a header if this is a text file.", key=_KEY)
+    ends = np.cumsum([len(piece.numbers) for piece in pieces])
+    for piece, own_lines in zip(pieces, np.split(lines, ends[:-1]), strict=True):
+        _compare(piece, {name: scores[own_lines] for name, scores in expected.items()}, own_lines, model)
+    return f"Proven: {listing(expected)} equals `expected` on all {len(numbers):,} rows."
+
+
+def _with_labels(outputs: Tensors, model: Connected) -> Tensors:
+    flat = {name: array.reshape(len(array), -1) for name, array in outputs.items()}
+    return flat | {label: flat[name][:, place : place + 1] for label, (name, place) in model.labels.items()}
+
+
+def _score(sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected) -> list[_Scored]:
+    pieces = []
+    for piece in requests(sample, contract):
+        traced = tracer(piece.tensors)
+        places = traced.tensors.get(PLACES, np.arange(len(piece.numbers)))
+        own = np.flatnonzero((places >= piece.own.start) & (places < piece.own.stop))
+        outputs = _with_labels({name: parts["values"] for name, parts in traced.stages[MODEL].items()}, model)
+        pieces.append(_Scored(piece.tensors, own, piece.numbers[places[own]], outputs))
+    return pieces
+
+
+def _read(location: str, outputs: Tensors, ranking: Ranking | None, sent: list[str]) -> Tensors:
+    """By output: `[rows, values]`."""
+    if location.endswith(".npy"):
+        try:
+            scores = np.load(location)
+        except (ValueError, EOFError) as error:
+            raise Error("this is not an array from `numpy.save`", "Save it again.", where=location) from error
+        return {_lone_output(outputs, ranking, Path(location).name): scores.reshape(len(np.atleast_1d(scores)), -1)}
+    head = peek(location)
+    columns = {name: name for name in head.column_names if name in outputs}
+    if not columns:
+        others = [name for name in head.column_names if name not in (*_INDEXES, *sent)]
+        if len(others) != 1:
+            cause = f"none of its columns ({listing(head.column_names)}) is named like an output of the model"
+            raise SpecError(cause, f"Name them after {listing(outputs)}, or keep only the scores.", key=_KEY)
+        columns = {others[0]: _lone_output(outputs, ranking, others[0])}
+    fields = []
+    for column, name in columns.items():
+        kind = {"f": "float64", STRING.kind: "string"}.get(outputs[name].dtype.kind, "int64")
+        fields.append(Field(column, kind, shape=(-1, outputs[name].shape[1])))
+    table = read_all(Source(location, fields))
+    return {columns[name]: array for name, array in Encoded(table, fields).request(0, len(table)).items()}
+
+
+def _lone_output(outputs: Tensors, ranking: Ranking | None, given: str) -> str:
+    floats = [name for name, array in outputs.items() if array.dtype.kind == "f"] or list(outputs)
+    if all(np.array_equal(outputs[name], outputs[floats[0]], equal_nan=True) for name in floats[1:]):
+        return floats[0]
+    if ranking and ranking.place is None:
+        return ranking.output
+    cause = f"the model has several outputs, and {given} could be any: {listing(floats)}"
+    raise SpecError(cause, "Give a table whose columns are named after them.", key=_KEY)
+
+
+def _compare(piece: _Scored, expected: Mapping[str, Array], lines: Array, model: Connected) -> None:
+    def wrong(outputs: Tensors, name: str) -> Array:
+        ours = outputs[name][piece.own]
+        return mismatches(expected[name], ours) if ours.shape == expected[name].shape else np.ones(ours.shape, bool)
+
+    def content(outputs: Tensors) -> bool:
+        return not any(wrong(_with_labels(outputs, model), name).any() for name in expected)
+
+    for name, scores in expected.items():
+        if not (cells := np.argwhere(wrong(piece.outputs, name))).size:
+            continue
+        ours, (row, place) = piece.outputs[name][piece.own], cells[0]
+        if ours.shape != scores.shape:
+            cause = f"{name} has {ours.shape[1]:,} values in each row, but {scores.shape[1]:,} are expected"
+        else:
+            count = len(np.unique(cells[:, 0]))
+            cause = (
+                f"{name} is {ours[row, place]} in row {lines[row] + 1}, but {scores[row, place]} is expected; "
+                f"{count} of the {len(ours)} rows in that request differ"
+            )
+        found = [*_transformed(ours, scores), *model.suspects(piece.request, content)]
+        remedy = "\n".join(found) or (
+            "No other padding, truncation, shape or order of columns would match. Check that these scores are for "
+            "the sample's rows, in order, from this workflow and this model in eval mode."
+        )
+        raise Unreproduced(cause, remedy, key=_KEY)
+
+
+def _transformed(ours: Array, scores: Array) -> list[str]:
+    """Training code often finishes what the saved model leaves as logits."""
+    if ours.shape != scores.shape or ours.dtype.kind != "f":
+        return []
+    with np.errstate(all="ignore"):
+        powers = np.exp(ours - ours.max(axis=1, keepdims=True))
+        finished = {"sigmoid": 1 / (1 + np.exp(-ours)), "softmax": powers / powers.sum(axis=1, keepdims=True)}
+    return [
+        f"They would match after a {name}, which the saved model lacks. Save it with one, or give its raw outputs."
+        for name, values in finished.items()
+        if not mismatches(scores, values).any()
+    ]

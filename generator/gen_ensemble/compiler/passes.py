@@ -1,0 +1,155 @@
+"""What a spec adds to the graph. `assemble.PASSES` gives the order."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gen_ensemble.columns import OUT, Field, type_name
+from gen_ensemble.compiler.catalog import Catalog
+from gen_ensemble.compiler.ranking import Ranking, choose_scores, name_scores, rank_rows
+from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Problems
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Rows, common_rows
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.pipeline.calls import call_model, without_filler
+from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
+from gen_ensemble.plan.stages import MODEL
+from gen_ensemble.spec.rules import resolve
+from gen_ensemble.spec.schema import Spec
+
+# Imported on demand, because most import a framework.
+_FRAMEWORKS = {
+    "hugectr": "hugectr.connect",
+    "pytorch": "pytorch.connect",
+    "tensorflow": "tensorflow.connect",
+    "onnx": "onnx_file",
+}
+
+
+@dataclass
+class Compilation:
+    """What the passes share."""
+
+    spec: Spec
+    sources: Sources
+    # The spec's, and one that lasts until the repository is written.
+    folder: Path
+    scratch: Path
+    response: Response = field(default_factory=Response)
+    notes: list[str] = field(default_factory=list)
+    # The rows that are scored or served. The first pass that reads a column sets them.
+    rows: Rows = field(init=False)
+    model: Connected | None = None
+    # By the model's own names for them.
+    outputs: dict[str, Value] = field(default_factory=dict)
+    ranking: Ranking | None = None
+
+
+def call_the_model(work: Compilation) -> None:
+    spec, sources = work.spec, work.sources
+    if spec.model is None:
+        return
+    framework = importlib.import_module(f"gen_ensemble.models.{_FRAMEWORKS[spec.model.framework]}")
+    path = resolve(work.folder, spec.model.path)
+    context = Context(
+        spec,
+        path,
+        sources.request,
+        sources.feature,
+        sources.cardinalities,
+        sources.outputs,
+        sources.sample,
+        work.scratch,
+    )
+    work.model = model = framework.connect(context, spec.model)
+    results = call_model(MODEL, model.step, model.inputs, spec.serving.fuse, model.sent_shapes)
+    work.rows, work.outputs = model.rows, {model.names.get(own, own): value for own, value in results.items()}
+    sources.graph.watched[MODEL] |= {name: {"values": value.name} for name, value in _sent(model, sources).items()}
+    work.notes += model.notes
+    if not spec.expected:
+        work.notes.append("Unproven: that the model is fed as it was in training. `sample` and `expected` prove that.")
+
+
+def _sent(model: Connected, sources: Sources) -> dict[str, Value]:
+    """Its outputs just as its step gives them, whether or not the response needs them."""
+    call = next(call for call in sources.graph.calls.values() if call.label == MODEL)
+    return {model.names.get(own, own): sources.graph.value(name) for own, name in call.outputs.items()}
+
+
+def answer_with_columns(work: Compilation) -> None:
+    spec, problems, columns = work.spec, Problems(), {}
+    if spec.model is not None:
+        return
+    for name in (spec.workflow and spec.workflow.columns) or work.sources.outputs:
+        with problems.gather():
+            columns[name] = work.sources.feature(name, Wanted(), ("workflow", "columns"))
+    problems.raise_any()
+    for name, column in columns.items():
+        work.response.add_column(name, column)
+    work.rows = common_rows(columns)
+
+
+def answer_with_scores(work: Compilation) -> None:
+    if work.spec.top_k is not None:
+        return
+    for name, result in work.outputs.items():
+        values, suffix = without_filler(result, work.rows), OUT if name in work.sources.request.fields else ""
+        work.response.add(Field(name, type_name(values.dtype)), values, values.shape, suffix)
+
+
+def _as_observed(work: Compilation, model: Connected) -> dict[str, Value]:
+    """A ranking needs sizes that the model's file may leave open, and takes them from the sample."""
+    outputs = dict(work.outputs)
+    for name, shape in model.observed.items():
+        values = outputs[name]
+        if len(shape) == len(values.shape) and shape != values.shape:
+            message = f"the model's {name} has another shape than it had for the sample"
+            outputs[name] = values.op("Reshape", values.size().append(list(shape[1:])), label=message).shaped(*shape)
+    return outputs
+
+
+def answer_with_best_rows(work: Compilation) -> None:
+    top_k, model = work.spec.top_k, work.model
+    if model and top_k and top_k.over == "rows":
+        outputs = _as_observed(work, model)
+        scores = choose_scores(top_k.score, outputs, model.labels)
+        rank_rows(work.spec, top_k, scores, work.rows, work.sources, work.response)
+        work.ranking = Ranking(*name_scores(top_k.score, outputs, model.labels))
+
+
+def answer_with_best_items(work: Compilation) -> None:
+    top_k, model = work.spec.top_k, work.model
+    if model and top_k and top_k.over == "catalog" and top_k.item:
+        catalog = Catalog(top_k, top_k.item, work.sources, work.response, work.rows)
+        work.ranking, notes = catalog.rank(_as_observed(work, model), model.answers)
+        work.notes += notes
+
+
+def identify_results(work: Compilation) -> None:
+    """Where each result is about one row: which that is, and the columns to `keep`."""
+    if work.spec.top_k and work.spec.top_k.over == "rows":
+        return
+    work.response.add_identity(work.rows)
+    problems = Problems()
+    for name in dict.fromkeys(work.spec.keep):
+        with problems.gather():
+            if name not in work.rows.keys:
+                work.response.add_column(name, work.sources.original(name, work.rows, ("keep",)))
+    problems.raise_any()
+
+
+def account_for_rows(work: Compilation) -> None:
+    graph, rows = work.sources.graph, work.rows
+    if rows.position:
+        graph.output(PLACES, rows.position, [-1])
+    if rows.weight:
+        graph.output(KEPT_ROWS, rows.weight.sum(0, keep=True), [1])
+
+
+def stack_alike_columns(work: Compilation) -> None:
+    work.sources.request.stack_alike()

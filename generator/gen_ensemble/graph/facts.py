@@ -1,0 +1,80 @@
+"""What a value means for clients. Front ends note these on the graph, and the contract follows from the live ones.
+
+Columns are named as the request has them. None is one that was computed, and so cannot be traced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gen_ensemble.columns import Field
+from gen_ensemble.plan.contract import Cohesion
+
+Names = tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """Rows that agree in the keys make one row."""
+
+    keys: Names
+    sorted_by: Names
+    of_groups: bool
+
+
+@dataclass(frozen=True)
+class Lagged:
+    """A row reads the one at this distance, if they agree in the partition's columns."""
+
+    distance: int
+    partition: Names
+    after_dropping: bool
+
+
+@dataclass(frozen=True)
+class Shared:
+    """All the rows of a request must agree in these columns."""
+
+    columns: Names
+
+
+@dataclass(frozen=True)
+class Length:
+    """Each list of this column holds just so many values."""
+
+    column: str
+    length: int
+
+
+def _traced(names: Names) -> tuple[str, ...]:
+    return tuple(name for name in names if name is not None)
+
+
+def cohesion(facts: Iterable[object]) -> Cohesion:
+    known = Cohesion()
+    for fact in facts:
+        match fact:
+            case Grouped(keys, _, of_groups):
+                untraceable = None in keys or of_groups or known.grouped_by not in ((), _traced(keys))
+                known = replace(known, grouped_by=_traced(keys), indivisible=known.indivisible or untraceable)
+            case Lagged(distance, partition, after_dropping):
+                common = tuple(key for key in _traced(partition) if not known.reach or key in known.partitioned_by)
+                # Lags may be chained, so they add up.
+                known = replace(known, reach=known.reach + distance, partitioned_by=common)
+                known = replace(known, indivisible=known.indivisible or after_dropping)
+            case Shared(columns):
+                shared = tuple(dict.fromkeys([*known.shared, *_traced(columns)]))
+                known = replace(known, shared=shared, indivisible=known.indivisible or None in columns)
+    return known
+
+
+def ordered_by(facts: Iterable[object]) -> tuple[str, ...] | None:
+    """The columns that put a group's rows in order."""
+    last = [(), *(fact.sorted_by for fact in facts if isinstance(fact, Grouped))][-1]
+    return None if None in last else _traced(last)
+
+
+def with_lengths(fields: Iterable[Field], facts: Sequence[object]) -> tuple[Field, ...]:
+    lengths = {fact.column: fact.length for fact in facts if isinstance(fact, Length)}
+    return tuple(replace(field, length=lengths.get(field.name)) for field in fields)

@@ -1,0 +1,1 @@
+"""The one graph of a pipeline: its calls, and how it is cut into steps."""

@@ -1,0 +1,75 @@
+"""What a graph computes, while it is still being built."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+
+from gen_ensemble.columns import Array
+from gen_ensemble.errors import Error
+from gen_ensemble.graph.builder import Call, Graph, Value
+from gen_ensemble.graph.piece import Table
+from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.repository.write import write_step
+from gen_ensemble.runtime.ensemble import Model, Tensors
+from gen_ensemble.runtime.runners.base import BadRequest
+from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session
+
+
+class _Scratch:
+    """A graph's tables and calls, each written once however often it is evaluated."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="gen-ensemble-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        self._tables: dict[str, onnx.TensorProto] = {}
+        self._models: dict[tuple[str, ...], Model] = {}
+
+    def store(self, name: str, table: Table) -> onnx.TensorProto:
+        if name not in self._tables:
+            self._tables[name] = table.append_to(self.path / f"{len(self._tables)}.bin", name)
+        return self._tables[name]
+
+    def model(self, call: Call) -> Model:
+        tensors = (*call.node.input, *call.node.output)
+        if tensors not in self._models:
+            step, repository = call.step(), self.path / str(len(self._models))
+            write_step(step, repository, 1)
+            self._models[tensors] = Model(repository / step.name, "/")
+        return self._models[tensors]
+
+
+_SCRATCH: weakref.WeakKeyDictionary[Graph, _Scratch] = weakref.WeakKeyDictionary()
+
+
+def evaluate(values: Sequence[Value], request: Tensors) -> list[Array]:
+    """Calls on the way are run as their steps would be."""
+    graph, known = values[0].graph, dict(request)
+    if graph not in _SCRATCH:
+        _SCRATCH[graph] = _Scratch()
+    names = [value.name for value in values]
+    for node in graph.live_nodes(names):
+        if call := graph.calls.get(node.name):
+            fed = dict(zip(call.inputs, _compute(graph, list(node.input), known), strict=True))
+            results = _SCRATCH[graph].model(call).run(fed)
+            known |= {name: results[own] for own, name in call.outputs.items()}
+    return _compute(graph, names, known)
+
+
+def _compute(graph: Graph, names: list[str], known: Tensors) -> list[Array]:
+    shown = [Tensor(f"shown:{number}", graph.dtype_of(name), ()) for number, name in enumerate(names)]
+    nodes = graph.live_nodes(names, known)
+    nodes += [onnx.helper.make_node("Identity", [a], [b.name], b.name) for a, b in zip(names, shown, strict=True)]
+    piece, scratch = graph.piece(nodes, shown), _SCRATCH[graph]
+    (scratch.path / "model.onnx").write_bytes(piece.model(scratch.store).SerializeToString())
+    session = open_session(str(scratch.path / "model.onnx"), threads=1)
+    try:
+        outputs = run_session(session, [one.name for one in shown], {t.name: known[t.name] for t in piece.inputs})
+    except BadRequest as error:
+        raise Error(f"the sample is refused: {error}", "Give valid rows with `sample`.", key=("sample",)) from error
+    return list(outputs.values())

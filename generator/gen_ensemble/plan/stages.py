@@ -1,0 +1,22 @@
+"""What a repository computes on the way to its answer, and where that can be seen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WORKFLOW, MODEL = "workflow", "model"
+
+
+class Probe(NamedTuple):
+    # Empty for a tensor of the request.
+    step: str
+    # An output of that step, or a value inside its ONNX graph.
+    tensor: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    # Each column's `values`, and its `null` and `offsets` where it has them.
+    columns: dict[str, dict[str, Probe]]

@@ -1,0 +1,29 @@
+"""Brings what an earlier format wrote up to date, in memory. The files stay as they are."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble.plan.stages import WORKFLOW, Probe, Stage
+from gen_ensemble.repository.config import versions
+
+
+def migrated(values: dict[str, Any]) -> dict[str, Any]:
+    """A manifest's values."""
+    if values["format_version"] < 2 and values.get("top_k") == "rows":
+        return values | {"merge": {"k": values["k"], "within": values["ranked_within"]}}
+    return values
+
+
+def format_1_stages(repository: Path, entry: str) -> tuple[Stage, ...]:
+    """Format 1 named the workflow's columns in its first graph, and did not record the names of the model's outputs."""
+    import onnx  # which `predict` otherwise does without
+
+    name = entry.removesuffix("_ens")
+    step = f"{name}_nvt" if (repository / f"{name}_nvt").is_dir() else name
+    model = onnx.load(versions(repository / step)[-1] / "model.onnx", load_external_data=False)
+    watched = json.loads({one.key: one.value for one in model.metadata_props}.get("gen_ensemble.columns", "{}"))
+    columns = {column: {part: Probe(step, one) for part, one in parts.items()} for column, parts in watched.items()}
+    return (Stage(WORKFLOW, columns),)
