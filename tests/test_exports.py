@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 from merlin.schema import ColumnSchema, Schema
@@ -12,6 +13,7 @@ from merlin.systems.dag.ops.softmax_sampling import SoftmaxSampling
 from merlin.systems.dag.ops.workflow import TransformWorkflow
 
 from tests.fitting import events, fit, nvt, transform
+from tests.parity import assert_same
 from tests.support import CASES, cli, predict
 
 ROWS = events(2, 20, 1.5)
@@ -21,6 +23,12 @@ def drafted(folder, *arguments):
     assert "Next:" in cli("init", "-o", folder / "spec.yaml", *arguments).passes().err
     cli("build", folder / "spec.yaml", "--out", folder / "out").passes()
     return folder / "out/model_repository"
+
+
+def test_a_merlin_models_export(tmp_path):
+    case = CASES / "merlin-models/dlrm-lists"
+    served = predict(drafted(tmp_path, case), case / "input.parquet")
+    assert_same(served, pq.read_table(case / "expected.parquet"), tolerance=1e-5)
 
 
 @pytest.fixture
