@@ -91,7 +91,7 @@ class Splicer:
     def _fragment(self, results: Sequence[Value]) -> onnx.GraphProto:
         for number, value in enumerate(results):
             value.graph.output(f"out{number}", value, ())
-        results[0].graph.save(self._scratch / "fragment.onnx")
+        results[0].graph.whole().save(self._scratch / "fragment.onnx")
         fragment = onnx.load(self._scratch / "fragment.onnx").graph
         (self._scratch / TABLES_FILE).unlink(missing_ok=True)
         return fragment
