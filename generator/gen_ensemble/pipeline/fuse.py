@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import REFUSAL, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from onnx import compose, helper, version_converter
 
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph.builder import Call
-from gen_ensemble.graph.piece import IR_VERSION, OPSETS, Piece
+from gen_ensemble.graph.piece import IR_VERSION, OPSETS, Piece, walk
 from gen_ensemble.pipeline.calls import onnx_step
 from gen_ensemble.pipeline.evaluate import evaluate
 from gen_ensemble.pipeline.tolerance import differ
@@ -36,6 +36,12 @@ def _inline(fused: onnx.ModelProto, call: Call, model: onnx.ModelProto) -> None:
     """The model's nodes take the place of the call's."""
     prefix = f"{call.label}/"
     inner = compose.add_prefix(model, prefix, rename_functions=False, inplace=True).graph
+    taken = {node.name for node in fused.graph.node}
+    for node in walk(inner.node):
+        if node.name.startswith(prefix + REFUSAL):  # the runners know a refusal by the start of its name
+            node.name = node.name.removeprefix(prefix)
+            while node.name in taken:
+                node.name += " "
     before = [helper.make_node("Identity", [one], [prefix + own], prefix + one) for own, one in call.inputs.items()]
     after = [helper.make_node("Identity", [prefix + own], [one], prefix + one) for own, one in call.outputs.items()]
     nodes = [
