@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import REFUSAL, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import onnx
 from onnx import compose, helper, version_converter
 
 from gen_ensemble.errors import SpecError
-from gen_ensemble.graph.builder import Call
+from gen_ensemble.graph.builder import REFUSAL, Call
 from gen_ensemble.graph.piece import IR_VERSION, OPSETS, Piece, walk
 from gen_ensemble.pipeline.calls import onnx_step
 from gen_ensemble.pipeline.evaluate import evaluate
