@@ -13,8 +13,8 @@ import typer
 
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
 from gen_ensemble.cli.main import app
+from gen_ensemble.expressions.functions import FUNCTIONS
 from gen_ensemble.spec.schema import json_schema
-from gen_ensemble.workflow.expressions.functions import FUNCTIONS
 from gen_ensemble.workflow.registry import OPERATORS
 
 DOCS = Path(__file__).parent

@@ -1,6 +1,8 @@
 """Every operator and function of the expression language, on every type, against pandas' own types and values."""
 
 import itertools
+import math
+import random
 import re
 import warnings
 
@@ -9,11 +11,15 @@ import onnxruntime
 import pandas as pd
 import pytest
 
+from gen_ensemble.expressions.compile import compile_tree
+from gen_ensemble.expressions.errors import Invalid
+from gen_ensemble.expressions.functions import FUNCTIONS
+from gen_ensemble.expressions.operators import OPERATORS
+from gen_ensemble.expressions.parse import parse
+from gen_ensemble.expressions.tree import MINUS, OWN, Call, Constant, Items, Reference
+from gen_ensemble.expressions.typenames import TYPES
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.workflow.expressions.functions import TYPES
-from gen_ensemble.workflow.expressions.parse import lower_expression
-from gen_ensemble.workflow.expressions.terms import Invalid
 
 pytestmark = pytest.mark.graph
 WHOLE = np.array([0, 1, 1, 2, 3, 7, 100, 127, -1, -5, -128, 0])
@@ -62,7 +68,7 @@ def from_graph(texts, folder):
     rows = Rows(inputs["flag"].size())
     for text in texts:
         try:
-            column = lower_expression(text, lambda name, _: name in inputs and Column(inputs[name], rows), True)
+            column = compile_tree(parse(text), lambda one: Column(inputs[one.name], rows))
         except Invalid:
             continue
         results[text] = graph.output(text, column.values, [-1, 1])
@@ -110,3 +116,65 @@ def test_one_operand(tmp_path, form):
 def test_two_operands(tmp_path, form):
     texts = [form.replace("A", one).replace("B", other) for one, other in itertools.product(NAMES, OTHERS)]
     assert list(faults(texts, tmp_path)) == []
+
+
+WORDS = ["x", "df", "np", "pi", "nan", "str", "if", "None", "price", "a-b", "a b", "", "1", "東京", "\ufb01", "\ud800"]
+NUMBERS = [0, 1, -1, 2**70, 1.0, -0.0, -2.5, 1e-7, 1e300, math.nan, math.inf, -math.inf, True, False, None]
+
+
+def random_tree(rng, depth):
+    def some(count):
+        return tuple(random_tree(rng, depth - 1) for _ in range(count))
+
+    text = rng.choice([rng.choice(WORDS), "".join(rng.choices("a`'\"\\\n\0 ]#é", k=rng.randrange(6)))])
+    if depth == 0 or rng.random() < 0.15:
+        return rng.choice([OWN, Reference(text), Constant(text), Constant(rng.choice(NUMBERS))])
+    if rng.random() < 0.75:
+        sign = rng.choice(list(OPERATORS))
+        return Call(sign, some(1 if sign in (MINUS, "not") else 2))
+    if rng.random() < 0.3:
+        return Items(some(rng.randrange(3)))
+    keywords = tuple(zip(("lower", "unit"), some(rng.randrange(3)), strict=False))
+    return Call(rng.choice(list(FUNCTIONS)), some(rng.randrange(3)), keywords)
+
+
+def test_a_printed_tree_parses_to_itself():
+    rng = random.Random(0)
+    for _ in range(3000):
+        tree = random_tree(rng, rng.randrange(5))
+        assert parse(str(tree)) == tree, str(tree)
+
+
+@pytest.mark.parametrize(
+    ("text", "printed"),
+    [
+        ("np.log1p(x).clip(upper=5)", "clip(log1p(x), upper=5)"),
+        ("((a - b) - (c * d)) * -2", "(a - b - c * d) * -2"),
+        ("0 < `a-b` <= df['x']", "0 < df['a-b'] and df['a-b'] <= df['x']"),
+        ("a if x not in (1, 2) else np.nan", "where(not isin(x, [1, 2]), a, np.nan)"),
+        ("x.where(a.dt.hour > 3)", "where(hour(a) > 3, x, np.nan)"),
+        ("x.str.split(' ').str[1][0:2]", "split(x, ' ')[1][:2]"),
+    ],
+)
+def test_every_form_becomes_a_call(text, printed):
+    assert str(parse(text)) == printed
+
+
+def test_constants_of_different_types_differ():
+    assert len({parse(text) for text in ("1", "1.0", "True", "'1'", "np.nan", "math.nan")}) == 5
+
+
+def test_a_tree_knows_its_columns_and_casts():
+    tree = parse("clip(`a-b` * e, upper=pi * b).astype(float32) + (c in ['str(', b]) + int8(`a-b`)")
+    assert tree.columns() == ["a-b", "b", "c"]
+    assert tree.columns(known={"e"}) == ["a-b", "e", "b", "c"]
+    assert tree.casts() == {"float32", "int8"}
+
+
+def test_a_shared_node_is_compiled_once():
+    values, asked = Graph().input("a", np.dtype("float32"), [-1, 1]), []
+    tree = Call("sqrt", (Reference("a"),))
+    for _ in range(10):
+        tree = Call("+", (tree, tree))
+    compile_tree(tree, lambda one: asked.append(one.name) or Column(values, Rows(values.size())))
+    assert asked == tree.columns() == ["a"]

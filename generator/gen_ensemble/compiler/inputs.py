@@ -12,10 +12,10 @@ import numpy as np
 
 from gen_ensemble.columns import STRING, Field, Scalar, default_marker, storage
 from gen_ensemble.errors import Key, Problems, SpecError, suggest
+from gen_ensemble.expressions.errors import Invalid
+from gen_ensemble.expressions.zones import named_zone
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.spec.schema import InputSpec
-from gen_ensemble.workflow.expressions.terms import Invalid
-from gen_ensemble.workflow.expressions.zones import named_zone
 from gen_ensemble.workflow.saved import Traits, Workflow
 from gen_ensemble.workflow.traits import SPEC
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import re
@@ -11,9 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from gen_ensemble.columns import type_name
+from gen_ensemble.expressions.typenames import column_type as column_type
 
 
 @dataclass(frozen=True)
@@ -140,13 +137,3 @@ def with_tagged(names: Iterable[str], by_tag: bool, inputs: Iterable[str]) -> tu
 
 def operator_name(module: str, name: str) -> str:
     return name if module.startswith(("nvtabular.", "merlin.dag.")) else f"{module}.{name}"
-
-
-def column_type(name: str) -> str | None:
-    """Our name for a type as NumPy, pandas or Merlin spell it. None if it has no tensor type."""
-    name = {"str": "O", "string": "O", "boolean": "bool", "bool_": "bool", "object_": "O"}.get(name, name)
-    for spelling in (name, name.lower()):
-        with contextlib.suppress(TypeError, ValueError, SyntaxError):
-            dtype = np.dtype(spelling)
-            return type_name(dtype) if dtype.kind in "biufOUM" else None
-    return None

@@ -6,11 +6,14 @@ import re
 
 from gen_ensemble.columns import BOOL, STRING, storage
 from gen_ensemble.errors import SpecError, listing, suggest
+from gen_ensemble.expressions.compile import compile_tree
+from gen_ensemble.expressions.errors import Invalid, UnknownColumn
+from gen_ensemble.expressions.functions import FUNCTIONS
+from gen_ensemble.expressions.parse import parse
+from gen_ensemble.expressions.terms import Zoned, cast, truth
+from gen_ensemble.expressions.times import CALENDAR
+from gen_ensemble.expressions.tree import Reference, Tree
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.workflow.expressions.functions import FUNCTIONS
-from gen_ensemble.workflow.expressions.parse import lower_expression
-from gen_ensemble.workflow.expressions.terms import Invalid, Zoned, cast, truth
-from gen_ensemble.workflow.expressions.times import CALENDAR
 from gen_ensemble.workflow.lower import CUSTOM, Site
 from gen_ensemble.workflow.registry import operator
 from gen_ensemble.workflow.traits import lost_type, zone_of
@@ -38,17 +41,35 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
     if text is None:
         op.lowering.missing[op.node] = label
         return None
-    available = [*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]
+    try:
+        return _compiled(op, name, own, parse(text))
+    except UnknownColumn as error:
+        remedy = f"{suggest(error.name, _available(op))}\nPut a name that has other characters in backticks."
+        raise SpecError(str(error), remedy, key=key) from error
+    except Invalid as error:
+        raise SpecError(
+            f"cannot compile {text[:80]!r}: {error}", "See the manual's page on functions.", key=key
+        ) from error
 
-    def column(wanted: str, bare: bool) -> Column | None:
-        if bare and wanted == "x" and own:
+
+def _available(op: Site) -> list[str]:
+    return [*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]
+
+
+def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
+    available, casts, on_cpu = _available(op), tree.casts(), op.lowering.workflow.fitted_on_cpu
+    makes_times = bool(tree.calls("to_datetime")) or any("datetime" in spelling for spelling in casts)
+
+    def find(reference: Reference) -> Column | None:
+        wanted = reference.name
+        if reference.own and own:
             wanted = own
             if own != name and len(op.node.selected) > 1:
                 op.assumes(f"in the expression for {name}, x is {own}")
-        elif bare and wanted == "x" and "x" not in available:
+        elif reference.own and "x" not in available:
             raise Invalid(f"x could be any of {listing(op.node.selected)}; write the column's name in its place")
         found = op.input(wanted) if wanted in available else None
-        if found and found.dtype == STRING and "datetime" in str(text):
+        if found and found.dtype == STRING and makes_times:
             op.lowering.resolver.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
         if found and found.timestamp and lost_type(op, wanted) and not isinstance(found, Zoned):
             zone = zone_of(op, wanted, found)
@@ -56,20 +77,10 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         return found
 
     observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
-    try:
-        result = lower_expression(text, column, op.lowering.workflow.fitted_on_cpu, observed)
-        if not isinstance(result, Column):
-            raise Invalid("it must give a number, a condition, a time or text for each row")
-        if result.null and op.lowering.workflow.fitted_on_cpu and re.search(r"""\bstr['"]?\s*[()]""", text):
-            op.differs("nulls stay null, where pandas makes them the text 'None'; x.fillna('None') does that")
-        return _as_saved(op, name, result) if op.node.operator != "Filter" else result.computed(truth(result))
-    except KeyError as error:
-        remedy = f"{suggest(error.args[0], available)}\nPut a name that has other characters in backticks."
-        raise SpecError(f"there is no column {error.args[0]} here", remedy, key=key) from error
-    except Invalid as error:
-        raise SpecError(
-            f"cannot compile {text[:80]!r}: {error}", "See the manual's page on functions.", key=key
-        ) from error
+    result = compile_tree(tree, find, fitted_on_cpu=on_cpu, observed=observed)
+    if result.null and on_cpu and "str" in casts:
+        op.differs("nulls stay null, where pandas makes them the text 'None'; x.fillna('None') does that")
+    return _as_saved(op, name, result) if op.node.operator != "Filter" else result.computed(truth(result))
 
 
 def _refuse_local_calendar(op: Site) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gen_ensemble.columns import FLOAT64, INT64, STRING
+from gen_ensemble.expressions.errors import Invalid
+from gen_ensemble.expressions.terms import Duration, Term, cast, column_of
+from gen_ensemble.expressions.texts import matches
+from gen_ensemble.expressions.zones import wall_clock
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.expressions.terms import Duration, Invalid, Term, cast, column_of
-from gen_ensemble.workflow.expressions.texts import matches
-from gen_ensemble.workflow.expressions.zones import wall_clock
 
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "D": 86400 * 10**9}
 _ISO = r"(19|20|21)\d\d-\d\d-\d\d([ T]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?( UTC|Z)?"

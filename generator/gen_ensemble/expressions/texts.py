@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gen_ensemble.columns import BOOL, INT64, STRING
+from gen_ensemble.expressions.errors import Invalid
+from gen_ensemble.expressions.terms import Term, as_value, column_of, common_type, either_null
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.expressions.terms import Invalid, Term, as_value, column_of, common_type, either_null
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,6 @@ def concatenate(left: Term, right: Term) -> Column:
     column, dtype = column_of(left, right), common_type(left, right)
     joined = as_value(left, dtype, column).op("StringConcat", as_value(right, dtype, column))
     return column.computed(joined, either_null(left, right))
-
-
-def refuse_pattern(method: str, text: object) -> None:
-    """pandas reads these arguments as regular expressions."""
-    if not isinstance(text, str) or not (method == "count" or (method == "split" and len(text) > 1)):
-        return
-    if set(text) & set("\\.^$*+?{}[]|()"):
-        raise Invalid(f"pandas takes {text!r} as a pattern; for plain text, leave out `.str`, as in x.{method}('|')")
 
 
 def split(term: Term, separator: str) -> Split:

@@ -12,8 +12,9 @@ from datetime import datetime, timedelta, timezone, tzinfo
 import numpy as np
 
 from gen_ensemble.columns import INT32, INT64, Array
+from gen_ensemble.expressions.errors import Invalid
+from gen_ensemble.expressions.terms import Term, Zoned, column_of
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.expressions.terms import Invalid, Term, Zoned, column_of
 
 _DAY = 86_400
 # pandas knows the changes of clock from 1902 to 2037, and keeps the nearest offset beyond them.

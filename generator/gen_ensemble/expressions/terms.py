@@ -9,16 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gen_ensemble.columns import BOOL, FLOAT64, INT64, STRING, DType, Scalar
+from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 
 # A column, or a constant, which takes the type of the column beside it.
 Term = Column | Scalar
 FLOAT16, INT8 = np.dtype("float16"), np.dtype("int8")
-
-
-class Invalid(Exception):
-    """The expression is at fault."""
 
 
 @dataclass(frozen=True)

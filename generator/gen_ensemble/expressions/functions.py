@@ -10,29 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from gen_ensemble.columns import BOOL, storage
+from gen_ensemble.expressions import terms, zones
+from gen_ensemble.expressions.errors import Invalid
+from gen_ensemble.expressions.terms import Term, compare, is_null, real, where
+from gen_ensemble.expressions.texts import TEXT_FUNCTIONS
+from gen_ensemble.expressions.times import TIME_FUNCTIONS, to_datetime
+from gen_ensemble.expressions.typenames import TYPES, column_type
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.expressions import terms, zones
-from gen_ensemble.workflow.expressions.terms import Invalid, Term, compare, is_null, real, where
-from gen_ensemble.workflow.expressions.texts import TEXT_FUNCTIONS
-from gen_ensemble.workflow.expressions.times import TIME_FUNCTIONS, to_datetime
-from gen_ensemble.workflow.saved import column_type
-
-TYPES = (
-    "bool",
-    "int",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "uint8",
-    "uint16",
-    "uint32",
-    "float",
-    "float32",
-    "float64",
-    "str",
-)
 
 
 def _cos(x: Value) -> Value:

@@ -1,0 +1,101 @@
+"""Compiles a tree to a column, given a way to find the columns that it reads."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gen_ensemble.columns import BOOL
+from gen_ensemble.errors import suggest
+from gen_ensemble.expressions.errors import Invalid, UnknownColumn
+from gen_ensemble.expressions.functions import FUNCTIONS
+from gen_ensemble.expressions.operators import ON_NUMBERS, OPERATORS
+from gen_ensemble.expressions.terms import FLOAT16, is_time
+from gen_ensemble.expressions.texts import Split
+from gen_ensemble.expressions.tree import BUILT_IN, ITEM, MINUS, Call, Constant, Reference, Tree
+from gen_ensemble.expressions.typenames import TYPES
+from gen_ensemble.graph.column import Column
+
+# None if there is no such column.
+Finder = Callable[[Reference], Column | None]
+
+
+def compile_tree(tree: Tree, find: Finder, *, fitted_on_cpu: bool = True, observed: str | None = None) -> Column:
+    """The keywords are for a tree that stands for a fitted function. `observed` is the type that the function gave."""
+    try:
+        result = _Compiler(find, fitted_on_cpu).visit(tree)
+    except (RecursionError, MemoryError) as error:
+        raise Invalid("it is nested too deeply") from error
+    except (ArithmeticError, ValueError, TypeError) as error:
+        raise Invalid(f"its operands do not fit: {error}") from error
+    if not isinstance(result, Column):
+        raise Invalid("it must give a number, a condition, a time or text for each row")
+    if observed not in (None, result.type) and _is_cramped(tree, result):
+        raise Invalid(
+            f"pandas computes this in {result.type}, but the function gave {observed}, and the answer depends on "
+            f"whether it cast before or after; write that cast, as in {observed}(a) + b or {observed}(a + b)"
+        )
+    return result
+
+
+def _is_cramped(tree: Tree, result: Column) -> bool:
+    """Whether the last step would have given other values in a wider type."""
+    sign = tree.function if isinstance(tree, Call) else None
+    if result.dtype == BOOL:
+        return sign in ("+", MINUS)
+    return result.dtype == FLOAT16 or (result.dtype.itemsize == 2 and sign in ("*", "**"))
+
+
+@dataclass(frozen=True)
+class _Compiler:
+    find: Finder
+    fitted_on_cpu: bool
+    # By identity, so that a shared node, such as the middle of `a < b < c`, is compiled once.
+    done: dict[int, Any] = field(default_factory=dict)
+
+    def visit(self, node: Tree) -> Any:
+        if isinstance(node, Constant):
+            return node.value
+        if isinstance(node, Reference):
+            return self._named(node)
+        if isinstance(node, Call) and node.function not in OPERATORS and node.function not in FUNCTIONS:
+            raise Invalid(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}")
+        if id(node) not in self.done:
+            values = list(map(self.visit, node.children))
+            self.done[id(node)] = self._call(node, values) if isinstance(node, Call) else values
+        return self.done[id(node)]
+
+    def _named(self, reference: Reference) -> Any:
+        found = self.find(reference) or BUILT_IN.get(reference.name)
+        if found is None:
+            raise UnknownColumn(reference.name)
+        return found
+
+    def _call(self, call: Call, values: list[Any]) -> Any:
+        if call.function in OPERATORS:
+            return _operate(call, values)
+        name, count = call.function, len(call.arguments)
+        positional, named = values[:count], dict(zip((key for key, _ in call.keywords), values[count:], strict=True))
+        if count == 1 and isinstance(positional[0], int | float) and name in ("sqrt", "log", "exp"):
+            return getattr(math, name)(positional[0])
+        try:
+            inspect.signature(FUNCTIONS[name]).bind(*positional, **named)
+        except TypeError as error:
+            raise Invalid(f"wrong arguments for {name}: {error}") from error
+        result = FUNCTIONS[name](*positional, **named)
+        # pandas 1.5 holds every time in nanoseconds. cuDF keeps the data's unit.
+        casts_time = name in ("astype", *TYPES) and any(map(is_time, values))
+        if casts_time and not is_time(result) and not self.fitted_on_cpu:
+            raise Invalid("a GPU fit may have counted this time in any unit; name it, as in epoch(x, 's')")
+        return result
+
+
+def _operate(call: Call, operands: list[Any]) -> Any:
+    if call.function == ITEM and not isinstance(operands[0], Split):
+        raise Invalid(f"`{call.written or call}` is not in the language")
+    if call.function in ON_NUMBERS and all(isinstance(operand, int | float) for operand in operands):
+        return ON_NUMBERS[call.function](*operands)
+    return OPERATORS[call.function](*operands)

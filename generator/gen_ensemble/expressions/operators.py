@@ -1,0 +1,92 @@
+"""What the signs of an expression compute, on columns and on constants."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from gen_ensemble.columns import BOOL, STRING
+from gen_ensemble.expressions import terms, texts
+from gen_ensemble.expressions.functions import negative
+from gen_ensemble.expressions.terms import Duration, is_time, truth
+from gen_ensemble.expressions.tree import HEAD, ITEM, MINUS
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column
+
+
+def _not(term: Any) -> Column:
+    return terms.column_of(term).computed(~truth(term))
+
+
+def _logic(combine: Callable[[Value, Value], Value], left: Any, right: Any) -> Column:
+    column = terms.column_of(left, right)
+    sides = (terms.as_value(side, BOOL, column) if isinstance(side, bool) else truth(side) for side in (left, right))
+    return column.computed(combine(*sides))
+
+
+def _add(left: Any, right: Any) -> Column:
+    terms.column_of(left, right)
+    return (
+        texts.concatenate(left, right)
+        if terms.common_type(left, right) == STRING
+        else terms.arithmetic("Add", left, right)
+    )
+
+
+def _subtract(left: Any, right: Any) -> Column | Duration:
+    if is_time(left) and is_time(right):
+        return Duration(
+            terms.column_of(left, right).computed(left.values - right.values, terms.either_null(left, right))
+        )
+    return terms.arithmetic("Sub", left, right)
+
+
+def _head(whole: Any, end: int) -> Column | texts.Split:
+    return texts.first_tokens(whole, end) if isinstance(whole, texts.Split) else texts.prefix(whole, end)
+
+
+def _power_of_numbers(base: float, exponent: float) -> float:
+    """Exact only while that is cheap."""
+    if type(exponent) is int and 0 <= exponent <= 64 and abs(base) < 2**63:
+        return base**exponent
+    return math.pow(base, exponent)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "+": _add,
+    "-": _subtract,
+    "*": functools.partial(terms.arithmetic, "Mul"),
+    "/": functools.partial(terms.real, operator.truediv),
+    "//": terms.floor_divide,
+    "%": terms.modulo,
+    "**": terms.power,
+    MINUS: negative,
+    "==": functools.partial(terms.compare, Value.equals),
+    "!=": lambda left, right: _not(terms.compare(Value.equals, left, right)),
+    "<": functools.partial(terms.compare, Value.__lt__),
+    "<=": functools.partial(terms.compare, Value.__le__),
+    ">": functools.partial(terms.compare, Value.__gt__),
+    ">=": functools.partial(terms.compare, Value.__ge__),
+    **dict.fromkeys(("&", "and"), functools.partial(_logic, operator.and_)),
+    **dict.fromkeys(("|", "or"), functools.partial(_logic, operator.or_)),
+    "not": _not,
+    ITEM: texts.token,
+    HEAD: _head,
+}
+
+# In their place, where every operand is a number.
+ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": _power_of_numbers,
+    MINUS: operator.neg,
+    "&": operator.and_,
+    "|": operator.or_,
+}

@@ -1,1 +1,0 @@
-"""The expression language that stands in for user functions."""
