@@ -42,7 +42,7 @@ def _keys(properties: dict[str, Any], definitions: dict[str, Any], prefix: str) 
         sections = [(definitions[one["$ref"].rpartition("/")[2]], part) for one, part in inner if "$ref" in one]
         choices = [f"`{value}`" for one in options for value in one.get("enum", [])]
         default = "" if key.get("default") in (None, [], {}) or sections else f"`{json.dumps(key['default'])}`"
-        values = f" One of {', '.join(choices)}." * (len(choices) > 0 and name != "slot_size_array")
+        values = f" One of {', '.join(choices)}." if choices and name != "slot_size_array" else ""
         yield f"| `{prefix}{name}` | {default if 'default' in key else 'required'} | {key['description']}{values} |"
         for section, part in sections if prefix + name not in ("serving.workflow", "serving.top_k") else ():
             yield from _keys(section["properties"], definitions, f"{prefix}{name}.{part}")

@@ -72,7 +72,7 @@ def from_graph(texts, folder):
         except Invalid:
             continue
         results[text] = graph.output(text, column.values, [-1, 1])
-    graph.save(folder / "model.onnx")
+    graph.whole().save(folder / "model.onnx")
     session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
     answers = session.run(list(results), {one.name: FRAME[one.name].to_numpy()[:, None] for one in graph.inputs})
     return {text: answer.ravel() for text, answer in zip(results, answers, strict=True)}

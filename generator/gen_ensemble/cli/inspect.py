@@ -55,10 +55,10 @@ def _view(found: dict[str, Any]) -> str:
             alike = itertools.groupby(value, lambda one: f"{one['type']} {one['shape']}")
             lines += ["", title, *(f"  {kind:<18} {', '.join(one['name'] for one in group)}" for kind, group in alike)]
         elif key == "steps":
-            batches = {
-                one["name"]: f", batches up to {one['max_batch_size']}" * bool(one["max_batch_size"]) for one in value
-            }
-            lines += ["", title, *(f"  {one['name']}: {one['backend']}{batches[one['name']]}" for one in value)]
+            lines += ["", title]
+            for one in value:
+                batches = f", batches up to {one['max_batch_size']}" if one["max_batch_size"] else ""
+                lines.append(f"  {one['name']}: {one['backend']}{batches}")
         elif key in ("curl", "python"):
             lines += ["", title, value.rstrip()]
         elif value and key not in ("nodes", "edges"):

@@ -187,7 +187,7 @@ class _Progress:
 
     def __init__(self, verb: str, url: str, sizes: Collection[int]) -> None:
         self._total, self._done, self._reported = sum(sizes), 0, time.monotonic()
-        log.info("%s %s: %d file%s, %.1f MB", verb, url, len(sizes), "s" * (len(sizes) != 1), self._total / 1e6)
+        log.info("%s %s: %d file%s, %.1f MB", verb, url, len(sizes), "" if len(sizes) == 1 else "s", self._total / 1e6)
 
     @contextmanager
     def file(self, size: int) -> Iterator[Any]:
@@ -350,7 +350,9 @@ def _replace(
     sizes = {name: files[name].stat().st_size for name in (*changed, manifest)}
     progress = _Progress("Uploading to", target.url, sizes.values())
     try:
-        for name in [manifest] * (manifest in present) + stale:
+        if manifest in present:
+            (target / manifest).remove()
+        for name in stale:
             (target / name).remove()
         _remove_empty_folders(target, stale, files)
         for name, size in sizes.items():

@@ -19,7 +19,7 @@ Overview = dict[str, Any]
 
 
 def _tensors(model: Model, side: str) -> list[dict[str, Any]]:
-    batch = [-1] * (model.config.max_batch_size > 0)
+    batch = [-1] if model.config.max_batch_size > 0 else []
     return [
         {
             "name": one.name,

@@ -43,7 +43,10 @@ def labels(workflow: Workflow) -> dict[Node, str]:
         name = function_name(node)[1].strip("<>")
         # A LambdaOp's selector also lists its dependencies.
         own = list(node.outputs) if node.operator in _CARRIERS else node.selected
-        parts = ["filter", *[name] * (name != "lambda")] if node.operator == "Filter" else [name, *own[:2]]
+        if node.operator == "Filter":
+            parts = ["filter"] if name == "lambda" else ["filter", name]
+        else:
+            parts = [name, *own[:2]]
         label = re.sub(r"[^\w-]", "_", "_".join(parts))
         counts[label] += 1
         found[node] = label if counts[label] == 1 else f"{label}_{counts[label]}"
@@ -117,7 +120,7 @@ def describe(node: Node) -> list[str]:
 def missing_functions(missing: Mapping[Node, str]) -> Error:
     lines = []
     for node, label in missing.items():
-        renamed = f", giving {listing(node.outputs)}" * (set(node.outputs) != set(node.selected))
+        renamed = f", giving {listing(node.outputs)}" if set(node.outputs) != set(node.selected) else ""
         lines.append(f"{label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}{renamed}")
         lines += [f"  {line}" for line in describe(node)]
     lines += [
@@ -138,7 +141,7 @@ def missing_functions(missing: Mapping[Node, str]) -> Error:
         "workflow:",
         "  engine: nvtabular",
     ]
-    count = f"{len(missing)} user function{'s' * (len(missing) > 1)}"
+    count = f"{len(missing)} user function{'s' if len(missing) > 1 else ''}"
     return SpecError(
         f"the outputs need {count}, and a build runs none", "\n".join(lines), key=("workflow", "functions")
     )

@@ -30,7 +30,7 @@ class _Use:
 
     @property
     def shape(self) -> list[int]:
-        return [-1] * (self.model.config.max_batch_size > 0) + list(self.tensor.dims)
+        return [-1, *self.tensor.dims] if self.model.config.max_batch_size > 0 else list(self.tensor.dims)
 
     def __str__(self) -> str:
         return f"{type_name(self.tensor)} {self.shape} in {self.model.folder.name}"

@@ -35,7 +35,8 @@ def list_slice(op: Site, name: str) -> Column:
 
     pad = op.get("pad_value", 0)
     if width >= _UNBOUNDED or isinstance(pad, str) != (column.dtype == STRING):
-        raise op.error(f"{name} cannot be padded with {pad!r}" + " to an endless length" * (width >= _UNBOUNDED))
+        endless = " to an endless length" if width >= _UNBOUNDED else ""
+        raise op.error(f"{name} cannot be padded with {pad!r}{endless}")
     if op.lowering.workflow.fitted_on_cpu and not column.rows.keys:
         op.differs("lists are padded, as on a GPU; NVTabular on a CPU leaves most of them short", reproduced=True)
     return replace(
