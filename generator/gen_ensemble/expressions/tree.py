@@ -96,10 +96,6 @@ class Constant(Tree):
 
     value: Scalar | None
 
-    @property
-    def is_number(self) -> bool:
-        return isinstance(self.value, int | float) and not isinstance(self.value, bool)
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and str(self) == str(other)
 
@@ -147,7 +143,7 @@ class Call(Tree):
                 return f"{_operand(owner, _ATOM)}[{place}]"
             case (owner, end) if self.function == HEAD:
                 return f"{_operand(owner, _ATOM)}[:{end}]"
-            case (Constant(is_number=True) as number,) if self.function == MINUS:
+            case (Constant(value=int() | float()) as number,) if self.function == MINUS:
                 return f"-({number})"  # without the brackets it is one constant
             case (operand,) if self.function == MINUS:
                 return f"-{_operand(operand, level + 1)}"
