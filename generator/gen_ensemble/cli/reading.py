@@ -71,7 +71,7 @@ def prepare_rejects(path: Path, contract: Contract, others: Iterable[str]) -> No
 
 
 def _columns(names: str) -> tuple[str, ...]:
-    from gen_ensemble.spec.schema import expand
+    from gen_ensemble.sections import expand
 
     try:
         return tuple(expand([name.strip() for name in names.split(",")]))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gen_ensemble.columns import OUT, Field, type_name
 from gen_ensemble.compiler.catalog import Catalog
+from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.ranking import Ranking, choose_scores, name_scores, rank_rows
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.sources import Sources
@@ -15,20 +15,11 @@ from gen_ensemble.errors import Problems
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.calls import call_model, without_filler
 from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
 from gen_ensemble.plan.stages import MODEL
-from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
-
-# Imported on demand, because most import a framework.
-_FRAMEWORKS = {
-    "hugectr": "hugectr.connect",
-    "pytorch": "pytorch.connect",
-    "tensorflow": "tensorflow.connect",
-    "onnx": "onnx_file",
-}
 
 
 @dataclass
@@ -54,19 +45,9 @@ def call_the_model(work: Compilation) -> None:
     spec, sources = work.spec, work.sources
     if spec.model is None:
         return
-    framework = importlib.import_module(f"gen_ensemble.models.{_FRAMEWORKS[spec.model.framework]}")
-    path = resolve(work.folder, spec.model.path)
-    context = Context(
-        spec,
-        path,
-        sources.request,
-        sources.feature,
-        sources.cardinalities,
-        sources.outputs,
-        sources.sample,
-        work.scratch,
+    work.model = model = connect_model(
+        spec.model, spec.name, ("model",), spec=spec, sources=sources, folder=work.folder, scratch=work.scratch
     )
-    work.model = model = framework.connect(context, spec.model)
     results = call_model(MODEL, model.step, model.inputs, spec.serving.fuse, model.sent_shapes)
     work.rows, work.outputs = model.rows, {model.names.get(own, own): value for own, value in results.items()}
     sources.graph.watched[MODEL] |= {name: {"values": value.name} for name, value in _sent(model, sources).items()}

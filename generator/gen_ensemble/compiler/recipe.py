@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gen_ensemble.deploy.container import Recipe
+from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.spec.schema import Spec
 
 
@@ -19,10 +20,13 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
     path = path.absolute()
     submitted = path.parents[min(up, len(path.parents) - 1)]
     arguments = [f"./{path.relative_to(submitted).as_posix()}", *(f"--set={text}" for text in overrides)]
-    framework = {"pytorch": ["torch"], "tensorflow": ["tensorflow"]}.get(spec.model.framework if spec.model else "", [])
-    real = spec.workflow is not None and spec.workflow.engine == "nvtabular"
+    if root:
+        arguments.append(f"--set=target.root={json.dumps(root, ensure_ascii=False)}")
+    extras = ["gcp"]
+    if spec.model:
+        extras += FRAMEWORKS[spec.model.framework].extras
+    if spec.workflow and spec.workflow.engine == "nvtabular":
+        extras.append("nvtabular")
     return Recipe(
-        arguments=arguments + ([f"--set=target.root={json.dumps(root, ensure_ascii=False)}"] if root else []),
-        extras=["gcp", *framework, *["nvtabular"] * real],
-        needs_wheel=not (submitted / "generator" / "gen_ensemble").is_dir(),
+        arguments=arguments, extras=extras, needs_wheel=not (submitted / "generator" / "gen_ensemble").is_dir()
     )

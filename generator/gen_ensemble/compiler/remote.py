@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import Key, SpecError
-from gen_ensemble.repository.check.backends import external_files
+from gen_ensemble.models.framework import Download
+from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.repository.manifest import REPOSITORY
+from gen_ensemble.spec.model import ModelSpec
 from gen_ensemble.spec.rules import resolve
-from gen_ensemble.spec.schema import ModelSpec, Spec
-
-_SNAPSHOT = re.compile(r".*?(_opt)?_(?:dense|sparse)_(\d+)\.model(?:\.ntp\.json)?")
+from gen_ensemble.spec.schema import Spec
 
 
 @contextmanager
@@ -64,33 +60,9 @@ def fetched(url: str, key: Key, model: ModelSpec | None = None) -> Iterator[Path
         raise SpecError(f"{source.url} does not exist", "Check the URL.", key=key)
     with storage.scratch(source.parent.url) as folder:
         path = folder / source.name
-        if model and model.framework == "hugectr" and entry:
-            siblings = _dump_files(source.parent.files(), model.snapshot)
-            storage.download(source.parent, {**siblings, source.name: entry}, folder)
-        elif model and model.framework == "hugectr":
-            path.mkdir()
-            storage.download(source, _dump_files(files, model.snapshot), path)
+        framework = FRAMEWORKS[model.framework] if model else None
+        if model and framework and framework.download:
+            framework.download(Download(source, files, path), framework.own_keys(model))
         else:
             storage.download(source, files, path)
-            if model and model.framework == "onnx" and entry and (weights := _external_data(path, source.parent)):
-                storage.download(source.parent, weights, folder)
         yield path
-
-
-def _dump_files(files: dict[str, storage.Entry], snapshot: int | None) -> dict[str, storage.Entry]:
-    """Without the optimizer's state, which can be twice the size of the tables, and the snapshots not asked for."""
-    graphs = [name for name in files if "/" not in name and name.endswith(".json") and not _SNAPSHOT.fullmatch(name)]
-    parts = {name: _SNAPSHOT.fullmatch(name.partition("/")[0]) for name in files}
-    iterations = {name: int(match[2]) for name, match in parts.items() if match and not match[1]}
-    chosen = [name for name, iteration in iterations.items() if iteration == snapshot]
-    return {name: files[name] for name in (*graphs, *(chosen or iterations))}
-
-
-def _external_data(path: Path, folder: storage.Location) -> dict[str, storage.Entry]:
-    """A damaged model, or one whose weights are missing, is left for the model's reader to explain."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        return {}
-    names = {Path(name).as_posix() for name in external_files(model) if ".." not in name.split("/")}
-    return {name: entry for name in sorted(names) if (entry := (folder / name).entry())}

@@ -5,32 +5,33 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.models.framework import Framework
+from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.repository.manifest import is_ours
 from gen_ensemble.workflow.pickled import operators_in
 from gen_ensemble.workflow.read import is_workflow, parse_file
 
-_FOLDERS = {"saved_model.pb": "tensorflow", "*_dense_*.model": "hugectr"}
-_FILES = {".onnx": "onnx", ".keras": "tensorflow", ".pt": "pytorch", ".pt2": "pytorch"}
-# Taken for models only when named, since checkpoints and other files end like this too.
-_NAMED_FILES = {".json": "hugectr", **dict.fromkeys((".pth", ".ts", ".ckpt", ".bin", ".safetensors"), "pytorch")}
 _SERVED = ("SelectionOp", "SubsetColumns", "TransformWorkflow", "PredictTensorflow", "PredictPyTorch")
 
 
-def _framework(path: Path) -> str | None:
-    if path.is_file():
-        return (_FILES | _NAMED_FILES).get(path.suffix)
-    marks = _FOLDERS | {"model.onnx": "onnx"}
-    return next((name for pattern, name in marks.items() if any(path.glob(pattern))), None)
+def _framework(path: Path) -> Framework[Any] | None:
+    found = [one for one in FRAMEWORKS.values() if one.found_by.match(path)]
+    named = [one for one in FRAMEWORKS.values() if one.named_by.match(path)]
+    return next(iter(found + named), None)
 
 
-def framework_of(path: Path) -> str:
-    if found := _framework(path):
+def framework_of(path: Path) -> Framework[Any]:
+    if path.exists() and (found := _framework(path)):
         return found
+    frameworks = sorted(FRAMEWORKS.values(), key=lambda one: not one.folder)
+    folders = ", ".join(one.folder for one in frameworks if one.folder)
+    *suffixes, last = dict.fromkeys(suffix for one in frameworks for suffix in one.found_by.suffixes)
     raise SpecError(
         "this is no model that can be served" if path.exists() else "it does not exist",
-        "Give a HugeCTR dump, a SavedModel folder, or a .keras, .pt, .pt2 or .onnx file.",
+        f"Give {folders}, or a {', '.join(suffixes)} or {last} file.",
         where=path,
     )
 
@@ -69,11 +70,7 @@ def find_artifacts(folder: Path, workflow: Path | None, model: Path | None) -> t
     for path in paths:
         if path.name == "ensemble.pkl":
             _refuse_other_operators(path)
-    models = [
-        path
-        for path in paths
-        if (any(any(path.glob(mark)) for mark in _FOLDERS) if path.is_dir() else path.suffix in _FILES)
-    ]
+    models = [path for path in paths if any(one.found_by.match(path) for one in FRAMEWORKS.values())]
     workflow = workflow or _only([path for path in paths if is_workflow(path)], "workflow", folder)
     model = model or _only(models, "model", folder)
     if not (workflow or model):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Key
@@ -13,13 +14,34 @@ from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.plan.steps import Step
-from gen_ensemble.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How and where the model's step will run."""
+
+    max_rows: int
+    version: int
+    instances: int
+    device: Literal["cpu", "gpu"] | None
+    # Where the repository lies in the container.
+    root: str
 
 
 @dataclass(frozen=True)
 class Context:
-    spec: Spec
+    """All that a framework learns of the build. It never sees the spec, so a model may stand anywhere in one."""
+
+    # The step's.
+    name: str
     path: Path
+    serving: Serving
+    has_workflow: bool
+    # Whether the user gave request rows, and this model's own scores for them.
+    has_sample: bool
+    has_expected: bool
+    # The names and globs under which the spec describes request columns.
+    described: Collection[str]
     request: Request
     # A workflow output, or a request column where there is no workflow. The key is where the spec names it.
     column: Callable[[str, Wanted, Key], Column]
@@ -29,7 +51,7 @@ class Context:
     outputs: Collection[str]
     # A request with the columns read so far: the user's sample, or with `True` always the generated one.
     sample: Callable[..., dict[str, Array]]
-    # A folder that lasts until the repository is written.
+    # A folder of this model's own, which lasts until the repository is written.
     scratch: Path
 
     def bounds(self, columns: Mapping[str, Column]) -> dict[str, int]:

@@ -15,7 +15,7 @@ from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.models.base import Context
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.signature import Argument
-from gen_ensemble.spec.schema import ModelInput
+from gen_ensemble.sections import ModelInput
 
 # Merlin's names for the parts of a ragged list.
 _PART = re.compile(r"(.+)__(values|offsets|lengths|nnzs)")
@@ -114,7 +114,7 @@ def _choose(context: Context, name: str, argument: Argument, options: ModelInput
         return [(binding, [found])]
     if argument.optional:
         return []
-    if context.spec.workflow is not None and not argument.bypasses:
+    if context.has_workflow and not argument.bypasses:
         raise SpecError(
             f"the model takes {name}, but the workflow has no such output",
             f"{suggest(stem, context.outputs)}\nSay what feeds it, as in `model: {{inputs: {{{name!r}: COLUMN}}}}`, or "

@@ -11,17 +11,14 @@ from onnx import helper
 
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.piece import IR_VERSION
-from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.squeezed import RowAxes
-from gen_ensemble.models.wiring import wire
 from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.backends import external_files
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.runners.base import Unloadable
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session, signature
-from gen_ensemble.spec.schema import ModelSpec
 
 _USE_NATIVE = "Use `runtime: native`, or export an ONNX file yourself and give `framework: onnx`."
 
@@ -126,7 +123,3 @@ def unconvertible(cause: str, remedy: str = _USE_NATIVE) -> Error:
         remedy,
         key=("model", "runtime"),
     )
-
-
-def connect(context: Context, spec: ModelSpec) -> Connected:
-    return wire(context, spec, OnnxModel(context.path, context.scratch))

@@ -13,26 +13,26 @@ from gen_ensemble.graph.facts import Shared
 from gen_ensemble.models import edges, guesses, stability
 from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.binding import Binding, bind
+from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.glue import GUESSES, Glue
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.probe import Failed, Sample, Trial
 from gen_ensemble.models.signature import Checks, TensorModel
 from gen_ensemble.models.suspects import suspects
 from gen_ensemble.plan.steps import Tensor
-from gen_ensemble.spec.schema import ModelSpec
 
 
-def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
-    rows, trials = _first_run(context, spec, model)
+def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
+    rows, trials = _first_run(context, keys, model)
     trial, notes = trials[0], list(model.notes)
     try:
         names = list(guesses.output_shapes(trial))
         stability.refuse_noise(trial, names)
-        if not context.spec.expected:  # which settles it
+        if not context.has_expected:  # which settles it
             guesses.refuse_doubt(trials)
         trial = edges.find_vectors(trial)
         _fix_lengths(context, trial.bindings)
-        if spec.rows_interact:
+        if keys.rows_interact:
             rows.count.graph.note(rows.count, Shared((None,)))
         elif stability.needs_padding([trial, *_generated(context, trial, rows)], names):
             trial = replace(trial, padded=True)
@@ -52,7 +52,7 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
             sources = [one.name] if one.shared else [column.source for column in one.columns.values()]
             rows.count.graph.note(rows.count, Shared(tuple(sources)))
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
-    packaged = model.package(context.spec.name, inputs, list(outputs.values()), checks)
+    packaged = model.package(context.name, inputs, list(outputs.values()), checks)
     # An id that nothing has validated could fail the other requests of its batch.
     unchecked = {
         name: column
@@ -62,8 +62,8 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
     }
     step = packaged.step
     dynamic = all(tensor.shape[:1] == (-1,) for tensor in (*step.inputs, *step.outputs))
-    if dynamic and packaged.joins and all(feed.batches for feed in feeds.values()) and not spec.rows_interact:
-        step = replace(step, max_batch_size=context.spec.serving.max_rows, dynamic_batching=not unchecked)
+    if dynamic and packaged.joins and all(feed.batches for feed in feeds.values()) and not keys.rows_interact:
+        step = replace(step, max_batch_size=context.serving.max_rows, dynamic_batching=not unchecked)
     return Connected(
         step,
         {packaged.inputs[name]: feed.value for name, feed in feeds.items() if name in packaged.inputs},
@@ -77,10 +77,10 @@ def wire(context: Context, spec: ModelSpec, model: TensorModel) -> Connected:
     )
 
 
-def _first_run(context: Context, spec: ModelSpec, model: TensorModel) -> tuple[Rows, list[Trial]]:
+def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[Rows, list[Trial]]:
     """Each way in which the model runs. A failure may reveal another input, so this may take several rounds."""
     while True:
-        bindings = bind(context, model.arguments, spec.inputs)
+        bindings = bind(context, model.arguments, keys.inputs)
         columns = {name: column for one in bindings for name, column in one.columns.items()}
         if not columns:
             raise SpecError("no column feeds the model", "Name them under `model.inputs`.", key=("model", "inputs"))
@@ -107,7 +107,7 @@ def _fix_lengths(context: Context, bindings: Sequence[Binding]) -> None:
 
 def _generated(context: Context, trial: Trial, rows: Rows) -> Iterator[Trial]:
     """The generated rows vary in length, which a user's sample may not."""
-    if context.spec.sample and context.spec.workflow:
+    if context.has_sample and context.has_workflow:
         with contextlib.suppress(Error, Failed):
             other = replace(trial, sample=Sample.of(trial.bindings, rows, context.sample(True)))
             if other.sample.rows and guesses.output_shapes(other):
@@ -152,6 +152,6 @@ def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
         remedy += ", or `part: starts` for offsets that leave out the end, as EmbeddingBag's do"
     if any(fit == Fit() for one in trial.bindings for fit in one.fits.values()):
         remedy += ", or a list's `length` or `pad`"
-    remedy += "." if context.spec.sample else ", or give real request rows with `sample`."
+    remedy += "." if context.has_sample else ", or give real request rows with `sample`."
     cause = f"the model fails on the sample: {failure}"
     return SpecError(cause, f"It was given: {given}.\n{remedy}", key=("model", "path"))

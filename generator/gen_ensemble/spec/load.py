@@ -12,9 +12,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gen_ensemble.errors import Key, Problem, SpecError, dotted, suggest
+from gen_ensemble.sections import Section
 from gen_ensemble.spec.document import Document, read_document
 from gen_ensemble.spec.rules import broken_rules
-from gen_ensemble.spec.schema import Section, Spec
+from gen_ensemble.spec.schema import Spec
 
 _EXPECTED = {
     "string_type": "text",
@@ -65,7 +66,7 @@ def _explain(error: ErrorDetails) -> Problem:
         return Problem(f"{shown} is not a valid choice", suggest(value, choices), key=key)
     if kind in _EXPECTED:
         quote = kind == "string_type" and not isinstance(value, list | dict | None)
-        return Problem(f"expected {_EXPECTED[kind]}, found {shown}", "Put it in quotes." * quote, key=key)
+        return Problem(f"expected {_EXPECTED[kind]}, found {shown}", "Put it in quotes." if quote else "", key=key)
     if kind == "value_error":
         return Problem(str(error["ctx"]["error"]), key=key)
     return Problem(f"{shown} {error['msg'].partition(' ')[2]}", key=key)

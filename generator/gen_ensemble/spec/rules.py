@@ -11,13 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gen_ensemble.errors import Key, Problem, suggest
-
-_FRAMEWORK_KEYS = {
-    "hugectr": {"dense", "sparse", "slot_size_array", "snapshot", "parameter_server"},
-    "pytorch": {"rows_interact", "inputs"},
-    "tensorflow": {"rows_interact", "inputs", "signature"},
-    "onnx": {"rows_interact", "inputs"},
-}
+from gen_ensemble.spec.model import model_rules
 
 
 def resolve(folder: Path, path: str) -> Path:
@@ -37,7 +31,7 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
         yield Problem("the model decides which columns are used", "Remove this key.", key=("workflow", "columns"))
     if top_k and values.get("model") is None:
         yield Problem("there are no scores to rank", "Add a `model`, or remove `top_k`.", key=("top_k",))
-    yield from _model_rules(model, has_workflow=values.get("workflow") is not None)
+    yield from model_rules(model, ("model",), has_workflow=values.get("workflow") is not None)
     yield from _top_k_rules(top_k)
     yield from _serving_rules(_section(values, "serving"))
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
@@ -49,23 +43,6 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     for name in ("sample", "model"):
         if values.get("expected") is not None and values.get(name) is None:
             yield Problem(f"these scores need the `{name}` that gave them", "Add it.", key=("expected",))
-
-
-def _model_rules(model: dict[Any, Any], has_workflow: bool) -> Iterator[Problem]:
-    framework = str(model.get("framework"))
-    if framework not in _FRAMEWORK_KEYS:
-        return
-    foreign = set().union(*_FRAMEWORK_KEYS.values()) - _FRAMEWORK_KEYS[framework]
-    for name in model:
-        # Spelling out the default is harmless.
-        if name in foreign and (name, model[name]) != ("signature", "serving_default"):
-            yield Problem(f"{framework} models do not take this key", "Remove it.", key=("model", name))
-    if model.get("slot_size_array") == "workflow" and not has_workflow:
-        yield Problem(
-            "there is no workflow to take the sizes from",
-            "Give the list that was passed to DataReaderParams in training.",
-            key=("model", "slot_size_array"),
-        )
 
 
 def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:

@@ -3,60 +3,17 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-MAX_COLUMNS = 10_000
-_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-
-
-def expand(names: list[str]) -> list[str]:
-    """Expand ranges as a shell does: `I{1..3}`, or `C{01..26}` to keep the zeros."""
-    done: list[str] = []
-    pending = names[::-1]
-    while pending:
-        name = pending.pop()
-        match = _RANGE.search(name)
-        if match is None:
-            done.append(name)
-            continue
-        first, last = int(match[1]), int(match[2])
-        if len(done) + len(pending) + abs(last - first) >= MAX_COLUMNS:
-            raise ValueError(f"the ranges expand to more than {MAX_COLUMNS:,} columns")
-        width = max((len(end) for end in match.groups() if re.match(r"0\d", end)), default=0)
-        step = 1 if first <= last else -1
-        for number in reversed(range(first, last + step, step)):
-            pending.append(f"{name[: match.start()]}{number:0{width}}{name[match.end() :]}")
-    return done
-
-
-def _matching(pattern: str, rule: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r} is not allowed: {rule}")
-        return text
-
-    return AfterValidator(check)
-
-
-def _slot_sizes(value: object) -> object:
-    sizes = isinstance(value, list) and all(type(size) is int and 0 < size < 2**48 for size in value)
-    if not sizes and value not in ("workflow", "none"):
-        raise ValueError("expected a list of positive integers, `workflow` or `none`")
-    return value
+from gen_ensemble.sections import Columns, ColumnType, Count, Section, Text, matching
+from gen_ensemble.spec.model import ModelSpec
 
 
 def _marker(value: object) -> object:
     if not isinstance(value, int | float | str):
         raise ValueError("expected a number, a string or `none`")
-    return value
-
-
-def _pad_value(value: object) -> object:
-    if not isinstance(value, int | float | str):
-        raise ValueError("expected a number or a string")
     return value
 
 
@@ -66,37 +23,20 @@ def _expression(value: object) -> object:
     return value
 
 
-def _model_input(value: object) -> object:
-    if isinstance(value, str):
-        return {"column": value}
-    return {"stack": value} if isinstance(value, list) else value
-
-
-Text = Annotated[str, _matching(r"[^\x00-\x1f\x7f\ud800-\udfff]+", "it is empty or has a control character")]
-Columns = Annotated[list[Text], AfterValidator(expand)]
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Name = Annotated[
     str,
-    _matching(
+    matching(
         r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}",
         "a name goes into URLs and folder names, so use up to 100 letters, digits, `_`, `.` and `-`",
     ),
 ]
 Root = Annotated[
     Text,
-    _matching(r"(/(?!\.\.?(/|$))[^/]+)+/?", "give an absolute path in the container, such as /models"),
-    _matching(r"[^$`'\"\\]*", "a Dockerfile cannot carry quotes, `$` or backslashes in a path"),
+    matching(r"(/(?!\.\.?(/|$))[^/]+)+/?", "give an absolute path in the container, such as /models"),
+    matching(r"[^$`'\"\\]*", "a Dockerfile cannot carry quotes, `$` or backslashes in a path"),
     AfterValidator(lambda path: path.rstrip("/")),
 ]
-Image = Annotated[str, _matching(r"[a-zA-Z0-9][a-zA-Z0-9_./:@-]*", "give an image reference, as NAME:TAG")]
-ColumnType = Literal[
-    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float32", "float64", "string", "timestamp",
-]  # fmt: skip
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True)
+Image = Annotated[str, matching(r"[a-zA-Z0-9][a-zA-Z0-9_./:@-]*", "give an image reference, as NAME:TAG")]
 
 
 class WorkflowSpec(Section):
@@ -139,68 +79,6 @@ class InputSpec(Section):
     """The zone that a time had in training, such as `UTC` or `Asia/Tokyo`. Default: its vocabulary's or sample's."""
     order: Annotated[Order, BeforeValidator(_order)] | None = None
     """How Groupby sorts a pandas category: its values from lowest to highest, or `value` for their natural order."""
-
-
-class ModelInput(Section):
-    column: Text | None = None
-    """The column that feeds this tensor."""
-    stack: Annotated[Columns, Field(min_length=1)] | None = None
-    """Columns to put side by side. A plain list means the same."""
-    part: Literal["values", "starts", "offsets", "lengths", "mask", "padding"] | None = None
-    """A part of the list instead of the whole. `starts` has one entry per row, and `offsets` one more. `mask` is true
-    for elements, and `padding` for the other cells."""
-    pad: Count | None = None
-    """Pad each list to this length."""
-    side: Literal["right", "left"] = "right"
-    """Where the padding goes."""
-    pad_value: Annotated[int | float | str, BeforeValidator(_pad_value)] | None = None
-    """What pads a list. Default: 0, or empty text."""
-    length: Count | None = None
-    """The list is a vector of just this length. Any other is a bad request."""
-    truncate: Literal["keep_last", "keep_first"] | None = None
-    """Cut a list that is too long for the model. Default: refuse it."""
-    dtype: ColumnType | None = None
-    """The tensor's type, where the model's file does not tell."""
-    shape: list[Annotated[int, Field(ge=-1)]] | None = None
-    """The tensor's shape, with -1 for the rows, where the model's file does not tell."""
-
-    @property
-    def shapes_a_list(self) -> bool:
-        return bool(self.pad or self.length or self.model_fields_set & {"side", "pad_value"})
-
-    @model_validator(mode="after")
-    def _agree(self) -> ModelInput:
-        for first, second in (("column", "stack"), ("part", "stack"), ("length", "pad"), ("length", "truncate")):
-            if getattr(self, first) and getattr(self, second):
-                raise ValueError(f"`{first}` and `{second}` exclude each other; keep one")
-        return self
-
-
-class ModelSpec(Section):
-    framework: Literal["hugectr", "pytorch", "tensorflow", "onnx"]
-    """What trained the model."""
-    path: Text
-    """The model's file or folder."""
-    runtime: Literal["native", "onnx"] = "native"
-    """The framework's own Triton backend, or a conversion to ONNX."""
-    dense: Columns = []
-    """HugeCTR: the dense columns, in training order."""
-    sparse: Columns = []
-    """HugeCTR: one column per slot, tables in graph order, ids without offsets."""
-    slot_size_array: Annotated[list[int] | Literal["workflow", "none"], BeforeValidator(_slot_sizes)] | None = None
-    """HugeCTR: the list used in training, `workflow` for its cardinalities, or `none` for no offsets."""
-    snapshot: Annotated[int, Field(ge=0)] | None = None
-    """HugeCTR: the iteration to serve. Default: the newest complete one."""
-    parameter_server: dict[str, Any] = {}
-    """HugeCTR: extra `ps.json` settings."""
-    signature: Text = "serving_default"
-    """TensorFlow: the signature to serve."""
-    inputs: dict[
-        Text, Annotated[ModelInput, BeforeValidator(_model_input, json_schema_input_type=str | list[str] | ModelInput)]
-    ] = {}
-    """Which columns feed a tensor, where its name is not a column's."""
-    rows_interact: bool = False
-    """The rows of a request are meant to affect each other's scores, so requests are never merged or split."""
 
 
 class TopKSpec(Section):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,10 +20,12 @@ from gen_ensemble.models.hugectr.dump import find_dump
 from gen_ensemble.models.hugectr.network import Network
 from gen_ensemble.models.hugectr.offsets import find_offsets
 from gen_ensemble.pipeline.calls import never_empty, onnx_step
-from gen_ensemble.spec.schema import ModelSpec
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.hugectr.framework import HugeCTRKeys
 
 
-def connect(context: Context, model: ModelSpec) -> Connected:
+def connect(context: Context, model: HugeCTRKeys) -> Connected:
     dump = find_dump(context.path, model.snapshot)
     most_keys = [most for embedding in dump.network.embeddings for most in embedding.most_keys]
     dense, sparse = _columns(context, model, dump.network)
@@ -49,10 +52,10 @@ def connect(context: Context, model: ModelSpec) -> Connected:
     converted = convert(dump, widths, embeddings=model.runtime == "onnx")
     labels = {label: (OUTPUT, index) for index, label in enumerate(converted.labels)}
     if model.runtime == "onnx":
-        step = onnx_step(context.spec.name, converted.graph.whole(), max_batch_size=context.spec.serving.max_rows)
+        step = onnx_step(context.name, converted.graph.whole(), max_batch_size=context.serving.max_rows)
         inputs = {"keys": keys, "dense": features or keys}
         return Connected(step, {t.name: inputs[t.name] for t in step.inputs}, rows, labels, notes)
-    native.refuse_misserved(context.spec, dump, len(labels))
+    native.refuse_misserved(context, dump, len(labels))
     bounds = np.cumsum([0, *widths]).tolist()
     counts = [
         (~ids.slice(start, end, axis=1).equals(NO_KEY)).cast(INT64).sum(1, keep=True)
@@ -60,13 +63,13 @@ def connect(context: Context, model: ModelSpec) -> Connected:
     ]
     settings, decided = native.settings(dump.network, model.parameter_server)
     notes += decided
-    step = native.native_step(context.spec, dump, widths, settings)
+    step = native.native_step(context, dump, widths, settings)
     inputs = native.request_tensors(dump, features, keys, counts if multi_hot else None)
     # The backend answers with no batch axis, although its config must imply one.
     return Connected(step, inputs, rows, labels, notes, observed={OUTPUT: (-1, 1)}, sent_shapes={OUTPUT: (-1,)})
 
 
-def _columns(context: Context, model: ModelSpec, network: Network) -> tuple[list[Column], list[Column]]:
+def _columns(context: Context, model: HugeCTRKeys, network: Network) -> tuple[list[Column], list[Column]]:
     problems = Problems()
     # The graph only proves that a slot is multi-hot where it always has several keys.
     lists = [(e.fixed_length and most > 1) or None for e in network.embeddings for most in e.most_keys]

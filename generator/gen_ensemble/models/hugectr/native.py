@@ -11,12 +11,12 @@ from gen_ensemble.columns import FLOAT32, INT32, INT64
 from gen_ensemble.errors import Problems, SpecError, listing, suggest
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
+from gen_ensemble.models.base import Context
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT
 from gen_ensemble.models.hugectr.dump import Dump
 from gen_ensemble.models.hugectr.network import Network, read_json
 from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.parameter_server import NEVER_MIXED, ONLY_MIXED
-from gen_ensemble.spec.schema import Spec
 
 # What `model.parameter_server` may set, with the type of each. The first three lie at the file's top level.
 _SETTINGS: dict[str, type] = {
@@ -32,7 +32,7 @@ _FRACTIONS = ("gpucacheper", "hit_rate_threshold", "cache_refresh_percentage_per
 _DEFAULTS, _MIXED = "default_value_for_each_table", "use_mixed_precision"
 
 
-def refuse_misserved(spec: Spec, dump: Dump, outputs: int) -> None:
+def refuse_misserved(context: Context, dump: Dump, outputs: int) -> None:
     reasons = {
         f"it returns one score per row, and this model has {outputs}": outputs > 1,
         "it does not load BatchNorm's trained statistics": dump.network.has("BatchNorm"),
@@ -44,7 +44,7 @@ def refuse_misserved(spec: Spec, dump: Dump, outputs: int) -> None:
                 "Use `runtime: onnx`.",
                 key=("model", "runtime"),
             )
-    if spec.serving.model.device == "cpu":
+    if context.serving.device == "cpu":
         raise SpecError(
             "the hugectr backend has no CPU mode", "Use `runtime: onnx`.", key=("serving", "model", "device")
         )
@@ -101,25 +101,25 @@ def _graph(network: Network, defaults: list[float] | None) -> Content:
     return json.dumps(graph, indent=2).encode()
 
 
-def native_step(spec: Spec, dump: Dump, widths: Sequence[int], chosen: dict[str, Any]) -> Step:
-    network, folder = dump.network, f"{spec.target.root}/{spec.name}/{spec.serving.version}"
+def native_step(context: Context, dump: Dump, widths: Sequence[int], chosen: dict[str, Any]) -> Step:
+    network, folder = dump.network, f"{context.serving.root}/{context.name}/{context.serving.version}"
     files: dict[str, Content] = {network.path.name: _graph(network, chosen.get(_DEFAULTS)), dump.dense.name: dump.dense}
     for table in dump.tables:
         files |= {f"{table.folder.name}/{name}": table.folder / name for name in ("key", "emb_vector")}
     # Backend versions each insist on different keys and ignore the others, so all are written.
     entry = {
-        "model": spec.name,
+        "model": context.name,
         "network_file": f"{folder}/{network.path.name}",
         "dense_file": f"{folder}/{dump.dense.name}",
         "sparse_files": [f"{folder}/{table.folder.name}" for table in dump.tables],
-        "max_batch_size": spec.serving.max_rows,
+        "max_batch_size": context.serving.max_rows,
         "deployed_device_list": [0],
         "default_value_for_each_table": [embedding.default for embedding in network.embeddings],
         "gpucache": True,
         "gpucacheper": 1.0,
         # Below 1, keys that miss the cache get the default vector, and scores vary between calls.
         "hit_rate_threshold": 1.0,
-        "num_of_worker_buffer_in_pool": max(4, 2 * spec.serving.model.instances),
+        "num_of_worker_buffer_in_pool": max(4, 2 * context.serving.instances),
         "num_of_refresher_buffer_in_pool": 1,
         "cache_refresh_percentage_per_iteration": 0.0,
         "maxnum_catfeature_query_per_table_per_sample": [
@@ -144,7 +144,7 @@ def native_step(spec: Spec, dump: Dump, widths: Sequence[int], chosen: dict[str,
         **{name: entry.get(name, 0.0) for name in ("refresh_delay", "refresh_interval")},
     }
     return Step(
-        name=spec.name,
+        name=context.name,
         backend="hugectr",
         inputs=(
             Tensor("DES", FLOAT32, (1, -1)),
@@ -153,7 +153,7 @@ def native_step(spec: Spec, dump: Dump, widths: Sequence[int], chosen: dict[str,
         ),
         outputs=(Tensor(OUTPUT, FLOAT32, (1, -1)),),
         files=files,
-        max_batch_size=spec.serving.max_rows,
+        max_batch_size=context.serving.max_rows,
         device="gpu",
         parameters={name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in parameters.items()},
         parameter_server=entry,

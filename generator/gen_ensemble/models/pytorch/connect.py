@@ -7,12 +7,12 @@ import zipfile
 from gen_ensemble import extras
 from gen_ensemble.errors import Error
 from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.repository.check.backends import is_torchscript
-from gen_ensemble.spec.schema import ModelSpec
 
 
-def connect(context: Context, spec: ModelSpec) -> Connected:
+def connect(context: Context, keys: TensorKeys) -> Connected:
     path = context.path
     members = []
     if path.is_file() and zipfile.is_zipfile(path):
@@ -35,4 +35,4 @@ def connect(context: Context, spec: ModelSpec) -> Connected:
     from gen_ensemble.models.pytorch.exported import Exported
     from gen_ensemble.models.pytorch.script import Script
 
-    return wire(context, spec, Exported(context) if exported else Script(context, spec))
+    return wire(context, keys, Exported(context, keys.inputs) if exported else Script(context, keys))

@@ -6,7 +6,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import onnx
@@ -57,13 +57,13 @@ def _unguarded(program: Any) -> Any:
     return module
 
 
-def _name(program: Any, place: Any, own: str, context: Context) -> str:
+def _name(program: Any, place: Any, own: str, context: Context, inputs: Collection[str]) -> str:
     """An input's key, or its parameter, whose `own` name in the archive is in lower case."""
     if hasattr(place[-1], "key"):
         return str(place[-1].key)
     parameters = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
     spelled = next((str(one) for one in parameters if own in (one, one.lower())), own)
-    named = [*context.spec.inputs, *(context.spec.model.inputs if context.spec.model else ())]
+    named = [*context.described, *inputs]
     # Clients of a spec that names neither already send the tensor in lower case.
     return spelled if own not in named and (spelled in named or spelled in context.outputs) else own
 
@@ -79,7 +79,7 @@ def _forget_derived_sizes(program: Any) -> None:
 
 
 class Exported(TensorModel):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, inputs: Collection[str]) -> None:
         self._scratch = context.scratch
         try:
             with _quiet(), context.path.open("rb") as file:
@@ -97,7 +97,7 @@ class Exported(TensorModel):
         self._flat: list[tuple[str | None, object]] = []
         self.arguments = {}
         for own, (place, value) in zip(program.graph_signature.user_inputs, places, strict=True):
-            name = _name(program, place, own, context) if isinstance(value, torch.Tensor) else None
+            name = _name(program, place, own, context, inputs) if isinstance(value, torch.Tensor) else None
             self._flat.append((name, value))
             if name in self.arguments:
                 raise read_twice(name, context.path)

@@ -15,6 +15,7 @@ import torch
 from gen_ensemble.columns import STRING
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.models.base import Context
+from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import (
     DICT,
@@ -33,7 +34,6 @@ from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorMode
 from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.plan.steps import Step, Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
-from gen_ensemble.spec.schema import ModelSpec
 
 _OPSET = 18
 # Otherwise the first calls, and each new shape, wait for the optimiser.
@@ -45,7 +45,7 @@ _REMEDY = (
 
 
 class Script(TensorModel):
-    def __init__(self, context: Context, spec: ModelSpec) -> None:
+    def __init__(self, context: Context, spec: TensorKeys) -> None:
         self._context, self._spec, path, extra = context, spec, context.path, {"metadata.json": b""}
         try:
             self._module = torch.jit.load(path, "cpu", extra)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from gen_ensemble import extras
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.models.base import Connected, Context
@@ -11,12 +13,14 @@ from gen_ensemble.models.tensorflow import child, keras_file
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Step, Tensor
-from gen_ensemble.spec.schema import ModelSpec
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.tensorflow.framework import TensorFlowKeys
 
 
 class SavedModel(TensorModel):
-    def __init__(self, context: Context, spec: ModelSpec) -> None:
-        self._context, self._spec, path = context, spec, context.path
+    def __init__(self, context: Context, keys: TensorFlowKeys) -> None:
+        self._context, self._keys, path = context, keys, context.path
         extras.locate("tensorflow", "tensorflow")
         if path.suffix == ".keras" and path.is_file():
             path = keras_file.export(path, context.scratch / "exported")
@@ -31,10 +35,10 @@ class SavedModel(TensorModel):
         except Exception as error:  # TensorFlow's errors share no narrower base
             cause = f"TensorFlow cannot load it: {str(error).strip().splitlines()[0]}"
             raise Error(cause, "Copy the whole folder again.", where=path) from error
-        if spec.signature not in self._loaded.signatures:
-            remedy = suggest(spec.signature, self._loaded.signatures) or "Save it again with `signatures=`."
-            raise SpecError(f"the model has no signature {spec.signature}", remedy, key=("model", "signature"))
-        self._function = self._loaded.signatures[spec.signature]
+        if keys.signature not in self._loaded.signatures:
+            remedy = suggest(keys.signature, self._loaded.signatures) or "Save it again with `signatures=`."
+            raise SpecError(f"the model has no signature {keys.signature}", remedy, key=("model", "signature"))
+        self._function = self._loaded.signatures[keys.signature]
         inputs, self._outputs = tensorflow_runner.signature(self._function)
         self.spellings = tensorflow_runner.python_spellings(self._function)
         self.arguments = {name: Argument(*inputs[name]) for name in sorted(inputs)}
@@ -43,12 +47,12 @@ class SavedModel(TensorModel):
         return dict(sorted(self._runner.call(self._function, inputs).items()))
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
-        if self._spec.runtime == "onnx":
+        if self._keys.runtime == "onnx":
             return self._convert(name, inputs, outputs, checks)
         self._check_scalars(outputs, checks)
         # The backend wants outputs just as the signature gives them.
         given = tuple(Tensor(t.name, t.dtype, self._outputs[t.name][1] or t.shape) for t in outputs)
-        files, parameters = {"model.savedmodel": self._path}, {"TF_SIGNATURE_DEF": self._spec.signature}
+        files, parameters = {"model.savedmodel": self._path}, {"TF_SIGNATURE_DEF": self._keys.signature}
         step = Step(name, "tensorflow", tuple(inputs), given, files, parameters=parameters)
         return Packaged(step, {t.name: t.name for t in inputs}, {t.name: t.name for t in outputs})
 
@@ -73,7 +77,7 @@ class SavedModel(TensorModel):
         extras.locate("tf2onnx", "tensorflow")
         path = self._context.scratch / "model.onnx"
         try:
-            child.run("convert", self._path, self._spec.signature, path)
+            child.run("convert", self._path, self._keys.signature, path)
         except child.Refused as error:
             raise SpecError(
                 f"the model cannot be converted to ONNX: {str(error).splitlines()[0]}",
@@ -85,7 +89,7 @@ class SavedModel(TensorModel):
         return package_converted(path, name, inputs, outputs, checks, own)
 
 
-def connect(context: Context, spec: ModelSpec) -> Connected:
-    model = SavedModel(context, spec)
-    inputs = {model.spellings.get(name, name): options for name, options in spec.inputs.items()}
-    return wire(context, spec.model_copy(update={"inputs": inputs}), model)
+def connect(context: Context, keys: TensorFlowKeys) -> Connected:
+    model = SavedModel(context, keys)
+    inputs = {model.spellings.get(name, name): options for name, options in keys.inputs.items()}
+    return wire(context, keys.model_copy(update={"inputs": inputs}), model)

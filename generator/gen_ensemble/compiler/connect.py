@@ -1,0 +1,43 @@
+"""Hands a model of the spec to its framework."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Error, Key
+from gen_ensemble.models.base import Connected, Context, Serving
+from gen_ensemble.models.framework import placed
+from gen_ensemble.models.registry import FRAMEWORKS
+from gen_ensemble.spec.model import ModelSpec
+from gen_ensemble.spec.rules import resolve
+from gen_ensemble.spec.schema import Spec
+
+
+def connect_model(
+    model: ModelSpec, name: str, place: Key, *, spec: Spec, sources: Sources, folder: Path, scratch: Path
+) -> Connected:
+    """`name` is its step's, and `place` the key at which it stands in the spec."""
+    framework, step = FRAMEWORKS[model.framework], spec.serving.model
+    context = Context(
+        name=name,
+        path=resolve(folder, model.path),
+        serving=Serving(spec.serving.max_rows, spec.serving.version, step.instances, step.device, spec.target.root),
+        has_workflow=spec.workflow is not None,
+        has_sample=spec.sample is not None,
+        # They are the scores of the top-level model, and settle nothing about another.
+        has_expected=spec.expected is not None and place == ("model",),
+        described=tuple(spec.inputs),
+        request=sources.request,
+        column=sources.feature,
+        cardinalities=sources.cardinalities,
+        outputs=sources.outputs,
+        sample=sources.sample,
+        scratch=Path(tempfile.mkdtemp(dir=scratch)),
+    )
+    try:
+        return framework.connect(context, framework.own_keys(model))
+    except Error as error:
+        error.problems = [placed(problem, place) for problem in error.problems]
+        raise

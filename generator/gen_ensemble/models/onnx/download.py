@@ -1,0 +1,29 @@
+"""Fetches an ONNX file with the data files that it names."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from gen_ensemble.deploy import storage
+from gen_ensemble.models.framework import Download
+from gen_ensemble.repository.check.backends import external_files
+
+
+def download_with_weights(download: Download) -> None:
+    source, path = download.source, download.path
+    storage.download(source, download.files, path)
+    if download.is_file and (weights := _external_data(path, source.parent)):
+        storage.download(source.parent, weights, path.parent)
+
+
+def _external_data(path: Path, folder: storage.Location) -> dict[str, storage.Entry]:
+    """A damaged model, or one whose weights are missing, is left for the model's reader to explain."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return {}
+    names = {Path(name).as_posix() for name in external_files(model) if ".." not in name.split("/")}
+    return {name: entry for name in sorted(names) if (entry := (folder / name).entry())}

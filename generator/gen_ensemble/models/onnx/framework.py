@@ -1,0 +1,33 @@
+"""`framework: onnx`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gen_ensemble.models.framework import Download, Framework, Signs, TensorKeys
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.base import Connected, Context
+
+
+def _connect(context: Context, keys: TensorKeys) -> Connected:
+    from gen_ensemble.models.onnx_file import OnnxModel
+    from gen_ensemble.models.wiring import wire
+
+    return wire(context, keys, OnnxModel(context.path, context.scratch))
+
+
+def _download(download: Download, keys: TensorKeys) -> None:
+    from gen_ensemble.models.onnx.download import download_with_weights
+
+    download_with_weights(download)
+
+
+ONNX = Framework(
+    name="onnx",
+    keys=TensorKeys,
+    connect=_connect,
+    found_by=Signs(suffixes=(".onnx",)),
+    named_by=Signs(contents=("model.onnx",)),
+    download=_download,
+)

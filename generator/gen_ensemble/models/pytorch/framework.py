@@ -1,0 +1,39 @@
+"""`framework: pytorch`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gen_ensemble.models.framework import Drafting, Framework, Signs, TensorKeys, quoted
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.base import Connected, Context
+
+
+def _connect(context: Context, keys: TensorKeys) -> Connected:
+    from gen_ensemble.models.pytorch.connect import connect
+
+    return connect(context, keys)
+
+
+def _draft(drafting: Drafting) -> list[str]:
+    from gen_ensemble.models.pytorch.exported_config import pytorch_inputs
+
+    inputs = pytorch_inputs(drafting.path)
+    if not inputs:
+        return []
+    lines = [f"  {quoted(tensor)}: {quoted(settings)}" for tensor, settings in inputs.items()]
+    return ["inputs:  # as the model's config.pbtxt had them", *lines]
+
+
+PYTORCH = Framework(
+    name="pytorch",
+    keys=TensorKeys,
+    connect=_connect,
+    found_by=Signs(suffixes=(".pt", ".pt2")),
+    # Checkpoints and other files end like this too.
+    named_by=Signs(suffixes=(".pth", ".ts", ".ckpt", ".bin", ".safetensors")),
+    draft=_draft,
+    drafted_backend="pytorch",
+    extras=("torch",),
+)

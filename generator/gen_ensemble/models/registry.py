@@ -1,0 +1,19 @@
+"""The frameworks. The spec's keys, `init`, downloads and Cloud Build all follow this list."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gen_ensemble.models.framework import Framework
+from gen_ensemble.models.hugectr.framework import HUGECTR
+from gen_ensemble.models.onnx.framework import ONNX
+from gen_ensemble.models.pytorch.framework import PYTORCH
+from gen_ensemble.models.tensorflow.framework import TENSORFLOW
+
+_ALL: tuple[Framework[Any], ...] = (
+    HUGECTR,
+    PYTORCH,
+    TENSORFLOW,
+    ONNX,
+)
+FRAMEWORKS = {framework.name: framework for framework in _ALL}

@@ -1,0 +1,105 @@
+"""The types from which the sections of a spec are made, whichever package defines them."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MAX_COLUMNS = 10_000
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+
+
+def expand(names: list[str]) -> list[str]:
+    """Expand ranges as a shell does: `I{1..3}`, or `C{01..26}` to keep the zeros."""
+    done: list[str] = []
+    pending = names[::-1]
+    while pending:
+        name = pending.pop()
+        match = _RANGE.search(name)
+        if match is None:
+            done.append(name)
+            continue
+        first, last = int(match[1]), int(match[2])
+        if len(done) + len(pending) + abs(last - first) >= MAX_COLUMNS:
+            raise ValueError(f"the ranges expand to more than {MAX_COLUMNS:,} columns")
+        width = max((len(end) for end in match.groups() if re.match(r"0\d", end)), default=0)
+        step = 1 if first <= last else -1
+        for number in reversed(range(first, last + step, step)):
+            pending.append(f"{name[: match.start()]}{number:0{width}}{name[match.end() :]}")
+    return done
+
+
+def matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not allowed: {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
+Text = Annotated[str, matching(r"[^\x00-\x1f\x7f\ud800-\udfff]+", "it is empty or has a control character")]
+Columns = Annotated[list[Text], AfterValidator(expand)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+ColumnType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float32", "float64", "string", "timestamp",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True)
+
+
+def _pad_value(value: object) -> object:
+    if not isinstance(value, int | float | str):
+        raise ValueError("expected a number or a string")
+    return value
+
+
+class ModelInput(Section):
+    column: Text | None = None
+    """The column that feeds this tensor."""
+    stack: Annotated[Columns, Field(min_length=1)] | None = None
+    """Columns to put side by side. A plain list means the same."""
+    part: Literal["values", "starts", "offsets", "lengths", "mask", "padding"] | None = None
+    """A part of the list instead of the whole. `starts` has one entry per row, and `offsets` one more. `mask` is true
+    for elements, and `padding` for the other cells."""
+    pad: Count | None = None
+    """Pad each list to this length."""
+    side: Literal["right", "left"] = "right"
+    """Where the padding goes."""
+    pad_value: Annotated[int | float | str, BeforeValidator(_pad_value)] | None = None
+    """What pads a list. Default: 0, or empty text."""
+    length: Count | None = None
+    """The list is a vector of just this length. Any other is a bad request."""
+    truncate: Literal["keep_last", "keep_first"] | None = None
+    """Cut a list that is too long for the model. Default: refuse it."""
+    dtype: ColumnType | None = None
+    """The tensor's type, where the model's file does not tell."""
+    shape: list[Annotated[int, Field(ge=-1)]] | None = None
+    """The tensor's shape, with -1 for the rows, where the model's file does not tell."""
+
+    @property
+    def shapes_a_list(self) -> bool:
+        return bool(self.pad or self.length or self.model_fields_set & {"side", "pad_value"})
+
+    @model_validator(mode="after")
+    def _agree(self) -> ModelInput:
+        for first, second in (("column", "stack"), ("part", "stack"), ("length", "pad"), ("length", "truncate")):
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"`{first}` and `{second}` exclude each other; keep one")
+        return self
+
+
+def _model_input(value: object) -> object:
+    if isinstance(value, str):
+        return {"column": value}
+    return {"stack": value} if isinstance(value, list) else value
+
+
+ModelInputs = dict[
+    Text, Annotated[ModelInput, BeforeValidator(_model_input, json_schema_input_type=str | list[str] | ModelInput)]
+]
