@@ -72,9 +72,10 @@ def from_graph(texts, folder):
         except Invalid:
             continue
         results[text] = graph.output(text, column.values, [-1, 1])
-    graph.whole().save(folder / "model.onnx")
+    piece = graph.whole()
+    piece.save(folder / "model.onnx")
     session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
-    answers = session.run(list(results), {one.name: FRAME[one.name].to_numpy()[:, None] for one in graph.inputs})
+    answers = session.run(list(results), {one.name: FRAME[one.name].to_numpy()[:, None] for one in piece.inputs})
     return {text: answer.ravel() for text, answer in zip(results, answers, strict=True)}
 
 

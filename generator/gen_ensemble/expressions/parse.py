@@ -74,7 +74,8 @@ def _tree(node: ast.expr) -> Tree:
             value=owner, slice=ast.Slice(lower=None | ast.Constant(value=0), upper=ast.expr() as end, step=None)
         ):
             return _call(HEAD, [owner, end])
-        case ast.Subscript(value=owner, slice=place) if not isinstance(place, ast.Slice):
+        # Split text can be indexed, so there the fault in any other slice is the slice alone.
+        case ast.Subscript(value=owner, slice=place) if not isinstance(place, ast.Slice) or _is_split(_tree(owner)):
             return Call(ITEM, (_tree(owner), _tree(place)), written=ast.unparse(node))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             inner, bracketed = _tree(operand), operand.end_col_offset != node.end_col_offset
@@ -95,6 +96,10 @@ def _tree(node: ast.expr) -> Tree:
     if ast.unparse(node) == "...":
         raise Invalid("write the expression in its place")
     raise Invalid(f"`{ast.unparse(node)}` is not in the language")
+
+
+def _is_split(tree: Tree) -> bool:
+    return isinstance(tree, Call) and tree.function == "split"
 
 
 def _call(name: str, args: Iterable[ast.expr], keywords: Iterable[ast.keyword] = ()) -> Call:
