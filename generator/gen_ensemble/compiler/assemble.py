@@ -29,6 +29,7 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
     passes.answer_with_best_items,
     passes.identify_results,
     passes.account_for_rows,
+    passes.pack_tables,
     passes.stack_alike_columns,
 )
 
@@ -80,7 +81,7 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
     spec, graph, top_k = work.spec, work.sources.graph, work.spec.top_k
     inputs, noted = graph.whole().inputs, graph.facts(tensor.name for tensor in graph.outputs)
     sent = {tensor.name for tensor in inputs}
-    work.sources.inputs.refuse_unused(work.sources.request.fields)
+    work.sources.inputs.refuse_unused([*work.sources.request.fields, *work.sources.raw.suppliers])
     for tensor in work.response.tensors:
         if tensor.name in graph.declared:
             raise SpecError(
@@ -88,15 +89,16 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
                 "Rename the column.",
                 key=("top_k",) if top_k else ("name",),
             )
-    fields = (field for field in work.sources.request.fields.values() if sent.intersection(field.tensors()))
+    fields = [field for field in work.sources.request.fields.values() if sent.intersection(field.tensors())]
+    names = {field.name for field in fields}
     return inputs, Contract(
         spec.serving.max_rows,
         facts.with_lengths(fields, noted),
         tuple(work.response.outputs.values()),
-        facts.cohesion(noted),
+        facts.cohesion(noted, names),
         Merge(top_k.k, top_k.group) if top_k and top_k.over == "rows" else None,
         top_k=top_k.over if top_k else None,
         k=top_k.k if top_k else 0,
         item=top_k.item if top_k else None,
-        ordered_by=facts.ordered_by(noted),
+        ordered_by=facts.ordered_by(noted, names),
     )

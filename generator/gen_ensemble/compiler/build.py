@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -35,6 +35,7 @@ from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Built:
     excused: tuple[str, ...] = ()
     model: Connected | None = None
     ranking: Ranking | None = None
+    tables: Mapping[str, Table] = field(default_factory=dict)
 
     def __fspath__(self) -> str:
         return str(self.repository)
@@ -60,6 +62,7 @@ def build(
     root: str | None,
     overrides: Sequence[str],
     force: bool,
+    precompute: bool = True,
 ) -> Built:
     spec, document = load_spec(Path(spec_path), overrides, root)
     folder, cloud = document.path.parent, recipe(spec, document.path, overrides, root)
@@ -70,7 +73,8 @@ def build(
             local_artifacts(spec) as fetched,
             tempfile.TemporaryDirectory() as scratch,
         ):
-            return replace(_build(fetched, folder, local, force, cloud, Path(scratch)), repository=repository)
+            sources = Sources(fetched, folder, Path(scratch), precompute)
+            return replace(_build(fetched, sources, folder, local, force, cloud, Path(scratch)), repository=repository)
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
     except OSError as error:
@@ -84,13 +88,14 @@ def plan_only(spec_path: Path) -> None:
     folder = spec_path.parent
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            assemble(spec, Sources(spec, folder), folder, Path(scratch))
+            assemble(spec, Sources(spec, folder, Path(scratch)), folder, Path(scratch))
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
 
 
-def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path) -> Built:
-    sources = Sources(spec, folder)
+def _build(
+    spec: Spec, sources: Sources, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path
+) -> Built:
     assembled = assemble(spec, sources, folder, scratch)
     plan, contract = assembled.plan, assembled.contract
     generated = sample.generate(sources.request, contract.inputs)
@@ -132,7 +137,13 @@ def _build(spec: Spec, folder: Path, output: Path, force: bool, cloud: Recipe, s
     reproduced = sources.lowering.reproduced if sources.lowering else set()
     excused = tuple(name for name, texts in assembled.differences.items() if not reproduced.issuperset(texts))
     return Built(
-        output / REPOSITORY, manifest, plan, excused if sources.engine else (), assembled.model, assembled.ranking
+        output / REPOSITORY,
+        manifest,
+        plan,
+        excused if sources.engine else (),
+        assembled.model,
+        assembled.ranking,
+        sources.raw.used(),
     )
 
 

@@ -73,7 +73,7 @@ class Catalog:
         best = rerank(values.replace(unreal, -math.inf).slice(0, count), (ids - first).slice(0, count), k)
         add_ranking(self.response, best, k)
 
-        field = self.sources.request.fields.get(self.item) or Field(self.item, "int64")
+        field = self.sources.raw.fields.get(self.item) or Field(self.item, "int64")
         filler = next(one for one in (field.null, default_marker(field.dtype), blank(field.dtype)) if one is not None)
         if encoding is None:
             items = best.positions.cast(field.dtype).replace(best.positions < 0, filler)
@@ -125,8 +125,7 @@ class Catalog:
 
     def _seen(self, encoding: Encoding | None, first: int, end: int) -> tuple[Value, Value]:
         """Each (result, id) among all that the request holds, whatever the workflow then cuts off."""
-        request = self.sources.request
-        column = request.column(self.item, self.sources.inputs.declared.get(self.item, Wanted()))
+        column = self.sources.raw.column(self.item, self.sources.inputs.declared.get(self.item, Wanted())).joined()
         ids = (encoding.encode(column) if encoding else column.values.cast(INT64)).reshape(-1)
         results = self._result_of_each(column)
         if column.offsets:
@@ -141,7 +140,7 @@ class Catalog:
         rows, request = self.rows, self.sources.request
         if rows.position is None:
             return rows.count.arange()
-        together = cohesion(rows.count.graph.facts([rows.count.name]))
+        together = cohesion(rows.count.graph.facts([rows.count.name]), request.fields)
         if rows.keys and (together.indivisible or not together.grouped_by):
             cause = "the workflow groups by a computed key, so a result's history cannot be traced"
             raise SpecError(cause, "Remove this key.", key=("top_k", "exclude_seen"))

@@ -32,7 +32,7 @@ def connect_model(
         request=sources.request,
         column=sources.feature,
         cardinalities=sources.cardinalities,
-        outputs=sources.outputs,
+        outputs=sources.features,
         sample=sources.sample,
         scratch=Path(tempfile.mkdtemp(dir=scratch)),
     )

@@ -19,12 +19,12 @@ from gen_ensemble.columns import INT64, DType, Field, default_marker, is_nan
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import Request
 from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.plan.steps import Content, Step
+from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.images import LAST_WITH_NVTABULAR, known_image
 from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.runners import RUNNER_PARAMETER
+from gen_ensemble.tables.lookups import Lookups
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.traits import request_zone
 
@@ -50,9 +50,9 @@ def runs_nvtabular(step: Step) -> bool:
 
 
 class Engine:
-    def __init__(self, lowering: Lowering, request: Request, modules: Sequence[Path], name: str) -> None:
-        self._lowering, self._modules, self._request = lowering, modules, request
-        self._call = request.graph.call("nvtabular", lambda: self._step(name))
+    def __init__(self, lowering: Lowering, raw: Lookups, modules: Sequence[Path], name: str) -> None:
+        self._lowering, self._modules, self._raw, self._request = lowering, modules, raw, raw.request
+        self._call = raw.graph.call("nvtabular", lambda: self._step(name))
         self._outputs: dict[str, Field] = {}
         self._reads: dict[str, Field] = {}
         self._rows: dict[object, Rows] = {}
@@ -74,10 +74,10 @@ class Engine:
 
     def column(self, name: str) -> Column:
         planned = self._lowering.output(name)
-        self._reads |= self._request.fields
-        graph = self._request.graph
-        for tensor in (tensor for field in self._reads.values() for tensor in field.tensors()):
-            self._call.feed(tensor, graph.value(tensor), graph.declared[tensor].shape)
+        for raw in self._raw.fields:
+            self._reads[raw], values = self._raw.tensors(raw)
+            for tensor, value in zip(self._reads[raw].tensors(), values, strict=True):
+                self._call.feed(tensor, value, value.shape)
         return self._read(name, planned, self._rows_like(planned.rows))
 
     def _result(self, name: str, dtype: DType, shape: Sequence[int]) -> Value:
@@ -109,7 +109,7 @@ class Engine:
             self._rows[planned.count] = rows
             for name, key in planned.keys.items():
                 if key.source:
-                    sent = self._request.column(key.source, Wanted(key.type)).within(rows)
+                    sent = self._raw.column(key.source, Wanted(key.type)).within(rows)
                     rows.keys[name] = replace(sent, null=None, marker=None)
                 else:
                     rows.keys[name] = self._read(name, key, rows)
@@ -150,9 +150,9 @@ class Engine:
             "workflow": lowering.workflow.folder,
             "settings.json": json.dumps(settings, indent=2).encode(),
         }
-        every = self._request.graph.declared
+        value = self._raw.graph.value
         inputs, outputs = (
-            tuple(replace(every[shared], name=own) for own, shared in side.items())
+            tuple(Tensor(own, value(shared).dtype, value(shared).shape) for own, shared in side.items())
             for side in (self._call.inputs, self._call.outputs)
         )
         return Step(

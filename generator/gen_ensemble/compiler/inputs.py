@@ -52,6 +52,7 @@ class Inputs:
     def describe(self, name: str, wanted: Wanted) -> Field:
         known = [wanted, self.declared.get(name, Wanted()), self.sampled.get(name, Wanted())]
         kind = self._chosen(name, "dtype")[0] or next((one.type for one in known if one.type), None)
+        kind = kind or wanted.fallback
         if kind is None and self._chosen(name, "timezone")[0]:
             kind = "timestamp"
         if kind is None and name in self.declared:
@@ -75,6 +76,12 @@ class Inputs:
             return replace(own, null=_marker(name, kind, *self._chosen(name, "null_value"))) if own.per_row else own
         is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
         return Field(name, kind, is_list, _marker(name, kind, *self._chosen(name, "null_value")))
+
+    def describe_stored(self, name: str, wanted: Wanted, shown: Wanted) -> Field:
+        """A table's column. Globs are about what clients send, so only a rule with its very name applies."""
+        own = Inputs({key: rule for key, rule in self.rules.items() if key == name}, self.declared, {name: shown})
+        field = own.describe(name, wanted)
+        return field if own._chosen(name, "null_value")[0] not in (None, "none") else replace(field, null=None)
 
     def traits(self, name: str) -> Traits:
         (zone, key), order = self._chosen(name, "timezone"), self._chosen(name, "order")[0]

@@ -11,7 +11,7 @@ from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.ranking import Ranking, choose_scores, name_scores, rank_rows
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.sources import Sources
-from gen_ensemble.errors import Problems
+from gen_ensemble.errors import Problems, listing
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.resolver import Wanted
@@ -130,6 +130,16 @@ def account_for_rows(work: Compilation) -> None:
         graph.output(PLACES, rows.position, [-1])
     if rows.weight:
         graph.output(KEPT_ROWS, rows.weight.sum(0, keep=True), [1])
+
+
+def pack_tables(work: Compilation) -> None:
+    for name, table in work.sources.raw.tables.items():
+        if not table.is_used:
+            work.notes.append(f"Nothing needs a column of the table {name}, so it is left out.")
+            continue
+        table.pack()
+        key, rows = table.key.field.name, len(table.keys)
+        work.notes.append(f"The table {name} supplies {listing(table.fields)}, by {key}, from {rows:,} rows.")
 
 
 def stack_alike_columns(work: Compilation) -> None:

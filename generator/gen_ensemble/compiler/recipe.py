@@ -14,7 +14,12 @@ from gen_ensemble.spec.schema import Spec
 
 def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -> Recipe:
     """The folder to submit is the nearest one that holds the spec and the artifacts that it names."""
-    locations = [spec.sample, spec.expected, *(section.path for section in (spec.workflow, spec.model) if section)]
+    locations = [
+        spec.sample,
+        spec.expected,
+        *(table.path for table in spec.tables.values()),
+        *(section.path for section in (spec.workflow, spec.model) if section),
+    ]
     locations += spec.workflow.modules if spec.workflow else []
     up = max(Path(os.path.normpath(location)).parts.count("..") for location in locations if location)
     path = path.absolute()

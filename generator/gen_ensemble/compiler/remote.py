@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -29,6 +30,11 @@ def local_artifacts(spec: Spec) -> Iterator[Spec]:
             if section and storage.is_url(section.path):
                 path = stack.enter_context(fetched(section.path, (name, "path"), model))
                 changes[name] = section.model_copy(update={"path": str(path)})
+        changes["tables"] = dict(spec.tables)
+        for name, table in spec.tables.items():
+            if storage.is_url(table.path) and not glob.has_magic(table.path):
+                path = stack.enter_context(fetched(table.path, ("tables", name, "path")))
+                changes["tables"][name] = table.model_copy(update={"path": str(path)})
         yield spec.model_copy(update=changes)
 
 

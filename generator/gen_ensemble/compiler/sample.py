@@ -50,7 +50,10 @@ def generate(request: Request, fields: Sequence[Field]) -> pa.Table:
             lengths = np.minimum(1 + np.arange(rows) % 3, request.longest.get(field.name, 3))
             if length := field.length or request.lengths.get(field.name):
                 lengths = np.full(rows, length)
-            values = pool.take(np.arange(lengths.sum()) % len(pool))
+            elements = np.arange(lengths.sum())
+            if field.name in request.cohesion.shared:
+                lengths, elements = np.full(rows, lengths.max()), np.tile(np.arange(lengths.max()), rows)
+            values = pool.take(elements % len(pool))
             columns[field.name] = pa.ListArray.from_arrays([0, *np.cumsum(lengths).tolist()], values)
         else:
             inner = [3 if size < 0 else size for size in field.inner]

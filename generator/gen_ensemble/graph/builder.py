@@ -269,7 +269,7 @@ class Graph:
             self._known[key] = [self._constant(Table(array.dtype, array.shape, [array]) if large else array)]
         return self._known[key][0]
 
-    def table(self, parts: Sequence[Array | Path], dtype: DType, shape: Sequence[int]) -> Value:
+    def table(self, parts: Iterable[Array | Path], dtype: DType, shape: Sequence[int]) -> Value:
         """A constant that servers memory-map. Its bytes are those of `parts`, which are streamed."""
         return self._constant(Table(dtype, tuple(shape), parts))
 
@@ -352,6 +352,10 @@ class Graph:
             needed = {*wanted, *(name for node in self.live_nodes(wanted) for name in (*reads(node), *node.output))}
             noted = [(name, fact) for name, fact in noted if name in needed]
         return list({id(fact): fact for _, fact in noted}.values())
+
+    def is_movable(self, wanted: Collection[str]) -> bool:
+        """Whether these values refuse nothing and read no other row, and so may be computed for any rows."""
+        return not self.facts(wanted) and not any(node.name.startswith(REFUSAL) for node in self.live_nodes(wanted))
 
     def substitute(self, replacements: Mapping[str, Value]) -> None:
         """Make the nodes so far read other values in place of the named ones."""

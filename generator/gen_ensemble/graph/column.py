@@ -26,6 +26,8 @@ class Rows:
     keys: dict[str, Column] = field(default_factory=dict)
     # How many of the request's rows each one holds, once they may have been dropped.
     weight: Value | None = None
+    # Of a table's rows: moves one of their columns to the request's.
+    join: Callable[[Column], Column] | None = None
 
     @property
     def position(self) -> Value | None:
@@ -102,6 +104,11 @@ class Column:
         """Which values are null or NaN, unless none can be."""
         return self.values.is_nan() if self.dtype.kind == "f" else self.null
 
+    def parts(self) -> dict[str, str]:
+        """The names of its values, for `Graph.watched`."""
+        parts = {"values": self.values, "null": self.null, "offsets": self.offsets}
+        return {part: value.name for part, value in parts.items() if value}
+
     def computed(self, values: Value, null: Value | None = None) -> Column:
         """New values in this column's cells."""
         return Column(
@@ -124,10 +131,16 @@ class Column:
         elements, offsets = ragged.spans(starts, lengths)
         return self.moved(lambda values: values.take(elements), rows, offsets)
 
+    def joined(self) -> Column:
+        """For each of the request's rows, if it is for a table's."""
+        return self.rows.join(self) if self.rows.join else self
+
     def within(self, rows: Rows | None) -> Column:
         """Moved to a space below its own, by one gather. None leaves it where it is."""
         if rows is None:
             return self
+        if self.rows.join and rows.root is not self.rows:
+            return self.joined().within(rows)
         index, space = None, rows
         while space.count is not self.rows.count:
             if space.parent is None or space.index is None:

@@ -1,11 +1,11 @@
 """What a value means for clients. Front ends note these on the graph, and the contract follows from the live ones.
 
-Columns are named as the request has them. None is one that was computed, and so cannot be traced.
+Columns go by their raw names. None is a computed one. Only those that the request carries can be traced.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gen_ensemble.columns import Field
@@ -47,32 +47,31 @@ class Length:
     length: int
 
 
-def _traced(names: Names) -> tuple[str, ...]:
-    return tuple(name for name in names if name is not None)
+def cohesion(facts: Iterable[object], sent: Collection[str]) -> Cohesion:
+    def traced(names: Names) -> tuple[str, ...]:
+        return tuple(name for name in names if name and name in sent)
 
-
-def cohesion(facts: Iterable[object]) -> Cohesion:
     known = Cohesion()
     for fact in facts:
         match fact:
             case Grouped(keys, _, of_groups):
-                untraceable = None in keys or of_groups or known.grouped_by not in ((), _traced(keys))
-                known = replace(known, grouped_by=_traced(keys), indivisible=known.indivisible or untraceable)
+                untraceable = traced(keys) != keys or of_groups or known.grouped_by not in ((), traced(keys))
+                known = replace(known, grouped_by=traced(keys), indivisible=known.indivisible or untraceable)
             case Lagged(distance, partition, after_dropping):
-                common = tuple(key for key in _traced(partition) if not known.reach or key in known.partitioned_by)
+                common = tuple(key for key in traced(partition) if not known.reach or key in known.partitioned_by)
                 # Lags may be chained, so they add up.
                 known = replace(known, reach=known.reach + distance, partitioned_by=common)
                 known = replace(known, indivisible=known.indivisible or after_dropping)
             case Shared(columns):
-                shared = tuple(dict.fromkeys([*known.shared, *_traced(columns)]))
-                known = replace(known, shared=shared, indivisible=known.indivisible or None in columns)
+                shared = tuple(dict.fromkeys([*known.shared, *traced(columns)]))
+                known = replace(known, shared=shared, indivisible=known.indivisible or traced(columns) != columns)
     return known
 
 
-def ordered_by(facts: Iterable[object]) -> tuple[str, ...] | None:
+def ordered_by(facts: Iterable[object], sent: Collection[str]) -> tuple[str, ...] | None:
     """The columns that put a group's rows in order."""
     last = [(), *(fact.sorted_by for fact in facts if isinstance(fact, Grouped))][-1]
-    return None if None in last else _traced(last)
+    return tuple(map(str, last)) if all(name in sent for name in last) else None
 
 
 def with_lengths(fields: Iterable[Field], facts: Sequence[object]) -> tuple[Field, ...]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from onnx import numpy_helper
 
-from gen_ensemble.columns import INT64, STRING, Array, Scalar, is_nan
+from gen_ensemble.columns import FLOAT64, INT64, STRING, Array, Scalar, is_nan
 from gen_ensemble.graph import cuckoo, texts
 from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.column import Column
 
 # LabelEncoder is one fast node, but every instance builds its own copy while loading.
 _ALWAYS_INLINE, _INLINE_KEYS = 256, 100_000
@@ -38,6 +39,20 @@ def lookup(
         rows = rows if values is ids else rows.replace(~ids.cast(values.dtype).equals(values), -1)
     found = (rows + first).replace(rows < 0, missing)
     return found.replace(values.is_nan() if is_nan(extra[0]) else values.equals(extra[0]), extra[1]) if extra else found
+
+
+def find_keys(column: Column, known: Array, first: int, missing: int, null: int) -> Value:
+    """`first + i` where the value is `known[i]`, `null` where it is null, and else `missing`."""
+    values = column.values
+    if "f" in (values.dtype.kind, known.dtype.kind):
+        dtype = values.dtype if values.dtype == known.dtype else FLOAT64
+        return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))
+    if known.dtype != STRING:
+        values, known = values.cast(INT64), known.astype(INT64, copy=False)
+    if column.null and column.marker is not None and column.source and column.dtype != np.uint64:
+        return lookup(values, known, first, missing, (column.marker, null))
+    found = lookup(values, known, first, missing)
+    return found.replace(column.null, null) if column.null else found
 
 
 def _inline(values: Value, keys: Array, first: int, missing: int, extra: tuple[Scalar, int] | None) -> Value:

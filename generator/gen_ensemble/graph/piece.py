@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,7 @@ class Table:
 
     dtype: DType
     shape: tuple[int, ...]
-    parts: Sequence[Array | Path]
+    parts: Iterable[Array | Path]
 
     def append_to(self, path: Path, name: str) -> onnx.TensorProto:
         with path.open("ab") as file:

@@ -15,6 +15,7 @@ from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.facts import Length, cohesion
+from gen_ensemble.graph.piece import reads
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.graph.stacking import stack_columns
 from gen_ensemble.plan.contract import Cohesion
@@ -41,7 +42,7 @@ class Request:
     @property
     def cohesion(self) -> Cohesion:
         """Of everything that has been read so far, whether or not it will be served."""
-        return cohesion(self.graph.facts())
+        return cohesion(self.graph.facts(), self.fields)
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
         if name not in self._columns:
@@ -51,8 +52,14 @@ class Request:
 
     def column(self, name: str, wanted: Wanted) -> Column:
         """The column in the wanted type, whichever one it travels in."""
-        column = self.as_sent(name, wanted)
-        return column if wanted.type in (None, column.type) else _convert(column, name, str(wanted.type))
+        return converted(self.as_sent(name, wanted), name, wanted.type)
+
+    def origins(self, column: Column) -> list[str]:
+        """The request's columns that this one is computed from."""
+        parts = [part.name for part in (column.values, column.offsets) if part]
+        nodes = self.graph.live_nodes(parts, given=[column.rows.root.count.name])
+        read = {name for node in nodes for name in reads(node)}
+        return [name for name, field in self.fields.items() if read.intersection(field.tensors())]
 
     def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:
         if source is not None and longest is not None:
@@ -122,7 +129,8 @@ class Request:
             rows = self.count_rows(field.name, values.size())
             inner = values.op("Shape", dtype=INT64, start=1) if -1 in field.inner else list(field.inner)
             values = self.with_rows(field.name, values, rows.count.append(inner))
-            self._scalars += [values] * (field.inner == (1,))
+            if field.inner == (1,):
+                self._scalars.append(values)
         column = Column(
             values, rows, offsets, timestamp=field.type == "timestamp", source=field.name, inner=field.inner
         )
@@ -148,7 +156,9 @@ class Request:
         return values.slice(0, offsets.slice(-1)), offsets, rows
 
 
-def _convert(column: Column, name: str, target: str) -> Column:
+def converted(column: Column, name: str, target: str | None) -> Column:
+    if target is None or target == column.type:
+        return column
     dtype, values = storage(target), column.values
     if "string" in (column.type, target) or ("timestamp" in (column.type, target) and dtype != values.dtype):
         raise SpecError(
@@ -156,16 +166,16 @@ def _convert(column: Column, name: str, target: str) -> Column:
             f"Set `inputs: {{{name!r}: {{dtype: {target}}}}}`, after any glob that matches it.",
             key=("inputs",),
         )
-    converted = replace(column, timestamp=target == "timestamp")
+    retyped = replace(column, timestamp=target == "timestamp")
     if dtype.kind == "f":
-        return replace(converted, values=column.as_float(dtype), null=None, marker=None)
+        return replace(retyped, values=column.as_float(dtype), null=None, marker=None)
     if np.can_cast(values.dtype, dtype):
-        return replace(converted, values=values.cast(dtype))
+        return replace(retyped, values=values.cast(dtype))
     nulls = column.nulls
     present = values.replace(nulls, 0) if nulls else values
     message = f"{name} must hold whole numbers that fit {target}"
     narrow = present.cast(dtype).unless(changed_by_cast(present, dtype), message)
-    return replace(converted, values=narrow, null=nulls, marker=None)
+    return replace(retyped, values=narrow, null=nulls, marker=None)
 
 
 def changed_by_cast(values: Value, dtype: DType) -> Value:

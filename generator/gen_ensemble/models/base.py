@@ -47,7 +47,7 @@ class Context:
     column: Callable[[str, Wanted, Key], Column]
     # The saved cardinality of each Categorify output.
     cardinalities: Mapping[str, int]
-    # The workflow's output names.
+    # The names of the workflow's outputs, and of the tables' columns.
     outputs: Collection[str]
     # A request with the columns read so far: the user's sample, or with `True` always the generated one.
     sample: Callable[..., dict[str, Array]]
@@ -65,7 +65,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Connected:
-    """A model's step, with its inputs computed in the first graph."""
+    """A model's step, with its inputs computed in the graph."""
 
     step: Step
     inputs: Mapping[str, Value]

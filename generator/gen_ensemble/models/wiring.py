@@ -47,10 +47,6 @@ def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
 
     stretch = rows.count.graph.constant([True]) if trial.padded else None
     feeds = {one.name: Glue(rows, trial.guess, trial.bounds, stretch).feed(one) for one in trial.bindings}
-    for one in trial.bindings:
-        if not one.part and not feeds[one.name].batches:
-            sources = [one.name] if one.shared else [column.source for column in one.columns.values()]
-            rows.count.graph.note(rows.count, Shared(tuple(sources)))
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = model.package(context.name, inputs, list(outputs.values()), checks)
     # An id that nothing has validated could fail the other requests of its batch.
@@ -86,6 +82,7 @@ def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[
             raise SpecError("no column feeds the model", "Name them under `model.inputs`.", key=("model", "inputs"))
         _fix_lengths(context, bindings)
         rows = common_rows(columns)
+        _share_fixed_inputs(context, bindings, rows)
         sample = Sample.of(bindings, rows, context.sample())
         if not sample.rows:
             raise SpecError("the workflow drops every row of the sample", "Give rows that it keeps.", key=("sample",))
@@ -96,6 +93,21 @@ def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[
         except Failed as failure:
             edges.check_vocabularies(edges.with_small_ids(trial))
             raise _explain(context, failure, trial) from failure
+
+
+def _share_fixed_inputs(context: Context, bindings: Sequence[Binding], rows: Rows) -> None:
+    """An input with no axis for the rows makes a request one user's: all its rows agree in what that is made from."""
+    shared: list[str | None] = []
+    for one in bindings:
+        if one.shared:
+            shared.append(one.name)
+        elif not one.part and one.argument.shape is not None and one.argument.shape[:1] != (-1,):
+            for column in one.columns.values():
+                if column.source in context.request.fields:
+                    shared.append(column.source)
+                else:  # a group's rows need not agree in what its features are made from
+                    shared += [None] if rows.keys else context.request.origins(column)
+    rows.count.graph.note(rows.count, Shared(tuple(shared)))
 
 
 def _fix_lengths(context: Context, bindings: Sequence[Binding]) -> None:

@@ -50,26 +50,37 @@ _SCRATCH: weakref.WeakKeyDictionary[Graph, _Scratch] = weakref.WeakKeyDictionary
 def evaluate(values: Sequence[Value], request: Tensors) -> list[Array]:
     """Calls on the way are run as their steps would be."""
     graph, known = values[0].graph, dict(request)
+    for node in graph.live_nodes(value.name for value in values):
+        if call := graph.calls.get(node.name):
+            fed = Evaluator([graph.value(name) for name in node.input])(known)
+            results = _scratch(graph).model(call).run(dict(zip(call.inputs, fed, strict=True)))
+            known |= {name: results[own] for own, name in call.outputs.items()}
+    return Evaluator(values)(known)
+
+
+def _scratch(graph: Graph) -> _Scratch:
     if graph not in _SCRATCH:
         _SCRATCH[graph] = _Scratch()
-    names = [value.name for value in values]
-    for node in graph.live_nodes(names):
-        if call := graph.calls.get(node.name):
-            fed = dict(zip(call.inputs, _compute(graph, list(node.input), known), strict=True))
-            results = _SCRATCH[graph].model(call).run(fed)
-            known |= {name: results[own] for own, name in call.outputs.items()}
-    return _compute(graph, names, known)
+    return _SCRATCH[graph]
 
 
-def _compute(graph: Graph, names: list[str], known: Tensors) -> list[Array]:
-    shown = [Tensor(f"shown:{number}", graph.dtype_of(name), ()) for number, name in enumerate(names)]
-    nodes = graph.live_nodes(names, known)
-    nodes += [onnx.helper.make_node("Identity", [a], [b.name], b.name) for a, b in zip(names, shown, strict=True)]
-    piece, scratch = graph.piece(nodes, shown), _SCRATCH[graph]
-    (scratch.path / "model.onnx").write_bytes(piece.model(scratch.store).SerializeToString())
-    session = open_session(str(scratch.path / "model.onnx"), threads=1)
-    try:
-        outputs = run_session(session, [one.name for one in shown], {t.name: known[t.name] for t in piece.inputs})
-    except BadRequest as error:
-        raise Error(f"the sample is refused: {error}", "Give valid rows with `sample`.", key=("sample",)) from error
-    return list(outputs.values())
+class Evaluator:
+    """Computes values from the declared tensors that they need, as often as it is asked."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        graph = values[0].graph
+        shown = [Tensor(f"shown:{number}", value.dtype, ()) for number, value in enumerate(values)]
+        nodes = graph.live_nodes((value.name for value in values), graph.declared)
+        for value, tensor in zip(values, shown, strict=True):
+            nodes.append(onnx.helper.make_node("Identity", [value.name], [tensor.name], tensor.name))
+        piece, scratch = graph.piece(nodes, shown), _scratch(graph)
+        (scratch.path / "model.onnx").write_bytes(piece.model(scratch.store).SerializeToString())
+        self._session = open_session(str(scratch.path / "model.onnx"), threads=1)
+        self.inputs, self._outputs = ([tensor.name for tensor in side] for side in (piece.inputs, shown))
+
+    def __call__(self, tensors: Tensors) -> list[Array]:
+        try:
+            outputs = run_session(self._session, self._outputs, {name: tensors[name] for name in self.inputs})
+        except BadRequest as error:
+            raise Error(f"the sample is refused: {error}", "Give valid rows with `sample`.", key=("sample",)) from error
+        return list(outputs.values())

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 WORKFLOW, MODEL = "workflow", "model"
+# Followed by a table's name: its key, and those of its columns that are served as they are.
+TABLE = "table"
 
 
 class Probe(NamedTuple):

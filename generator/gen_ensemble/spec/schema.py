@@ -81,6 +81,17 @@ class InputSpec(Section):
     """How Groupby sorts a pandas category: its values from lowest to highest, or `value` for their natural order."""
 
 
+class TableSpec(Section):
+    path: Text
+    """Its raw rows: a file, folder, glob or URL that `predict` could read."""
+    key: Text
+    """The column that it is looked up by: one of the request, or of another table."""
+    columns: Columns | None = None
+    """The columns that it may supply. Default: all. Only those that are needed are packaged."""
+    missing: Literal["nulls", "refuse"] = "nulls"
+    """An unknown or null key gives a row of nulls, or fails the request."""
+
+
 class TopKSpec(Section):
     k: Annotated[int, Field(ge=1, le=100_000)]
     """How many results to return."""
@@ -146,6 +157,8 @@ class Spec(Section):
     """What your own code scored for `sample`: a column for each model output, or a lone one. It must be matched."""
     workflow: WorkflowSpec | None = None
     """The fitted NVTabular workflow."""
+    tables: dict[Text, TableSpec] = {}
+    """Columns that the server looks up, so that clients need not send them."""
     inputs: dict[Text, InputSpec] = {}
     """How request columns travel. A key is a name or a glob, and a later match wins."""
     model: ModelSpec | None = None

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import Field
+from gen_ensemble.columns import Array, Field
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.runtime.ensemble import Tensors
@@ -68,7 +68,11 @@ def _fitting(values: list[Any], field: Field) -> list[pa.Array]:
 
 
 def edge_rows(
-    repository: Path, contract: Contract, workflow: Workflow | None, raw_ids: Collection[str] | None
+    repository: Path,
+    contract: Contract,
+    workflow: Workflow | None,
+    raw_ids: Collection[str] | None,
+    table_keys: Mapping[str, Array],
 ) -> Iterator[tuple[str, pa.Table]]:
     """Each kind by itself, so that one which NVTabular cannot take does not hide the others.
 
@@ -78,6 +82,8 @@ def edge_rows(
     usual, varied, unseen = {}, {}, {}
     for field in contract.inputs:
         sent, keys = sample[field.tensors()[0]].ravel().tolist(), _known_keys(workflow, field.name)
+        if (stored := table_keys.get(field.name)) is not None:
+            keys = [*stored[:: -(-len(stored) // _MOST_KEYS)].tolist(), *keys]
         usual[field.name] = _fitting(keys, field) or _fitting(sent, field) or _fitting([0, "a"], field)
         others: dict[str, list[Any]] = {
             "string": ["never seen", "", "ünï 東京", "a\tb c"],

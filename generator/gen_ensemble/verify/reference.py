@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from gen_ensemble.compiler.expected import Unreproduced
 from gen_ensemble.compiler.remote import local_artifacts
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.plan.contract import PLACES, Contract
-from gen_ensemble.plan.stages import MODEL
+from gen_ensemble.plan.stages import MODEL, TABLE
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.spec.load import load_spec
@@ -24,6 +25,7 @@ from gen_ensemble.spec.schema import Spec
 from gen_ensemble.verify.rankings import Judge
 from gen_ensemble.verify.report import Difference, Options, Report
 from gen_ensemble.verify.stages import Stages, as_columns, stage_columns
+from gen_ensemble.verify.tables import Joiner
 from gen_ensemble.workflow.read import read_workflow
 
 
@@ -33,6 +35,8 @@ class Reference:
         self._engine = next((one.step.name for one in built.plan.steps if runs_nvtabular(one.step)), None)
         self.sample = str(resolve(folder, spec.sample)) if spec.sample and spec.expected else None
         self.workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
+        self._joiners = {f"{TABLE} {name}": Joiner(table) for name, table in built.tables.items()}
+        self.keys = {table.key.field.name: table.keys for table in built.tables.values()}
         self.raw_ids = built.model.raw_ids if built.model else ()
         self._judge = Judge(served, built.ranking, spec.top_k.exclude_seen) if spec.top_k and built.ranking else None
 
@@ -67,7 +71,15 @@ class Reference:
                 report.add("request", [("one that the original fails on", None, "an answer", str(error))], label)
             return
         ours, excused = served.trace(request), self._built.excused
-        for stage in (name for name in theirs.stages if name in ours.stages):
+        for side, stage in itertools.product((ours, theirs), self._joiners):
+            # A key that comes from another table may have been looked up at build time.
+            if self._joiners[stage].key.name in (looked_up := side.stages.get(stage, {})):
+                report.compare(
+                    stage, stage_columns(looked_up), self._joiners[stage].expected(looked_up), label, numbers
+                )
+        if report.differs_in(*self._joiners):
+            return
+        for stage in (name for name in theirs.stages if name in ours.stages and name not in self._joiners):
             mine, other = (
                 {n: one for n, one in side.stages[stage].items() if n not in excused} for side in (ours, theirs)
             )
@@ -126,6 +138,7 @@ def build_reference(
         functions = f", and so the expressions {', '.join(spec.workflow.functions)}" if spec.workflow.functions else ""
         against = f"NVTabular{functions}" if real else "a new compilation"
         report.checked.append(f"the workflow of {path} against {against}")
+    report.checked += [f"the table {name} against a join of its file" for name in built.tables]
     if built.model:
         report.checked.append(f"the model of {path} against the {built.model.step.backend} runner")
     if built.ranking and not built.excused:
@@ -138,11 +151,11 @@ def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path) -> 
     """Or as the spec says, where the framework's own backend cannot serve the model."""
     try:
         native = ["model.runtime=native"] if spec.model else []
-        return build(path, out, root=None, overrides=overrides + native, force=True)
+        return build(path, out, root=None, overrides=overrides + native, force=True, precompute=False)
     except SpecError as error:
         if not any(problem.key == ("model", "runtime") for problem in error.problems):
             raise
-    return build(path, out, root=None, overrides=overrides, force=True)
+    return build(path, out, root=None, overrides=overrides, force=True, precompute=False)
 
 
 def _require_same_contract(served: Contract, built: Contract, path: Path) -> None:

@@ -45,8 +45,8 @@ def verify(repository: Path, options: Options) -> Report:
             for numbers, request in run.requests(options.rows):
                 run.compare("the input", numbers, request)
         else:
-            workflow, raw_ids = (reference.workflow, reference.raw_ids) if reference else (None, None)
-            for label, table in edge_rows(repository, contract, workflow, raw_ids):
+            known = (reference.workflow, reference.raw_ids, reference.keys) if reference else (None, None, {})
+            for label, table in edge_rows(repository, contract, *known):
                 run.compare_generated(label, table)
         if reference and reference.sample:
             for numbers, request in run.requests(read_all(Source(reference.sample, contract.inputs))):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
+from gen_ensemble.columns import STRING, Array
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.graph.lookup import lookup
+from gen_ensemble.graph.lookup import find_keys
 from gen_ensemble.workflow.lower import Site
 
 
@@ -68,12 +67,4 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
     site.lowering.resolver.check_keys(column.source, known)
     if column.filled:
         site.lowering.resolver.check_keys(column.filled[0], known[known != column.filled[1]])
-    if "f" in (values.dtype.kind, known.dtype.kind):
-        dtype = values.dtype if values.dtype == known.dtype else FLOAT64
-        return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))
-    if known.dtype != STRING:
-        values, known = values.cast(INT64), known.astype(INT64, copy=False)
-    if column.null and column.marker is not None and column.source and column.dtype != np.uint64:
-        return lookup(values, known, first, missing, (column.marker, null))
-    found = lookup(values, known, first, missing)
-    return found.replace(column.null, null) if column.null else found
+    return find_keys(column, known, first, missing, null)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,10 @@ Lower = Callable[["Site", str], Column]
 ChangeRows = Callable[["Site"], Rows | None]
 # Stands for every operator that is not NVTabular's own.
 CUSTOM = "your own operators"
+
+
+class _Elsewhere(Exception):
+    """An input does not lie in the space that is being tried."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Lowering:
 
     def output(self, name: str) -> Column:
         self.noted = []
-        column = self.site(self.workflow.output, None).output(name)
+        column = self.site(self.workflow.output, None).output(name).joined()
         if self.noted:
             self.differences[name] = list(dict.fromkeys(self.noted))
         return column
@@ -99,6 +104,8 @@ class Site:
     node: Node
     # The Subgraph that this node lies in.
     outer: Site | None
+    # The table over whose own rows it is being tried.
+    space: Rows | None = None
 
     def __getitem__(self, option: str) -> Any:
         return self.node.options[option]
@@ -119,7 +126,17 @@ class Site:
         return self.lowering.once((self, compute), lambda: compute(self))
 
     def output(self, name: str) -> Column:
-        return self.lowering.once((self, name), lambda: self._lower(name))
+        return self.lowering.once((self, name), lambda: self._ahead(name) or self._lower(name))
+
+    def _ahead(self, name: str) -> Column | None:
+        """The column over a table's rows, if it depends on those alone. It is then computed at build time."""
+        resolver = self.lowering.resolver
+        for space in resolver.spaces:
+            with contextlib.suppress(_Elsewhere, Error):  # an error comes again for the request's rows
+                column = self.lowering.site(self.node, self.outer, space)._lower(name)
+                if column.rows is space and resolver.graph.is_movable(column.parts().values()):
+                    return column
+        return None
 
     def _lower(self, name: str) -> Column:
         registered = self.lowering.operators.get(CUSTOM if "." in self.node.operator else self.node.operator)
@@ -183,6 +200,10 @@ class Site:
                 'Write the release that fitted the workflow there, as in "nvtabular": "23.08.00".',
                 where=workflow.folder / "metadata.json",
             )
+        if self.space is None:
+            return column.joined()
+        if column.rows is not self.space:
+            raise _Elsewhere
         return column
 
     def _input_from(self, chosen: Site | None, name: str) -> Column:

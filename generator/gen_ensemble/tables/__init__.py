@@ -1,0 +1,1 @@
+"""Columns that the server looks up by key, so that clients need not send them."""
