@@ -106,7 +106,8 @@ def split(repository: Path, path: str) -> tuple[str, str] | None:
     for start in range(len(parts) - 1):
         tail = [part for part in parts[start:] if part not in ("", ".")]
         if parts[start] not in ("", ".") and ".." not in tail and os.path.exists(repository.joinpath(*tail)):
-            return "/".join(parts[:start]), "/".join(tail) + "/" * path.endswith("/")
+            slash = "/" if path.endswith("/") else ""
+            return "/".join(parts[:start]), "/".join(tail) + slash
     return None
 
 

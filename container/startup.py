@@ -79,7 +79,8 @@ def _retry(what: str, action: Callable[..., T], *arguments: Any) -> T:
             failure = f"{what} failed: {error}"
             if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
                 break
-            time.sleep(0.2 * 2**attempt * (attempt < _ATTEMPTS - 1))
+            if attempt < _ATTEMPTS - 1:
+                time.sleep(0.2 * 2**attempt)
     raise Failure(
         f"{failure}\n  Check that the upload is whole, and that the service account may list and read it."
         "\n  Outside Google Cloud, set GOOGLE_OAUTH_ACCESS_TOKEN."
@@ -90,7 +91,9 @@ def _source(location: str) -> tuple[set[str], Callable[[str], Any]]:
     """The names under a gs:// URL or a folder, and a way to open each."""
     if location.startswith("gs://"):
         name, _, prefix = location[len("gs://") :].partition("/")
-        bucket, prefix = Bucket(name), prefix.rstrip("/") + "/" * bool(prefix.strip("/"))
+        bucket, prefix = Bucket(name), prefix.rstrip("/")
+        if prefix:
+            prefix += "/"
         return bucket.names(prefix), lambda relative: bucket.open(prefix + relative)
     folder = Path(location)
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}, lambda name: (folder / name).open("rb")
