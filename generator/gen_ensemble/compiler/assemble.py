@@ -14,8 +14,10 @@ from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import facts
 from gen_ensemble.models.base import Connected
+from gen_ensemble.pipeline.lineage import lineage
 from gen_ensemble.pipeline.partition import Names, partition
 from gen_ensemble.plan.contract import Contract, Merge
+from gen_ensemble.plan.lineage import Part
 from gen_ensemble.plan.stages import Stage
 from gen_ensemble.plan.steps import Plan, Tensor
 from gen_ensemble.spec.schema import Spec
@@ -39,6 +41,7 @@ class Assembled:
     plan: Plan
     contract: Contract
     stages: tuple[Stage, ...]
+    lineage: tuple[Part, ...]
     image: str
     notes: tuple[str, ...]
     differences: dict[str, list[str]]
@@ -73,7 +76,8 @@ def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assem
     if work.model and spec.serving.fuse and work.model.step.backend != "onnxruntime":
         notes.append(f"The model runs on the {work.model.step.backend} backend, so there are no neighbours to fuse.")
     differences = sources.lowering.differences if sources.lowering else {}
-    return Assembled(plan, contract, cut.stages, image, tuple(notes), differences, work.model, work.ranking)
+    parts = lineage(sources.graph, contract, cut.probes)
+    return Assembled(plan, contract, cut.stages, parts, image, tuple(notes), differences, work.model, work.ranking)
 
 
 def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:

@@ -108,6 +108,7 @@ def _build(
         assembled.differences,
         sources.summary(contract.inputs),
         stages=assembled.stages,
+        lineage=assembled.lineage,
     )
 
     with staged(output, force) as stage:

@@ -20,6 +20,7 @@ from onnx import helper
 from gen_ensemble.columns import BOOL, INT32, INT64, STRING, Array, DType, Scalar
 from gen_ensemble.graph.piece import Piece, Table, declare, reads, walk
 from gen_ensemble.graph.shapes import Shape, infer_shapes
+from gen_ensemble.plan.lineage import Stored
 from gen_ensemble.plan.steps import Step, Tensor
 
 # A failed check reaches the client as the name of its node. The runners look for this prefix.
@@ -215,6 +216,10 @@ class Graph:
         self.calls: dict[str, Call] = {}
         # By stage, column and part: the values that `verify` looks at.
         self.watched: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
+        # By value: what a table says of it. Lineage is told in the names that values had before any substitution.
+        self.stored: dict[str, Stored] = {}
+        # By substitute: the value that it stands in for.
+        self.replaced: dict[str, str] = {}
         # How much memory the tables that cannot be memory-mapped will take in each instance.
         self.private_bytes = 0
         self._outputs: dict[str, Tensor] = {}
@@ -360,11 +365,15 @@ class Graph:
     def substitute(self, replacements: Mapping[str, Value]) -> None:
         """Make the nodes so far read other values in place of the named ones."""
         names = {name: self._own(value) for name, value in replacements.items()}
+        self.replaced |= {new: self.original(old) for old, new in names.items()}
         for parts in (parts for columns in self.watched.values() for parts in columns.values()):
             parts.update({part: names.get(name, name) for part, name in parts.items()})
         self._facts = [(names.get(name, name), fact) for name, fact in self._facts]
         for node in walk(self._nodes):
             node.input[:] = [names.get(name, name) for name in node.input]
+
+    def original(self, name: str) -> str:
+        return self.replaced.get(name, name)
 
     def live_nodes(self, wanted: Iterable[str] | None = None, given: Collection[str] = ()) -> list[onnx.NodeProto]:
         """Those that compute `wanted` from `given`, in running order. Default: the outputs, from the request."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from gen_ensemble.errors import Error
+from gen_ensemble.guide.diagram import draw
 from gen_ensemble.repository.check import read_models
 from gen_ensemble.repository.check.model import Model, type_name
 from gen_ensemble.repository.manifest import is_ours, read_manifest
@@ -16,6 +18,7 @@ from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.summary import summarize
 
 Overview = dict[str, Any]
+_BLANKS: dict[str, Any] = {"BYTES": "", "BOOL": False}
 
 
 def _tensors(model: Model, side: str) -> list[dict[str, Any]]:
@@ -42,12 +45,9 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
     inner = {step.model_name for model in models.values() for step in model.config.ensemble_scheduling.step}
     # merlin-systems writes no ensemble, but a Python model that calls the others.
     entry = max(models, key=lambda name: (name not in inner, models[name].is_ensemble, name == "executor_model"))
-    steps, inputs = models[entry].config.ensemble_scheduling.step, _tensors(models[entry], "input")
-    sent, answered = {one["name"] for one in inputs}, {one.name for one in models[entry].config.output}
-    makers = {"request": sent} | {step.model_name: set(step.output_map.values()) for step in steps}
-    readers = {step.model_name: set(step.input_map.values()) for step in steps} | {"response": answered}
-    edges = [[source, target] for source, made in makers.items() for target, read in readers.items() if made & read]
-    names = [step.model_name for step in steps if step.model_name in models] or list(models)
+    inputs, called = _tensors(models[entry], "input"), models[entry].config.ensemble_scheduling.step
+    names = [step.model_name for step in called if step.model_name in models] or list(models)
+    parts = manifest.lineage if manifest else ()
     body = f"@{shown_as}/request.json" if manifest else json.dumps(_blank_request(inputs))
     return {
         "entry": entry,
@@ -58,12 +58,8 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
             {"name": name, "backend": models[name].backend, "max_batch_size": models[name].config.max_batch_size}
             for name in names
         ],
-        "nodes": {
-            "request": "request",
-            **{name: f"{name} ({models[name].backend})" for name in names},
-            "response": "response",
-        },
-        "edges": edges if steps else [["request", entry], [entry, "response"]],
+        **draw(models, entry, names, parts),
+        "lineage": list(map(asdict, parts)),
         "curl": shlex.join(["curl", "--data-binary", body, f"http://127.0.0.1:8000/v2/models/{entry}/infer"]),
         "python": _snippet(entry, body),
     }
@@ -71,17 +67,12 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
 
 def _blank_request(inputs: list[dict[str, Any]]) -> dict[str, Any]:
     def tensor(one: dict[str, Any]) -> dict[str, Any]:
-        ragged = one["name"].endswith("__offsets")
-        shape, blank = (
-            [2] if ragged else [abs(size) for size in one["shape"]],
-            {"BYTES": "", "BOOL": False}.get(one["type"], 0),
-        )
-        return {
-            "name": one["name"],
-            "datatype": one["type"],
-            "shape": shape,
-            "data": [0, 1] if ragged else [blank] * math.prod(shape),
-        }
+        if one["name"].endswith("__offsets"):
+            shape, data = [2], [0, 1]
+        else:
+            shape = [abs(size) for size in one["shape"]]
+            data = [_BLANKS.get(one["type"], 0)] * math.prod(shape)
+        return {"name": one["name"], "datatype": one["type"], "shape": shape, "data": data}
 
     return {"inputs": list(map(tensor, inputs))}
 
@@ -123,12 +114,3 @@ def of_workflow(folder: Path) -> Overview:
             [names[one], name] for node, name in names.items() for one in filter(None, (*node.upstream, node.subgraph))
         ],
     }
-
-
-def mermaid(overview: Overview) -> str:
-    ids = {name: f"n{number}" for number, name in enumerate(overview["nodes"])}
-    lines = ["flowchart LR"]
-    for name, label in overview["nodes"].items():
-        text = "".join(one if one.isalnum() or one in " _.-()" else f"#{ord(one)};" for one in label)
-        lines.append(f'  {ids[name]}["{text}"]')
-    return "\n".join(lines + [f"  {ids[a]} --> {ids[b]}" for a, b in overview["edges"] if a in ids and b in ids])

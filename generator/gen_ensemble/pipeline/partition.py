@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnx import NodeProto, helper
@@ -33,6 +33,8 @@ class Partition:
     # In running order.
     steps: tuple[Wired, ...]
     stages: tuple[Stage, ...]
+    # By value: where it can be seen.
+    probes: Mapping[str, Probe]
 
 
 def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Partition:
@@ -47,7 +49,7 @@ def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Part
     read = {name for wired in steps for name in wired.inputs.values()}
     read |= {tensor.name for tensor in graph.outputs if not tensor.name.startswith(ASIDE)}
     steps = [replace(one, outputs={own: name for own, name in one.outputs.items() if name in read}) for one in steps]
-    return Partition(tuple(steps), cutter.stages())
+    return Partition(tuple(steps), cutter.stages(), cutter.probes)
 
 
 class _Cutter:
@@ -70,7 +72,7 @@ class _Cutter:
             for number, (name, shape) in enumerate(zip(passed, graph.shapes(passed), strict=True))
         }
         # By value: where it can be seen while the repository runs.
-        self._probes: dict[str, Probe] = {one.name: Probe("", one.name) for one in graph.whole().inputs}
+        self.probes: dict[str, Probe] = {one.name: Probe("", one.name) for one in graph.whole().inputs}
 
     def calls_at(self, depth: int) -> list[Call]:
         live = {node.name for node in self._nodes if self.placement.is_cut(node)}
@@ -78,7 +80,7 @@ class _Cutter:
 
     def called(self, call: Call) -> Wired:
         step = call.step()
-        self._probes |= {name: Probe(step.name, own) for own, name in call.outputs.items()}
+        self.probes |= {name: Probe(step.name, own) for own, name in call.outputs.items()}
         return Wired(step, call.inputs, call.outputs)
 
     def onnx_at(self, depth: int) -> Wired:
@@ -105,7 +107,7 @@ class _Cutter:
         else:
             name, role = self._name(depth)
             step = onnx_step(name, piece, role)
-        self._probes |= {name: Probe(step.name, name) for name in made}
+        self.probes |= {name: Probe(step.name, name) for name in made}
         return Wired(step, _unchanged(step.inputs), _unchanged(step.outputs))
 
     def _name(self, depth: int) -> tuple[str, Role]:
@@ -133,9 +135,9 @@ class _Cutter:
             Stage(
                 stage,
                 {
-                    column: {part: self._probes[name] for part, name in parts.items() if name in self._probes}
+                    column: {part: self.probes[name] for part, name in parts.items() if name in self.probes}
                     for column, parts in columns.items()
-                    if parts["values"] in self._probes
+                    if parts["values"] in self.probes
                 },
             )
             for stage, columns in self._graph.watched.items()

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from gen_ensemble.columns import Field, is_nan
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
+from gen_ensemble.plan.lineage import Part
 from gen_ensemble.plan.stages import Stage
 from gen_ensemble.repository.migrations import migrated
 from gen_ensemble.repository.relocation import digest as digest
@@ -42,6 +43,8 @@ class Manifest:
     build: str = ""
     # In running order. None in format 1.
     stages: tuple[Stage, ...] | None = None
+    # Where each column comes from. Empty where an earlier release built it.
+    lineage: tuple[Part, ...] = ()
 
     def write(self, repository: Path) -> None:
         values = {

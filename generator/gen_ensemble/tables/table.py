@@ -18,6 +18,7 @@ from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.lookup import find_keys
 from gen_ensemble.pipeline.evaluate import Evaluator
+from gen_ensemble.plan import lineage
 from gen_ensemble.plan.stages import TABLE
 from gen_ensemble.tables.reading import chunks, parts_of, row_of_nulls
 from gen_ensemble.tables.storing import Gathered, Stored, pack
@@ -115,8 +116,11 @@ class Table:
         parts = {"values": column.values, "null": column.null, "offsets": column.offsets}
         if tuple(parts.values()) not in self._joined:
             index, stored = self._index, Stored(column, next(self._scratch))
-            self._compute({part: value for part, value in parts.items() if value}, stored)
-            self._joined[tuple(parts.values())] = stored.at(index.values, index.rows)
+            read = self._compute({part: value for part, value in parts.items() if value}, stored)
+            self._joined[tuple(parts.values())] = found = stored.at(index.values, index.rows)
+            computed, key = column.values.name not in self._graph.declared, self.key.field.name
+            told = lineage.Stored(f"{TABLE} {self.name}", read, computed, key, index.values.name)
+            self._graph.stored |= dict.fromkeys(found.parts().values(), told)
             self._gathered += stored.gathered
         found = self._joined[tuple(parts.values())]
         if column.source and column.values is self._columns.get(column.source, found).values:
@@ -129,8 +133,8 @@ class Table:
         if self.key.field.name not in watched:
             watched[self.key.field.name] = self.key.column.joined().parts()
 
-    def _compute(self, parts: dict[str, Value], stored: Stored) -> None:
-        """Streams the table through the nodes that make these values. Only the columns that they need are read."""
+    def _compute(self, parts: dict[str, Value], stored: Stored) -> tuple[str, ...]:
+        """Streams the table through the nodes that make these values. Returns the columns that they need."""
         evaluator = Evaluator(list(parts.values()))
         read = [
             field
@@ -150,6 +154,7 @@ class Table:
             rows += count
         if rows != len(self.keys) + 1:
             raise Error("this table changed while it was read", "Build again.", where=self.location)
+        return tuple(field.name for field in read)
 
     def pack(self) -> None:
         """Call once the graph has all its outputs."""

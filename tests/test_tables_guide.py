@@ -1,0 +1,91 @@
+"""`inspect` and `init` with tables."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from nvtabular import ops
+
+from tests.fitting import fit
+from tests.support import build, cli
+
+ITEMS = pd.DataFrame(
+    {
+        "item": ["a", "b", "c", "d"],
+        "brand": [7, 8, 7, 9],
+        "price": np.float32([1, 2, 3, 4]),
+        "stock": [5, 5, 0, 1],
+        **{f"x{n}": np.float32([n, 1, 2, 3]) for n in range(2)},
+    }
+)
+BRANDS = pd.DataFrame({"brand": [7, 8, 9], "rating": np.float32([0.5, 0.25, 1])})
+# So many alike are computed as one matrix, which must not mix their origins.
+SENT = [f"r{n}" for n in range(4)]
+TABLES = {"items": {"path": "items.parquet", "key": "item"}, "brands": {"path": "brands.csv", "key": "brand"}}
+
+
+class Sum(torch.nn.Module):
+    def forward(self, price, rating, spent, stock, r0, r1, r2, r3):
+        return price + rating + spent + stock + r0 + r1 + r2 + r3
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    ITEMS.to_parquet(folder / "items.parquet")
+    BRANDS.to_csv(folder / "brands.csv", index=False)
+    training = ITEMS.merge(BRANDS).assign(**dict.fromkeys(["paid", *SENT], np.float32([1, 2, 4, 8])))
+    spent = ["paid"] >> ops.LambdaOp(lambda x, df: x * df["price"], dependency=["price"]) >> ops.Rename(name="spent")
+    fit(folder, (["price", "rating", *SENT] >> ops.FillMissing() >> ops.LogOp()) + spent, training)
+    names = ["price", "rating", "spent", "stock", *SENT]
+    axes = {name: {0: "rows"} for name in [*names, "score"]}
+    given = tuple(torch.ones(2, 1) for _ in names)
+    torch.onnx.export(
+        Sum(), given, folder / "model.onnx", input_names=names, output_names=["score"], dynamic_axes=axes, dynamo=False
+    )
+    return folder
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_inspect_tells_where_each_column_comes_from(shop, fuse):
+    spec = {
+        "name": "m",
+        "workflow": {"path": "workflow", "functions": {"lambda_paid": "x * price"}},
+        "tables": TABLES,
+        "model": {"framework": "onnx", "path": "model.onnx"},
+        "keep": ["x0"],
+        "serving": {"fuse": fuse},
+    }
+    repository, first = build(shop, spec), "m" if fuse else "m_nvt"
+    found = json.loads(cli("inspect", repository, "--json").passes().out)
+    parts = {part["name"]: part for part in found["lineage"]}
+    told = {
+        (name, column): (one["origins"], one["computed"])
+        for name, part in parts.items()
+        for column, one in part["columns"].items()
+    }
+    assert told == {
+        ("table items", "item"): ({"request": ["item"]}, None),
+        ("table brands", "brand"): ({"table items": ["brand"]}, None),
+        ("workflow", "price"): ({"table items": ["price"]}, "build"),
+        ("workflow", "rating"): ({"table brands": ["rating"]}, "build"),
+        ("workflow", "spent"): ({"request": ["paid"], "table items": ["price"]}, "request"),
+        **{("workflow", name): ({"request": [name]}, "request") for name in SENT},
+        **{("model", name): ({"workflow": [name]}, None) for name in ("price", "rating", "spent", *SENT)},
+        ("model", "stock"): ({"table items": ["stock"]}, None),
+        ("response", "score"): ({"model": ["score"]}, None),
+        ("response", "x0"): ({"table items": ["x0"]}, None),
+    }
+    assert (parts["model"]["steps"], sorted(parts["table items"]["gives"])) == (
+        ["m"],
+        ["brand", "price", "stock", "x0"],
+    )
+    for edge in (["table items", "table brands"], ["table brands", first], ["request", first]):
+        assert edge in found["edges"]
+    text = cli("inspect", repository).passes().out
+    assert "spent: computed per request from request (paid) and table items (price)" in text
+    assert "rating: computed at build time from table brands" in text
+    drawn = cli("inspect", repository, "--mermaid").passes().out
+    assert ('[("table brands")]' in drawn, '"m (onnxruntime): workflow, model"' in drawn) == (True, fuse)
