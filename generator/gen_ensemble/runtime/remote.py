@@ -5,8 +5,8 @@ from __future__ import annotations
 import http.client
 import json
 import logging
-import math
 import re
+import struct
 import time
 import urllib.error
 import urllib.parse
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tritonclient.grpc
+import tritonclient.http
 from tritonclient import utils
 
 from gen_ensemble import extras
@@ -154,40 +155,24 @@ class Remote:
         return self._failure(message)
 
     def _grpc(self, request: Tensors) -> Tensors:
-        inputs = [
-            tritonclient.grpc.InferInput(name, a.shape, wire_type(a.dtype)).set_data_from_numpy(a)
-            for name, a in request.items()
-        ]
+        inputs = _inputs(tritonclient.grpc.InferInput, request)
         try:
-            answer = self._clients[0].infer(self._entry, inputs, client_timeout=_TIMEOUT).get_response()
+            result = self._clients[0].infer(self._entry, inputs, client_timeout=_TIMEOUT)
         except utils.InferenceServerException as error:
             passing = error.status() in _PASSING
             raise (_Unavailable(error.message()) if passing else self._failure(error.message())) from error
-        return {
-            one.name: _array(data, one.datatype, one.shape)
-            for one, data in zip(answer.outputs, answer.raw_output_contents, strict=True)
-        }
+        return {one.name: _array(result, one.name, one.datatype) for one in result.get_response().outputs}
 
     def _http(self, request: Tensors) -> Tensors:
-        data = [_bytes(array) for array in request.values()]
-        inputs = [
-            {
-                "name": name,
-                "shape": array.shape,
-                "datatype": wire_type(array.dtype),
-                "parameters": {"binary_data_size": len(part)},
-            }
-            for (name, array), part in zip(request.items(), data, strict=True)
-        ]
-        head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-        body = b"".join([head, *data])
+        inputs = _inputs(tritonclient.http.InferInput, request)
+        body, json_size = tritonclient.http.InferenceServerClient.generate_request_body(inputs)
         if len(body) > self._limit:
             raise TooLarge(f"the request has {len(body):,} bytes, and the server takes {self._limit:,}")
-        kind = f"{_VERTEX_TYPE}{len(head)}" if self._vertex else "application/octet-stream"
-        answer = self._fetch(self.url, body, {"Content-Type": kind, "Inference-Header-Content-Length": str(len(head))})
+        kind = f"{_VERTEX_TYPE}{json_size}" if self._vertex else "application/octet-stream"
+        answer = self._fetch(self.url, body, {"Content-Type": kind, "Inference-Header-Content-Length": str(json_size)})
         try:
             return _outputs(answer)
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, struct.error) as error:
             raise Error("the answer is not a KServe v2 response", "Check the address.", where=self.url) from error
 
     def _fetch(self, url: str, body: bytes | None, headers: dict[str, str]) -> bytes:
@@ -215,30 +200,27 @@ class Remote:
         return {"Authorization": f"Bearer {self._credentials.token}"}
 
 
-def _bytes(array: Array) -> bytes:
-    return bytes(utils.serialize_byte_tensor(array).item()) if array.dtype == STRING and array.size else array.tobytes()
+def _inputs(kind: Any, request: Tensors) -> list[Any]:
+    return [
+        kind(name, list(array.shape), wire_type(array.dtype)).set_data_from_numpy(array)
+        for name, array in request.items()
+    ]
 
 
-def _array(data: bytes, datatype: str, shape: Any) -> Array:
-    if datatype == "BYTES":
-        return np.array([item.decode() for item in utils.deserialize_bytes_tensor(data)], object).reshape(shape)
-    return np.frombuffer(data, utils.triton_to_np_dtype(datatype), math.prod(shape)).reshape(shape)
+def _array(result: Any, name: str, datatype: str) -> Array:
+    """tritonclient leaves text as bytes, and makes every empty tensor float64."""
+    array = np.asarray(result.as_numpy(name), utils.triton_to_np_dtype(datatype))
+    if array.dtype != STRING:
+        return array
+    texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+    return np.array(texts, STRING).reshape(array.shape)
 
 
 def _outputs(answer: bytes) -> Tensors:
     """JSON, then the tensors' bytes. A proxy may drop the header that says where one ends, so it is not read."""
-    end = json.JSONDecoder().raw_decode(answer.decode("latin-1"))[1]  # one character for each byte
-    described = json.loads(answer[:end])["outputs"]
-    sizes = [one.get("parameters", {}).get("binary_data_size", 0) for one in described]
-    outputs, at = {}, len(answer) - sum(sizes)
-    if at < end or answer[end:at].strip():
+    head, end = json.JSONDecoder().raw_decode(answer.decode("latin-1"))  # one character for each byte
+    start = len(answer) - sum(one.get("parameters", {}).get("binary_data_size", 0) for one in head["outputs"])
+    if start < end or answer[end:start].strip():
         raise ValueError("the tensors do not have the stated sizes")
-    for one, size in zip(described, sizes, strict=True):
-        if "data" in one:
-            outputs[one["name"]] = np.array(one["data"], utils.triton_to_np_dtype(one["datatype"])).reshape(
-                one["shape"]
-            )
-        else:
-            outputs[one["name"]] = _array(answer[at : at + size], one["datatype"], one["shape"])
-        at += size
-    return outputs
+    result = tritonclient.http.InferenceServerClient.parse_response_body(answer, header_length=start)
+    return {one["name"]: _array(result, one["name"], one["datatype"]) for one in result.get_response()["outputs"]}
