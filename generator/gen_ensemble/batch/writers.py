@@ -96,23 +96,31 @@ def _write_parquet(tables: Iterable[pa.Table], path: Path, contract: Contract) -
     # Marking each value as present would take nearly half the time.
     certain = {one.name for one in contract.outputs if one.null is None or is_nan(one.null)}
     schema = pa.schema(one.with_nullable(one.name not in certain) for one in first.schema)
-    leaves = dict(_leaf(one.name, one.type) for one in first.schema)
-    # Compressing ids, or keeping dictionaries and statistics of numbers, takes longer than computing them. Delta
-    # encoding would be quick, but the cuDF of the Merlin images cannot read it.
+    leaves = dict(map(_leaf, first.column_names, first.columns))
+    # Statistics take longer than computing the values. Delta encoding would be quick, but the cuDF of the Merlin
+    # images cannot read it.
     with pq.ParquetWriter(
         path,
         schema,
-        use_dictionary=[name for name, kind in leaves.items() if kind == pa.string()],
-        compression={name: "none" if pa.types.is_integer(kind) else "snappy" for name, kind in leaves.items()},
+        use_dictionary=[name for name, values in leaves.items() if _suits_dictionary(values)],
+        compression="zstd",
+        compression_level=1,
         write_statistics=False,
     ) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(pa.Table.from_arrays(table.columns, schema=schema))
 
 
-def _leaf(name: str, kind: pa.DataType) -> tuple[str, pa.DataType]:
-    """Parquet's name for a column's values, and their type."""
-    return _leaf(f"{name}.list.element", kind.value_type) if is_list(kind) else (name, kind)
+def _leaf(name: str, column: pa.ChunkedArray) -> tuple[str, pa.ChunkedArray]:
+    """Parquet's name for a column's values, and those."""
+    return _leaf(f"{name}.list.element", pc.list_flatten(column)) if is_list(column.type) else (name, column)
+
+
+def _suits_dictionary(values: pa.ChunkedArray) -> bool:
+    """Each row group repeats the dictionary, so among numbers it pays only where few are distinct."""
+    if pa.types.is_integer(values.type) or values.type in (pa.float32(), pa.float64()):
+        return len(values.unique()) * 8 <= len(values)
+    return bool(values.type == pa.string())
 
 
 def _dense(column: pa.ChunkedArray, width: int | None) -> Any:
