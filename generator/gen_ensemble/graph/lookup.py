@@ -86,7 +86,7 @@ def mapped_rows(values: Value, keys: Array) -> Value:
 def gather(table: Array, index: Value, missing: Scalar) -> Value:
     """`table[index]`, with `missing` where the index is -1."""
     graph, values = index.graph, np.append(table, np.array([missing], table.dtype))
-    cost = len(values) * _BYTES_PER_STRING * (values.dtype == STRING)
+    cost = len(values) * _BYTES_PER_STRING if values.dtype == STRING else 0
     if cost and not _fits_inline(graph, len(values), cost) and any(values):
         return texts.Texts.of(values).at(index.replace(index < 0, len(table)))
     graph.private_bytes += cost

@@ -52,9 +52,10 @@ def _known_keys(workflow: Workflow | None, name: str) -> list[Any]:
 def _thresholds(workflow: Workflow | None) -> list[float]:
     """Each number in the user's functions, and its neighbours."""
     lines = [line for node in workflow.nodes if is_user_code(node) for line in describe(node)[1:]] if workflow else []
-    return _SECONDS * bool(lines) + [
-        float(number) + step for number in re.findall(r"-?\d+\.?\d*", " ".join(lines)) for step in (-1, -0.5, 0, 0.5, 1)
-    ]
+    if not lines:
+        return []
+    numbers = map(float, re.findall(r"-?\d+\.?\d*", " ".join(lines)))
+    return [*_SECONDS, *(number + step for number in numbers for step in (-1, -0.5, 0, 0.5, 1))]
 
 
 def _fitting(values: list[Any], field: Field) -> list[pa.Array]:
@@ -122,9 +123,11 @@ def _column(field: Field, contract: Contract, pool: list[pa.Array], rows: int, r
     inner = [3 if size < 0 else size for size in field.inner]
     lengths = rng.integers(not nulls, 4, rows) if field.is_list else np.full(rows, np.prod(inner))
     lengths = np.full(rows, field.length) if field.length else lengths
-    order = rng.permutation(lengths.sum()) % len(values) * (field.name not in contract.cohesion.shared)
+    order = rng.permutation(lengths.sum()) % len(values)
+    if field.name in contract.cohesion.shared:
+        order[:] = 0
     absent = nulls and not field.is_list and field.shape is None and field.null is not None
-    values = values.take(pa.array(order, mask=rng.random(len(order)) < 0.2 * absent))
+    values = values.take(pa.array(order, mask=rng.random(len(order)) < (0.2 if absent else 0)))
     return (
         pa.ListArray.from_arrays([0, *np.cumsum(lengths).tolist()], values) if field.is_list else nested(values, inner)
     )

@@ -36,7 +36,7 @@ def _murmur(legacy: bool, series: Any) -> Array:
         else [(v + 0 * v).tobytes() if values.dtype.kind == "f" else v.tobytes() for v in values]
     )
     hashes = np.array([mmh3.hash(one, signed=False) for one in data], np.int64)
-    return (np.where(series.isna(), 2**32 - 1, hashes) + 0x9E3779B9 * legacy) % 2**32
+    return (np.where(series.isna(), 2**32 - 1, hashes) + (0x9E3779B9 if legacy else 0)) % 2**32
 
 
 def _categorify(op: Any, node: Any, transform: Any, selector: Any, frame: Any) -> Any:
