@@ -17,16 +17,12 @@ from benchmarks.criteo import SERVED, Workload
 
 FILES, ROWS_PER_FILE = 10, 500_000
 TURNS = 5
-# What the manual advises for preprocessing in bulk.
-MAX_ROWS = 8192
 
 
 def run(scratch: Path) -> Iterator[Figure]:
     workload, rows = Workload(), scratch / "rows"
     workflow = workload.fit(scratch).remove_inputs(["label"])
-    spec = {"workflow": {"path": "workflow", "columns": SERVED}}
-    plain = build({**spec, "name": "plain"}, scratch)
-    bulk = build({**spec, "name": "bulk", "serving": {"max_rows": MAX_ROWS}}, scratch)
+    repository = build({"name": "plain", "workflow": {"path": "workflow", "columns": SERVED}}, scratch)
     rows.mkdir()
     for number in range(FILES):
         pq.write_table(pa.table(workload.sample(ROWS_PER_FILE)), rows / f"{number}.parquet")
@@ -41,20 +37,20 @@ def run(scratch: Path) -> Iterator[Figure]:
         transformed.to_ddf().to_parquet(str(expected), write_index=False, compute_kwargs=threads)
         return time.perf_counter() - start, np.nan
 
-    def ours(repository: Path, source: Path) -> tuple[float, float]:
+    def ours(source: Path) -> tuple[float, float]:
         output.unlink(missing_ok=True)
         os.sync()
-        return watched([*COMMAND, "predict", repository, source, "-o", output, "--workers", cores])
+        return watched([*COMMAND, "predict", repository, source, "-o", output])
 
-    turns = [[theirs(), ours(bulk, rows / "0.parquet"), ours(plain, rows), ours(bulk, rows)] for _ in range(TURNS)]
-    (their_time, _, plain_time, our_time), (_, small, _, large) = np.median(turns, axis=0).T
+    turns = [[theirs(), ours(rows / "0.parquet"), ours(rows)] for _ in range(TURNS)]
+    (their_time, _, our_time), (_, small, large) = np.median(turns, axis=0).T
     compare(output, expected)
     sizes = output.stat().st_size / 1e6, sum(path.stat().st_size for path in expected.iterdir()) / 1e6
     print(f"On {cores} cores, ours takes {our_time:.1f} s and {large:.0f} MB, and NVTabular {their_time:.1f} s.")
-    print(f"With the default max_rows, ours takes {plain_time:.1f} s: {their_time / plain_time:.2f} times faster.")
     print("Our output has {:,.0f} MB, and NVTabular's {:,.0f} MB.\n".format(*sizes))
     what = "5 million Criteo rows, Parquet to Parquet: times faster than NVTabular"
     yield Figure(what, their_time / our_time, at_least=3)
+    yield Figure("The same: times the size of NVTabular's output", sizes[0] / sizes[1], at_most=1)
     yield Figure("The same: times the peak memory of a tenth of the rows", large / small, at_most=1.2)
 
 
@@ -62,6 +58,6 @@ def compare(output: Path, expected: Path) -> None:
     parts = sorted(expected.glob("*.parquet"), key=lambda path: int(path.suffixes[0][1:]))
     for name in SERVED:
         ours, theirs = (pq.read_table(files, columns=[name])[0].to_numpy() for files in (output, parts))
-        tolerance = 1e-6 * (ours.dtype.kind == "f")
+        tolerance = 1e-6 if ours.dtype.kind == "f" else 0
         if not len(ours) == len(theirs) == FILES * ROWS_PER_FILE or not np.allclose(ours, theirs, tolerance, tolerance):
             sys.exit(f"the results differ in {name}")

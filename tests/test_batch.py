@@ -25,6 +25,7 @@ import gen_ensemble
 from gen_ensemble.batch import formats
 from gen_ensemble.batch.metrics import _without_last
 from gen_ensemble.runtime import remote
+from gen_ensemble.runtime.ensemble import Ensemble, Refused
 from gen_ensemble.runtime.server import Server
 from tests.fakes.storage import failure
 from tests.fakes.vertex import FakeEndpoint
@@ -394,6 +395,38 @@ def wait_for_a_part(folder):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_workers(criteo, large, workers):
     np.testing.assert_allclose(scores_of(criteo, large[0], "--workers", workers), large[1], atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def encoded(tmp_path_factory):
+    """A repository that only preprocesses, rows for it, and the file that NVTabular makes of them."""
+    folder, rng = tmp_path_factory.mktemp("encoded"), np.random.default_rng(0)
+    rows = pd.DataFrame({"user": rng.integers(0, 40_000, 100_000), "site": rng.integers(0, 20, 100_000)})
+    workflow = nvt.Workflow(["user", "site"] >> nvt.ops.Categorify(out_path=str(folder / "fitting")))
+    workflow.fit_transform(nvt.Dataset(rows, cpu=True)).to_ddf().compute().to_parquet(folder / "theirs.parquet")
+    workflow.save(str(folder / "workflow"))
+    rows.to_parquet(folder / "rows.parquet")
+    repository = build(folder, {"name": "encoded", "workflow": {"path": "workflow"}})
+    return repository, folder / "rows.parquet", folder / "theirs.parquet"
+
+
+@pytest.mark.graph
+def test_preprocessing_in_bulk_leaves_the_limit_for_clients(encoded, monkeypatch):
+    repository, rows, theirs = encoded
+    sizes, call = [], Ensemble.__call__
+    monkeypatch.setattr(Ensemble, "__call__", lambda self, sent: sizes.append(len(sent["user"])) or call(self, sent))
+    assert_same(predict(repository, pq.read_table(rows)), pq.read_table(theirs))
+    assert max(sizes) == 8192
+    served, ids = gen_ensemble.load(repository).ensemble, np.zeros((1025, 1), np.int64)
+    assert len(served({"user": ids[1:], "site": ids[1:]})["user__out"]) == 1024
+    with pytest.raises(Refused, match="at most 1024 rows"):
+        served({"user": ids, "site": ids})
+
+
+def test_parquet_is_no_larger_than_nvtabulars(encoded, tmp_path):
+    repository, rows, theirs = encoded
+    cli("predict", repository, rows, "-o", tmp_path / "out.parquet").passes()
+    assert (tmp_path / "out.parquet").stat().st_size <= theirs.stat().st_size
 
 
 def test_text_is_scored_by_processes_in_order(echo, tmp_path, monkeypatch):

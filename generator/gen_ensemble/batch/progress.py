@@ -8,6 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -53,7 +54,7 @@ class Checkpoints:
         if not self.path(number).is_file():
             return None
         stored = memoryview(self.path(number).read_bytes())
-        if stored[-4:] != _checksum(stored[:-4], part):
+        if stored[-4:] != zlib.crc32(stored[:-4], _seed(part)).to_bytes(4, "little"):
             return None
         self.resumed += 1
         table = pa.ipc.open_stream(pa.py_buffer(stored[:-4])).read_all()
@@ -71,16 +72,28 @@ class Checkpoints:
                     narrowed.append(place)
         notes = {"outcome": json.dumps([outcome.dropped, list(map(vars, outcome.bad)), narrowed])}
         table = pa.table(columns, names=outcome.results.column_names, metadata=notes)
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        stored = memoryview(sink.getvalue())
         with writing(self.path(number)):
             with (self.folder / "writing").open("wb") as file:
-                file.writelines([stored, _checksum(stored, part)])
+                summed = _Summed(file, _seed(part))
+                with pa.ipc.new_stream(pa.PythonFile(summed, "w"), table.schema) as writer:
+                    writer.write_table(table)
+                file.write(summed.checksum.to_bytes(4, "little"))
             (self.folder / "writing").replace(self.path(number))
 
 
-def _checksum(stored: memoryview, part: Part) -> bytes:
-    rows = part.table[NUMBER].to_numpy()[part.own.start : part.own.stop]
-    return zlib.crc32(stored, zlib.crc32(rows.tobytes())).to_bytes(4, "little")
+class _Summed:
+    """A file that sums what passes through it, which spares a copy of the whole part."""
+
+    closed = False
+
+    def __init__(self, file: BinaryIO, checksum: int) -> None:
+        self._file, self.checksum = file, checksum
+
+    def write(self, data: bytes) -> None:
+        self.checksum = zlib.crc32(data, self.checksum)
+        self._file.write(data)
+
+
+def _seed(part: Part) -> int:
+    """A checksum starts from the numbers of the rows, so it fails for any others."""
+    return zlib.crc32(part.table[NUMBER].to_numpy()[part.own.start : part.own.stop].tobytes())

@@ -13,12 +13,23 @@ import pyarrow.compute as pc
 from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import ROW_INDEX, Contract
+from gen_ensemble.graph import limit
+from gen_ensemble.plan.contract import ROW_INDEX, Cohesion, Contract
+from gen_ensemble.plan.stages import WORKFLOW
+from gen_ensemble.repository.config import read_config
 from gen_ensemble.repository.manifest import Manifest, read_manifest
 from gen_ensemble.runtime.division import arrange
-from gen_ensemble.runtime.ensemble import Ensemble, Refused, TooLarge, runners
-from gen_ensemble.runtime.remote import Remote
+from gen_ensemble.runtime.ensemble import Ensemble, Refused, Tensors, TooLarge, runners
 from gen_ensemble.runtime.scoring import Send, merge_rankings, score
+
+# Preprocessing requests of this size cost a third less for each row than those of 1,024. Larger ones gain little.
+_BULK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class _Opened:
+    send: Send
+    max_rows: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,9 @@ class Scorer:
     numbered: bool = False
 
     def open(self) -> Send:
+        return self._opened().send
+
+    def _opened(self) -> _Opened:
         return _open(self.repository, self.url, str(self.manifest.files))
 
     def suits_threads(self) -> bool:
@@ -51,7 +65,9 @@ class Scorer:
         return bool(self.url) or runners(self.repository, self.manifest.entry) == {"onnxruntime"}
 
     def __call__(self, part: Part, send: Send | None = None) -> Outcome:
-        outcome = self._score(part.table, self.manifest.contract, send or self.open())
+        opened = self._opened()
+        contract = replace(self.manifest.contract, max_rows=opened.max_rows)
+        outcome = self._score(part.table, contract, send or opened.send)
         results, own = outcome.results, part.own
         if len(own) == len(part.table) or outcome.bad:
             return outcome
@@ -98,7 +114,7 @@ class Scorer:
 
 
 @functools.lru_cache(maxsize=1)
-def _open(repository: Path, url: str | None, files: str) -> Send:
+def _open(repository: Path, url: str | None, files: str) -> _Opened:
     if not repository.is_dir():
         raise Error(
             "a worker cannot see this folder", "Put the repository on storage that all workers share.", where=repository
@@ -106,4 +122,24 @@ def _open(repository: Path, url: str | None, files: str) -> Send:
     manifest = read_manifest(repository)
     if str(manifest.files) != files:
         raise Error("a worker sees another build here", "Run again once it is the same everywhere.", where=repository)
-    return Remote(url, manifest.entry, manifest.build) if url else Ensemble(repository, manifest.entry, manifest.root)
+    max_rows = manifest.contract.max_rows
+    if url:
+        from gen_ensemble.runtime.remote import Remote  # its clients are slow to import
+
+        return _Opened(Remote(url, manifest.entry, manifest.build), max_rows)
+    constants = _bulk_constants(repository, manifest)
+    return _Opened(
+        Ensemble(repository, manifest.entry, manifest.root, constants), _BULK_ROWS if constants else max_rows
+    )
+
+
+def _bulk_constants(repository: Path, manifest: Manifest) -> Tensors:
+    """What raises the limit on rows, if no answer depends on it. A model keeps it, since it bounds its memory."""
+    contract = manifest.contract
+    independent = contract.cohesion == Cohesion() and not contract.merge
+    only_workflow = [stage.name for stage in manifest.stages or ()] == [WORKFLOW]
+    if contract.max_rows >= _BULK_ROWS or not independent or not only_workflow:
+        return {}
+    steps = read_config(repository / manifest.entry).ensemble_scheduling.step
+    models = list((repository / steps[0].model_name).glob("*/model.onnx"))
+    return limit.raised(models[0], _BULK_ROWS) if len(steps) == len(models) == 1 else {}

@@ -127,7 +127,7 @@ class Source:
 
         bad: set[int] = set()
 
-        def sift(one: Field) -> tuple[Array, pa.ChunkedArray]:
+        def sift(one: Field) -> tuple[list[Array], pa.ChunkedArray]:
             """The rows that convert, and their values. JSON's 1 and "2" do so only apart."""
             # Not by recursion: a closure that names itself keeps the piece in memory until a collection.
             suspects, kept, chunks, refusal = [good], [good[:0]], [], ""
@@ -146,13 +146,14 @@ class Source:
                         self.reject(BadRow(self.rows + row, cause, one.name))
             if len({chunk.type for chunk in chunks}) > 1:  # tensors of several shapes
                 raise Error(refusal, where=self.place(self.rows)[0])
-            return np.concatenate(kept), pa.chunked_array(chunks or [pa.nulls(0)])
+            return kept, pa.chunked_array(chunks or [pa.nulls(0)])
 
         sifted = {one.name: sift(one) for one in self.fields}
         if len(good) > len(bad):
             left = np.setdiff1d(good, list(bad)) if bad else good
             arrays = {
-                name: cells.filter(np.isin(rows, left)) if bad else cells for name, (rows, cells) in sifted.items()
+                name: cells.filter(np.isin(np.concatenate(kept), left)) if bad else cells
+                for name, (kept, cells) in sifted.items()
             }
             yield pa.table({**arrays, NUMBER: self.rows + left})
 

@@ -35,9 +35,12 @@ _PR_SET_PDEATHSIG = 1
 def workers(scorer: Scorer, count: int, scheduler: str | None) -> contextlib.AbstractContextManager[Workers]:
     if scheduler:
         return _dask(scorer, scheduler)
+    # Even one thread gains, since it scores while this one reads and saves.
+    if scorer.suits_threads():
+        return _threads(scorer, count)
     if count == 1:
         return contextlib.nullcontext((lambda part: functools.partial(scorer, part), 1))
-    return _threads(scorer, count) if scorer.suits_threads() else _processes(scorer, count)
+    return _processes(scorer, count)
 
 
 @contextlib.contextmanager

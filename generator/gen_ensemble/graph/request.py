@@ -15,6 +15,7 @@ from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.facts import Length, cohesion
+from gen_ensemble.graph.limit import limited
 from gen_ensemble.graph.piece import reads
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.graph.stacking import stack_columns
@@ -86,8 +87,7 @@ class Request:
     def count_rows(self, name: str, count: Value) -> Rows:
         """The request's rows. The first tensor to ask decides how many there are."""
         if self._rows is None:
-            message = f"a request holds at most {self.max_rows} rows (serving.max_rows); split it"
-            self._rows, self._counted_by = Rows(count.unless(count > self.max_rows, message), self.max_rows), name
+            self._rows, self._counted_by = Rows(limited(count, self.max_rows), self.max_rows), name
         return self._rows
 
     def with_rows(self, name: str, values: Value, shape: Value) -> Value:

@@ -36,7 +36,7 @@ def runners(repository: Path, entry: str) -> set[str]:
 
 
 class Model:
-    def __init__(self, folder: Path, root: str) -> None:
+    def __init__(self, folder: Path, root: str, constants: Tensors | None = None) -> None:
         self.folder = folder
         config = as_json(read_config(folder))
         self._max_batch = int(config.get("max_batch_size", 0))
@@ -46,7 +46,7 @@ class Model:
         if (runner := runner_name(config)) in _EXTRAS:
             extras.locate(_EXTRAS[runner], _EXTRAS[runner])
         try:
-            self._runner = open_runner(config, Place(versions(folder)[-1], root))
+            self._runner = open_runner(config, Place(versions(folder)[-1], root, constants))
         except Unloadable as error:
             raise Error(
                 f"this model does not load: {error}", "Mend that, and build again.", where=folder.name
@@ -97,12 +97,13 @@ def _reshape(tensors: Tensors, reshapes: Reshapes) -> Tensors:
 
 
 class Ensemble:
-    def __init__(self, repository: Path, entry: str, root: str) -> None:
+    def __init__(self, repository: Path, entry: str, root: str, constants: Tensors | None = None) -> None:
+        """`constants` replace those of the same name in every ONNX step."""
         config = read_config(repository / entry)
         self._outputs = [tensor.name for tensor in config.output]
         # A build writes the steps in running order.
         self._steps = [
-            (Model(repository / step.model_name, root), dict(step.input_map), dict(step.output_map))
+            (Model(repository / step.model_name, root, constants), dict(step.input_map), dict(step.output_map))
             for step in config.ensemble_scheduling.step
         ]
 

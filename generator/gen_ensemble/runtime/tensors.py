@@ -106,7 +106,11 @@ def decode_all(responses: Sequence[Tensors], outputs: Sequence[Output]) -> pa.Ta
     """Joined first where shapes allow, since converting costs as much for one row as for a thousand."""
     names = [name for output in outputs for name in output.tensors(output.suffix)]
     ragged = any(output.is_list for output in outputs)
-    if ragged or any(one[name].shape[1:] != responses[0][name].shape[1:] for one in responses for name in names):
+    if (
+        len(responses) == 1
+        or ragged
+        or any(one[name].shape[1:] != responses[0][name].shape[1:] for one in responses for name in names)
+    ):
         return pa.concat_tables(decode(one, outputs) for one in responses)
     return decode({name: np.concatenate([one[name] for one in responses]) for name in names}, outputs)
 

@@ -27,6 +27,8 @@ class Place:
     folder: Path  # the version folder
     # Where absolute paths say that the repository is, if it is really elsewhere.
     root: str | None = None
+    # Replacements for constants of an ONNX model. Servers give none.
+    constants: Tensors | None = None
 
     @property
     def repository(self) -> Path:

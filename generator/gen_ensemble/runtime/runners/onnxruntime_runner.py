@@ -22,16 +22,21 @@ class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         """Its search for missing inputs takes 0.1 ms with 39 of them, and the C++ below refuses those too."""
 
 
-def open_session(path: str, threads: int = 0) -> Any:
+def open_session(path: str, threads: int = 0, constants: Tensors | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures arrive as exceptions
     # Idle threads would otherwise spin, on the cores that the next step needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    replaced = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
+    for name, value in replaced.items():
+        options.add_initializer(name, value)
     try:
-        return _Session(path, options, providers=["CPUExecutionProvider"])
+        session = _Session(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its exceptions share no narrower base
         raise Unloadable(f"ONNX Runtime cannot load it: {error}") from error
+    session.replaced = replaced  # it only borrows their memory
+    return session
 
 
 def run_session(session: Any, names: list[str], inputs: Tensors) -> Tensors:
@@ -63,7 +68,8 @@ class OnnxRunner(Runner):
         path = place.folder / (named or "model.onnx")
         if path.is_dir():
             path /= "model.onnx"
-        self._session = open_session(utf8(path), int(self.parameters.get("intra_op_thread_count", 0)))
+        threads = int(self.parameters.get("intra_op_thread_count", 0))
+        self._session = open_session(utf8(path), threads, place.constants)
         self.check_signature(signature(self._session.get_inputs()), signature(self._session.get_outputs()))
         self._names = list(self.outputs)
 
