@@ -75,10 +75,14 @@ class Connection:
 
 
 def measure(connection: Connection, requests: Mapping[str, Sequence[Request]], rounds: int) -> dict[str, list[float]]:
-    """Each contender's latencies in seconds. They take short turns, so that noise hits all alike."""
-    streams = {name: itertools.cycle(prepared) for name, prepared in requests.items()}
+    """Each contender's latencies in seconds."""
+    return take_turns({name: map(connection.seconds, itertools.cycle(own)) for name, own in requests.items()}, rounds)
+
+
+def take_turns(streams: Mapping[str, Iterator[float]], rounds: int) -> dict[str, list[float]]:
+    """A stream times one request for each item. They take short turns, so that noise hits all alike."""
     for stream in streams.values():
-        _turn(connection, stream)  # Warm-up.
+        _turn(stream)  # Warm-up.
 
     latencies: dict[str, list[float]] = {name: [] for name in streams}
     # Vary the order, so that nobody always inherits the same contender's caches.
@@ -86,13 +90,13 @@ def measure(connection: Connection, requests: Mapping[str, Sequence[Request]], r
     random.Random(0).shuffle(orders)
     for order in itertools.islice(itertools.cycle(orders), rounds):
         for name in order:
-            latencies[name] += _turn(connection, streams[name])
+            latencies[name] += _turn(streams[name])
     return latencies
 
 
-def _turn(connection: Connection, stream: Iterator[Request]) -> list[float]:
+def _turn(stream: Iterator[float]) -> list[float]:
     latencies: list[float] = []
     deadline = time.perf_counter() + TURN_SECONDS
     while len(latencies) < TURN_REQUESTS or time.perf_counter() < deadline:
-        latencies.append(connection.seconds(next(stream)))
+        latencies.append(next(stream))
     return latencies

@@ -24,12 +24,16 @@ FLOAT_TOLERANCE = 1e-6
 def check_agreement(connection: Connection, ours: Contender, theirs: Contender, columns: Columns) -> None:
     actual, expected = (c.columns(connection.infer(c.request(columns))) for c in (ours, theirs))
     actual = {name.replace("__out__", "__"): values for name, values in actual.items()}
+    require_same(actual, expected, ours.label, theirs.label)
+
+
+def require_same(actual: Columns, expected: Columns, ours: str, theirs: str) -> None:
     if set(actual) != set(expected):
-        sys.exit(f"{ours.label} returns {sorted(actual)} and {theirs.label} returns {sorted(expected)}")
+        sys.exit(f"{ours} returns {sorted(actual)} and {theirs} returns {sorted(expected)}")
     for name, b in expected.items():
         a, tolerance = actual[name], FLOAT_TOLERANCE if b.dtype.kind == "f" else 0
         if a.shape != b.shape or not np.allclose(a, b, tolerance, tolerance):
-            sys.exit(f"{name} differs: {ours.label} gives {a!r} and {theirs.label} gives {b!r}")
+            sys.exit(f"{name} differs: {ours} gives {a!r} and {theirs} gives {b!r}")
 
 
 def run(scratch: Path) -> Iterator[Figure]:
