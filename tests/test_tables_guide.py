@@ -4,12 +4,15 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+import yaml
 from nvtabular import ops
 
-from tests.fitting import fit
-from tests.support import build, cli
+from tests.fitting import fit, transform
+from tests.parity import assert_same
+from tests.support import build, cli, predict
 
 ITEMS = pd.DataFrame(
     {
@@ -89,3 +92,39 @@ def test_inspect_tells_where_each_column_comes_from(shop, fuse):
     assert "rating: computed at build time from table brands" in text
     drawn = cli("inspect", repository, "--mermaid").passes().out
     assert ('[("table brands")]' in drawn, '"m (onnxruntime): workflow, model"' in drawn) == (True, fuse)
+
+
+def drafted(folder, *flags):
+    said = cli("init", "-o", folder / "spec.yaml", "--force", *flags).passes().err
+    return yaml.safe_load((folder / "spec.yaml").read_text())["tables"], said
+
+
+def test_a_draft_with_tables_answers_as_nvtabular_does(tmp_path):
+    items = ITEMS.assign(title=list("wxyz"))
+    workflow = fit(tmp_path, (["item", "brand"] >> ops.Categorify()) + (["rating"] >> ops.LogOp()), items.merge(BRANDS))
+    items.set_index("item").to_parquet(tmp_path / "items.parquet")
+    BRANDS.to_csv(tmp_path / "l'été: #1.csv")
+    flags = ("--table", tmp_path / "items.parquet", "--table", tmp_path / "l'été: #1.csv")
+    tables, said = drafted(tmp_path, "--workflow", tmp_path / "workflow", *flags)
+    assert ([one["key"] for one in tables.values()], "Next:" in said) == (["item", "brand"], True)
+    cli("build", tmp_path / "spec.yaml", "--out", tmp_path / "out").passes()
+    served = predict(tmp_path / "out/model_repository", pa.table({"item": items["item"]}))
+    assert_same(served, transform(workflow, items.merge(BRANDS, "left")))
+
+
+def test_a_key_that_the_data_does_not_prove_is_left_to_the_user(tmp_path, shop):
+    def draft(frame, key=""):
+        frame.to_parquet(tmp_path / "t.parquet")
+        tables, said = drafted(tmp_path, "--model", shop / "model.onnx", "--table", f"{tmp_path}/t.parquet{key}")
+        return tables["t"]["key"], said
+
+    both = pd.DataFrame({"sku": np.arange(40_000), "ean": np.arange(40_000), "price": np.arange(40_000.0)})
+    key, said = draft(both)
+    assert (key, "choose one of sku, ean," in said) == (None, True)
+    cli("build", tmp_path / "spec.yaml").fails(2, "tables.t.key")
+    assert draft(both, ":ean")[0] == "ean"
+    assert draft(both.assign(sku=both["sku"] % 39_999))[0] == "ean"  # only the last row repeats
+    key, said = draft(both % 39_999)
+    assert (key, "a null or a repeat" in said) == (None, True)
+    for table, phrase in (("t.parquet:skuu", "Did you mean 'sku'"), ("gone.csv", "no file")):
+        cli("init", "--model", shop / "model.onnx", "--table", tmp_path / table).fails(2, "--table", phrase)

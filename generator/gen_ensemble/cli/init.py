@@ -18,6 +18,9 @@ def init(
     ] = None,
     workflow: Annotated[Path | None, Option(metavar="FOLDER", help="What NVTabular's Workflow.save wrote.")] = None,
     model: Annotated[Path | None, Option(metavar="PATH", help="The trained model, or a folder to search.")] = None,
+    table: Annotated[
+        list[str] | None, Option(metavar="PATH[:KEY]", help="Features to look up. Default key: what the data proves.")
+    ] = None,
     example: Annotated[
         str | None, Option(metavar="NAME", help="Write an example: criteo, next-item or ranking.")
     ] = None,
@@ -28,10 +31,10 @@ def init(
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace existing files.")] = False,
 ) -> None:
-    """Draft a spec from a workflow and a model, or write an example."""
+    """Draft a spec from a workflow, a model and tables, or write an example."""
     from gen_ensemble.compiler.build import plan_only
     from gen_ensemble.guide.artifacts import find_artifacts, holds_artifacts
-    from gen_ensemble.guide.draft import draft, example_files, name_after, write_files
+    from gen_ensemble.guide.draft import draft, example_files, name_after, tables_of, write_files
 
     def ask() -> str:
         if slot_sizes is not None or not sys.stdin.isatty():
@@ -41,6 +44,8 @@ def init(
 
     if bool(example) == bool(folder or workflow or model):
         raise SpecError("give a folder, or --workflow, --model or both, or else --example")
+    if example and table:
+        raise SpecError("an example comes with its own data", "Leave this out.", where="--table")
     name = name or name_after(folder or model or workflow or output)
     if model and holds_artifacts(model):
         workflow, inside = find_artifacts(model, workflow, None)
@@ -48,12 +53,17 @@ def init(
     if folder:
         workflow, model = find_artifacts(folder, workflow, model)
     output = output / "spec.yaml" if output.is_dir() else output
+    tables = tables_of(table or (), workflow)
     write_files(
-        example_files(example, output) if example else {output: draft(output, name, workflow, model, ask)},
+        example_files(example, output) if example else {output: draft(output, name, workflow, model, tables, ask)},
         output,
         force,
     )
     print(output)
+    if keyless := [one for one in tables if one.key is None]:
+        lines = (f"{output}: tables.{one.name}.key: {one.comment}" for one in keyless)
+        terminal.note("\n".join(["before it builds, this is yours to decide:", *lines]))
+        return
     try:
         if not example:
             plan_only(output)

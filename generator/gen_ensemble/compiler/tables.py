@@ -26,14 +26,20 @@ _NUMBER = r"^\s*(-?(0|[1-9]\d{0,14})([.,]\d+)?([eE][+-]?\d+)?)?\s*$"
 def open_table(name: str, spec: TableSpec, folder: Path) -> tuple[Offer, pa.Table]:
     """Also returns its first rows."""
     location = spec.path if storage.is_url(spec.path) else str(resolve(folder, spec.path))
-    files = list(find_files(location))
-    if not files:
+    if not find_files(location):
         raise SpecError(f"{location} holds or matches no file", "Check the path.", key=("tables", name, "path"))
+    shown, head = look_at(location)
+    return Offer(location, spec.key, spec.columns, spec.missing == "refuse", shown), head
+
+
+def look_at(location: str) -> tuple[dict[str, Wanted], pa.Table]:
+    """The types that a table's columns show, and its first rows."""
+    files = list(find_files(location))
     head = peek(files[0])
     shown = sample_types(head)
     if formats.KINDS.get(formats.suffix(files[0])) == "text":
         shown = {column: _written(head[column]) for column in head.column_names}
-    return Offer(location, spec.key, spec.columns, spec.missing == "refuse", shown), head
+    return shown, head
 
 
 def _written(cells: pa.ChunkedArray) -> Wanted:

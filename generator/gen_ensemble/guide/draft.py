@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES
 from gen_ensemble.errors import Error, SpecError, suggest
 from gen_ensemble.guide.artifacts import framework_of
+from gen_ensemble.guide.keys import Drafted, draft_tables
 from gen_ensemble.models.framework import Drafting, quoted
 from gen_ensemble.repository.images import default_image
 from gen_ensemble.repository.manifest import files_in
@@ -34,7 +36,19 @@ def name_after(artifact: Path) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", artifact.resolve().stem).strip("_") or "model"
 
 
-def draft(path: Path, name: str, workflow: Path | None, model: Path | None, slot_sizes: Callable[[], str]) -> str:
+def tables_of(given: Sequence[str], workflow: Path | None) -> list[Drafted]:
+    nodes = read_workflow(workflow).nodes if workflow and given else ()
+    return draft_tables(given, {name for node in nodes if node.operator == "Categorify" for name in node.inputs})
+
+
+def draft(
+    path: Path,
+    name: str,
+    workflow: Path | None,
+    model: Path | None,
+    tables: Sequence[Drafted],
+    slot_sizes: Callable[[], str],
+) -> str:
     def relative(artifact: Path) -> str:
         return quoted(Path(os.path.relpath(artifact, path.parent.resolve())).as_posix())
 
@@ -43,6 +57,14 @@ def draft(path: Path, name: str, workflow: Path | None, model: Path | None, slot
     lines = [f"name: {quoted(name)}  # clients call {name}_ens"]
     if workflow:
         lines += ["", "workflow:", f"  path: {relative(workflow)}"]
+    if tables:
+        lines += ["", "tables:  # clients send the keys, and none of the other columns"]
+    for table in tables:
+        place = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
+        key = "" if table.key is None else f" {quoted(table.key)}"
+        # A column's name may hold a line break, which would end the comment.
+        comment = f"  # {' '.join(table.comment.split())}" if table.comment else ""
+        lines += [f"  {quoted(table.name)}:", f"    path: {place}", f"    key:{key}{comment}"]
     if model and framework:
         lines += ["", "model:", f"  framework: {framework.name}", f"  path: {relative(model)}"]
         lines += [f"  {line}" for line in framework.draft(_drafting(model, saved, slot_sizes))]
