@@ -17,7 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from gen_ensemble.batch import formats
-from gen_ensemble.batch.parts import Part, cut
+from gen_ensemble.batch.parts import Part, cut, sorts_by_group
 from gen_ensemble.batch.progress import Checkpoints, checkpointed
 from gen_ensemble.batch.scorer import Outcome, Scorer
 from gen_ensemble.batch.source import NUMBER, Source
@@ -26,8 +26,8 @@ from gen_ensemble.batch.writers import choose_writer, writing
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.config import read_config
+from gen_ensemble.runtime.merging import merge_rankings, settle
 from gen_ensemble.runtime.rows import conform
-from gen_ensemble.runtime.scoring import merge_rankings
 from gen_ensemble.version import __version__
 
 _CELLS_PER_PART = 1 << 23
@@ -82,15 +82,15 @@ class Job:
         for outcome in self._outcomes(checkpoints):
             table = outcome.results
             if contract.merge:
-                # The last group may go on in the next part. Sessions are not sorted by it, so then any may.
+                # The last group may go on in the next part. Unless they are sorted by it, any may.
                 table = merge_rankings(pa.concat_tables([held, table]), contract) if held is not None else table
-                ready = 0 if contract.cohesion.grouped_by else max(len(table) - 1, 0)
+                ready = max(len(table) - 1, 0) if sorts_by_group(contract) else 0
                 table, held = table.slice(0, ready), table.slice(ready)
             self.results += len(table)
-            yield table
+            yield settle(table, contract)
         if held is not None:
             self.results += len(held)
-            yield held
+            yield settle(held, contract)
 
     def write(self, location: str, rejects: Path | None) -> None:
         """The output appears only once it is whole, and the rows that it lacks are listed."""

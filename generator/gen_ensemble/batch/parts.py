@@ -62,12 +62,17 @@ def cut(
     elif cohesion.grouped_by:
         pieces = _watched(pieces, contract, stop) if stop else pieces
         yield from _whole_sessions(_resized(sort_on_disk(pieces, [*cohesion.grouped_by, NUMBER]), size), contract)
-    elif contract.ranked_within:
+    elif contract.ranked_within and sorts_by_group(contract):
         yield from map(_part, _resized(sort_on_disk(pieces, [contract.ranked_within, NUMBER]), size))
     elif cohesion.reach:
         yield from _with_neighbours(pieces, cohesion.reach)
     else:
         yield from map(_part, pieces)
+
+
+def sorts_by_group(contract: Contract) -> bool:
+    """Whether parts come in the order of the ranking's groups. A group that a table gives is not known beforehand."""
+    return not contract.cohesion.grouped_by and any(one.name == contract.ranked_within for one in contract.inputs)
 
 
 def _part(table: pa.Table, unfinished: bool = False) -> Part:

@@ -20,7 +20,8 @@ from gen_ensemble.repository.config import read_config
 from gen_ensemble.repository.manifest import Manifest, read_manifest
 from gen_ensemble.runtime.division import arrange
 from gen_ensemble.runtime.ensemble import Ensemble, Refused, Tensors, TooLarge, runners
-from gen_ensemble.runtime.scoring import Send, merge_rankings, score
+from gen_ensemble.runtime.merging import merge_rankings
+from gen_ensemble.runtime.scoring import Send, score_part
 
 # Preprocessing requests of this size cost a third less for each row than those of 1,024. Larger ones gain little.
 _BULK_ROWS = 8192
@@ -80,7 +81,7 @@ class Scorer:
     def _score(self, table: pa.Table, contract: Contract, send: Send) -> Outcome:
         numbers, cohesion = table[NUMBER].to_numpy(), contract.cohesion
         try:
-            scored = score(table, contract, send, numbers)
+            scored = score_part(table, contract, send, numbers)
         except TooLarge as error:
             if contract.max_rows == 1:
                 raise Error(f"one row is too large: {error}") from error

@@ -16,7 +16,7 @@ from gen_ensemble.graph import facts
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.lineage import lineage
 from gen_ensemble.pipeline.partition import Names, partition
-from gen_ensemble.plan.contract import Contract, Merge
+from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.lineage import Part
 from gen_ensemble.plan.stages import Stage
 from gen_ensemble.plan.steps import Plan, Tensor
@@ -100,7 +100,7 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
         facts.with_lengths(fields, noted),
         tuple(work.response.outputs.values()),
         facts.cohesion(noted, names),
-        Merge(top_k.k, top_k.group) if top_k and top_k.over == "rows" else None,
+        work.merge,
         top_k=top_k.over if top_k else None,
         k=top_k.k if top_k else 0,
         item=top_k.item if top_k else None,

@@ -13,8 +13,9 @@ from pyarrow import feather
 
 from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
 from gen_ensemble.compiler.preranked import find_ids, only_scores
-from gen_ensemble.compiler.ranking import Ranking, add_ranking, choose_scores, name_scores
+from gen_ensemble.compiler.ranking import Ranking, add_ranking
 from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.scores import choose_scores, name_scores
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.graph import ragged

@@ -106,7 +106,7 @@ def _lone_output(outputs: Tensors, ranking: Ranking | None, given: str) -> str:
     floats = [name for name, array in outputs.items() if array.dtype.kind == "f"] or list(outputs)
     if all(np.array_equal(outputs[name], outputs[floats[0]], equal_nan=True) for name in floats[1:]):
         return floats[0]
-    if ranking and ranking.place is None:
+    if ranking and ranking.output and ranking.place is None:
         return ranking.output
     cause = f"the model has several outputs, and {given} could be any: {listing(floats)}"
     raise SpecError(cause, "Give a table whose columns are named after them.", key=_KEY)

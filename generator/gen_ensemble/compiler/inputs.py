@@ -42,6 +42,8 @@ class Inputs:
     # What the workflow's input schema and the sample say.
     declared: Mapping[str, Wanted]
     sampled: Mapping[str, Wanted]
+    # The tables' columns, which a misspelt name may mean.
+    stored: Collection[str] = ()
 
     def _chosen(self, name: str, setting: str) -> tuple[Any, Key]:
         for pattern, rule in reversed(list(self.rules.items())):
@@ -62,7 +64,7 @@ class Inputs:
                 f"Give a `sample`, or add `inputs: {{{name!r}: {{dtype: TYPE}}}}` with string, int64 or timestamp.",
             )
         if kind is None:
-            near = suggest(name, [*self.declared, *self.sampled])
+            near = suggest(name, [*self.declared, *self.sampled, *self.stored])
             raise SpecError(
                 f"no artifact tells the type of the column {name}",
                 f"{near}\nTo send such a column, add `inputs: {{{name!r}: {{dtype: int64}}}}`, with its type.".strip(),

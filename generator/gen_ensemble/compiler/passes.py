@@ -8,8 +8,9 @@ from pathlib import Path
 from gen_ensemble.columns import OUT, Field, type_name
 from gen_ensemble.compiler.catalog import Catalog
 from gen_ensemble.compiler.connect import connect_model
-from gen_ensemble.compiler.ranking import Ranking, choose_scores, name_scores, rank_rows
+from gen_ensemble.compiler.ranking import Ranking, rank_rows
 from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Problems, listing
 from gen_ensemble.graph.builder import Value
@@ -17,7 +18,7 @@ from gen_ensemble.graph.column import Rows, common_rows
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.calls import call_model, without_filler
-from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
+from gen_ensemble.plan.contract import KEPT_ROWS, PLACES, Merge
 from gen_ensemble.plan.stages import MODEL
 from gen_ensemble.spec.schema import Spec
 
@@ -39,6 +40,7 @@ class Compilation:
     # By the model's own names for them.
     outputs: dict[str, Value] = field(default_factory=dict)
     ranking: Ranking | None = None
+    merge: Merge | None = None
 
 
 def call_the_model(work: Compilation) -> None:
@@ -97,10 +99,13 @@ def _as_observed(work: Compilation, model: Connected) -> dict[str, Value]:
 def answer_with_best_rows(work: Compilation) -> None:
     top_k, model = work.spec.top_k, work.model
     if model and top_k and top_k.over == "rows":
+        sources, rows = work.sources, work.rows
         outputs = _as_observed(work, model)
-        scores = choose_scores(top_k.score, outputs, model.labels)
-        rank_rows(work.spec, top_k, scores, work.rows, work.sources, work.response)
-        work.ranking = Ranking(*name_scores(top_k.score, outputs, model.labels))
+        scope = Scope(
+            rows, outputs, model.labels, {}, lambda name, key: sources.original(name, rows, key), sources.known
+        )
+        work.merge = rank_rows(top_k, work.spec.keep, scope, sources.request.fields, work.response)
+        work.ranking = Ranking(*scope.output_named(top_k.score) or ())
 
 
 def answer_with_best_items(work: Compilation) -> None:

@@ -1,57 +1,34 @@
-"""`top_k` with `over: rows`."""
+"""`top_k` where each row is one candidate: the request's rows, or those that were retrieved."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, OUT, Field, blank, default_marker
+from gen_ensemble.columns import FLOAT64, INT32, INT64, OUT, Field, Scalar, blank, default_marker
 from gen_ensemble.compiler.response import Response
-from gen_ensemble.compiler.sources import Sources
-from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
+from gen_ensemble.compiler.scores import Scope
+from gen_ensemble.errors import Problems
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Encoding, Rows
+from gen_ensemble.graph.caps import Cap
+from gen_ensemble.graph.column import Column, Encoding
+from gen_ensemble.graph.noise import gumbel
 from gen_ensemble.graph.segments import Groups
-from gen_ensemble.graph.topk import Best, best_rows
-from gen_ensemble.pipeline.calls import without_filler
-from gen_ensemble.plan.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES
-from gen_ensemble.spec.schema import Spec, TopKSpec
+from gen_ensemble.graph.topk import Best, Order
+from gen_ensemble.plan.contract import CAPPED, CONTENDERS, COUNT, ITEM_IDS, PRIORITY, ROW_INDEX, SCORES, Merge, Output
+from gen_ensemble.plan.stages import RANKED
+from gen_ensemble.spec.schema import TopKSpec
 
 
 @dataclass(frozen=True)
 class Ranking:
     """What is ranked, so that `verify` can do it again."""
 
-    # A model output, and the place in it where it holds several labels' scores.
-    output: str
-    place: int | None
+    # A model output, and the place in it where it holds several labels' scores. None for an expression.
+    output: str | None = None
+    place: int | None = None
     # The output that holds each score's id, where a position is not that.
     ids: str | None = None
     encoding: Encoding | None = None
-
-
-def name_scores(
-    score: str | None, outputs: Mapping[str, Value], labels: Mapping[str, tuple[str, int]]
-) -> tuple[str, int | None]:
-    labelled = {name for name, _ in labels.values()} if len(labels) > 1 else set()
-    choices = {name: (name, None) for name in outputs if name not in labelled} | dict(labels)
-    if score is None and max(len(outputs), len(labels)) > 1:
-        cause = f"the model has several outputs: {listing(choices)}"
-        raise SpecError(cause, "Name the one to rank by.", key=("top_k", "score"))
-    name = score or next(iter(choices))
-    if name not in choices:
-        raise SpecError(f"the model has no output {name}", suggest(name, choices), key=("top_k", "score"))
-    return choices[name]
-
-
-def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Mapping[str, tuple[str, int]]) -> Value:
-    name, place = name_scores(score, outputs, labels)
-    values = outputs[name] if place is None else outputs[name].slice(place, place + 1, axis=1).shaped(-1, 1)
-    if values.dtype.kind not in "biuf":
-        raise SpecError(f"{name} is text, which cannot be ranked", key=("top_k", "score"))
-    return values.cast(FLOAT32 if values.dtype.itemsize <= 4 and values.dtype.kind == "f" else FLOAT64).shaped(
-        *values.shape
-    )
 
 
 def add_ranking(response: Response, best: Best, k: int) -> None:
@@ -59,46 +36,92 @@ def add_ranking(response: Response, best: Best, k: int) -> None:
     response.add(Field(COUNT, "int32"), best.count.cast(INT32).unsqueeze(1), [-1, 1])
 
 
-def rank_rows(spec: Spec, top_k: TopKSpec, scores: Value, rows: Rows, sources: Sources, response: Response) -> None:
-    values, shape = without_filler(scores, rows), scores.shape
-    if any(size != 1 for size in shape[1:]):
-        raise SpecError(
-            f"the model's output has the shape {list(shape)}, but ranking rows needs one score for each",
-            "If each row scores every item, use `over: catalog`.",
-            key=("top_k", "over"),
-        )
+class Ranker:
+    """Ranks the scope's rows within their groups, and puts the winners into the response."""
 
-    def scalar(name: str, key: Key) -> Column:
-        column = sources.original(name, rows, key)
-        if column.offsets or column.inner != (1,):
-            raise SpecError(f"{name} is a list, and each candidate needs a single value here", key=key)
-        return column
+    def __init__(self, top_k: TopKSpec, scope: Scope, groups: Groups | None, item: str | None, response: Response):
+        self._top_k, self._response = top_k, response
+        self._watched = scope.rows.count.graph.watched[RANKED]
+        # By output: the value of every row.
+        self._picked: dict[str, Value] = {}
+        self._caps: dict[str, Cap] = {}
+        problems = Problems()
+        with problems.gather():
+            self._priority = self._scores = scope.scores(top_k.score)
+            if top_k.explore and item:
+                seed = scope.scalar(top_k.explore.seed, ("top_k", "explore", "seed"))
+                noise = gumbel(seed, scope.scalar(item, ("top_k", "item")))
+                self._priority = self._scores.cast(FLOAT64) / top_k.explore.temperature + noise
+        for name, most in top_k.max_per.items():
+            with problems.gather():
+                self._caps[name] = Cap(scope.scalar(name, ("top_k", "max_per", name)), most)
+        problems.raise_any()
+        self._order = Order(self._priority, groups, list(self._caps.values()), top_k.k)
+        self.best = self._order.best(self._scores)
+        add_ranking(response, self.best, top_k.k)
+        self._watched |= {SCORES: {"values": self._scores.name}, PRIORITY: {"values": self._priority.name}}
+        self._watched |= {CAPPED + name: cap.column.parts() for name, cap in self._caps.items()}
 
-    def add_picked(name: str, column: Column, suffix: str, sent_as: str = "") -> None:
-        sent = sources.request.fields.get(sent_as)
-        field, wire = column.for_wire(name, sent.null if sent else None)
+    def add(self, name: str, column: Column, suffix: str = "", null: Scalar | None = None) -> None:
+        """An output that has the column's value for each winner. `null` is the marker that it was sent with."""
+        field, wire = column.for_wire(name, null)
         filler = next(one for one in (field.null, default_marker(wire.dtype), blank(wire.dtype)) if one is not None)
-        response.add(field, best.pick(wire, filler), [-1, top_k.k], suffix, ranked=True)
+        self._response.add(field, self.best.pick(wire, filler), [-1, self._top_k.k], suffix, ranked=True)
+        self._picked[name] = wire
 
-    problems, groups = Problems(), None
+    def merge(self) -> Merge:
+        """The winners of several requests do not tell who wins among all their rows once there are caps or noise.
+
+        So the response then also lists the rows that could win, with all that decides it. Call once it is whole.
+        """
+        top_k, response = self._top_k, self._response
+        if not (self._caps or top_k.explore):
+            return Merge(top_k.k, top_k.group)
+        rows, count = self._order.contenders()
+        listed = {response.outputs[name]: wire for name, wire in {SCORES: self._scores, **self._picked}.items()}
+        listed[Output(PRIORITY, self._priority.dtype.name, ranked=True)] = self._priority
+        for name, cap in self._caps.items():
+            field, wire = _with_marker(cap.column).for_wire(name)
+            listed[Output(CAPPED + name, field.type, null=field.null, ranked=True)] = wire
+        for output, values in listed.items():
+            response.add_tensor(output.name + CONTENDERS, values.reshape(-1).take(rows), [-1])
+        response.add_tensor(COUNT + CONTENDERS, count.cast(INT32).unsqueeze(1), [-1, 1])
+        contenders = tuple(replace(output, suffix=CONTENDERS) for output in listed)
+        return Merge(top_k.k, top_k.group, dict(top_k.max_per), contenders)
+
+
+def _with_marker(column: Column) -> Column:
+    """In a type that has a value to spare for null."""
+    if column.null is None or default_marker(column.dtype) is not None:
+        return column
+    return column.computed(column.values.cast(INT64), column.null)
+
+
+def rank_rows(top_k: TopKSpec, keep: list[str], scope: Scope, sent: dict[str, Field], response: Response) -> Merge:
+    """`sent` are the request's columns."""
+    rows, problems, groups = scope.rows, Problems(), None
+
+    def add_raw(output: str, name: str, suffix: str, key: tuple[str, ...]) -> None:
+        column = scope.scalar(name, key)
+        ranker.add(output, column, suffix, sent[name].null if name in sent else None)
+
     with problems.gather():
         if top_k.group:
-            key = scalar(top_k.group, ("top_k", "group"))
+            key = scope.scalar(top_k.group, ("top_k", "group"))
             groups = Groups.by([key])
             response.add_column(top_k.group, key.take(groups.arrange().take(groups.offsets.slice(0, -1)), rows))
-    best = best_rows(values.reshape(-1), groups, top_k.k)
-    add_ranking(response, best, top_k.k)
+            rows.count.graph.watched[RANKED][top_k.group + OUT] = key.parts()
+    ranker = Ranker(top_k, scope, groups, top_k.item, response)
     with problems.gather():
         if top_k.item:
-            add_picked(ITEM_IDS, scalar(top_k.item, ("top_k", "item")), "", top_k.item)
-    filler = int(default_marker(INT64) or 0)
-    index = best.pick(rows.position, filler) if rows.position else best.positions
-    response.add(Field(ROW_INDEX, "int64"), index.replace(index < 0, filler), [-1, top_k.k], ranked=True)
+            add_raw(ITEM_IDS, top_k.item, "", ("top_k", "item"))
+    ranker.add(ROW_INDEX, Column(rows.request_rows(), rows))
     for name, column in rows.keys.items():
         if name not in response.outputs:
-            add_picked(name, replace(column, rows=rows), OUT)
-    for name in spec.keep:
+            ranker.add(name, replace(column, rows=rows), OUT)
+    for name in keep:
         with problems.gather():
             if name != top_k.group and name not in rows.keys:
-                add_picked(name, scalar(name, ("keep",)), OUT, name)
+                add_raw(name, name, OUT, ("keep",))
     problems.raise_any()
+    return ranker.merge()

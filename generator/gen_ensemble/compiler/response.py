@@ -29,13 +29,16 @@ class Response:
         self.outputs[field.name] = Output(
             field.name, field.type, field.is_list, field.null, None, suffix, ranked, scalar
         )
-        self.tensors.append(values.graph.output(field.tensors(suffix)[0], values, shape))
+        self.add_tensor(field.tensors(suffix)[0], values, shape)
+
+    def add_tensor(self, name: str, values: Value, shape: Sequence[int]) -> None:
+        self.tensors.append(values.graph.output(name, values, shape))
 
     def add_column(self, name: str, column: Column) -> None:
         field, values = column.for_wire(name)
         self.add(field, values, [-1] if column.offsets else [-1, *column.inner], OUT)
         if column.offsets:
-            self.tensors.append(values.graph.output(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1]))
+            self.add_tensor(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1])
 
     def add_identity(self, rows: Rows) -> None:
         """Say which rows of the request each result is about, unless it is simply the same row."""

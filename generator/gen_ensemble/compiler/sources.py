@@ -47,10 +47,11 @@ class Sources:
         workflow = read_workflow(resolve(folder, chosen.path)) if chosen else None
         self._head = peek(self._sample) if self._sample else pa.table({})
         sampled = sample_types(self._head)
-        self.inputs = Inputs(spec.inputs, declared_types(workflow, sampled) if workflow else {}, sampled)
+        opened = {name: open_table(name, table, folder) for name, table in spec.tables.items()}
+        stored = [column for offer, _ in opened.values() for column in offer.shown]
+        self.inputs = Inputs(spec.inputs, declared_types(workflow, sampled) if workflow else {}, sampled, stored)
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
-        opened = {name: open_table(name, table, folder) for name, table in spec.tables.items()}
         self._heads = [*(head for _, head in opened.values()), self._head]
         offers, real = (
             {name: offer for name, (offer, _) in opened.items()},
@@ -99,6 +100,19 @@ class Sources:
     def features(self) -> list[str]:
         """What a model's input can be named after."""
         return list(dict.fromkeys([*self.outputs, *self.raw.suppliers]))
+
+    @property
+    def known(self) -> list[str]:
+        """The raw columns that an artifact or the spec tells of."""
+        inputs = self.inputs
+        return [
+            *self.raw.suppliers,
+            *self.raw.keys,
+            *self.request.fields,
+            *inputs.declared,
+            *inputs.sampled,
+            *inputs.rules,
+        ]
 
     @property
     def cardinalities(self) -> dict[str, int]:

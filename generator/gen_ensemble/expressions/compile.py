@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from gen_ensemble.columns import BOOL
@@ -23,10 +23,21 @@ from gen_ensemble.graph.column import Column
 Finder = Callable[[Reference], Column | None]
 
 
-def compile_tree(tree: Tree, find: Finder, *, fitted_on_cpu: bool = True, observed: str | None = None) -> Column:
-    """The keywords are for a tree that stands for a fitted function. `observed` is the type that the function gave."""
+def compile_tree(
+    tree: Tree,
+    find: Finder,
+    *,
+    given: Mapping[Tree, Column] | None = None,
+    fitted_on_cpu: bool = True,
+    observed: str | None = None,
+) -> Column:
+    """`given` are parts of the tree that the caller has computed.
+
+    The other keywords are for a tree that stands for a fitted function. `observed` is the type that the function gave.
+    """
     try:
-        result = _Compiler(find, fitted_on_cpu).visit(tree)
+        done = {id(node): given[node] for node in tree.walk() if node in given} if given else {}
+        result = _Compiler(find, fitted_on_cpu, done).visit(tree)
     except (RecursionError, MemoryError) as error:
         raise Invalid("it is nested too deeply") from error
     except (ArithmeticError, ValueError, TypeError) as error:
@@ -54,7 +65,7 @@ class _Compiler:
     find: Finder
     fitted_on_cpu: bool
     # By identity, so that a shared node, such as the middle of `a < b < c`, is compiled once.
-    done: dict[int, Any] = field(default_factory=dict)
+    done: dict[int, Any]
 
     def visit(self, node: Tree) -> Any:
         if isinstance(node, Constant):

@@ -106,6 +106,9 @@ class Value:
     def __or__(self, other: Value) -> Value:
         return self.op("Or", other)
 
+    def __xor__(self, other: Value) -> Value:
+        return self.op("Xor", other)
+
     def __invert__(self) -> Value:
         return self.op("Not")
 
@@ -312,18 +315,39 @@ class Graph:
             self._nodes.append(node)
         return self._known[key]
 
+    def _body(self, inputs: Sequence[Value], compute: Callable[[], list[Value]]) -> tuple[onnx.GraphProto, list[DType]]:
+        """`compute` may read any value, but none that it makes may be kept for use outside."""
+        start, known = len(self._nodes), dict(self._known)
+        # A body must make each of its results itself.
+        results = [one.op("Identity", label=f"result {len(self._dtypes)}") for one in compute()]
+        ins, outs = ([declare(Tensor(one.name, one.dtype, ())) for one in side] for side in (inputs, results))
+        body = helper.make_graph(self._nodes[start:], "body", ins, outs)
+        del self._nodes[start:]
+        self._known = known
+        return body, [one.dtype for one in results]
+
     def choose(self, condition: Value, *branches: Callable[[], list[Value]]) -> list[Value]:
         """The first branch's results if a scalar is true, else the second's. Only one is computed."""
-        bodies = []
-        for branch in branches:
-            start, known = len(self._nodes), dict(self._known)
-            results = branch()
-            outputs = [declare(Tensor(one.name, one.dtype, ())) for one in results]
-            bodies.append(helper.make_graph(self._nodes[start:], "branch", [], outputs))
-            del self._nodes[start:]
-            self._known = known
-        dtypes = [one.dtype for one in results]
-        return self.ops("If", condition, dtypes=dtypes, then_branch=bodies[0], else_branch=bodies[1])
+        (first, dtypes), (second, _) = (self._body([], branch) for branch in branches)
+        return self.ops("If", condition, dtypes=dtypes, then_branch=first, else_branch=second)
+
+    def loop(
+        self, rounds: Value, state: Sequence[Value], step: Callable[..., tuple[Value | None, list[Value]]]
+    ) -> list[Value]:
+        """`step` takes the round's number and the state. It says whether to go on, and gives the next state.
+
+        Any further results of `step` are stacked along a new first axis. `rounds` and the number are scalars.
+        """
+        number, going, *carried = (self._fresh(dtype) for dtype in (INT64, BOOL, *(one.dtype for one in state)))
+
+        def compute() -> list[Value]:
+            more, results = step(number, *carried)
+            return [more or going, *results]
+
+        body, dtypes = self._body([number, going, *carried], compute)
+        for scalar in body.input[:2]:
+            scalar.type.tensor_type.shape.SetInParent()
+        return self.ops("Loop", rounds, True, *state, dtypes=dtypes[1:], body=body)
 
     def dtype_of(self, name: str) -> DType:
         return self._dtypes[name]

@@ -54,7 +54,7 @@ class Groups:
         """Groups in ascending order of the keys. Null is a key like any other."""
         groups = cls.of(sort_key(keys[0]))
         for key in keys[1:]:
-            groups = cls.of(groups.index * (groups.index.size() + 1) + ranks(key))
+            groups = groups.divided(key)
         return groups
 
     @classmethod
@@ -65,6 +65,9 @@ class Groups:
     def whole(cls, rows: Value) -> Groups:
         """One group, or none if there are no rows."""
         return cls(rows.like([0]).op("Expand", rows), rows.slice(0, rows))
+
+    def divided(self, key: Column) -> Groups:
+        return Groups.of(self.index * (self.index.size() + 1) + ranks(key))
 
     @property
     def count(self) -> Value:

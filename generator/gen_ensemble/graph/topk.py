@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from gen_ensemble.columns import INT64, Scalar
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.caps import Cap, contenders, within_caps
 from gen_ensemble.graph.segments import Groups, sort_order
 
 
@@ -29,16 +31,31 @@ def _without_nan(scores: Value) -> Value:
     return scores.replace(scores.is_nan(), -math.inf)
 
 
-def best_rows(scores: Value, groups: Groups | None, k: int) -> Best:
-    """Rank a 1-D value within groups, or as a whole."""
-    scores = _without_nan(scores)
-    order = sort_order(scores, descending=True)
-    order = groups.arrange(order) if groups else order
-    groups = groups or Groups.whole(scores.size())
-    count = groups.reduce((scores > -math.inf).cast(INT64), "add").at_most(k)
-    positions = ragged.window(order, groups.offsets.slice(0, -1), count, k, -1)
-    lowest = float(np.finfo(scores.dtype).min)
-    return Best(positions, scores.append([lowest]).take(positions), count)
+class Order:
+    """The rows of each group, or all of them, by a 1-D priority."""
+
+    def __init__(self, priority: Value, groups: Groups | None, caps: Sequence[Cap], k: int) -> None:
+        priority = _without_nan(priority)
+        order = sort_order(priority, descending=True)
+        self._order = groups.arrange(order) if groups else order
+        self._groups, self._caps, self._k = groups or Groups.whole(priority.size()), caps, k
+        self._alive = priority.take(self._order) > -math.inf
+
+    def _chosen(self, mask: Value) -> tuple[Value, Value]:
+        """The rows at some places of the order, and how many of them each group has."""
+        return self._order.compress(mask), ragged.lengths(
+            ragged.offsets_of(mask.cast(INT64)).take(self._groups.offsets)
+        )
+
+    def best(self, scores: Value) -> Best:
+        taken = within_caps(self._order, self._alive, self._groups, self._caps, self._k)
+        rows, sizes = self._chosen(taken)
+        count = sizes.at_most(self._k)
+        positions = ragged.window(rows, sizes.op("CumSum", 0, exclusive=1), count, self._k, -1)
+        return Best(positions, scores.append([float(np.finfo(scores.dtype).min)]).take(positions), count)
+
+    def contenders(self) -> tuple[Value, Value]:
+        return self._chosen(contenders(self._order, self._alive, self._groups, self._caps, self._k))
 
 
 def best_columns(scores: Value, k: int) -> tuple[Value, Value]:

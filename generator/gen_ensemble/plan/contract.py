@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gen_ensemble.columns import OUT, Field
 
 SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
+# The suffix of a response's flat lists of the rows that could win, and the names that only those have.
+CONTENDERS, PRIORITY, CAPPED = "__contenders", "top_k:priority", "max_per:"
 # At the repository's root, with `over: catalog`: every item that can be returned.
 CATALOG = "catalog.arrow"
 # A step's output with this prefix is not in the response.
@@ -50,6 +52,10 @@ class Merge:
     k: int
     # The column within whose values rows are ranked. None for one ranking of them all.
     within: str | None = None
+    # By column: how many rows of one value a result may hold.
+    caps: dict[str, int] = field(default_factory=dict)
+    # What to merge in place of the ranked outputs, where those do not tell who wins.
+    contenders: tuple[Output, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 WORKFLOW, MODEL = "workflow", "model"
+# What `top_k` knows of each row that it ranks.
+RANKED = "ranked"
 # Followed by a table's name: its key, and those of its columns that are served as they are.
 TABLE = "table"
 

@@ -54,9 +54,13 @@ class Manifest:
         }
         values |= values.pop("contract")
         values["files"] = values.pop("files")
-        for column in (*values["inputs"], *values["outputs"]):
+        for column in _columns(values):
             column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
         (repository / MANIFEST).write_bytes(manifest_text(values))
+
+
+def _columns(values: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*values["inputs"], *values["outputs"], *(values.get("merge") or {}).get("contenders", ())]
 
 
 def file_hash(path: Path) -> str:
@@ -97,7 +101,7 @@ def read_manifest(repository: Path) -> Manifest:
                 where=path,
             )
         values = migrated(values)
-        for column in (*values["inputs"], *values["outputs"]):
+        for column in _columns(values):
             if column["null"] == "NaN" and Field("", column["type"]).dtype.kind == "f":
                 column["null"] = math.nan
         return TypeAdapter(Manifest).validate_python({**values, "contract": values})

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.columns import INT32, Array, Field, blank, is_nan
-from gen_ensemble.plan.contract import COUNT, Output
+from gen_ensemble.plan.contract import CONTENDERS, COUNT, Output
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.rows import arrow_type, contiguous
@@ -91,8 +91,11 @@ def decode(tensors: Tensors, outputs: Sequence[Output]) -> pa.Table:
         if output.is_list:
             column = _lists(np.diff(offsets[0]), _unmark(values, output))
         elif output.ranked:
-            count = tensors[COUNT]
-            column = _lists(count[:, 0], _unmark(values[np.arange(values.shape[1]) < count], output))
+            flat = output.suffix == CONTENDERS
+            count = tensors[COUNT + CONTENDERS if flat else COUNT]
+            column = _lists(
+                count[:, 0], _unmark(values if flat else values[np.arange(values.shape[1]) < count], output)
+            )
         else:
             column = _unmark(values.reshape(-1), output)
             shape = values.shape[:1] if output.scalar else values.shape

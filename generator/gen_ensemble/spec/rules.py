@@ -51,6 +51,11 @@ def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:
             yield Problem("`over: catalog` needs this key", "Name the request's item id column.", key=("top_k", "item"))
         if top_k.get("group") is not None:
             yield Problem("only `over: rows` has groups", "Remove this key.", key=("top_k", "group"))
+        for name in ("max_per", "explore"):
+            if top_k.get(name):
+                yield Problem("`over: catalog` cannot do this", "Remove this key.", key=("top_k", name))
+    if top_k.get("over") == "rows" and top_k.get("explore") and top_k.get("item") is None:
+        yield Problem("`explore` needs this key", "Name the request's item id column.", key=("top_k", "item"))
     for name in ("exclude_seen", "ids"):
         if top_k.get("over") == "rows" and top_k.get(name):
             yield Problem("only `over: catalog` can do this", "Remove this key.", key=("top_k", name))

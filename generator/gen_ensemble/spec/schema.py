@@ -92,6 +92,13 @@ class TableSpec(Section):
     """An unknown or null key gives a row of nulls, or fails the request."""
 
 
+class ExploreSpec(Section):
+    temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """Results are drawn from softmax(score / temperature), without replacement."""
+    seed: Text
+    """The request column that decides the draw. One value gives one answer."""
+
+
 class TopKSpec(Section):
     k: Annotated[int, Field(ge=1, le=100_000)]
     """How many results to return."""
@@ -100,7 +107,11 @@ class TopKSpec(Section):
     item: Text | None = None
     """The request column whose original values are returned. Required for `catalog`."""
     score: Text | None = None
-    """The model output to rank by, when there are several."""
+    """The model output to rank by. Unless over `catalog`, it may be an expression over outputs and raw columns."""
+    max_per: dict[Text, Count] = {}
+    """By raw column: the most results that may share one of its values. Nulls are not limited."""
+    explore: ExploreSpec | None = None
+    """Draw the results at random, with better ones more likely. With `over: rows` it needs `item`."""
     ids: Text | None = None
     """`catalog` only: the output that holds the encoded id of each score, or `none`. Default: what the sample shows."""
     group: Text | None = None

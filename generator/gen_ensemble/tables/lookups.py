@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,8 @@ class Lookups:
         self.spaces: Sequence[Rows] = [table.rows for table in self.tables.values()] if precompute else []
         # By column: the tables that have it.
         self.suppliers: dict[str, list[str]] = {}
+        # By key column: the type that its table shows.
+        self.keys = {offer.key: offer.shown.get(offer.key, Wanted()).type for offer in offers.values()}
         self._resolving: list[str] = []
         problems = Problems()
         for name, offer in offers.items():
@@ -80,6 +82,7 @@ class Lookups:
         return {name: table for name, table in self.tables.items() if table.is_used}
 
     def _raw(self, name: str, wanted: Wanted) -> Column:
+        wanted = replace(wanted, fallback=wanted.fallback or self.keys.get(name))
         if (supplier := self._table(name)) is None:
             return self.request.as_sent(name, wanted)
         table = self.tables[supplier]

@@ -6,37 +6,65 @@ It shares no code with the graphs that rank. Scores that agree within rounding m
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import Array, is_nan
+from gen_ensemble.columns import OUT, Array, is_nan
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.pipeline.tolerance import differ
-from gen_ensemble.plan.contract import ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.plan.contract import CAPPED, ITEM_IDS, PRIORITY, ROW_INDEX, SCORES, Contract
+from gen_ensemble.plan.stages import MODEL, RANKED
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.stages import Traced
 from gen_ensemble.runtime.tensors import decode
-from gen_ensemble.verify.stages import Fault
+from gen_ensemble.spec.schema import TopKSpec
+from gen_ensemble.verify.stages import Fault, stage_columns
 
 Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Field:
+    """The candidates for one result or several."""
+
+    names: Array
+    scores: Array
+    priority: Array
+    # Each one's value, and how many may share one.
+    caps: list[tuple[Array, int]]
+
+    def part(self, rows: Any) -> _Field:
+        caps = [(values[rows], most) for values, most in self.caps]
+        return _Field(self.names[rows], self.scores[rows], self.priority[rows], caps)
+
+
+def _values(parts: Tensors) -> Array:
+    """With None for null."""
+    cells = (cell.tolist()[0] for cell in stage_columns({"": parts})[""])
+    return np.array([None if is_nan(cell) else cell for cell in cells], object)
 
 
 @dataclass(frozen=True)
 class Judge:
     contract: Contract
     ranking: Ranking
-    exclude_seen: bool
+    top_k: TopKSpec
 
-    def faults(self, request: Tensors, answer: Tensors, outputs: Tensors, places: Array) -> Iterator[Fault]:
-        """`outputs` are the original model's, and `places` the request row that each of its rows stands for."""
+    def faults(self, request: Tensors, answer: Tensors, theirs: Traced, places: Array) -> Iterator[Fault]:
+        """`theirs` ran the original model, and `places` is the request row that each of its rows stands for."""
         results = decode(answer, self.contract.outputs).to_pylist()
-        scores = outputs[self.ranking.output]
-        scores = scores.reshape(len(scores), -1)[: len(places)]
+        outputs = {name: parts["values"] for name, parts in theirs.stages.get(MODEL, {}).items()}
+        ranked = theirs.stages.get(RANKED, {})
+        scores = outputs[self.ranking.output] if self.ranking.output else ranked[SCORES]["values"]
+        scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
         if self.contract.top_k == "rows":
-            yield from self._rows(request, results, scores[:, self.ranking.place or 0], places)
+            yield from self._rows(request, results, self._field(scores[: len(places)], ranked, places), ranked)
             return
+        scores = scores[: len(places)]
         ids = outputs[self.ranking.ids] if self.ranking.ids else np.arange(scores.shape[1])[None]
         ids = np.broadcast_to(ids.reshape(len(ids), -1)[: len(places)], scores.shape)
         yield from self._catalog(request, results, scores, ids, places)
@@ -53,12 +81,18 @@ class Judge:
         width = values[:1].size
         return cells if width < 2 else [cells[at : at + width] for at in range(0, len(cells), width)]
 
-    def _rows(self, request: Tensors, results: list[Result], scores: Array, places: Array) -> Iterator[Fault]:
+    def _field(self, scores: Array, ranked: Mapping[str, Tensors], names: Array) -> _Field:
+        caps = [(_values(ranked[CAPPED + name]), most) for name, most in self.top_k.max_per.items()]
+        scores = scores[:, self.ranking.place or 0]
+        return _Field(names, scores, ranked[PRIORITY]["values"] if self.top_k.explore else scores, caps)
+
+    def _rows(
+        self, request: Tensors, results: list[Result], field: _Field, ranked: Mapping[str, Tensors]
+    ) -> Iterator[Fault]:
         within, sent = self.contract.ranked_within, functools.partial(self._sent, request)
-        keys = sent(within) if within else [None] * self.contract.max_rows
         members: dict[Any, list[int]] = {}
-        for row, place in enumerate(places):
-            members.setdefault(keys[place], []).append(row)
+        for row, key in enumerate(_values(ranked[within + OUT]) if within else [None] * len(field.names)):
+            members.setdefault(key, []).append(row)
         if len(results) != len(members):
             yield SCORES, None, f"{len(results)} results", f"{len(members)} results"
             return
@@ -68,9 +102,7 @@ class Judge:
         columns = {output: sent(name) for output, name in echoed.items() if name in inputs}
         for number, key in enumerate(sorted(members, key=lambda key: (key is None, key))):
             result, rows = results[number], members[key]
-            yield from _compare(
-                number, ROW_INDEX, result, result[ROW_INDEX], places[rows], scores[rows], self.contract.k
-            )
+            yield from _compare(number, ROW_INDEX, result, result[ROW_INDEX], field.part(rows), self.contract.k)
             for output, cells in columns.items():
                 served = [None if is_nan(one) else one for one in result[output]]
                 if served != (expected := [cells[place] for place in result[ROW_INDEX]]):
@@ -99,7 +131,7 @@ class Judge:
         if len(results) != len(places):
             yield SCORES, None, f"{len(results)} results", f"{len(places)} results"
             return
-        encoding, seen = self.ranking.encoding, self._seen(request, places) if self.exclude_seen else None
+        encoding, seen = self.ranking.encoding, self._seen(request, places) if self.top_k.exclude_seen else None
         for number, result in enumerate(results):
             own = ids[number]
             real = own >= 0
@@ -108,24 +140,41 @@ class Judge:
             if seen:
                 real &= ~np.isin(own, [self._code(item) for item in seen[number]])
             served = [self._code(item) for item in result[ITEM_IDS]]
-            yield from _compare(number, ITEM_IDS, result, served, own[real], scores[number, real], self.contract.k)
+            field = _Field(own, scores[number], scores[number], []).part(real)
+            yield from _compare(number, ITEM_IDS, result, served, field, self.contract.k)
 
 
-def _compare(
-    number: int, column: str, result: Result, served: list[int], names: Array, scores: Array, k: int
-) -> Iterator[Fault]:
-    """`served` is the result's ranking, in terms of `names`, which are the candidates."""
-    names, scores = names[scores > -np.inf], scores[scores > -np.inf]
-    best = np.sort(scores)[::-1][:k]
-    among = np.isin(names, served)
-    theirs = dict(zip(names[among].tolist(), scores[among], strict=True))
-    earned = np.array([theirs.get(name, np.nan) for name in served], scores.dtype)
-    if len(set(served)) < len(served) or differ(best, earned):
+def _compare(number: int, column: str, result: Result, served: list[Any], field: _Field, k: int) -> Iterator[Fault]:
+    """`served` is the result's ranking, in terms of the field's names."""
+    field = field.part(field.priority > -np.inf)
+    among = np.flatnonzero(np.isin(field.names, np.array(served, field.names.dtype)))
+    places = dict(zip(field.names[among].tolist(), among, strict=True))
+    chosen = [places[name] for name in dict.fromkeys(served) if name in places]
+    best = _best_in_turn(field, chosen, k) if field.caps else np.sort(field.priority)[::-1][:k]
+    earned = field.priority[chosen]
+    if len(chosen) < len(served) or differ(best, earned):
         yield (
             column,
             number,
             f"{result[column][:10]}, which the model scores {earned[:10].tolist()}",
             f"the best, which it scores {best[:10].tolist()}",
         )
-    elif differ(best, np.array(result[SCORES], best.dtype)):
-        yield SCORES, number, str(result[SCORES][:10]), str(best[:10].tolist())
+    elif differ(scores := field.scores[chosen], np.array(result[SCORES], scores.dtype)):
+        yield SCORES, number, str(result[SCORES][:10]), str(scores[:10].tolist())
+
+
+def _best_in_turn(field: _Field, chosen: list[int], k: int) -> Array:
+    """The best that the caps left at each turn. It follows what was served: a near tie changes all after it."""
+    left, best = np.ones(len(field.names), bool), []
+    for turn in range(k):
+        if not left.any() or (turn < len(chosen) and not left[chosen[turn]]):
+            break
+        best.append(field.priority[left].max())
+        if turn == len(chosen):
+            break
+        left[chosen[turn]] = False
+        for values, most in field.caps:
+            value = values[chosen[turn]]
+            if value is not None and np.sum(values[chosen[: turn + 1]] == value) >= most:
+                left &= values != value
+    return np.array(best, field.priority.dtype)

@@ -16,7 +16,7 @@ from gen_ensemble.compiler.expected import Unreproduced
 from gen_ensemble.compiler.remote import local_artifacts
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.plan.contract import PLACES, Contract
-from gen_ensemble.plan.stages import MODEL, TABLE
+from gen_ensemble.plan.stages import RANKED, TABLE
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.spec.load import load_spec
@@ -38,7 +38,7 @@ class Reference:
         self._joiners = {f"{TABLE} {name}": Joiner(table) for name, table in built.tables.items()}
         self.keys = {table.key.field.name: table.keys for table in built.tables.values()}
         self.raw_ids = built.model.raw_ids if built.model else ()
-        self._judge = Judge(served, built.ranking, spec.top_k.exclude_seen) if spec.top_k and built.ranking else None
+        self._judge = Judge(served, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
 
     def _with_blanks(self, request: Tensors, rows: int) -> Tensors:
         """A function may be given columns that its expression does not read."""
@@ -79,7 +79,7 @@ class Reference:
                 )
         if report.differs_in(*self._joiners):
             return
-        for stage in (name for name in theirs.stages if name in ours.stages and name not in self._joiners):
+        for stage in (name for name in theirs.stages if name in ours.stages and name not in (*self._joiners, RANKED)):
             mine, other = (
                 {n: one for n, one in side.stages[stage].items() if n not in excused} for side in (ours, theirs)
             )
@@ -94,9 +94,8 @@ class Reference:
         )
         report.compare("answer", as_columns(next(unranked)), as_columns(next(unranked)), label, numbers)
         if self._judge:
-            outputs = {name: parts["values"] for name, parts in theirs.stages[MODEL].items()}
             places = theirs.tensors.get(PLACES, np.arange(len(numbers)))
-            report.add("ranking", self._judge.faults(request, answer, outputs, places), label)
+            report.add("ranking", self._judge.faults(request, answer, theirs, places), label)
 
 
 def _find_spec(repository: Path, manifest: Manifest) -> Path | None:
