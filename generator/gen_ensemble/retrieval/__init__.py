@@ -1,0 +1,1 @@
+"""Finding each user's candidates in a catalogue."""
