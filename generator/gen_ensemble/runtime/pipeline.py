@@ -9,9 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from gen_ensemble.repository.manifest import find_repository, read_manifest
+from gen_ensemble.runtime.direct import Direct
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import score
+from gen_ensemble.runtime.tensors import decode
 
 
 class Pipeline:
@@ -21,8 +23,11 @@ class Pipeline:
         self.repository = find_repository(Path(repository))
         self.manifest = read_manifest(self.repository)
         self.ensemble = Ensemble(self.repository, self.manifest.entry, self.manifest.root)
+        self._direct = Direct(self.manifest.contract)
 
     def predict(self, rows: Any) -> pa.Table:
         """One row per result, from a DataFrame, an Arrow table or any iterable of dicts."""
         contract = self.manifest.contract
+        if request := self._direct.request(rows):
+            return decode(self.ensemble(request), contract.outputs)
         return score(conform(rows, contract.inputs), contract, self.ensemble).results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Field, is_nan
+from gen_ensemble.columns import Field, Scalar, is_nan, storage
 from gen_ensemble.errors import Error, Problems, listing, suggest
 
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
@@ -18,8 +19,12 @@ ISO_DATE = r"^\d{4}-\d\d-\d\d"
 
 def arrow_type(field: Field) -> pa.DataType:
     """The type of a scalar, or of a list's elements."""
-    named = {"string": pa.string(), "timestamp": pa.timestamp("ns")}
-    return named.get(field.type) or pa.from_numpy_dtype(field.dtype)
+    return _arrow_type(field.type)
+
+
+@functools.cache
+def _arrow_type(name: str) -> pa.DataType:
+    return {"string": pa.string(), "timestamp": pa.timestamp("ns")}.get(name) or pa.from_numpy_dtype(storage(name))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -109,7 +114,7 @@ def _tensors(array: pa.Array, field: Field) -> pa.Array:
 
 
 def _as_array(values: Any, field: Field) -> pa.Array:
-    if hasattr(values, "to_arrow"):
+    if hasattr(type(values), "to_arrow"):  # asking a Series itself searches its index
         values = values.to_arrow()
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         if field.shape is not None:  # Arrow does not take arrays with several axes
@@ -171,10 +176,15 @@ def _without_marker(array: pa.Array, field: Field) -> pa.Array:
     if field.null is None or is_nan(field.null):
         return array
     plain = array.view(pa.int64()) if field.type == "timestamp" else array
-    marked = pc.equal(plain, pa.scalar(field.null).cast(plain.type, safe=False))
+    marked = pc.equal(plain, _marker(field.null, plain.type))
     if not pc.any(marked).as_py():
         return array
     return array.take(pa.array(np.arange(len(array)), mask=marked.fill_null(False).to_numpy(zero_copy_only=False)))
+
+
+@functools.lru_cache(typed=True)
+def _marker(null: Scalar, kind: pa.DataType) -> pa.Scalar:
+    return pa.scalar(null).cast(kind, safe=False)
 
 
 def _whole(floats: pa.Array) -> pa.Array:

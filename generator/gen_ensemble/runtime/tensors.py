@@ -68,16 +68,20 @@ def _cells(array: Array) -> list[Hashable]:
 def _mark(array: pa.Array, field: Field) -> Array:
     if field.type == "timestamp":
         array = array.cast(pa.int64())
-    if field.dtype.kind == "f" and field.null is not None and not is_nan(field.null):
-        array = pc.if_else(pc.is_nan(array), None, array)
-    if array.null_count:
+    if field.dtype.kind == "f":  # NumPy gets NaN for a null
+        if field.null is not None and not is_nan(field.null):
+            array = pc.if_else(pc.is_nan(array), None, array).fill_null(field.null)
+    elif array.null_count:
         array = array.fill_null(math.nan if field.null is None else field.null)
     return np.asarray(array.to_numpy(zero_copy_only=False), field.dtype)
 
 
 def _unmark(values: Array, field: Field) -> pa.Array:
-    mask = None if field.null is None or is_nan(field.null) else values == np.array(field.null, field.dtype)
-    return pa.array(values, arrow_type(field), mask=mask if mask is not None and mask.any() else None)
+    if field.null is not None and not is_nan(field.null):
+        mask = values == np.array(field.null, field.dtype)
+        if np.count_nonzero(mask):
+            return pa.array(values, arrow_type(field), mask=mask)
+    return pa.array(values, arrow_type(field))
 
 
 def _lists(lengths: Array, values: pa.Array) -> pa.Array:

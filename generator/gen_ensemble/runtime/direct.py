@@ -1,0 +1,66 @@
+"""The short way for a few rows whose columns already are the request's tensors.
+
+On a small request, a trip through Arrow costs several times as much as the pipeline.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.columns import Array, Field, is_nan
+from gen_ensemble.plan.contract import Cohesion, Contract
+from gen_ensemble.runtime.ensemble import Tensors
+
+
+class Direct:
+    def __init__(self, contract: Contract) -> None:
+        self._max_rows = contract.max_rows
+        self._dtypes = {field.name: field.dtype for field in contract.inputs}
+        self._possible = contract.cohesion == Cohesion() and all(map(_is_plain, contract.inputs))
+
+    def request(self, rows: Any) -> Tensors | None:
+        """None unless the rows fit one request, with nothing to convert and nothing to complain of."""
+        if not self._possible:
+            return None
+        columns, request = _columns(rows), {}
+        for name, dtype in self._dtypes.items():
+            values = _as_numpy(columns.get(name))
+            if values is None or values.dtype != dtype or values.ndim != 1 or not 0 < len(values) <= self._max_rows:
+                return None
+            request[name] = np.ascontiguousarray(values)[:, None]
+        return request if len(set(map(len, request.values()))) == 1 else None
+
+
+def _is_plain(field: Field) -> bool:
+    """Whether the column is one number for each row, and is sent as NumPy holds it."""
+    if field.is_list or field.shape is not None or field.type in ("string", "timestamp"):
+        return False
+    return field.dtype.kind != "f" or field.null is None or is_nan(field.null)
+
+
+def _columns(rows: Any) -> Mapping[str, Any]:
+    if isinstance(rows, dict):
+        return rows
+    if isinstance(rows, pa.Table):
+        names, columns = rows.schema.names, rows.columns
+    elif hasattr(type(rows), "_iter_column_arrays"):
+        # pandas' public ways make a Series of each column, which takes longer than the pipeline.
+        names, columns = rows.columns.tolist(), rows._iter_column_arrays()
+    else:
+        return {}
+    return dict(zip(names, columns, strict=True)) if len(set(names)) == len(names) else {}
+
+
+def _as_numpy(column: Any) -> Array | None:
+    if type(column) is np.ndarray:  # not a subclass, which may hide a mask
+        return column
+    if not isinstance(column, pa.ChunkedArray) or column.num_chunks != 1:
+        return None
+    # Null floats come out as NaN, which is how they are sent.
+    if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and not column.null_count):
+        return np.asarray(column.chunk(0).to_numpy(zero_copy_only=False))
+    return None
