@@ -5,6 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.graph.topk import Order
+from gen_ensemble.pipeline.evaluate import evaluate
 from gen_ensemble.runtime.server import Server
 from tests.support import CRITEO, build, criteo_spec, infer, predict, try_build
 
@@ -29,6 +32,18 @@ def test_the_whole_input_is_ranked_and_ties_keep_their_order(tmp_path, runtime, 
     assert result["row_index"] == best(range(100), 12)
     assert result["count"] == 12
     np.testing.assert_allclose(result["scores"], EXPECTED[result["row_index"]], atol=1e-5)
+
+
+@pytest.mark.parametrize("k", [1, 10, 200])
+@pytest.mark.parametrize("rows", [0, 1, 64, 5000])
+def test_a_whole_request_is_ranked_like_a_stable_sort(k, rows):
+    scores = np.random.default_rng(rows).choice([np.nan, -np.inf, np.inf, 0, -0.0, 1, 2], rows).astype(np.float32)
+    sent = Graph().input("scores", scores.dtype, [-1])
+    ranked = Order(sent, None, [], k).best(sent)
+    positions, count = evaluate([ranked.positions, ranked.count], {"scores": scores})
+    winners = [row for row in np.argsort(-scores, kind="stable") if scores[row] > -np.inf][:k]
+    assert positions.tolist() == ([winners + [-1] * (k - len(winners))] if rows else [])
+    assert count.tolist() == ([len(winners)] if rows else [])
 
 
 @pytest.mark.parametrize("max_rows", [9, 1024])

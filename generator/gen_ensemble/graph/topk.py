@@ -35,7 +35,8 @@ class Order:
     """The rows of each group, or all of them, by a 1-D priority."""
 
     def __init__(self, priority: Value, groups: Groups | None, caps: Sequence[Cap], k: int) -> None:
-        priority = _without_nan(priority)
+        self._priority = priority = _without_nan(priority)
+        self._plain = not groups and not caps
         order = sort_order(priority, descending=True)
         self._order = groups.arrange(order) if groups else order
         self._groups, self._caps, self._k = groups or Groups.whole(priority.size()), caps, k
@@ -48,11 +49,23 @@ class Order:
         )
 
     def best(self, scores: Value) -> Best:
+        positions, count = self._first_of_all() if self._plain else self._first_of_each_group()
+        return Best(positions, scores.append([float(np.finfo(scores.dtype).min)]).take(positions), count)
+
+    def _first_of_each_group(self) -> tuple[Value, Value]:
         taken = within_caps(self._order, self._alive, self._groups, self._caps, self._k)
         rows, sizes = self._chosen(taken)
         count = sizes.at_most(self._k)
-        positions = ragged.window(rows, sizes.op("CumSum", 0, exclusive=1), count, self._k, -1)
-        return Best(positions, scores.append([float(np.finfo(scores.dtype).min)]).take(positions), count)
+        return ragged.window(rows, sizes.op("CumSum", 0, exclusive=1), count, self._k, -1), count
+
+    def _first_of_all(self) -> tuple[Value, Value]:
+        """The same for one group and no caps, in a third of the nodes and with no full sort."""
+        priority, k = self._priority, self._k
+        padded = priority.op("Pad", [0, k], priority.like(-math.inf)).reshape(1, -1)
+        best, order = priority.graph.ops("TopK", padded, [k], dtypes=[None, INT64], axis=1)
+        alive, rows = best > -math.inf, priority.size()
+        # No rows give no result.
+        return order.like(-1).replace(alive, order).slice(0, rows), alive.cast(INT64).sum(1).slice(0, rows)
 
     def contenders(self) -> tuple[Value, Value]:
         return self._chosen(contenders(self._order, self._alive, self._groups, self._caps, self._k))
