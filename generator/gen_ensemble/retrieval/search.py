@@ -7,14 +7,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gen_ensemble.columns import INT32, INT64
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.topk import without
 from gen_ensemble.retrieval.index import LARGEST, Index, Metric
+from gen_ensemble.retrieval.rescoring import pick, top
 
 # Catalogues have fewer rows.
 ROWS_END = 2**31
+# How many items one round finds in all, unless a lone user needs more.
+_CANDIDATES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -37,35 +40,48 @@ def search(
 
     `allows` takes some users' numbers, and then what an index gives its own. A query that is not finite finds nothing.
     """
-    graph, users, chunk = queries.graph, queries.size(), index.chunk
+    graph, users, chunk = queries.graph, queries.size(), max(1, min(index.chunk, _CANDIDATES // k))
     usable = (queries.op("Abs") <= LARGEST).cast(INT32).op("ReduceMin", [1]) > 0
     queries = queries.replace(~usable, 0)
     if metric == "cosine":
-        queries = queries.op("LpNormalization", axis=1)
+        queries = queries.cast(FLOAT64).op("LpNormalization", axis=1).cast(FLOAT32)
     if excluded:
         lengths = ragged.scatter(users, excluded.users, excluded.users * 0 + 1, "add")
         offsets = ragged.offsets_of(lengths)
+    # Every round gives this shape.
+    shape = users.at_most(chunk).append([k]) if chunk > 1 else users.like([1, k])
 
-    def find(number: Value) -> tuple[None, list[Value]]:
-        start = number.reshape(1) * chunk
-        end = (start + chunk).at_most(users)
-        count = users.like([k])
+    def find(_: Value, start: Value) -> tuple[Value, list[Value]]:
+        end, count = (start + chunk).at_most(users) if chunk > 1 else start + 1, users.like([k])
         if excluded:
-            count += lengths.slice(start, end).cast(INT32).op("ReduceMax").cast(INT64)
+            size, count = _round(lengths.slice(start, end) + k, chunk)
+            end = start + size
         own = functools.partial(allows, (end - start).arange() + start) if allows else None
         scores, rows = index.nearest(queries.slice(start, end), count, own)
         if excluded:
             first, last = offsets.take(start), offsets.take(end)
             owners, unwanted = excluded.users.slice(first, last) - start, excluded.items.slice(first, last)
-            scores = without(scores, rows, owners, unwanted, ROWS_END)
-            scores, places = graph.ops("TopK", scores, scores.size(1).at_most(k), dtypes=[None, INT64], axis=1)
-            rows = rows.op("GatherElements", places, axis=1)
-        # Every round gives the same shape.
-        pads = users.like([0, 0]).append(start + chunk - end, users.like([k]) - scores.size(1))
-        return None, [scores.op("Pad", pads, scores.like(-math.inf)), rows.op("Pad", pads)]
+            scores, places = top(without(scores, rows, owners, unwanted, ROWS_END), scores.size(1).at_most(k))
+            rows = pick(rows, places)
+        pads = users.like([0, 0]).append(shape - scores.op("Shape", dtype=INT64))
+        padded = [scores.op("Pad", pads, scores.like(-math.inf)), rows.op("Pad", pads)]
+        return (end < users).op("Squeeze"), [end, start, *padded]
 
-    rounds = (users + (chunk - 1)).op("Div", chunk).op("Squeeze")
-    scores, rows = (one.reshape(-1, k).slice(0, users) for one in graph.loop(rounds, [], find))
-    places = (users * k).arange().compress(((scores > -math.inf) & usable).reshape(-1))
-    pairs = Pairs(places.op("Div", k).shaped(-1), rows.reshape(-1).take(places).shaped(-1))
-    return pairs, scores.reshape(-1).take(places).shaped(-1)
+    _, starts, scores, rows = graph.loop(users.op("Squeeze"), [users.like([0])], find)
+    scores, rows = scores.reshape(-1), rows.reshape(-1)
+    places = (scores > -math.inf).op("NonZero", dtype=INT64).reshape(-1)
+    owners = (starts.reshape(-1, 1) + shape.take(0).arange()).reshape(-1).take(places.op("Div", k))
+    kept = usable.reshape(-1).take(owners)
+    owners, places = owners.compress(kept), places.compress(kept)
+    return Pairs(owners.shaped(-1), rows.take(places).shaped(-1)), scores.take(places).shaped(-1)
+
+
+def _round(counts: Value, chunk: int) -> tuple[Value, Value]:
+    """How many of the next users to search for together, and how many items to find for each of them."""
+    if chunk == 1:
+        return counts.like([1]), counts
+    size = counts.size()
+    so_far = counts.op("Expand", size.append(size)).op("Trilu", upper=0)
+    most = so_far.cast(INT32).op("ReduceMax", [1], keepdims=0).cast(INT64)
+    size = (most * (size.arange() + 1) <= _CANDIDATES).cast(INT64).sum(0, keep=True).at_least(1)
+    return size, most.take(size - 1)

@@ -1,0 +1,219 @@
+"""Nearest neighbours in the graph, against NumPy in float64 and Faiss."""
+
+import faiss
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+from gen_ensemble.columns import FLOAT32, INT32, INT64
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.pipeline.evaluate import Evaluator
+from gen_ensemble.retrieval import exact
+from gen_ensemble.retrieval.exact import Exact
+from gen_ensemble.retrieval.index import Vectors
+from gen_ensemble.retrieval.ivf import Ivf
+from gen_ensemble.retrieval.search import Pairs, search
+
+pytestmark = pytest.mark.graph
+METRICS = ["dot", "cosine", "l2"]
+
+
+def unit(values):
+    lengths = np.linalg.norm(values.astype(float), axis=1, keepdims=True)
+    return (values / np.where(lengths, lengths, 1)).astype(np.float32)
+
+
+def catalogue(values, metric):
+    """Every third row has a vector. A filter knows an item by its place modulo 5."""
+    places = np.arange(len(values))
+    return Vectors(unit(values) if metric == "cosine" else values, places * 3, metric, (places % 5).astype(np.int32))
+
+
+def graph_of(index, vectors, k, filtered):
+    graph, excluded, allows = Graph(), None, None
+    queries = graph.input("queries", FLOAT32, (-1, vectors.values.shape[1]))
+    if filtered:
+        excluded = Pairs(graph.input("users", INT64, (-1,)), graph.input("items", INT64, (-1,)))
+        below = graph.input("below", INT32, (-1, 1))
+        allows = lambda users, codes: codes < below.take(users)  # noqa: E731
+    pairs, scores = search(index, vectors.metric, queries, k, excluded, allows)
+    return [pairs.users, pairs.items, scores]
+
+
+def searcher(index, vectors, k, filtered=False):
+    """Gives each user's rows and scores. A filter allows the codes under `below`, but not the rows in `seen`."""
+    run = Evaluator(graph_of(index, vectors, k, filtered))
+
+    def find(queries, seen=(), below=()):
+        users, rows, scores = run(
+            {
+                "queries": queries,
+                "users": np.repeat(np.arange(len(seen)), list(map(len, seen))),
+                "items": np.concatenate([np.zeros(0, int), *seen]),
+                "below": np.array(below, np.int32).reshape(-1, 1),
+            }
+        )
+        assert (np.diff(users) >= 0).all()
+        return [(rows[users == user].tolist(), scores[users == user].tolist()) for user in range(len(queries))]
+
+    return find
+
+
+def all_scores(vectors, query):
+    query, values = (unit(query[None])[0] if vectors.metric == "cosine" else query), vectors.values.astype(float)
+    return (-((values - query) ** 2).sum(1) if vectors.metric == "l2" else (values * query).sum(1)).astype(np.float32)
+
+
+def expected(vectors, query, k, seen=(), below=5):
+    scores = all_scores(vectors, query)
+    order = np.argsort(-scores, kind="stable")
+    order = order[((vectors.codes < below) & ~np.isin(vectors.rows, seen))[order]][:k]
+    return vectors.rows[order].tolist(), scores[order].tolist()
+
+
+def data(kind, items=3000, users=40, width=12):
+    """Items and queries."""
+    rng = np.random.default_rng(0)
+    size = items + users
+    values = rng.standard_normal((30, width))[rng.integers(30, size=size)] + rng.normal(0, 0.5, (size, width))
+    if kind == "ties":
+        values = np.rint(values / 2)
+    elif kind == "duplicates":
+        values[rng.random(size) < 0.4] = values[0]
+        values[rng.random(size) < 0.1] = 0
+    elif kind == "far":
+        values += 1e4
+    elif kind == "far apart":
+        values += rng.choice([-3e3, 1e4], (size, 1))
+    elif kind == "unequal":
+        values *= rng.lognormal(0, 2, (size, 1))
+    elif kind == "outliers":
+        values[:: items // 5] *= 1e12
+    elif kind == "tiny":
+        values *= 1e-22
+    return np.split(values.astype(np.float32), [items])
+
+
+def filters(vectors, queries):
+    """Users have seen some of their best items, some twice, and rows that have no vector."""
+    rng = np.random.default_rng(1)
+    seen = [rng.choice([1, *expected(vectors, one, 60)[0]], rng.choice([0, 3, 70])) for one in queries]
+    return seen, rng.integers(6, size=len(queries))
+
+
+KINDS = ["plain", "ties", "duplicates", "far", "far apart", "unequal", "outliers", "tiny"]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("large", [False, True])
+def test_exact_equals_numpy_alone_and_in_company(monkeypatch, kind, metric, large):
+    if large:  # in parts, with a copy in 8 bits
+        monkeypatch.setattr(exact, "_ROWS", 1600)
+        monkeypatch.setattr(exact, "_CACHED", 0)
+    values, queries = data(kind, 3001)
+    queries[3] = 0
+    vectors = catalogue(values, metric)
+    seen, below = filters(vectors, queries)
+    find = searcher(Exact(vectors), vectors, 10, filtered=True)
+    wanted = [expected(vectors, query, 10, *own) for query, *own in zip(queries, seen, below, strict=True)]
+    assert find(queries, seen, below) == wanted
+    assert [find(queries[[n]], [seen[n]], below[[n]])[0] for n in range(len(queries))] == wanted
+
+
+@pytest.mark.parametrize("metric", ["dot", "l2"])
+def test_exact_agrees_with_faiss(metric):
+    values, queries = data("plain", width=64)
+    vectors = catalogue(values, metric)
+    scores, places = faiss.knn(queries, values, 5, faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT)
+    rows, ours = zip(*searcher(Exact(vectors), vectors, 5)(queries), strict=True)
+    np.testing.assert_array_equal(rows, places * 3)
+    np.testing.assert_allclose(ours, -scores if metric == "l2" else scores, rtol=1e-4)
+
+
+@pytest.mark.parametrize("probes", [2, 8])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_no_users_and_queries_that_are_not_finite(probes, filtered):
+    values, queries = data("plain", 500, 5)
+    vectors = catalogue(values, "dot")
+    queries[1:4, 0] = np.nan, np.inf, 1e30
+    find = searcher(Ivf(vectors, 8, probes, queries), vectors, 4, filtered)
+    assert find(queries[:0]) == []
+    assert [len(rows) for rows, _ in find(queries, below=[5] * 5)] == [4, 0, 0, 0, 4]
+    assert find(queries[1:2], below=[0]) == [([], [])]
+
+
+def test_one_user_excludes_100_000_items():
+    values, queries = data("plain", 110_000, 40, 4)
+    vectors = catalogue(values, "dot")
+    seen = [np.array(expected(vectors, one, 100_000 if n == 7 else 2000)[0]) for n, one in enumerate(queries)]
+    found = searcher(Exact(vectors), vectors, 5, filtered=True)(queries, seen, [5] * 40)
+    assert found == [expected(vectors, one, 5, own) for one, own in zip(queries, seen, strict=True)]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("items", "width", "lists", "probes"), [(1, 1, None, None), (2, 3, 9, 9), (7, 1, 50, None), (300, 5, 6, 6)])  # fmt: skip
+def test_small_catalogues_and_all_lists_equal_exact(metric, items, width, lists, probes):
+    values, queries = data("plain", items, 3, width)
+    vectors = catalogue(values, metric)
+    index = Ivf(vectors, lists, probes, queries, 20)
+    assert index.probes == index.lists <= items and index.recall(20) == 1
+    assert searcher(index, vectors, 20)(queries) == [expected(vectors, one, 20) for one in queries]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_ivf_reaches_the_recall_that_it_reports(kind, metric):
+    values, queries = data(kind, users=100)
+    vectors = catalogue(values, metric)
+    queries = np.unique(queries[queries.any(1)], axis=0)
+    given = unit(queries) if metric == "cosine" else queries
+    index = Ivf(vectors, None, None, given, 10)
+    queries, recalls = queries[np.unique(given, axis=0, return_index=True)[1]], []
+    for query, (rows, scores) in zip(queries, searcher(index, vectors, 10)(queries), strict=True):
+        assert scores == all_scores(vectors, query)[np.array(rows) // 3].tolist()
+        ranking = list(zip(np.negative(scores), rows, strict=True))
+        assert ranking == sorted(set(ranking))
+        recalls.append(np.sum(np.array(scores) >= expected(vectors, query, 10)[1][-1]) / 10)
+    assert index.recall(10) == pytest.approx(np.mean(recalls))
+    assert index.recall(10) >= 0.95
+    if kind not in ("far apart", "tiny"):
+        assert index.probes <= index.lists / 3
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_ivf_filters_before_it_takes_k(metric):
+    values, queries = data("duplicates")
+    vectors = catalogue(values, metric)
+    queries = queries[queries.any(1)]
+    index = Ivf(vectors, 20, 2, queries)
+    probed = searcher(index, vectors, 4000)(queries)
+    assert max(len(rows) for rows, _ in probed) < len(values)
+    seen, below = filters(vectors, queries)
+    find = searcher(index, vectors, 10, filtered=True)
+    found = find(queries, seen, below)
+    for n, query in enumerate(queries):
+        assert found[n] == expected(vectors, query, 10, [*seen[n], *np.setdiff1d(vectors.rows, probed[n][0])], below[n])
+        assert find(queries[[n]], [seen[n]], below[[n]]) == [found[n]]
+
+
+@pytest.mark.parametrize("known", [0, 1, 3])
+def test_few_queries_still_give_others_their_recall(known):
+    values, queries = data("plain", 10_000, 100)
+    vectors = catalogue(values, "l2")
+    found = searcher(Ivf(vectors, None, None, queries[:known], 10), vectors, 10)(queries)
+    shares = [np.isin(expected(vectors, one, 10)[0], rows) for one, (rows, _) in zip(queries, found, strict=True)]
+    assert np.mean(shares) >= 0.95
+
+
+def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
+    values, queries = data("unequal", 8000, width=48)
+    vectors, written = catalogue(values, "dot"), []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            *_, scores = graph_of(Ivf(vectors, None, None, queries, 10), vectors, 10, False)
+        scores.graph.output("scores", scores, (-1,))
+        (tmp_path / str(threads)).mkdir()
+        scores.graph.whole().save(tmp_path / str(threads) / "model.onnx")
+        written.append({path.name: path.read_bytes() for path in (tmp_path / str(threads)).iterdir()})
+    assert written[0] == written[1]
