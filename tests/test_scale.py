@@ -1,6 +1,7 @@
 """Tables too large to copy into each instance, and fused steps."""
 
 import json
+from string import ascii_letters
 
 import numpy as np
 import onnx
@@ -11,6 +12,8 @@ import pytest
 from onnx import helper
 
 from gen_ensemble.graph import cuckoo, lookup, perfect, stacking, texts
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.pipeline.evaluate import Evaluator
 from gen_ensemble.runtime.server import Server
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same, through_triton
@@ -70,6 +73,18 @@ def test_int32_columns_share_one_large_table(tmp_path, monkeypatch, placeable):
     assert len(predict(repository, pa.table(rows)[:0])) == 0
     nodes = onnx.load(repository / "w_nvt/1/model.onnx").graph.node
     assert [node.op_type for node in nodes].count("LabelEncoder") == (0 if placeable else 1)
+
+
+@pytest.mark.parametrize(("letters", "longest"), [("01", 9), ("0123456789abcdef", 40), ("aé東😀" + ascii_letters, 150)])
+def test_stored_texts_come_back_whole(monkeypatch, letters, longest):
+    """The alphabets lead to pieces of several sizes, some of which end inside a character."""
+    monkeypatch.setattr(texts, "_MOST_LONG", 5)
+    monkeypatch.setattr(texts, "_CHUNK", 700)
+    rng = np.random.default_rng(0)
+    words = np.array(["".join(rng.choice(list(letters), size)) for size in rng.integers(0, longest, 6000)], object)
+    words[7], order = letters * 200, rng.permutation(len(words))
+    found = texts.Texts.of(words).at(Graph().input("rows", order.dtype, [-1]))
+    assert Evaluator([found])({"rows": order})[0].tolist() == words[order].tolist()
 
 
 def test_mapped_ids_are_decoded(tmp_path, mapped):

@@ -1,4 +1,4 @@
-"""Large tables of strings, as bytes that can be memory-mapped. A string tensor is copied into every instance."""
+"""Large tables of strings, as numbers that can be memory-mapped. A string tensor is copied into every instance."""
 
 from __future__ import annotations
 
@@ -18,45 +18,78 @@ from gen_ensemble.graph.hashing import murmur3
 
 # Every string costs as much as the widest, so the few longest are kept as ordinary strings instead.
 _MOST_LONG = 5000
-_PAST_THE_END = 256
+# Each instance holds the pieces as strings.
+_MOST_PIECES = 1 << 14
+_LONGEST_RUN = 12
 _CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
 class Texts:
-    data: Array
+    """Each string is cut into pieces of a few bytes. Joining costs by the piece, and ids have few distinct ones."""
+
+    # The first is empty.
+    pieces: Array
+    codes: Array
     offsets: Array
     width: int
+    # The rows of the strings with more pieces than that, and those strings.
     long: Array
+    whole: Array
 
     @classmethod
     def of(cls, strings: Array) -> Texts:
-        array = pa.array(strings, pa.large_string())
-        _, offsets, data = array.buffers()
-        offsets = np.frombuffer(offsets, INT64, len(array) + 1)
-        lengths = np.diff(offsets)
-        width = next(2**power for power in range(1, 40) if np.count_nonzero(lengths > 2**power) <= _MOST_LONG)
-        return cls(np.frombuffer(data, np.uint8, offsets[-1]), offsets, width, np.flatnonzero(lengths > width))
+        array = pa.array(strings, pa.large_binary())
+        pieces, codes, counts = next(filter(None, (_cut(array, size) for size in (4, 3, 2, 1))))
+        longer = len(counts) - np.cumsum(np.bincount(counts))
+        width = max(int(np.argmax(longer <= _MOST_LONG)), 1)
+        long = np.flatnonzero(counts > width)
+        return cls(pieces, codes, np.append(0, np.cumsum(counts)), width, long, strings[long])
 
     def at(self, index: Value) -> Value:
         """The strings at int64 positions, none of them negative."""
         graph, flat = index.graph, index.reshape(-1)
         offsets = graph.constant(self.offsets)
+        starts, ends = (offsets.op("GatherElements", one) for one in (flat, flat + 1))
+        # A run of pieces is joined one by one, and then the runs in pairs, which takes fewer nodes but copies them.
+        halvings = ((self.width - 1) // _LONGEST_RUN).bit_length()
+        run = -(-self.width >> halvings)
         # In this order, joining the first half to the second always joins neighbours.
-        places = np.arange(self.width).reshape([2] * (self.width.bit_length() - 1)).T.reshape(-1, 1)
-        cells = offsets.take(flat) + places
-        past = cells >= offsets.take(flat + 1)
-        codes = graph.constant(self.data).take(cells.replace(past, 0)).cast(INT64).replace(past, _PAST_THE_END)
-        pieces = graph.constant(np.array([*(bytes([code]) for code in range(256)), b""], STRING)).take(codes)
-        for power in range(1, self.width.bit_length()):
-            first, second = graph.ops("Split", pieces, [self.width >> power] * 2, dtypes=[None, None], axis=0)
+        runs = np.arange(1 << halvings).reshape([2] * halvings).T.reshape(1, -1, 1)
+        cells = starts + (runs * run + np.arange(run).reshape(-1, 1, 1))
+        # The last code is the empty piece's.
+        cells = cells.replace(cells >= ends, -1).reshape(-1)
+        codes = graph.constant(self.codes).op("GatherElements", cells).cast(INT64)
+        places = graph.ops("Split", codes, (flat.size() * 2**halvings).op("Tile", [run]), dtypes=[None] * run, axis=0)
+        pieces, *others = (graph.constant(self.pieces).op("GatherElements", place) for place in places)
+        for other in others:
+            pieces = pieces.op("StringConcat", other)
+        for power in reversed(range(halvings)):
+            first, second = graph.ops(
+                "Split", pieces, (flat.size() * 2**power).op("Tile", [2]), dtypes=[None, None], axis=0
+            )
             pieces = first.op("StringConcat", second)
-        texts = pieces.reshape(-1)
         if len(self.long):
-            whole = np.array([self.data[self.offsets[at] : self.offsets[at + 1]].tobytes() for at in self.long], STRING)
             rows = cuckoo.find(flat, self.long)
-            texts = texts.replace(rows >= 0, graph.constant(whole).take(rows))
-        return texts.op("Reshape", index.op("Shape", dtype=INT64), allowzero=1)
+            pieces = pieces.replace(rows >= 0, graph.constant(self.whole).take(rows))
+        return pieces.op("Reshape", index.op("Shape", dtype=INT64), allowzero=1)
+
+
+def _cut(strings: pa.Array, size: int) -> tuple[Array, Array, Array] | None:
+    """The distinct pieces, the code of every piece, and how many each string has. None if too many are distinct."""
+    bounds = np.frombuffer(strings.buffers()[1], INT64, len(strings) + 1)
+    counts, known, codes = -(-np.diff(bounds) // size), pa.array([b""], pa.large_binary()), []
+    for at in range(0, len(strings), _CHUNK):
+        own = counts[at : at + _CHUNK]
+        places = np.arange(own.sum()) - np.repeat(np.cumsum(own) - own, own)
+        cuts = np.append(np.repeat(bounds[at : at + len(own)], own) + size * places, bounds[at + len(own)])
+        pieces = pa.Array.from_buffers(known.type, len(places), [None, pa.py_buffer(cuts), strings.buffers()[2]])
+        encoded = pa.concat_arrays([known, pieces]).dictionary_encode()
+        if len(encoded.dictionary) > _MOST_PIECES:
+            return None
+        codes.append(encoded.indices[len(known) :].to_numpy().astype(np.int16))
+        known = encoded.dictionary
+    return known.to_numpy(zero_copy_only=False), np.concatenate([*codes, np.zeros(1, np.int16)]), counts
 
 
 def _fingerprint(texts: Value, seed: int) -> Value:
