@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pyarrow.parquet as pq
 import tritonclient.grpc
 import tritonclient.http
 import yaml
+from onnx import helper
 from tritonclient.utils import np_to_triton_dtype
 
 from gen_ensemble.cli.main import run
@@ -126,3 +128,11 @@ def post(url, body):
             return response.status, json.load(response)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)
+
+
+def save_identity(folder):
+    """A model whose score `y` is its input `x`. Returns its section of a spec."""
+    x, y = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", 1])] for name in "xy")
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", x, y)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "m.onnx")
+    return {"framework": "onnx", "path": "m.onnx"}

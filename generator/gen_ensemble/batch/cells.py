@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,12 +16,14 @@ import pyarrow.compute as pc
 from gen_ensemble.columns import Field
 from gen_ensemble.runtime.rows import ISO_DATE, arrow_type, require_era
 
-_NULLS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n"])
+NULLS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n"])
 _TRUTHS = pa.array(["false", "true"])
 _DATES = ["%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"]
 _DAY_FIRST, _MONTH_FIRST = ["%d/%m/%Y", "%d-%m-%Y"], ["%m/%d/%Y", "%m-%d-%Y"]
 _TIME = arrow_type(Field("", "timestamp"))
 _TIMES = ["", " %H:%M:%S", " %H:%M", " %H:%M:%S.%n", " %I:%M:%S %p", " %I:%M %p"]
+_ELEMENT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)"""
+_PRINTED_LIST = re.compile(rf"\[\s*{_ELEMENT}(?:(?:\s*,\s*{_ELEMENT})+|(?:\s+{_ELEMENT})*)\s*\]")
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,9 @@ def parse_cells(cells: pa.Array, field: Field, dialect: Dialect) -> object:
         return cells
     cells = pc.utf8_trim_whitespace(cells)
     lower = pc.utf8_lower(cells)
-    cells = pc.if_else(pc.is_in(lower, _NULLS), None, cells)
+    cells = pc.if_else(pc.is_in(lower, NULLS), None, cells)
     if field.is_list or field.inner != (1,):
-        try:
-            return [None if cell is None else json.loads(cell) for cell in cells.to_pylist()]
-        except ValueError as error:
-            raise ValueError("write a list as JSON, such as [1, 2]") from error
+        return [None if cell is None else parse_list(cell) for cell in cells.to_pylist()]
     if dialect.is_hexadecimal(field.name):
         # NVTabular reads these as int32, wrapping around.
         return pc.binary_join_element_wise("0x", cells, "").cast(
@@ -68,6 +71,19 @@ def parse_cells(cells: pa.Array, field: Field, dialect: Dialect) -> object:
     cells = _plain_numbers(cells, dialect.decimal) if dialect.decimal else cells
     # pandas writes an integer column that has nulls as 3.0.
     return cells if field.dtype.kind == "f" else pc.replace_substring_regex(cells, r"^\+?(-?\d+)(\.0*)?$", r"\1")
+
+
+def parse_list(cell: str) -> Any:
+    """JSON, or a flat list as pandas writes one: `['a', 'b']`, or `[1 2]` for an array. Raises ValueError."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    elements = re.findall(_ELEMENT, cell) if _PRINTED_LIST.fullmatch(cell) else []
+    if "..." in elements:
+        raise ValueError("NumPy left out the middle of this array; write it as JSON, or save as Parquet")
+    with contextlib.suppress(ValueError, SyntaxError):
+        if elements:
+            return [float(one) if one in ("nan", "inf", "-inf") else ast.literal_eval(one) for one in elements]
+    raise ValueError("write a list as JSON, such as [1, 2]")
 
 
 def _plain_numbers(cells: pa.Array, decimal: str) -> pa.Array:

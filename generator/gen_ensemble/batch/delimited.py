@@ -38,13 +38,13 @@ class Layout:
     keep_empty_rows: bool
 
 
-def find_layout(path: Path, fields: Sequence[Field] | None, dialect: Dialect) -> Layout:
-    """The header is the first line with the most wanted columns."""
+def find_layout(path: Path, fields: Sequence[Field] | None, dialect: Dialect, hint: str | None = None) -> Layout:
+    """The header is the first line with the most wanted columns. `hint` is one that it probably has."""
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig") as file:
         lines = [file.readline(1 << 20) for _ in range(_MOST_TITLE_LINES + 1)]
     if not any(lines) and not dialect.names:
         raise Error("the file is empty")
-    wanted = {fold(field.name) for field in fields or ()}
+    wanted = {fold(field.name) for field in fields or ()} | ({fold(hint)} if hint else set())
     found = [
         (number + 1, delimiter, next(csv.reader([line], delimiter=delimiter), []))
         for number, line in enumerate(lines[:1] if dialect.names else lines[:-1])
@@ -53,7 +53,7 @@ def find_layout(path: Path, fields: Sequence[Field] | None, dialect: Dialect) ->
     most = max(len(wanted.intersection(map(fold, one[2]))) for one in found)
     found = [one for one in found if len(wanted.intersection(map(fold, one[2]))) == most]
     skip, delimiter, names = max(found, key=lambda one: (-one[0] if most else 0, len(one[2])))
-    if wanted and not most and not dialect.names:
+    if fields and not most and not dialect.names:
         raise Error(
             "no line near the top names the columns that are needed", "If the file has no header, give --names."
         )

@@ -75,17 +75,37 @@ def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[
 def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) -> Iterator[Columns]:
     """Each piece is decoded while the one before it is scored."""
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
-        names = match_names(file.schema_arrow.names, fields)
-        batches = file.iter_batches(
-            _piece_rows(file, list(names.values())), columns=list(names.values()), use_threads=False
-        )
-        coming = decoder.submit(next, batches, None)
+        ranges = _range_index(file)
+        names = match_names([*file.schema_arrow.names, *ranges], fields)
+        # Batches of no column would not tell their rows.
+        stored = [name for name in names.values() if name not in ranges] or file.schema_arrow.names[:1]
+        batches = file.iter_batches(_piece_rows(file, stored), columns=stored, use_threads=False)
+        coming, start = decoder.submit(next, batches, None), 0
         try:
             while (batch := coming.result()) is not None:
                 coming = decoder.submit(next, batches, None)
-                yield {ours: batch[theirs] for ours, theirs in names.items()}
+                index = {
+                    name: pa.array(one[start : start + len(batch)], pa.int64())
+                    for name, one in ranges.items()
+                    if name in names.values()
+                }
+                yield {ours: index[theirs] if theirs in index else batch[theirs] for ours, theirs in names.items()}
+                start += len(batch)
         finally:
             wait([coming])
+
+
+def _range_index(file: pq.ParquetFile) -> dict[str, range]:
+    """pandas saves a named index of evenly spaced integers as a description, without a column."""
+    described = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+    ranges = {
+        one["name"]: range(one["start"], one["stop"], one["step"])
+        for one in described
+        if isinstance(one, dict) and one.get("kind") == "range" and isinstance(one.get("name"), str)
+    }
+    # Other tools keep the description when they filter the rows.
+    rows = file.metadata.num_rows
+    return {name: one for name, one in ranges.items() if len(one) == rows and name not in file.schema_arrow.names}
 
 
 def _piece_rows(file: pq.ParquetFile, names: list[str]) -> int:

@@ -199,6 +199,7 @@ def _read(
     bad: list[BadRow],
     decoder: Executor,
     notes: list[str],
+    header_has: str | None = None,
 ) -> Iterator[tuple[formats.Columns, Conventions]]:
     """Pieces of a file, with how to read its text."""
     with fetched(name) as path:
@@ -208,7 +209,7 @@ def _read(
                 with path.open("rb") as file:
                     kind = "parquet" if file.read(4) == b"PAR1" else "text"
             if kind == "text":
-                layout = delimited.find_layout(path, fields, dialect)
+                layout = delimited.find_layout(path, fields, dialect, header_has)
                 delimiter = layout.delimiter
 
         def pieces(complain: formats.Complain, note: Callable[[str], None] | None = None) -> Iterator[formats.Columns]:
@@ -251,6 +252,13 @@ def peek(location: str) -> pa.Table:
                 return pa.table({name: cells[:1000] for name, cells in columns.items()})
             return pa.table({name: pa.nulls(0) for name in columns})
     raise Error("it has no rows", where=location)
+
+
+def survey(name: str, header_has: str | None, dialect: Dialect | None = None) -> Iterator[tuple[formats.Columns, bool]]:
+    """All the columns of a file, piece by piece, and whether they are a text file's cells. Bad rows are passed over."""
+    with ThreadPoolExecutor(1) as decoder:
+        for columns, conventions in _read(name, None, dialect or Dialect(), 0, [], decoder, [], header_has):
+            yield columns, bool(conventions.delimiter)
 
 
 def read_all(source: Source, most: int | None = None) -> pa.Table:

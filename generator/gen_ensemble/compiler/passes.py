@@ -9,7 +9,7 @@ from gen_ensemble.columns import OUT, Field, type_name
 from gen_ensemble.compiler.catalog import Catalog
 from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.ranking import Ranking, rank_rows
-from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.response import Response, as_kept
 from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Problems, listing
@@ -125,7 +125,7 @@ def identify_results(work: Compilation) -> None:
     for name in dict.fromkeys(work.spec.keep):
         with problems.gather():
             if name not in work.rows.keys:
-                work.response.add_column(name, work.sources.original(name, work.rows, ("keep",)))
+                work.response.add_column(name, as_kept(work.sources.original(name, work.rows, ("keep",))))
     problems.raise_any()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from gen_ensemble.columns import FLOAT64, INT32, INT64, OUT, Field, Scalar, blank, default_marker
-from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.response import Response, as_kept
 from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.errors import Problems
 from gen_ensemble.graph.builder import Value
@@ -102,12 +102,12 @@ def rank_rows(top_k: TopKSpec, keep: list[str], scope: Scope, sent: dict[str, Fi
     rows, problems, groups = scope.rows, Problems(), None
 
     def add_raw(output: str, name: str, suffix: str, key: tuple[str, ...]) -> None:
-        column = scope.scalar(name, key)
+        column = as_kept(scope.scalar(name, key))
         ranker.add(output, column, suffix, sent[name].null if name in sent else None)
 
     with problems.gather():
         if top_k.group:
-            key = scope.scalar(top_k.group, ("top_k", "group"))
+            key = as_kept(scope.scalar(top_k.group, ("top_k", "group")))
             groups = Groups.by([key])
             response.add_column(top_k.group, key.take(groups.arrange().take(groups.offsets.slice(0, -1)), rows))
             rows.count.graph.watched[RANKED][top_k.group + OUT] = key.parts()

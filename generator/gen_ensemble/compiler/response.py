@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gen_ensemble.columns import INT32, OUT, Field
+from gen_ensemble.columns import BOOL, INT32, OUT, Field
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.plan.contract import ROW_INDEX, Output
 from gen_ensemble.plan.steps import Content, Tensor
+
+
+def as_kept(column: Column) -> Column:
+    """A raw column for the response. A table's booleans can be null, for which only a wider type has a marker."""
+    return column.computed(column.values.cast(INT32), column.null) if column.null and column.dtype == BOOL else column
 
 
 class Response:

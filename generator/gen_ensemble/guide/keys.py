@@ -12,13 +12,10 @@ import pyarrow.compute as pc
 
 from gen_ensemble.batch.files import find_files
 from gen_ensemble.columns import Field
-from gen_ensemble.compiler.tables import look_at
-from gen_ensemble.errors import SpecError, listing, suggest
+from gen_ensemble.compiler.tables import UNNAMED, look_at
+from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.tables.reading import chunks
-
-# pandas' names for an index that has none.
-_UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__")
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Drafted:
 def draft_tables(given: Sequence[str], encoded: Collection[str]) -> list[Drafted]:
     """Each is `PATH` or `PATH:KEY`. `encoded` are the columns that the workflow has a vocabulary of."""
     named = list(map(_split, given))
-    looks = [look_at(location) for location, _ in named]
+    looks = [look_at(location, key) for location, key in named]
     drafted: list[Drafted] = []
     for (location, key), (shown, head) in zip(named, looks, strict=True):
         name = _name(location, [one.name for one in drafted])
@@ -42,7 +39,7 @@ def draft_tables(given: Sequence[str], encoded: Collection[str]) -> list[Drafted
         if key is not None:
             drafted.append(Drafted(name, location, key))
             continue
-        distinct = [column for column, kind in shown.items() if _could_be_key(location, head[column], column, kind)]
+        distinct = [column for column, kind in shown.items() if _could_be_key(location, head, column, kind)]
         elsewhere = {column for other, _ in looks if other is not shown for column in other}
         drafted.append(Drafted(name, location, *_choose(distinct, encoded, elsewhere)))
     return drafted
@@ -64,15 +61,17 @@ def _name(location: str, taken: Collection[str]) -> str:
     return next(one for one in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if one not in taken)
 
 
-def _could_be_key(location: str, head: pa.ChunkedArray, name: str, kind: Wanted) -> bool:
+def _could_be_key(location: str, head: pa.Table, name: str, kind: Wanted) -> bool:
     """Measurements and times differ from row to row by chance, so only integers and text count."""
-    if kind.is_list or not re.fullmatch(r"u?int\d+|string", kind.type or "") or _UNNAMED.fullmatch(name):
+    if kind.is_list or not re.fullmatch(r"u?int\d+|string", kind.type or "") or UNNAMED.fullmatch(name):
         return False
-    if not _is_distinct(head):
+    if name in head.column_names and not _is_distinct(head[name]):
         return False
-    # A text file's later cells need not look like its first.
-    field = Field(name, "string" if kind.guessed else str(kind.type))
-    return _is_distinct(pa.chunked_array([chunk[name] for chunk in chunks(location, [field])] or [pa.nulls(1)]))
+    try:
+        cells = [chunk[name] for chunk in chunks(location, [Field(name, str(kind.type))])]
+    except Error:  # the build reports it, if the column is needed
+        return False
+    return _is_distinct(pa.chunked_array(cells))
 
 
 def _is_distinct(cells: pa.ChunkedArray) -> bool:

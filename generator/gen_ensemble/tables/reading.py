@@ -2,51 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gen_ensemble.batch.source import Source
 from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
-from gen_ensemble.errors import Error
+from gen_ensemble.errors import Error, Problem
 from gen_ensemble.runtime.rows import arrow_type, contiguous
 
 
 def _nullable(field: Field) -> Field:
-    """A table may hold nulls in any type, and only some types have a marker for them."""
-    if field.null is not None or field.dtype.kind == "f":
-        return field
-    if field.type == "uint64":
-        return replace(field, null=2**64 - 1)
-    wide = field if field.type in ("string", "timestamp") else replace(field, type="int64")
-    return replace(wide, null=default_marker(wide.dtype))
+    """A table may hold nulls in any type. Where the type has no marker for them, NaN takes no value's place."""
+    marker = next(one for one in (field.null, default_marker(field.dtype), math.nan) if one is not None)
+    return replace(field, null=marker)
 
 
 def chunks(location: str, fields: Sequence[Field]) -> Iterator[dict[str, pa.Array]]:
     """In the fields' own types."""
-    source = Source(location, [_nullable(field) for field in fields])
     try:
-        for table in source:
-            yield {field.name: _narrowed(contiguous(table[field.name]), field, location) for field in fields}
+        for table in Source(location, [_nullable(field) for field in fields]):
+            yield {field.name: contiguous(table[field.name]) for field in fields}
     except Error as error:
-        raise Error.of(
-            replace(one, remedy=one.remedy.partition(", or set such")[0]) for one in error.problems
-        ) from error
+        raise Error.of(map(_without_flags, error.problems)) from error
 
 
-def _narrowed(cells: pa.Array, field: Field, location: str) -> pa.Array:
-    if _nullable(field).type == field.type:
-        return cells
-    values = cells.flatten() if field.is_list else cells
-    try:
-        if field.type == "bool" and pc.any(pc.or_(pc.less(values, 0), pc.greater(values, 1))).as_py():
-            raise pa.ArrowInvalid("it holds numbers other than 0 and 1")
-        return cells.cast(pa.large_list(arrow_type(field)) if field.is_list else arrow_type(field))
-    except pa.ArrowInvalid as error:
-        raise Error(f"the column {field.name} must hold {field.type}: {error}", "Mend it.", where=location) from error
+def _without_flags(problem: Problem) -> Problem:
+    """A table has none of the flags that tell `predict` how to read a file."""
+    remedy = problem.remedy.replace(", or set such rows aside with --rejects FILE", "")
+    if "--" in remedy:
+        remedy = "Save the table as Parquet, or as pandas writes CSV: a header, decimal points and ISO dates."
+    return replace(
+        problem, cause=problem.cause.replace("; give --date-format, such as '%d/%m/%Y %H:%M'", ""), remedy=remedy
+    )
 
 
 def row_of_nulls(fields: Sequence[Field]) -> dict[str, pa.Array]:
