@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -11,14 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gen_ensemble.batch.grouped import GROUP, LABEL, SCORE, Grouped
 from gen_ensemble.batch.job import Job
 from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.sorting import sort_on_disk
 from gen_ensemble.batch.source import NUMBER
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error, SpecError, listing, suggest
-from gen_ensemble.plan.contract import CATALOG, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.runtime import scoring
 from gen_ensemble.runtime.division import arrange, has_key, sort_order
+from gen_ensemble.runtime.merging import settle
 from gen_ensemble.runtime.rows import is_list
 
 
@@ -153,16 +157,23 @@ def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
     return Evaluation(metrics, {"rows": job.source.rows, **counts, "dropped_rows": job.dropped})
 
 
-def _scored_rows(job: Job, table: pa.Table, score: str | None) -> tuple[Array, Array]:
-    """Row numbers and their scores."""
+def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
+    """The number and the score of each row that has one, with the group in which it was ranked."""
     contract = job.scorer.manifest.contract
     if contract.top_k and contract.cohesion.indivisible:
         raise Error("the rows depend on each other, and only the best are returned", "Evaluate a build without top_k.")
-    if contract.top_k:
-        # A request of k rows gets every row back.
-        size = min(contract.k, contract.max_rows)
-        results = pa.concat_tables(_run(job, table.slice(start, size)) for start in range(0, len(table) or 1, size))
-        return pc.list_flatten(results[ROW_INDEX]).to_numpy(), pc.list_flatten(results[SCORES]).to_numpy()
+    if contract.merge:
+        # A request of no more rows than k, or than any cap, gets every row back.
+        size = min(contract.k, contract.max_rows, *contract.merge.caps.values())
+        results = pa.concat_tables(
+            settle(_run(job, table.slice(start, size)), contract) for start in range(0, len(table) or 1, size)
+        )
+        columns = {NUMBER: pc.list_flatten(results[ROW_INDEX]), SCORE: pc.list_flatten(results[SCORES])}
+        if contract.ranked_within:
+            columns[GROUP] = results[contract.ranked_within].take(
+                np.repeat(np.arange(len(results)), results[COUNT].to_numpy())
+            )
+        return pa.table(columns)
     results = _run(job, table)
     names = [one.name for one in contract.outputs if one.dtype.kind == "f" and not one.suffix]
     name, _, place = (score or "").partition(":")
@@ -176,10 +187,30 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> tuple[Array, A
         if not place.isdecimal() or pc.any(pc.less_equal(pc.list_value_length(column), int(place))).as_py():
             raise SpecError(f"{name} has several scores for each row", f"Choose one, as in {name}:0.", where="--score")
         column = pc.list_element(column, int(place))
-    return results[ROW_INDEX].to_numpy(), column.to_numpy()
+    return pa.table({NUMBER: results[ROW_INDEX], SCORE: column})
 
 
-def clicks(job: Job, label: str, score: str | None, logits: bool) -> Evaluation:
+def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, grouped: Grouped | None) -> pa.Table:
+    """Every row that is not rejected, since one that gets no score is a miss in its group."""
+    rejects = job.source.rejects if job.source.rejects is not None else []
+    before, scored = len(rejects), _scored_rows(job, table, score)
+    scored = scored.take(pc.index_in(table[NUMBER], scored[NUMBER].combine_chunks()))
+    labels = table[label].to_numpy().astype(np.float32)
+    refused = np.isin(table[NUMBER].to_numpy(), [bad.number for bad in rejects[before:]])
+    columns = {NUMBER: table[NUMBER], SCORE: scored[SCORE].fill_null(math.nan), LABEL: labels}
+    if grouped:
+        columns[GROUP] = table[grouped.by] if grouped.by in table.column_names else scored[GROUP]
+        columns |= {one.name: table[one.name] for one in job.scorer.manifest.contract.inputs if grouped.serve}
+    return pa.table(columns).filter(~refused)
+
+
+def _winners(job: Job, group: pa.Table) -> Array:
+    served = scoring.score(group, job.scorer.manifest.contract, job.scorer.open()).results
+    return np.asarray(pc.list_flatten(served[ROW_INDEX]))
+
+
+def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Grouped | None = None) -> Evaluation:
+    """With groups, labels may be grades, of which there is no AUC."""
     contract = job.scorer.manifest.contract
     if contract.cohesion.grouped_by or contract.cohesion.reach:
         raise Error("this workflow combines rows, so a result has no single label")
@@ -195,34 +226,41 @@ def clicks(job: Job, label: str, score: str | None, logits: bool) -> Evaluation:
         ),
     ).parts()
     counts = dict.fromkeys(("rows", "scored", "unlabelled", "positives"), 0)
-    wrong_labels = Error(f"{label} must hold both 0 and 1, and nothing else", "Name another column with --label.")
-    losses = []
+    wanted = "must hold no negative number" if grouped else "must hold both 0 and 1, and nothing else"
+    wrong_labels = Error(f"{label} {wanted}", "Name another column with --label.")
+    losses, graded = [], False
+    if grouped and contract.merge and contract.merge.contenders:
+        grouped.serve = functools.partial(_winners, job)
 
-    def labelled() -> Iterator[pa.Table]:
-        for part in parts:
-            numbers, scores = _scored_rows(job, part.table, score)
-            labels = part.table[label].to_numpy()[np.searchsorted(part.table[NUMBER].to_numpy(), numbers)]
-            labels = labels.astype(np.float32)
+    def labelled(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        nonlocal graded
+        for table in tables:
+            labels, scores = table[LABEL].to_numpy(), table[SCORE].to_numpy()
             usable = ~np.isnan(labels) & ~np.isnan(scores)
             counts["unlabelled"] += int(np.isnan(labels).sum())
-            if not np.isin(labels[usable], (0, 1)).all():
+            graded = graded or not np.isin(labels[usable], (0, 1)).all()
+            if ((labels < 0) | np.isinf(labels)).any() if grouped else graded:
                 raise wrong_labels
-            clicked, scores = labels[usable] == 1, scores[usable]
+            clicked, scores = labels[usable] > 0, scores[usable]
             counts["scored"] += len(clicked)
             counts["positives"] += int(clicked.sum())
             losses.append(_loss(scores, clicked, logits))
             yield pa.table({"score": scores.astype(np.float64), "clicked": clicked})
 
-    won = _pairs_won(sort_on_disk(labelled(), ["score"]))
+    tables = (_with_scores(job, part.table, label, score, grouped) for part in parts)
+    won = _pairs_won(sort_on_disk(labelled(grouped.measure(tables) if grouped else tables), ["score"]))
     pairs = counts["positives"] * (counts["scored"] - counts["positives"])
     if not counts["scored"] and counts["unlabelled"] < job.source.rows:
         raise _nothing_scored(job, Error("no labelled row got a score: the model gave NaN, or the workflow dropped it"))
-    if not pairs:
+    if not pairs and not grouped:
         raise _nothing_scored(job, wrong_labels)
-    loss = math.fsum(losses) / counts["scored"]
+    metrics = grouped.metrics() if grouped else {}
+    if pairs and not graded:
+        loss = math.fsum(losses) / counts["scored"]
+        metrics = {"auc": won / pairs} | ({} if math.isnan(loss) else {"log_loss": loss}) | metrics
     counted = counts["scored"] + counts["unlabelled"] + len(job.source.rejects or ())
     counts |= {"rows": job.source.rows, "dropped_rows": job.source.rows - counted}
-    return Evaluation({"auc": won / pairs} | ({} if math.isnan(loss) else {"log_loss": loss}), counts)
+    return Evaluation(metrics, counts | (grouped.counts if grouped else {}))
 
 
 def _loss(scores: Array, clicked: Array, logits: bool) -> float:

@@ -13,17 +13,26 @@ from gen_ensemble.cli import reading, terminal
 from gen_ensemble.errors import SpecError, suggest
 
 if TYPE_CHECKING:
+    from gen_ensemble.batch.cells import Dialect
+    from gen_ensemble.batch.grouped import Grouped
     from gen_ensemble.columns import Field
     from gen_ensemble.plan.contract import Contract
+
+_DEFAULT_K = 10
 
 
 def evaluate(
     repo: terminal.Repo,
     source: reading.Input,
-    k: Annotated[int | None, Option("--k", "-k", min=1, help="Next-item: the cut-off. Default: top_k.k.")] = None,
+    k: Annotated[
+        int | None, Option("--k", "-k", min=1, help="The cut-off of a ranking. Default: top_k.k, or 10.")
+    ] = None,
     label: Annotated[
         str | None,
         Option(metavar="COLUMN", help="Clicks: the column of 0 and 1, by default `label`. Next-item: the target."),
+    ] = None,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Clicks: add NDCG and MRR within its values. Default: top_k.group.")
     ] = None,
     score: Annotated[str | None, Option(metavar="NAME[:N]", help="Clicks: the output, if there are several.")] = None,
     logits: Annotated[bool, Option("--logits", help="Clicks: the scores are logits, not probabilities.")] = False,
@@ -52,12 +61,14 @@ def evaluate(
     repository = find_repository(Path(repo)).resolve()
     manifest = read_manifest(repository)
     contract, next_item = manifest.contract, manifest.contract.top_k == "catalog"
+    grouped = None if next_item else _grouping(group, k, contract)
     known = [f"{name}@{k or contract.k}" for name in ("recall", "ndcg", "mrr")] if next_item else ["auc", "log_loss"]
+    known += [f"ndcg@{grouped.k}", f"mrr@{grouped.k}"] if grouped else []
     limits = dict(_limit(text, known) for text in threshold or ())
     if len(limits) < len(threshold or ()):
         raise SpecError("a metric has two thresholds", "Keep one.", where="--threshold")
     for flag, idle in {
-        "--k": k and not next_item,
+        "--group": group and next_item,
         "--score": score and contract.top_k,
         "--logits": logits and next_item,
     }.items():
@@ -74,18 +85,24 @@ def evaluate(
             where=repo,
         )
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
+    if grouped and grouped.by == label:
+        raise SpecError(f"{label} is the label", "Name the column that tells requests or users apart.", where="--group")
+    if grouped and grouped.by not in (contract.ranked_within, *(one.name for one in contract.inputs)):
+        extra.append(_group_field(grouped.by, source, dialect))
     rows = Source(source, [*contract.inputs, *extra], dialect, [] if rejects else None)
     if rejects:
         reading.prepare_rejects(rejects, contract, rows.files)
     with reading.progress() as advance:
         job = Job(rows, Scorer(repository, manifest, url, rejects is not None, numbered=True), advance=advance)
-        found = metrics.next_item(job, k, target) if next_item else metrics.clicks(job, label, score, logits)
+        found = metrics.next_item(job, k, target) if next_item else metrics.clicks(job, label, score, logits, grouped)
     for note in rows.notes:
         terminal.note(note)
     if rejects:
         rows.write_rejects(rejects)
         found.counts["rejected_rows"] = len(rows.rejects or ())
-    if not next_item and "log_loss" not in found.metrics:
+    if not next_item and "auc" not in found.metrics:
+        terminal.note(f"{label} does not hold just 0 and 1, so there is no AUC or log loss.")
+    elif not next_item and "log_loss" not in found.metrics:
         terminal.note("the scores are not probabilities, so there is no log loss. If they are logits, pass --logits.")
     # Higher is better, except for a loss. A metric that is missing fails.
     signs = {name: -1 if name == "log_loss" else 1 for name in limits}
@@ -109,6 +126,38 @@ def evaluate(
             )
         )
     raise typer.Exit(1 if failed else 0)
+
+
+def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped | None:
+    from gen_ensemble.batch.grouped import Grouped
+
+    by, served = group or contract.ranked_within, contract.ranked_within
+    if by is None:
+        if k:
+            raise SpecError("this does not apply to rows that are not grouped", "Add --group COLUMN.", where="--k")
+        return None
+    if contract.merge and contract.merge.contenders:
+        rules = "max_per or explore decides the ranking"
+        if served not in (None, by):
+            raise SpecError(
+                f"{rules}, within {served}", "Leave this out, or build with another top_k.group.", where="--group"
+            )
+        if (k or 0) > contract.k:
+            raise SpecError(f"{rules}, of only {contract.k} rows", "Build with a larger top_k.k.", where="--k")
+    return Grouped(by, k or contract.k or _DEFAULT_K)
+
+
+def _group_field(name: str, source: str, dialect: Dialect) -> Field:
+    """A column that the pipeline does not read, in the type that its file has."""
+    from gen_ensemble.batch.files import find_files
+    from gen_ensemble.batch.source import survey
+    from gen_ensemble.columns import Field, default_marker, storage
+    from gen_ensemble.compiler.tables import stored_type
+
+    pieces = (piece for file in find_files(source) for piece, _ in survey(file, name, dialect))
+    kinds = (stored_type(piece[name]).type if name in piece else "string" for piece in pieces)
+    kind = next(filter(None, kinds), "string")
+    return Field(name, kind, null=default_marker(storage(kind)))
 
 
 def _label_fields(label: str | None, contract: Contract) -> list[Field]:
