@@ -7,7 +7,19 @@ import tempfile
 import warnings
 from pathlib import Path
 
-NAMES = ("serving", "in_process", "sessions", "fused", "vocabularies", "embeddings", "topk", "startup", "batch", "soak")
+NAMES = (
+    "serving",
+    "in_process",
+    "sessions",
+    "fused",
+    "vocabularies",
+    "tables",
+    "embeddings",
+    "topk",
+    "startup",
+    "batch",
+    "soak",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(NAMES)}. Default: all.")

@@ -73,3 +73,18 @@ def watched(command: Sequence[object]) -> tuple[float, float]:
     if child.returncode:
         sys.exit(f"{command} failed")
     return time.perf_counter() - start, peak
+
+
+# A child starts with its parent's high-water mark, so a small process stands between them.
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def peak_resident(command: Sequence[object]) -> tuple[float, float]:
+    """A command's seconds, and the kernel's figure for its peak megabytes, mapped files included."""
+    start = time.perf_counter()
+    kibibytes = int(subprocess.check_output([sys.executable, "-c", _MEASURE, *map(str, command)]))
+    return time.perf_counter() - start, kibibytes * 1024 / 1e6
