@@ -75,6 +75,13 @@ def test_late_cells_decide_a_type_too(tmp_path, monkeypatch, path):
     assert results == {"y": [1, 2], "size": [1, 2.5], "note": [None, "new"]}
 
 
+def test_a_title_and_spaces_after_the_commas(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        'Stock, as of today, by id, unsorted\nid, x, brand\n10, 1, Acme\n20, 2,"Smith, Jones"\n'
+    )
+    assert served(tmp_path, "t.csv", [10, 20], ["brand"]) == {"y": [1, 2], "brand": ["Acme", "Smith, Jones"]}
+
+
 def test_what_a_file_has_lost_is_refused(tmp_path):
     def fails(path, status, *phrases, **extra):
         assert "--" not in try_build(tmp_path, spec(tmp_path, path) | extra).fails(status, *phrases).err
@@ -83,6 +90,8 @@ def test_what_a_file_has_lost_is_refused(tmp_path):
     shortened = save(BASE.assign(v=[np.arange(2000)] * 3), tmp_path / "t.csv")
     fails(shortened, 1, "row 1", "left out the middle", keep=["v"], inputs={"v": {"dtype": "int64", "list": True}})
     fails(save(BASE.assign(x="1,234"), tmp_path / "t.csv"), 1, "decimals or thousands", "Parquet")
+    BASE.to_json(tmp_path / "t.json", orient="records")
+    fails("t.json", 1, "one object on each line")
     # The index's description outlives a filter, and no longer fits the rows.
     pq.write_table(pa.Table.from_pandas(BASE[["x"]].rename_axis("id"))[1:], tmp_path / "t.parquet")
     fails("t.parquet", 2, "no column id")

@@ -7,6 +7,7 @@ import csv
 import functools
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,10 @@ def read_text(
     skipped: collections.deque[tuple[int, str]] = collections.deque()
     for batch, gaps in _numbered(_batches(path, layout, skipped), skipped, complain, layout.keep_empty_rows):
         empty += gaps
-        yield {ours: _unspaced(batch[layout.names.index(theirs)], theirs) for ours, theirs in names.items()}
+        yield {
+            ours: _unspaced(batch[layout.names.index(theirs)], theirs, layout.delimiter)
+            for ours, theirs in names.items()
+        }
     if empty and note:
         note(_describe_empty(path, layout, empty))
 
@@ -199,8 +203,11 @@ def _numbered(
             yield batch.filter(kept), empty
 
 
-def _unspaced(cells: pa.Array, name: str) -> pa.Array:
-    """A space before the name and before every cell belongs to the delimiter."""
-    if not name.startswith(" ") or not pc.all(pc.starts_with(cells, " ")).as_py():
+def _unspaced(cells: pa.Array, name: str, delimiter: str) -> pa.Array:
+    """A space before the name and before every cell that needs no quotes belongs to the delimiter."""
+    if not name.startswith(" "):
         return cells
-    return pc.if_else(pc.equal(cells, " "), None, pc.utf8_slice_codeunits(cells, 1))
+    spaced, quoted = pc.starts_with(cells, " "), pc.match_substring_regex(cells, f'["\n{re.escape(delimiter)}]')
+    if not pc.all(pc.or_(spaced, quoted)).as_py():
+        return cells
+    return pc.if_else(pc.equal(cells, " "), None, pc.if_else(spaced, pc.utf8_slice_codeunits(cells, 1), cells))

@@ -256,8 +256,12 @@ def peek(location: str) -> pa.Table:
 
 def survey(name: str, header_has: str | None, dialect: Dialect | None = None) -> Iterator[tuple[formats.Columns, bool]]:
     """All the columns of a file, piece by piece, and whether they are a text file's cells. Bad rows are passed over."""
+    bad: list[BadRow] = []
     with ThreadPoolExecutor(1) as decoder:
-        for columns, conventions in _read(name, None, dialect or Dialect(), 0, [], decoder, [], header_has):
+        for columns, conventions in _read(name, None, dialect or Dialect(), 0, bad, decoder, [], header_has):
+            if bad and not columns:
+                raise Error(bad[0].cause, "Write one object on each line.", where=name)
+            bad.clear()
             yield columns, bool(conventions.delimiter)
 
 
