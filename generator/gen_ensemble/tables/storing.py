@@ -93,10 +93,11 @@ class Stored:
         return encoded.chunks[-1].dictionary.to_numpy(zero_copy_only=False) if len(encoded) else np.array([], STRING)
 
     def _read(self, spool: Spool, index: Value) -> Value:
-        value = index.graph.table([spool.path], spool.dtype, [spool.length]).take(index)
-        if not self._column.offsets:
-            self.gathered.append(Gathered(spool, value))
-        return value
+        table = index.graph.table([spool.path], spool.dtype, [spool.length])
+        if self._column.offsets:  # Gather copies each element by a call, so its cache misses do not overlap
+            return table.op("GatherElements", index)
+        self.gathered.append(Gathered(spool, table.take(index)))
+        return self.gathered[-1].value
 
 
 @dataclass(frozen=True)
