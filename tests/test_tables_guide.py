@@ -81,7 +81,7 @@ def test_inspect_tells_where_each_column_comes_from(shop, fuse):
         ("response", "score"): ({"model": ["score"]}, None),
         ("response", "x0"): ({"table items": ["x0"]}, None),
     }
-    assert (parts["model"]["steps"], sorted(parts["table items"]["gives"])) == (
+    assert (parts["model"]["steps"], sorted(parts["table items"]["gives"][first])) == (
         ["m"],
         ["brand", "price", "stock", "x0"],
     )

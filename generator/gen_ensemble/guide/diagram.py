@@ -23,8 +23,8 @@ def draw(models: Mapping[str, Model], entry: str, steps: Sequence[str], parts: S
         for origin, columns in (pair for key in table.columns.values() for pair in key.origins.items()):
             if origin in tables:
                 edges[origin, table.name] += columns
-        for step in table.steps:
-            edges[table.name, step] += table.gives
+        for step, columns in table.gives.items():
+            edges[table.name, step] += columns
     edges |= _between_steps(models[entry], entry)
 
     def label(step: str) -> str:

@@ -61,8 +61,8 @@ def _columns(found: Overview, parts: list[dict[str, Any]]) -> Iterator[str]:
             alike[f"{_WHEN[column['computed']]} {' and '.join(origins) or 'no column'}"].append(name)
         prefix = "the key " if part["kind"] == "table" else ""
         yield from (f"    {prefix}{', '.join(names)}: {source}" for source, names in alike.items())
-        if part["gives"]:
-            yield f"    gives {', '.join(part['gives'])}"
+        if given := dict.fromkeys(itertools.chain(*part["gives"].values())):
+            yield f"    gives {', '.join(given)}"
 
 
 def _code(found: Overview, text: str) -> Iterator[str]:

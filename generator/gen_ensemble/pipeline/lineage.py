@@ -10,7 +10,7 @@ from gen_ensemble.graph.builder import REFUSAL, Graph
 from gen_ensemble.graph.piece import reads
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.lineage import REQUEST, RESPONSE, Origins, Part, Traced, When
-from gen_ensemble.plan.stages import Probe
+from gen_ensemble.plan.stages import RANKED, Probe
 
 # These leave each value as it is.
 _COPIES = ("Identity", "Reshape")
@@ -34,23 +34,27 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
     stored = {name: one for name, one in graph.stored.items() if name in placed}
     for table, index, key in dict.fromkeys((one.table, one.index, one.key) for one in stored.values()):
         own = {name: one for name, one in stored.items() if one.table == table}
-        gives = list(dict.fromkeys(column for one in own.values() for column in one.columns))
+        gives = {
+            step: list(dict.fromkeys(c for name, one in own.items() if placed[name] == step for c in one.columns))
+            for step in steps(own)
+        }
         parts.append(Part(table, "table", steps(own), {key: Traced(tracer.trace(key, [index]).origins)}, gives))
     calls = [call for name, call in graph.calls.items() if name in live]
-    # Tables and calls are watched too.
-    taken = {*(one.table for one in graph.stored.values()), *(call.label for call in graph.calls.values())}
+    # Tables and calls are watched too, and so are the inner workings of a ranking.
+    taken = {RANKED, *(one.table for one in graph.stored.values()), *(call.label for call in graph.calls.values())}
     for stage, watched in graph.watched.items():
         columns = {name: one for name, one in watched.items() if one["values"] in probes}
         if columns and stage not in taken:
             traced = {name: tracer.trace(name, [one["values"]]) for name, one in columns.items()}
-            parts.append(Part(stage, "stage", steps(one["values"] for one in columns.values()), traced, []))
+            parts.append(Part(stage, "stage", steps(one["values"] for one in columns.values()), traced, {}))
             tracer.stop_at(stage, columns)
     for call in calls:
         # Every input is at least reshaped for its call, which says nothing.
         traced = {own: Traced(tracer.trace(own, [name]).origins) for own, name in call.inputs.items()}
-        parts.append(Part(call.label, "call", steps(call.outputs.values()), traced, list(call.outputs)))
+        held = steps(call.outputs.values())
+        parts.append(Part(call.label, "call", held, traced, {step: list(call.outputs) for step in held}))
     answers = {one.name: Traced(tracer.trace(one.name, one.tensors(one.suffix)).origins) for one in contract.outputs}
-    return (*parts, Part(RESPONSE, "response", [], answers, []))
+    return (*parts, Part(RESPONSE, "response", [], answers, {}))
 
 
 class _Tracer:

@@ -30,8 +30,8 @@ class Part:
     steps: list[str]
     # A table's key, a stage's results, a call's inputs, or the response's columns.
     columns: dict[str, Traced]
-    # What later parts read from a table or a call.
-    gives: list[str]
+    # By step: what it reads from a table, or what a call there returns.
+    gives: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
