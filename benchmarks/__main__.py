@@ -16,6 +16,7 @@ NAMES = (
     "tables",
     "embeddings",
     "topk",
+    "search",
     "startup",
     "batch",
     "soak",

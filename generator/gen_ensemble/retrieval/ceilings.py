@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, Array
+from gen_ensemble.columns import FLOAT32, FLOAT64, Array
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.retrieval.index import Metric
-from gen_ensemble.retrieval.quantizing import QUERY_LEVELS, middle, quantized, query_step, squares
+from gen_ensemble.retrieval.quantizing import excess, middle, products, quantized, query_step, squares
 from gen_ensemble.retrieval.rescoring import similarities, squared_length
 
 # More than underflow can take from a sum of products.
@@ -91,10 +91,8 @@ def byte_ceilings(values: Array, metric: Metric, query: Value) -> Ceilings:
     # In steps of both: what rounding the items, the query and the arithmetic can each have cost.
     slack = squared_length(weights).op("Sqrt") * (lost + error * longest)
     slack += squared_length(weights - rounded).op("Sqrt") * longest
-    # The kernel for one query wants it unsigned, with no zero point. A table of three axes is not copied on loading.
-    unsigned = (rounded + QUERY_LEVELS).cast(np.dtype(np.uint8))
-    product = unsigned.op("MatMulInteger", graph.constant(np.ascontiguousarray(levels.T)[None]), dtype=INT32)
-    product -= levels.sum(1, dtype=np.int32) * QUERY_LEVELS
+    # With two axes, the table would be copied into each instance's memory.
+    product = products(rounded, graph.constant(np.ascontiguousarray(levels.T)[None])) - excess(levels)
     ceilings = (product.cast(FLOAT32) + slack) * steps
     if metric == "l2":
         # Dividing the lengths by a small unit could overflow.

@@ -11,9 +11,9 @@ from gen_ensemble.columns import Array
 from gen_ensemble.retrieval.index import Metric
 from gen_ensemble.retrieval.quantizing import middle, squares
 
-# Twice its square, with room for rounding, is below 2**24.
+# Sums stay below 2**24 even for a centre that a split has put a quarter further out.
 _RADIUS = 2600
-_ROUNDS, _SAMPLE_PER_LIST = 10, 48
+_ROUNDS, _SAMPLE_PER_LIST = 12, 128
 
 
 def cluster(values: Array, metric: Metric, lists: int) -> Array:
@@ -26,11 +26,20 @@ def cluster(values: Array, metric: Metric, lists: int) -> Array:
         sizes = np.bincount(labels, minlength=lists)
         sums = np.column_stack([np.bincount(labels, column, lists) for column in sample.T])
         centres = np.rint(sums / np.maximum(sizes, 1)[:, None]).astype(np.float32)
-        # A centre with almost nothing starts again. Points of crowded lists are the likeliest places.
-        idle = np.flatnonzero(sizes <= (len(sample) // lists // 8 if left > 1 else 0))
-        chances = sizes[labels] / sizes[labels].sum()
-        centres[idle] = sample[rng.choice(len(sample), len(idle), replace=False, p=chances)]
+        if left > 2:
+            _split_crowded(centres, sizes, sample, labels)
     return _nearest(points, centres)
+
+
+def _split_crowded(centres: Array, sizes: Array, sample: Array, labels: Array) -> None:
+    """The smallest lists give their centres to much larger ones. Left alone, two clusters would go on sharing one."""
+    order = np.argsort(sizes, kind="stable")
+    small, large = order[: len(order) // 8], order[::-1][: len(order) // 8]
+    unequal = sizes[small] * 3 < sizes[large]
+    small, large = small[unequal], large[unequal]
+    present, first = np.unique(labels, return_index=True)
+    shifts = np.rint((sample[first[np.searchsorted(present, large)]] - centres[large]) / 8)
+    centres[small], centres[large] = centres[large] + shifts, centres[large] - shifts
 
 
 def _parts(values: Array, rows: int) -> list[Array]:

@@ -10,16 +10,15 @@ import math
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, INT32, INT64, Array
+from gen_ensemble.columns import FLOAT32, INT64, Array
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.retrieval.index import Allows, Vectors
-from gen_ensemble.retrieval.quantizing import middle, quantized, query_step, squares
+from gen_ensemble.retrieval.quantizing import excess, middle, products, quantized, query_step, squares
 from gen_ensemble.retrieval.rescoring import pick, similarities, squared_length, top
 
-_BLOCK = 32
-_ZERO = np.array(128, np.uint8)
+_BLOCK = 64
 # The best of a list lies about this many standard deviations above its mean.
-_OPTIMISM = 2.5
+_OPTIMISM = 3
 _SPARE = 16
 
 
@@ -31,17 +30,19 @@ class Lists:
         self._starts = self._blocks.cumsum() - self._blocks
         self._centres, self._spreads = np.empty((self.count, width), np.float32), np.empty(self.count, np.float32)
         slots = self._blocks.sum() * _BLOCK
-        # By slot. One that holds no item has the bias -inf.
-        self._places, self._levels = np.zeros(slots, np.int32), np.zeros((slots, width), np.uint8)
-        self._steps, self._biases = np.zeros(slots, np.float32), np.full(slots, -np.inf, np.float32)
+        # By slot.
+        self._places, self._steps = np.zeros(slots, np.int32), np.zeros(slots, np.float32)
+        levels, self._squares = np.zeros((slots, width), np.int8), np.full(slots, np.inf, np.float32)
         for number, members in enumerate(np.split(np.argsort(labels, kind="stable"), sizes.cumsum()[:-1])):
             own, values = self._starts[number] * _BLOCK + np.arange(len(members)), vectors.values[members]
             self._centres[number] = _centre(values)
             values -= self._centres[number]
-            levels, self._steps[own], _ = quantized(values)
-            self._places[own], self._levels[own] = members, levels.view(np.uint8) + _ZERO
-            self._biases[own] = -squares(values) if vectors.metric == "l2" else 0
-            self._spreads[number] = _OPTIMISM * math.sqrt(squares(values).mean() / width)
+            levels[own], self._steps[own], _ = quantized(values)
+            self._places[own], self._squares[own] = members, squares(values)
+            self._spreads[number] = _OPTIMISM * math.sqrt(self._squares[own].mean(dtype=np.float64) / width)
+        # A slot that holds no item scores -inf.
+        self._biases = np.where(np.isinf(self._squares), -np.inf, excess(levels) * -self._steps).astype(np.float32)
+        self._levels = np.ascontiguousarray(levels.reshape(-1, _BLOCK, width).swapaxes(1, 2))
 
     def nearest(self, query: Value, count: Value, allows: Allows | None, probes: Value) -> tuple[Value, Value]:
         graph, vectors = query.graph, self._vectors
@@ -52,21 +53,21 @@ class Lists:
         blocks = graph.constant(self._starts).take(probed.take(owners)) + cells.take(1)
 
         def read(by_slot: Array) -> Value:
-            return graph.constant(by_slot.reshape(-1, _BLOCK, *by_slot.shape[1:])).take(blocks)
+            return graph.constant(by_slot.reshape(-1, _BLOCK)).take(blocks)
+
+        def in_steps(rounded: Value) -> Value:
+            product = products(rounded, graph.constant(self._levels).take(blocks)).reshape(-1, _BLOCK)
+            return product.cast(FLOAT32) * read(self._steps) + read(self._biases)
 
         centres = graph.constant(self._centres).take(probed)
         if vectors.metric == "l2":  # from each list's own centre, so that nothing large cancels
-            weights, bases = (query - centres) * 2, squared_length(query - centres).op("Neg")
+            moved = query - centres
+            unit = query_step(moved)
+            rough = in_steps((moved / unit).op("Round").take(owners).unsqueeze(1)) * (unit * 2).take(owners)
+            rough = rough - read(self._squares) - squared_length(moved).take(owners)
         else:
-            weights, bases = query, centres.op("MatMul", query.reshape(-1, 1))
-        unit = query_step(weights)
-        rounded = (weights / unit).op("Round").cast(np.dtype(np.int8))
-        if vectors.metric == "l2":
-            rounded, unit = rounded.take(owners).unsqueeze(2), unit.take(owners)
-        else:
-            rounded = rounded.reshape(-1, 1)
-        product = read(self._levels).op("MatMulInteger", rounded, _ZERO, dtype=INT32).reshape(-1, _BLOCK)
-        rough = product.cast(FLOAT32) * read(self._steps) * unit + read(self._biases) + bases.take(owners)
+            scaled = query / query_step(query)
+            rough = in_steps(scaled.op("Round")) + centres.op("MatMul", scaled.reshape(-1, 1)).take(owners)
         rough = rough.reshape(1, -1)
         if allows and vectors.codes is not None:
             allowed = allows(read(vectors.codes[self._places]).reshape(1, -1))
@@ -74,7 +75,8 @@ class Lists:
 
         length = (count + count.op("Div", 4) + _SPARE).at_most(rough.size(1))
         rough, slots = top(rough, length)
-        places, order = top(read(self._places).reshape(-1).take(slots), length, largest=False)
+        slots = blocks.take(slots.op("Div", _BLOCK)) * _BLOCK + slots % _BLOCK
+        places, order = top(graph.constant(self._places).take(slots), length, largest=False)
         scores = similarities(vectors.metric, query, graph.constant(vectors.values).take(places))
         scores, order = top(scores.replace(pick(rough, order).equals(-math.inf), -math.inf), count.at_most(length))
         return scores, graph.constant(vectors.rows, INT64).take(pick(places, order))

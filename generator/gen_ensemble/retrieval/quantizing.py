@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from gen_ensemble.columns import Array
+from gen_ensemble.columns import INT32, Array
 from gen_ensemble.graph.builder import Value
 
 # AVX2 adds pairs of 8-bit products in 16 bits, which a wider query could saturate.
-QUERY_LEVELS = 63
+_QUERY_LEVELS = 63
 _LEVELS = 127
 
 
@@ -39,4 +39,14 @@ def quantized(values: Array, even: bool = False) -> tuple[Array, Array, float]:
 
 def query_step(queries: Value) -> Value:
     """`[queries, 1]`, never 0."""
-    return queries.op("Abs").op("ReduceMax", [1]) / QUERY_LEVELS + 1e-20
+    return queries.op("Abs").op("ReduceMax", [1]) / _QUERY_LEVELS + 1e-20
+
+
+def products(rounded: Value, levels: Value) -> Value:
+    """Of a query in steps, `[..., 1, width]`, and levels, `[..., width, items]`. Each is too large by its `excess`."""
+    # The quick kernel for one query wants it unsigned, with no zero point.
+    return (rounded + _QUERY_LEVELS).cast(np.dtype(np.uint8)).op("MatMulInteger", levels, dtype=INT32)
+
+
+def excess(levels: Array) -> Array:
+    return levels.sum(1, dtype=np.int32) * _QUERY_LEVELS
