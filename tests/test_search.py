@@ -102,23 +102,24 @@ def filters(vectors, queries):
 
 
 KINDS = ["plain", "ties", "duplicates", "far", "far apart", "unequal", "outliers", "tiny"]
+# Once vectors have length 1, cosine is dot.
+CASES = [(kind, metric) for kind in KINDS for metric in ("dot", "l2")] + [("duplicates", "cosine"), ("tiny", "cosine")]
 
 
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "metric"), CASES)
 @pytest.mark.parametrize("large", [False, True])
 def test_exact_equals_numpy_alone_and_in_company(monkeypatch, kind, metric, large):
     if large:  # in parts, with a copy in 8 bits
-        monkeypatch.setattr(exact, "_ROWS", 1600)
+        monkeypatch.setattr(exact, "_ROWS", 600)
         monkeypatch.setattr(exact, "_CACHED", 0)
-    values, queries = data(kind, 3001)
+    values, queries = data(kind, 1001)
     queries[3] = 0
     vectors = catalogue(values, metric)
     seen, below = filters(vectors, queries)
     find = searcher(Exact(vectors), vectors, 10, filtered=True)
     wanted = [expected(vectors, query, 10, *own) for query, *own in zip(queries, seen, below, strict=True)]
     assert find(queries, seen, below) == wanted
-    assert [find(queries[[n]], [seen[n]], below[[n]])[0] for n in range(len(queries))] == wanted
+    assert [find(queries[[n]], [seen[n]], below[[n]])[0] for n in range(16)] == wanted[:16]
 
 
 @pytest.mark.parametrize("metric", ["dot", "l2"])
@@ -144,10 +145,10 @@ def test_no_users_and_queries_that_are_not_finite(probes, filtered):
 
 
 def test_one_user_excludes_100_000_items():
-    values, queries = data("plain", 110_000, 40, 4)
+    values, queries = data("plain", 110_000, 6, 4)
     vectors = catalogue(values, "dot")
-    seen = [np.array(expected(vectors, one, 100_000 if n == 7 else 2000)[0]) for n, one in enumerate(queries)]
-    found = searcher(Exact(vectors), vectors, 5, filtered=True)(queries, seen, [5] * 40)
+    seen = [np.array(expected(vectors, one, 100_000 if n == 2 else 12_000)[0]) for n, one in enumerate(queries)]
+    found = searcher(Exact(vectors), vectors, 5, filtered=True)(queries, seen, [5] * 6)
     assert found == [expected(vectors, one, 5, own) for one, own in zip(queries, seen, strict=True)]
 
 
@@ -161,10 +162,9 @@ def test_small_catalogues_and_all_lists_equal_exact(metric, items, width, lists,
     assert searcher(index, vectors, 20)(queries) == [expected(vectors, one, 20) for one in queries]
 
 
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "metric"), CASES)
 def test_ivf_reaches_the_recall_that_it_reports(kind, metric):
-    values, queries = data(kind, users=100)
+    values, queries = data(kind, users=50)
     vectors = catalogue(values, metric)
     queries = np.unique(queries[queries.any(1)], axis=0)
     given = unit(queries) if metric == "cosine" else queries

@@ -50,14 +50,14 @@ class Floats:
 
     def ceilings(self, queries: Value) -> Ceilings:
         queries = self._moved(queries)
-        lengths = squared_length(queries)
+        lengths, columns = squared_length(queries), queries.op("Transpose", perm=[1, 0])
+        # The Transpose comes first. Fused into the product, it would lose the quick kernel for one query.
         if self._metric == "l2":
-            weights, offset = (queries * 2).op("Pad", [0, 0, 0, 1], 2.0), lengths * (2 * self._error - 1) + _TINY
+            weights, offset = columns.op("Pad", [0, 0, 1, 0], 1.0) * 2, lengths * (2 * self._error - 1) + _TINY
         else:
-            weights, offset = queries.append(lengths.op("Sqrt"), axis=1), lengths * 0 + _TINY
-        # As the right operand the table would be copied into each instance's memory. The Cast keeps the Transpose
-        # from being fused into the product, which would lose the kernel for one query.
-        product = self._table.op("MatMul", weights.op("Transpose", perm=[1, 0]).cast(FLOAT32))
+            weights, offset = columns.append(lengths.op("Sqrt").reshape(1, -1)), lengths * 0 + _TINY
+        # As the right operand, the table would be copied into each instance's memory.
+        product = self._table.op("MatMul", weights.cast(FLOAT32))
         return Ceilings(product.op("Transpose", perm=[1, 0]), offset)
 
     def similarities(self, queries: Value, places: Value) -> Value:

@@ -18,7 +18,7 @@ from gen_ensemble.retrieval.rescoring import pick, top
 # The most that a part holds.
 _ROWS, _NUMBERS = 260_000, 1 << 24
 # Up to this many numbers stay in the processor's cache, and gain little from a copy in 8 bits.
-_CACHED = 1 << 23
+_CACHED = 1 << 21
 _SPARE = 16
 
 

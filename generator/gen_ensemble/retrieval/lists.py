@@ -74,7 +74,7 @@ class Lists:
             rough = allowed.op("Where", rough, rough.like(-math.inf), dtype=FLOAT32)
 
         length = (count + count.op("Div", 4) + _SPARE).at_most(rough.size(1))
-        rough, slots = top(rough, length)
+        rough, slots = graph.ops("TopK", rough, length, dtypes=[None, INT64], sorted=0)
         slots = blocks.take(slots.op("Div", _BLOCK)) * _BLOCK + slots % _BLOCK
         places, order = top(graph.constant(self._places).take(slots), length, largest=False)
         scores = similarities(vectors.metric, query, graph.constant(vectors.values).take(places))

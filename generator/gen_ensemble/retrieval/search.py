@@ -70,7 +70,9 @@ def search(
     _, starts, scores, rows = graph.loop(users.op("Squeeze"), [users.like([0])], find)
     scores, rows = scores.reshape(-1), rows.reshape(-1)
     places = (scores > -math.inf).op("NonZero", dtype=INT64).reshape(-1)
-    owners = (starts.reshape(-1, 1) + shape.take(0).arange()).reshape(-1).take(places.op("Div", k))
+    owners = places.op("Div", k)
+    if excluded and chunk > 1:  # some rounds are not full
+        owners = (starts.reshape(-1, 1) + shape.take(0).arange()).reshape(-1).take(owners)
     kept = usable.reshape(-1).take(owners)
     owners, places = owners.compress(kept), places.compress(kept)
     return Pairs(owners.shaped(-1), rows.take(places).shaped(-1)), scores.take(places).shaped(-1)

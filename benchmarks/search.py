@@ -1,0 +1,95 @@
+"""Nearest neighbours in the graph against Faiss: one thread each, in CPU time."""
+
+import bisect
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import faiss
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from benchmarks.common import Figure
+from gen_ensemble.columns import FLOAT32, Array
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.pipeline.evaluate import Evaluator
+from gen_ensemble.retrieval.exact import Exact
+from gen_ensemble.retrieval.index import Index, Vectors
+from gen_ensemble.retrieval.ivf import Ivf
+from gen_ensemble.retrieval.search import search
+
+ITEMS, WIDTH, CENTRES, NOISE, K = 1_000_000, 64, 2000, 1.2, 100
+SAMPLE, QUERIES = 256, 512
+# Takes queries, and gives each one's items.
+Search = Callable[[Array], Array]
+
+
+def clustered(count: int, seed: int) -> Array:
+    centres = np.random.default_rng(0).standard_normal((CENTRES, WIDTH), np.float32)
+    rng = np.random.default_rng(seed)
+    values = centres[rng.integers(CENTRES, size=count)] + NOISE * rng.standard_normal((count, WIDTH), np.float32)
+    return values / np.linalg.norm(values, axis=1, keepdims=True)
+
+
+def compiled(index: Index) -> Search:
+    pairs, scores = search(index, "dot", Graph().input("queries", FLOAT32, (-1, WIDTH)), K)
+    evaluator = Evaluator([pairs.items, pairs.users, scores])
+    return lambda queries: evaluator({"queries": queries})[0].reshape(-1, K)
+
+
+def recall(found: Array, truth: Array) -> float:
+    return float(np.mean([np.isin(*pair) for pair in zip(truth, found, strict=True)]))
+
+
+def milliseconds(searches: list[Search], queries: Array, users: int, turns: int, calls: int) -> Array:
+    """Medians. The searches take turns of several calls, and each call has new queries."""
+    times = np.zeros((turns + 1, len(searches), calls))
+    for turn, number, call in np.ndindex(times.shape):
+        first = (turn * calls + call) * users % len(queries)
+        start = time.process_time()
+        searches[number](queries[first : first + users])
+        times[turn, number, call] = time.process_time() - start
+    return np.median(times[1:], axis=(0, 2)) * 1e3
+
+
+def faiss_ivf(values: Array, lists: int, queries: Array, truth: Array, wanted: float) -> Search:
+    """With the most probes that do not pass the wanted recall."""
+    index = faiss.index_factory(WIDTH, f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
+    index.train(values)
+    index.add(values)
+
+    def probing(probes: int) -> float:
+        index.nprobe = probes
+        return recall(index.search(queries, K)[1], truth)
+
+    reached = probing(max(1, bisect.bisect_right(range(1, lists // 4), wanted, key=probing)))
+    print(f"IndexIVFFlat: {index.nprobe} of {lists} lists, recall {reached:.3f}.")
+    return lambda queries: index.search(queries, K)[1]
+
+
+def run(scratch: Path) -> Iterator[Figure]:
+    values, queries = clustered(ITEMS, 1), clustered(QUERIES, 2)
+    vectors, figures = Vectors(values, np.arange(ITEMS), "dot"), []
+    with threadpool_limits(1):
+        flat = faiss.IndexFlatIP(WIDTH)
+        flat.add(values)
+        truth, exact = flat.search(queries, K)[1], compiled(Exact(vectors))
+        if recall(exact(queries), truth) < 0.9999:
+            sys.exit("wrong items")
+        start = time.process_time()
+        index = Ivf(vectors, None, None, clustered(SAMPLE, 3), K)
+        seconds, ivf = time.process_time() - start, compiled(index)
+        reached = recall(ivf(queries), truth)
+        print(f"ivf: {index.probes} of {index.lists} lists, recall {reached:.3f}, built in {seconds:.0f} s.")
+        rivals = [faiss_ivf(values, lists, queries, truth, reached) for lists in (1024, index.lists)]
+        for users, calls in ((1, 8), (32, 1)):
+            ours, theirs = milliseconds([exact, lambda some: flat.search(some, K)[1]], queries, users, 9, calls)
+            print(f"{users} at once: exact {ours:.2f} ms, IndexFlatIP {theirs:.2f} ms.")
+            figures.append(Figure(f"`exact`, {users} at once: times IndexFlatIP", ours / theirs, at_most=1))
+            ours, *others = milliseconds([ivf, *rivals], queries, users, 32, calls * 2)
+            print(f"{users} at once: ivf {ours:.2f} ms, IndexIVFFlat {others[0]:.2f} and {others[1]:.2f} ms.")
+            figures.append(Figure(f"`ivf`, {users} at once: times the faster IndexIVFFlat", ours / min(others), 1.2))
+    print()
+    yield Figure("`ivf`: recall on queries outside the sample", reached, at_least=0.95)
+    yield from figures
