@@ -62,7 +62,10 @@ def _opened(name: str, path: Path) -> Iterator[pq.ParquetFile]:
     except Error as error:
         raise Error(error.problems[0].cause, error.problems[0].remedy, where=name) from error
     except (OSError, pa.ArrowException) as error:
-        raise Error(f"cannot read it: {error}", "Check that the file is whole.", where=name) from error
+        remedy = "Check that the file is whole."
+        if "LogicalType" in str(error):
+            remedy = f"PyArrow {pa.__version__} lacks one of its types, such as float16. Upgrade it, or save float32."
+        raise Error(f"cannot read it: {error}", remedy, where=name) from error
 
 
 def _is_list(kind: pa.DataType) -> bool:
