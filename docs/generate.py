@@ -18,6 +18,8 @@ from gen_ensemble.spec.schema import json_schema
 from gen_ensemble.workflow.registry import OPERATORS
 
 DOCS = Path(__file__).parent
+# Their keys are those of another section.
+ALIKE = ("serving.workflow", "serving.top_k", "retrieve.sources.NAME.model", "retrieve.sources.NAME.item_model")
 
 
 def operators() -> str:
@@ -44,7 +46,7 @@ def _keys(properties: dict[str, Any], definitions: dict[str, Any], prefix: str) 
         default = "" if key.get("default") in (None, [], {}) or sections else f"`{json.dumps(key['default'])}`"
         values = f" One of {', '.join(choices)}." if choices and name != "slot_size_array" else ""
         yield f"| `{prefix}{name}` | {default if 'default' in key else 'required'} | {key['description']}{values} |"
-        for section, part in sections if prefix + name not in ("serving.workflow", "serving.top_k") else ():
+        for section, part in sections if prefix + name not in ALIKE else ():
             yield from _keys(section["properties"], definitions, f"{prefix}{name}.{part}")
 
 

@@ -56,7 +56,8 @@ def test_init_lists_what_it_recognises(tmp_path):
 
 def test_a_model_can_have_another_name_and_place(tmp_path):
     spec, place = Spec.model_validate(criteo_spec(runtime="native")), ("sources", "taste", "model")
-    build = {"spec": spec, "sources": Sources(spec, CRITEO), "folder": CRITEO, "scratch": tmp_path}
+    sources = Sources(spec, CRITEO, tmp_path)
+    build = {"spec": spec, "sources": sources, "view": sources.view, "folder": CRITEO, "scratch": tmp_path}
     step = connect_model(spec.model, "tower", place, **build).step
     assert step.name == "tower"
     assert step.parameter_server["network_file"] == "/models/tower/1/deepfm.json"

@@ -36,7 +36,7 @@ def test_the_manifest_hashes_every_file_and_no_folder_is_empty(tmp_path):
     hashes = {str(name): hashlib.sha256(data).hexdigest() for name, data in contents(repository).items()}
     del hashes["manifest.json"]
     assert manifest["files"] == hashes
-    assert (manifest["format_version"], manifest["entry"], manifest["root"]) == (1, "deepfm_ens", "/models")
+    assert (manifest["format_version"], manifest["entry"], manifest["root"]) == (2, "deepfm_ens", "/models")
     assert all(any(path.iterdir()) for path in repository.rglob("*") if path.is_dir())
 
 

@@ -12,7 +12,8 @@ from gen_ensemble.retrieval import exact
 from gen_ensemble.retrieval.exact import Exact
 from gen_ensemble.retrieval.index import Vectors
 from gen_ensemble.retrieval.ivf import Ivf
-from gen_ensemble.retrieval.search import Pairs, search
+from gen_ensemble.retrieval.pairs import Pairs
+from gen_ensemble.retrieval.search import search
 
 pytestmark = pytest.mark.graph
 METRICS = ["dot", "cosine", "l2"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,14 +21,17 @@ from gen_ensemble.plan.lineage import Part
 from gen_ensemble.plan.stages import Stage
 from gen_ensemble.plan.steps import Plan, Tensor
 from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tables.shelf import Shelf
 
 # In order. Each adds columns, calls or outputs to the one graph, and does nothing where the spec does not ask for it.
 PASSES: tuple[Callable[[Compilation], None], ...] = (
+    passes.retrieve_candidates,
     passes.call_the_model,
     passes.answer_with_columns,
     passes.answer_with_scores,
     passes.answer_with_best_rows,
     passes.answer_with_best_items,
+    passes.answer_with_best_candidates,
     passes.identify_results,
     passes.account_for_rows,
     passes.pack_tables,
@@ -47,6 +50,7 @@ class Assembled:
     differences: dict[str, list[str]]
     model: Connected | None
     ranking: Ranking | None
+    shelves: Sequence[Shelf]
 
 
 def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assembled:
@@ -59,7 +63,7 @@ def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assem
     inputs, contract = _contract(work)
 
     names = Names(f"{spec.name}_nvt", f"{spec.name}_{'topk' if spec.top_k else 'out'}", f"{spec.name}_step")
-    cut = partition(sources.graph, names, sources.sample)
+    cut = partition(sources.graph, names, (work.retrieval.view if work.retrieval else sources.view).sample)
     image = choose_image(spec, [wired.step for wired in cut.steps])
     steps = configure(cut.steps, spec, image)
     plan = Plan(
@@ -77,7 +81,9 @@ def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assem
         notes.append(f"The model runs on the {work.model.step.backend} backend, so there are no neighbours to fuse.")
     differences = sources.lowering.differences if sources.lowering else {}
     parts = lineage(sources.graph, contract, cut.probes)
-    return Assembled(plan, contract, cut.stages, parts, image, tuple(notes), differences, work.model, work.ranking)
+    return Assembled(
+        plan, contract, cut.stages, parts, image, tuple(notes), differences, work.model, work.ranking, work.shelves
+    )
 
 
 def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
@@ -85,7 +91,9 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
     spec, graph, top_k = work.spec, work.sources.graph, work.spec.top_k
     inputs, noted = graph.whole().inputs, graph.facts(tensor.name for tensor in graph.outputs)
     sent = {tensor.name for tensor in inputs}
-    work.sources.inputs.refuse_unused([*work.sources.request.fields, *work.sources.raw.suppliers])
+    work.sources.inputs.refuse_unused(
+        [*work.sources.request.fields, *work.sources.raw.suppliers, *work.sources.raw.keys]
+    )
     for tensor in work.response.tensors:
         if tensor.name in graph.declared:
             raise SpecError(
@@ -95,14 +103,17 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
             )
     fields = [field for field in work.sources.request.fields.values() if sent.intersection(field.tensors())]
     names = {field.name for field in fields}
+    cohesion, max_rows = facts.cohesion(noted, names), work.sources.request.max_rows
+    if cohesion.max_results and not cohesion.grouped_by:
+        max_rows = min(max_rows, cohesion.max_results)
     return inputs, Contract(
-        spec.serving.max_rows,
+        max_rows,
         facts.with_lengths(fields, noted),
         tuple(work.response.outputs.values()),
-        facts.cohesion(noted, names),
+        cohesion,
         work.merge,
         top_k=top_k.over if top_k else None,
         k=top_k.k if top_k else 0,
-        item=top_k.item if top_k else None,
+        item=spec.retrieve.item if spec.retrieve else top_k.item if top_k else None,
         ordered_by=facts.ordered_by(noted, names),
     )

@@ -106,7 +106,7 @@ def _build(
         contract,
         (*assembled.notes, *_type_notes(sources, contract)),
         assembled.differences,
-        sources.summary(contract.inputs),
+        sources.summary(contract.inputs, assembled.shelves),
         stages=assembled.stages,
         lineage=assembled.lineage,
     )

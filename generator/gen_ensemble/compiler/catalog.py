@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,14 +16,12 @@ from gen_ensemble.compiler.ranking import Ranking, add_ranking
 from gen_ensemble.compiler.response import Response
 from gen_ensemble.compiler.scores import choose_scores, name_scores
 from gen_ensemble.compiler.sources import Sources
-from gen_ensemble.errors import Error, SpecError, listing, suggest
+from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Encoding, Rows
-from gen_ensemble.graph.facts import cohesion
+from gen_ensemble.graph.column import Encoding, Rows
 from gen_ensemble.graph.lookup import gather
 from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.graph.segments import Groups
 from gen_ensemble.graph.topk import best_columns, rerank, without
 from gen_ensemble.plan.contract import CATALOG, ITEM_IDS
 from gen_ensemble.spec.schema import TopKSpec
@@ -44,7 +41,7 @@ class Catalog:
 
     def rank(self, outputs: Mapping[str, Value], answers: Mapping[str, Array]) -> tuple[Ranking, list[str]]:
         """`answers` are the model's for the sample. Also returns notes for the user."""
-        encoding = self._encoding()
+        encoding = self.sources.encoding(self.item, _ITEM)
         known = range(encoding.first, encoding.first + len(encoding.keys)) if encoding else None
         score = self.top_k.score or only_scores(outputs)
         score, _ = name_scores(score, outputs, {})
@@ -100,55 +97,17 @@ class Catalog:
         best, positions = best_columns(scores, min(stop - start, self.top_k.k + reserved))
         return best, positions + start
 
-    def _encoding(self) -> Encoding | None:
-        """Without a workflow, a score's position is the item's id."""
-        lowering = self.sources.lowering
-        if lowering is None:
-            return None
-        if self.item not in self.sources.inputs.declared:
-            near = suggest(self.item, self.sources.inputs.declared)
-            raise SpecError(f"the workflow reads no column {self.item}", near, key=_ITEM)
-        # The model may not take the item, as in a user tower, and then nothing has compiled its Categorify yet.
-        before = dict(lowering.differences), dict(lowering.missing)
-        for name in sorted(self.sources.outputs, key=lambda name: self.item not in name):
-            if not any(encoding.source == self.item for encoding in lowering.encodings):
-                with contextlib.suppress(Error):
-                    lowering.output(name)
-        lowering.differences, lowering.missing = before
-        found = [encoding for encoding in lowering.encodings if encoding.source == self.item]
-        if not found:
-            encoded = listing(dict.fromkeys(one.source for one in lowering.encodings if one.source))
-            cause = f"{self.item} does not go straight into a Categorify, so positions cannot be turned back into it"
-            raise SpecError(cause, f"These do: {encoded or 'none'}.", key=_ITEM)
-        if any(one.first != found[0].first or not np.array_equal(one.keys, found[0].keys) for one in found):
-            raise SpecError(f"{self.item} has several vocabularies, and any could be the model's", key=_ITEM)
-        return found[0]
-
     def _seen(self, encoding: Encoding | None, first: int, end: int) -> tuple[Value, Value]:
         """Each (result, id) among all that the request holds, whatever the workflow then cuts off."""
         column = self.sources.raw.column(self.item, self.sources.inputs.declared.get(self.item, Wanted())).joined()
         ids = (encoding.encode(column) if encoding else column.values.cast(INT64)).reshape(-1)
-        results = self._result_of_each(column)
+        results = self.sources.result_of_each(self.rows, ("top_k", "exclude_seen"))
         if column.offsets:
             results = results.take(ragged.owners(column.offsets))
         elif column.inner != (1,):
             results = results.unsqueeze(1).op("Expand", column.values.op("Shape", dtype=INT64)).reshape(-1)
         real = (results >= 0) & (ids >= first) & (ids < end)
         return results.compress(real), ids.compress(real)
-
-    def _result_of_each(self, column: Column) -> Value:
-        """For each request row, the result that it belongs to, or -1."""
-        rows, request = self.rows, self.sources.request
-        if rows.position is None:
-            return rows.count.arange()
-        together = cohesion(rows.count.graph.facts([rows.count.name]), request.fields)
-        if rows.keys and (together.indivisible or not together.grouped_by):
-            cause = "the workflow groups by a computed key, so a result's history cannot be traced"
-            raise SpecError(cause, "Remove this key.", key=("top_k", "exclude_seen"))
-        groups = column.rows.count.arange()
-        if rows.keys:
-            groups = Groups.by([request.as_sent(key, Wanted()) for key in together.grouped_by]).index
-        return ragged.scatter(groups.size(), groups.take(rows.position), rows.count.arange(), "max", -1).take(groups)
 
 
 def _widths(item: str, width: int, first: int, end: int, k: int, ranked: bool) -> list[str]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from pathlib import Path
 
-from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.compiler.sources import Sources, View
 from gen_ensemble.errors import Error, Key
 from gen_ensemble.models.base import Connected, Context, Serving
 from gen_ensemble.models.framework import placed
@@ -16,24 +17,32 @@ from gen_ensemble.spec.schema import Spec
 
 
 def connect_model(
-    model: ModelSpec, name: str, place: Key, *, spec: Spec, sources: Sources, folder: Path, scratch: Path
+    model: ModelSpec, name: str, place: Key, spec: Spec, sources: Sources, view: View, folder: Path, scratch: Path
 ) -> Connected:
     """`name` is its step's, and `place` the key at which it stands in the spec."""
     framework, step = FRAMEWORKS[model.framework], spec.serving.model
     context = Context(
         name=name,
         path=resolve(folder, model.path),
-        serving=Serving(spec.serving.max_rows, spec.serving.version, step.instances, step.device, spec.target.root),
+        serving=Serving(
+            view.max_rows or sources.request.max_rows,
+            spec.serving.version,
+            step.instances,
+            step.device,
+            spec.target.root,
+        ),
         has_workflow=spec.workflow is not None,
+        is_tower=place != ("model",),
         has_sample=spec.sample is not None,
         # They are the scores of the top-level model, and settle nothing about another.
         has_expected=spec.expected is not None and place == ("model",),
         described=tuple(spec.inputs),
         request=sources.request,
-        column=sources.feature,
+        column=functools.partial(sources.feature, view=view),
+        raw=lambda name, wanted: view.resolver.spread(view.resolver.column(name, wanted)),
         cardinalities=sources.cardinalities,
-        outputs=sources.features,
-        sample=sources.sample,
+        outputs=list(dict.fromkeys([*sources.outputs, *view.raw])),
+        sample=view.sample,
         scratch=Path(tempfile.mkdtemp(dir=scratch)),
     )
     try:

@@ -19,6 +19,7 @@ from gen_ensemble.columns import INT64, DType, Field, default_marker, is_nan
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.request import Request
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.images import LAST_WITH_NVTABULAR, known_image
@@ -50,8 +51,8 @@ def runs_nvtabular(step: Step) -> bool:
 
 
 class Engine:
-    def __init__(self, lowering: Lowering, raw: Lookups, modules: Sequence[Path], name: str) -> None:
-        self._lowering, self._modules, self._raw, self._request = lowering, modules, raw, raw.request
+    def __init__(self, lowering: Lowering, raw: Lookups, request: Request, modules: Sequence[Path], name: str) -> None:
+        self._lowering, self._modules, self._raw, self._request = lowering, modules, raw, request
         self._call = raw.graph.call("nvtabular", lambda: self._step(name))
         self._outputs: dict[str, Field] = {}
         self._reads: dict[str, Field] = {}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.errors import Key, SpecError, suggest
 from gen_ensemble.expressions.errors import Invalid
 
 
@@ -17,3 +17,12 @@ def formula(text: str, key: Key) -> Iterator[None]:
     except Invalid as error:
         remedy = "See the manual's page on functions. Put a name that has other characters in backticks."
         raise SpecError(f"cannot compile {text[:80]!r}: {error}", remedy, key=key) from error
+
+
+def unknown_column(name: str, known: Iterable[str], key: Key, cause: str = "") -> SpecError:
+    return SpecError(
+        cause or f"no artifact tells of a column {name}",
+        f"{suggest(name, known)}\nPut a name that has other characters in backticks. "
+        f"To send such a column, add `inputs: {{{name!r}: {{dtype: float32}}}}`, with its type.".strip(),
+        key=key,
+    )

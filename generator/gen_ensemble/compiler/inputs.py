@@ -79,6 +79,10 @@ class Inputs:
         is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
         return Field(name, kind, is_list, _marker(name, kind, *self._chosen(name, "null_value")))
 
+    def says_list(self, name: str, default: bool) -> bool:
+        chosen = self._chosen(name, "list")[0]
+        return default if chosen is None else bool(chosen)
+
     def describe_stored(self, name: str, wanted: Wanted, shown: Wanted) -> Field:
         """A table's column. Globs are about what clients send, so only a rule with its very name applies."""
         own = Inputs({key: rule for key, rule in self.rules.items() if key == name}, self.declared, {name: shown})

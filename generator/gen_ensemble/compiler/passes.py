@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from gen_ensemble.columns import OUT, Field, type_name
 from gen_ensemble.compiler.catalog import Catalog
 from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.ranking import Ranking, rank_rows
+from gen_ensemble.compiler.recommend import rank_candidates
 from gen_ensemble.compiler.response import Response, as_kept
+from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Problems, listing
@@ -21,6 +24,8 @@ from gen_ensemble.pipeline.calls import call_model, without_filler
 from gen_ensemble.plan.contract import KEPT_ROWS, PLACES, Merge
 from gen_ensemble.plan.stages import MODEL
 from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tables.catalogue import Catalogue
+from gen_ensemble.tables.table import Table
 
 
 @dataclass
@@ -36,19 +41,35 @@ class Compilation:
     notes: list[str] = field(default_factory=list)
     # The rows that are scored or served. The first pass that reads a column sets them.
     rows: Rows = field(init=False)
+    retrieval: Retrieval | None = None
     model: Connected | None = None
     # By the model's own names for them.
     outputs: dict[str, Value] = field(default_factory=dict)
     ranking: Ranking | None = None
     merge: Merge | None = None
 
+    @property
+    def shelves(self) -> list[Table | Catalogue]:
+        """The tables that something has read. One may be there for the request's rows and for the catalogue's."""
+        found: list[Table | Catalogue] = [*self.sources.raw.used().values()]
+        if self.retrieval:
+            found += [self.retrieval.catalogue, *self.retrieval.catalogue.lookups.used().values()]
+        return found
+
+
+def retrieve_candidates(work: Compilation) -> None:
+    if work.spec.retrieve:
+        work.retrieval = Retrieval(work.spec, work.spec.retrieve, work.sources, work.folder, work.scratch)
+        work.notes += work.retrieval.notes
+
 
 def call_the_model(work: Compilation) -> None:
     spec, sources = work.spec, work.sources
     if spec.model is None:
         return
+    view = work.retrieval.view if work.retrieval else sources.view
     work.model = model = connect_model(
-        spec.model, spec.name, ("model",), spec=spec, sources=sources, folder=work.folder, scratch=work.scratch
+        spec.model, spec.name, ("model",), spec, sources, view, work.folder, work.scratch
     )
     results = call_model(MODEL, model.step, model.inputs, spec.serving.fuse, model.sent_shapes)
     work.rows, work.outputs = model.rows, {model.names.get(own, own): value for own, value in results.items()}
@@ -66,7 +87,7 @@ def _sent(model: Connected, sources: Sources) -> dict[str, Value]:
 
 def answer_with_columns(work: Compilation) -> None:
     spec, problems, columns = work.spec, Problems(), {}
-    if spec.model is not None:
+    if spec.model or spec.retrieve:
         return
     for name in (spec.workflow and spec.workflow.columns) or work.sources.outputs:
         with problems.gather():
@@ -101,9 +122,7 @@ def answer_with_best_rows(work: Compilation) -> None:
     if model and top_k and top_k.over == "rows":
         sources, rows = work.sources, work.rows
         outputs = _as_observed(work, model)
-        scope = Scope(
-            rows, outputs, model.labels, {}, lambda name, key: sources.original(name, rows, key), sources.known
-        )
+        scope = Scope(rows, outputs, model.labels, {}, functools.partial(sources.original, rows=rows), sources.known)
         work.merge = rank_rows(top_k, work.spec.keep, scope, sources.request.fields, work.response)
         work.ranking = Ranking(*scope.output_named(top_k.score) or ())
 
@@ -116,6 +135,14 @@ def answer_with_best_items(work: Compilation) -> None:
         work.notes += notes
 
 
+def answer_with_best_candidates(work: Compilation) -> None:
+    spec, retrieval, model = work.spec, work.retrieval, work.model
+    if retrieval and spec.top_k:
+        outputs = _as_observed(work, model) if model else {}
+        work.ranking = rank_candidates(spec.top_k, spec.keep, retrieval, model, outputs, work.sources, work.response)
+        work.rows = retrieval.users
+
+
 def identify_results(work: Compilation) -> None:
     """Where each result is about one row: which that is, and the columns to `keep`."""
     if work.spec.top_k and work.spec.top_k.over == "rows":
@@ -124,8 +151,8 @@ def identify_results(work: Compilation) -> None:
     problems = Problems()
     for name in dict.fromkeys(work.spec.keep):
         with problems.gather():
-            if name not in work.rows.keys:
-                work.response.add_column(name, as_kept(work.sources.original(name, work.rows, ("keep",))))
+            if name not in (*work.rows.keys, *(work.retrieval.catalogue.columns if work.retrieval else ())):
+                work.response.add_column(name, as_kept(work.sources.original(name, ("keep",), work.rows)))
     problems.raise_any()
 
 
@@ -138,13 +165,17 @@ def account_for_rows(work: Compilation) -> None:
 
 
 def pack_tables(work: Compilation) -> None:
-    for name, table in work.sources.raw.tables.items():
-        if not table.is_used:
+    for shelf in work.shelves:
+        shelf.pack()
+        key, rows = shelf.key_field.name, len(shelf.keys)
+        if isinstance(shelf, Table):
+            work.notes.append(f"The table {shelf.name} supplies {listing(shelf.fields)}, by {key}, from {rows:,} rows.")
+        else:
+            origin = f"the table {shelf.name}" if shelf.name else "the embeddings"
+            work.notes.append(f"The catalogue has the {rows:,} items of {origin}, with {listing(shelf.fields)}.")
+    for name in work.spec.tables:
+        if name not in (shelf.name for shelf in work.shelves):
             work.notes.append(f"Nothing needs a column of the table {name}, so it is left out.")
-            continue
-        table.pack()
-        key, rows = table.key.field.name, len(table.keys)
-        work.notes.append(f"The table {name} supplies {listing(table.fields)}, by {key}, from {rows:,} rows.")
 
 
 def stack_alike_columns(work: Compilation) -> None:

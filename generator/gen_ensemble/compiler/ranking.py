@@ -65,9 +65,14 @@ class Ranker:
     def add(self, name: str, column: Column, suffix: str = "", null: Scalar | None = None) -> None:
         """An output that has the column's value for each winner. `null` is the marker that it was sent with."""
         field, wire = column.for_wire(name, null)
-        filler = next(one for one in (field.null, default_marker(wire.dtype), blank(wire.dtype)) if one is not None)
-        self._response.add(field, self.best.pick(wire, filler), [-1, self._top_k.k], suffix, ranked=True)
+        self._response.add(field, self.best.pick(wire, _filler(field)), [-1, self._top_k.k], suffix, ranked=True)
         self._picked[name] = wire
+
+    def add_for_winners(self, name: str, column: Column, suffix: str = "") -> None:
+        """The same, from a column that has a row for each place of each result."""
+        field, wire = as_kept(column).for_wire(name)
+        values = wire.reshape(-1, self._top_k.k).replace(self.best.positions < 0, _filler(field))
+        self._response.add(field, values, [-1, self._top_k.k], suffix, ranked=True)
 
     def merge(self) -> Merge:
         """The winners of several requests do not tell who wins among all their rows once there are caps or noise.
@@ -88,6 +93,10 @@ class Ranker:
         response.add_tensor(COUNT + CONTENDERS, count.cast(INT32).unsqueeze(1), [-1, 1])
         contenders = tuple(replace(output, suffix=CONTENDERS) for output in listed)
         return Merge(top_k.k, top_k.group, dict(top_k.max_per), contenders)
+
+
+def _filler(field: Field) -> Scalar:
+    return next(one for one in (field.null, default_marker(field.dtype), blank(field.dtype)) if one is not None)
 
 
 def _with_marker(column: Column) -> Column:

@@ -18,7 +18,8 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
         spec.sample,
         spec.expected,
         *(table.path for table in spec.tables.values()),
-        *(section.path for section in (spec.workflow, spec.model) if section),
+        *(section.path for section in (spec.workflow, *spec.models().values()) if section),
+        *spec.embeddings().values(),
     ]
     locations += spec.workflow.modules if spec.workflow else []
     up = max(Path(os.path.normpath(location)).parts.count("..") for location in locations if location)
@@ -28,8 +29,9 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
     if root:
         arguments.append(f"--set=target.root={json.dumps(root, ensure_ascii=False)}")
     extras = ["gcp"]
-    if spec.model:
-        extras += FRAMEWORKS[spec.model.framework].extras
+    extras += dict.fromkeys(extra for one in spec.models().values() for extra in FRAMEWORKS[one.framework].extras)
+    if any(not path.endswith(".parquet") for path in spec.embeddings().values()):
+        extras.append("faiss")
     if spec.workflow and spec.workflow.engine == "nvtabular":
         extras.append("nvtabular")
     return Recipe(

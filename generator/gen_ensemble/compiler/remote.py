@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,21 +21,29 @@ from gen_ensemble.spec.schema import Spec
 @contextmanager
 def local_artifacts(spec: Spec) -> Iterator[Spec]:
     """The spec with the path of a download in place of each URL."""
+    models = {(*place, "path"): model for place, model in spec.models().items()}
+    locations: dict[Any, str | None] = {
+        ("sample",): spec.sample,
+        ("expected",): spec.expected,
+        ("workflow", "path"): spec.workflow.path if spec.workflow else None,
+        **{key: model.path for key, model in models.items()},
+        **spec.embeddings(),
+        # A glob is read where it lies.
+        **{("tables", n, "path"): one.path for n, one in spec.tables.items() if not glob.has_magic(one.path)},
+    }
     with ExitStack() as stack:
-        changes: dict[str, Any] = {}
-        for name, location in (("sample", spec.sample), ("expected", spec.expected)):
+        for key, location in locations.items():
             if location and storage.is_url(location):
-                changes[name] = str(stack.enter_context(fetched(location, (name,))))
-        for name, section, model in (("workflow", spec.workflow, None), ("model", spec.model, spec.model)):
-            if section and storage.is_url(section.path):
-                path = stack.enter_context(fetched(section.path, (name, "path"), model))
-                changes[name] = section.model_copy(update={"path": str(path)})
-        changes["tables"] = dict(spec.tables)
-        for name, table in spec.tables.items():
-            if storage.is_url(table.path) and not glob.has_magic(table.path):
-                path = stack.enter_context(fetched(table.path, ("tables", name, "path")))
-                changes["tables"][name] = table.model_copy(update={"path": str(path)})
-        yield spec.model_copy(update=changes)
+                spec = _with(spec, key, str(stack.enter_context(fetched(location, key, models.get(key)))))
+        yield spec
+
+
+def _with(section: Any, key: Sequence[str], value: str) -> Any:
+    if not key:
+        return value
+    if isinstance(section, dict):
+        return section | {key[0]: _with(section[key[0]], key[1:], value)}
+    return section.model_copy(update={key[0]: _with(getattr(section, key[0]), key[1:], value)})
 
 
 @contextmanager

@@ -35,15 +35,16 @@ def sample_types(table: pa.Table) -> dict[str, Wanted]:
     return found
 
 
-def generate(request: Request, fields: Sequence[Field]) -> pa.Table:
+def generate(request: Request, fields: Sequence[Field], most: int | None = None) -> pa.Table:
     """Known keys wherever a column has a vocabulary. No randomness, so that builds are reproducible."""
-    rows = min(ROWS, request.max_rows)
+    known = max((len(request.examples.get(field.name, ())) for field in fields), default=0)
+    rows = min(max(min(most or 0, known), ROWS), request.max_rows)
     columns = {}
     for number, field in enumerate(fields):
         pool = _pool(request, field)
         order = np.arange(rows) + number
         if field.name in request.cohesion.grouped_by:
-            order = np.array(_SESSIONS[:rows])
+            order = np.resize(_SESSIONS, rows) + np.arange(rows) // ROWS * 3
         elif not field.per_row or field.name in request.cohesion.shared:
             order = order * 0
         if field.is_list:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from gen_ensemble.columns import FLOAT32, FLOAT64, DType
-from gen_ensemble.compiler.formulas import formula
+from gen_ensemble.compiler.formulas import formula, unknown_column
 from gen_ensemble.errors import Key, SpecError, listing, suggest
 from gen_ensemble.expressions.compile import compile_tree
 from gen_ensemble.expressions.errors import Invalid
@@ -108,17 +108,8 @@ class Scope:
             return self.scalar(name, _KEY)
         if name in BUILT_IN:
             return None
-        if choices:
-            cause = f"the model has no output {name}, and no artifact tells of such a column"
-        else:
-            cause = f"{name} is no similarity, and no artifact tells of such a column"
-        raise SpecError(
-            cause,
-            f"{suggest(name, [*choices, *self.similarities, *self.known])}\n"
-            "Put a name that has other characters in backticks. "
-            f"To send such a column, add `inputs: {{{name!r}: {{dtype: float32}}}}`, with its type.",
-            key=_KEY,
-        )
+        cause = f"the model has no output {name}, and no artifact tells of such a column" if choices else ""
+        raise unknown_column(name, [*choices, *self.similarities, *self.known], _KEY, cause)
 
     def _places(self, tree: Tree) -> dict[Tree, Column]:
         """`NAME[i]` is one of an output's scores for each row."""

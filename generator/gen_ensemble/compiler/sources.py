@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from gen_ensemble.compiler.engine import Engine
 from gen_ensemble.compiler.inputs import Inputs, declared_types
 from gen_ensemble.compiler.sample import generate, sample_types
 from gen_ensemble.compiler.tables import open_table
-from gen_ensemble.errors import Error, Key, Problems, SpecError, suggest
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.facts import with_lengths
+from gen_ensemble.errors import Error, Key, Problems, SpecError, listing, suggest
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.column import Column, Encoding, Rows
+from gen_ensemble.graph.facts import cohesion, with_lengths
 from gen_ensemble.graph.request import Request
-from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.graph.resolver import Resolver, Wanted
+from gen_ensemble.graph.segments import Groups
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.stages import WORKFLOW
 from gen_ensemble.runtime.division import sharers
@@ -31,6 +34,7 @@ from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tables.lookups import Lookups
+from gen_ensemble.tables.shelf import Shelf
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.registry import OPERATORS
@@ -38,6 +42,20 @@ from gen_ensemble.workflow.saved import Traits
 from gen_ensemble.workflow.summary import summarize
 from gen_ensemble.workflow.traits import SAMPLE, traits_of
 from gen_ensemble.workflow.user_code import missing_functions
+
+
+@dataclass(frozen=True)
+class View:
+    """The rows that a model scores: the request's, the catalogue's or the candidates."""
+
+    resolver: Resolver
+    # The raw columns that it can take beside the workflow's outputs.
+    raw: Collection[str]
+    # Where `verify` sees those outputs.
+    stage: str
+    sample: Callable[..., Tensors]
+    # Default: as many as a request holds.
+    max_rows: int | None = None
 
 
 class Sources:
@@ -53,31 +71,31 @@ class Sources:
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
         self._heads = [*(head for _, head in opened.values()), self._head]
-        offers, real = (
-            {name: offer for name, (offer, _) in opened.items()},
-            bool(chosen and chosen.engine == "nvtabular"),
-        )
+        self.offers = {name: offer for name, (offer, _) in opened.items()}
+        real, feeds_model = bool(chosen and chosen.engine == "nvtabular"), bool(spec.model or spec.retrieve)
         self.raw = Lookups(
-            self.request, offers, self.inputs.describe_stored, scratch / "tables", precompute and not real
+            self.request, self.offers, self.inputs.describe_stored, scratch / "tables", precompute and not real
         )
+        self.view = View(self.raw, self.raw.suppliers, WORKFLOW, self.sample)
         self.outputs = workflow.output.outputs if workflow else {}
+        self._served: set[str] = set()
         self.lowering, self.engine = None, None
         if workflow and chosen:
-            drop_rows = spec.model is None if chosen.drop_rows is None else chosen.drop_rows
+            drop_rows = not feeds_model if chosen.drop_rows is None else chosen.drop_rows
             self.lowering = Lowering(
                 workflow,
                 OPERATORS,
                 self.raw,
                 drop_rows,
                 chosen.hash,
-                spec.model is not None,
+                feeds_model,
                 chosen.functions,
                 self._traits,
                 real,
             )
             if real:
                 modules = [resolve(folder, path) for path in chosen.modules]
-                self.engine = Engine(self.lowering, self.raw, modules, f"{spec.name}_nvtabular")
+                self.engine = Engine(self.lowering, self.raw, self.request, modules, f"{spec.name}_nvtabular")
 
     def _traits(self, name: str) -> tuple[Traits, Traits]:
         sampled = next((traits_of(head[name], SAMPLE) for head in self._heads if name in head.column_names), Traits())
@@ -97,11 +115,6 @@ class Sources:
         problems.raise_any()
 
     @property
-    def features(self) -> list[str]:
-        """What a model's input can be named after."""
-        return list(dict.fromkeys([*self.outputs, *self.raw.suppliers]))
-
-    @property
     def known(self) -> list[str]:
         """The raw columns that an artifact or the spec tells of."""
         inputs = self.inputs
@@ -119,7 +132,7 @@ class Sources:
         sizes = {name: column.properties.get("embedding_sizes") for name, column in self.outputs.items()}
         return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
 
-    def summary(self, sent: Sequence[Field]) -> dict[str, Any]:
+    def summary(self, sent: Sequence[Field], shelves: Sequence[Shelf]) -> dict[str, Any]:
         tables = {
             name: {"key": table.key.field.name, "rows": len(table.keys), "columns": list(table.fields)}
             for name, table in self.raw.used().items()
@@ -129,14 +142,14 @@ class Sources:
             return found
         names = {
             *(field.name for field in sent),
-            *(column for one in self.raw.used().values() for column in one.fields),
+            *(column for one in shelves for column in one.fields),
         }
         return (
             found
             | summarize(self.lowering.workflow, self.lowering.compiled)
             | {
                 "pruned_inputs": [name for name in self.inputs.declared if name not in names],
-                "pruned_outputs": [name for name in self.outputs if name not in self.graph.watched[WORKFLOW]],
+                "pruned_outputs": [name for name in self.outputs if name not in self._served],
             }
         )
 
@@ -151,38 +164,98 @@ class Sources:
                 replace(one, remedy=one.remedy.partition(", or set such")[0]) for one in error.problems
             ) from error
 
-    def sample(self, generated: bool = False) -> Tensors:
+    def sample(self, generated: bool = False, most: int | None = None) -> Tensors:
         """One request, with the columns that have been read so far."""
         self.check_functions()
         fields = with_lengths(self.request.fields.values(), self.graph.facts())
-        rows = generate(self.request, fields) if generated else self.rows(fields)
+        rows = (generate(self.request, fields) if generated else self.rows(fields))[:most]
         # A request holds one value of a shared column, so the commonest is taken.
         users = sharers(rows, Contract(self.request.max_rows, fields, (), self.request.cohesion))
         rows = rows.filter(users == np.bincount(users, minlength=1).argmax())
         return Encoded(rows, fields).request(0, len(rows))
 
-    def feature(self, name: str, wanted: Wanted, key: Key) -> Column:
-        """A column for the model or the response."""
-        if self.lowering is None or (name not in self.outputs and name in self.raw.suppliers):
-            return self.raw.column(name, wanted).joined()
+    def samples(self, most: int, each: int) -> list[Tensors]:
+        """Up to `most` rows, in requests of `each`. Generated ones are as many as there are known keys."""
+        self.check_functions()
+        fields = with_lengths(self.request.fields.values(), self.graph.facts())
+        rows = self.rows(fields)[:most] if self._sample else generate(self.request, fields, most)
+        encoded = Encoded(rows, fields)
+        return [encoded.request(start, min(start + each, len(rows))) for start in range(0, len(rows), each)]
+
+    def feature(self, name: str, wanted: Wanted, key: Key, view: View | None = None) -> Column:
+        """A column for a model or the response. Default: for the request's rows."""
+        view = view or self.view
+        if self.lowering is None or (name not in self.outputs and name in view.raw):
+            return view.resolver.spread(view.resolver.column(name, wanted))
         if name not in self.outputs:
             raise SpecError(f"the workflow has no output {name}", suggest(name, self.outputs), key=key)
+        if self.engine and view is not self.view:
+            raise SpecError("this engine cannot yet compute on candidates", key=("workflow", "engine"))
         try:
-            column = self.engine.column(name) if self.engine else self.lowering.output(name)
+            column = self.engine.column(name) if self.engine else self.lowering.output(name, view.resolver)
         except RecursionError as error:
             raise Error(f"{name} passes through too many operators", where=self.lowering.workflow.folder) from error
-        self.graph.watched[WORKFLOW][name] = column.parts()
+        self._served.add(name)
+        self.graph.watched[view.stage][name] = column.parts()
         return column
 
-    def original(self, name: str, rows: Rows, key: Key) -> Column:
-        """A raw column, for each of `rows`."""
+    def original(self, name: str, key: Key, rows: Rows, resolver: Resolver | None = None) -> Column:
+        """A raw column, for each of `rows`. `resolver` is theirs, unless they lie below the request's alone."""
         field = self.request.fields.get(name)
         if field and not field.per_row:
             value = self.request.shared(field).reshape(1, -1)
             repeated = value.op("Expand", rows.count.append([1])).reshape(-1, *field.inner)
             return Column(repeated, rows, inner=field.inner)
         try:
-            column = self.raw.as_sent(name, Wanted())
+            column = (resolver or self.raw).as_sent(name, Wanted())
         except SpecError as error:
             raise SpecError.of(replace(problem, key=problem.key or key) for problem in error.problems) from error
         return column.within(rows)
+
+    def encoding(self, item: str, key: Key) -> Encoding | None:
+        """How the workflow makes codes of an item's ids. None without a workflow."""
+        lowering = self.lowering
+        if lowering is None:
+            return None
+        if item not in self.inputs.declared:
+            near = suggest(item, self.inputs.declared)
+            raise SpecError(f"the workflow reads no column {item}", near, key=key)
+        # The model may not take the item, as in a user tower, and then nothing has compiled its Categorify yet.
+        before = dict(lowering.differences), dict(lowering.missing)
+        for name in sorted(self.outputs, key=lambda name: item not in name):
+            if not any(encoding.source == item for encoding in lowering.encodings):
+                with contextlib.suppress(Error):
+                    lowering.output(name)
+        lowering.differences, lowering.missing = before
+        found = [encoding for encoding in lowering.encodings if encoding.source == item]
+        if not found:
+            encoded = listing(dict.fromkeys(one.source for one in lowering.encodings if one.source))
+            cause = f"{item} does not go straight into a Categorify, so codes cannot be turned back into it"
+            raise SpecError(cause, f"These do: {encoded or 'none'}.", key=key)
+        if any(one.first != found[0].first or not np.array_equal(one.keys, found[0].keys) for one in found):
+            raise SpecError(f"{item} has several vocabularies, and any could be the model's", key=key)
+        return found[0]
+
+    @property
+    def groups_rows(self) -> bool:
+        return any(node.operator == "Groupby" for node in (self.lowering.workflow.nodes if self.lowering else ()))
+
+    def groups(self) -> Rows | None:
+        """The rows of the workflow's outputs, where it groups them."""
+        for name in self.outputs if self.lowering and self.groups_rows else ():
+            if (rows := self.feature(name, Wanted(), ("workflow",)).rows).keys:
+                return rows
+        return None
+
+    def result_of_each(self, rows: Rows, key: Key) -> Value:
+        """For each request row, the one of `rows` that it belongs to, or -1."""
+        if rows.position is None:
+            return rows.count.arange()
+        together = cohesion(self.graph.facts([rows.count.name]), self.request.fields)
+        if rows.keys and (together.indivisible or not together.grouped_by):
+            cause = "the workflow groups by a computed key, so a result's history cannot be traced"
+            raise SpecError(cause, "Remove this key.", key=key)
+        groups = rows.root.count.arange()
+        if rows.keys:
+            groups = Groups.by([self.request.as_sent(name, Wanted()) for name in together.grouped_by]).index
+        return ragged.scatter(groups.size(), groups.take(rows.position), rows.count.arange(), "max", -1).take(groups)

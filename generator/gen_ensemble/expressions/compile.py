@@ -68,15 +68,16 @@ class _Compiler:
     done: dict[int, Any]
 
     def visit(self, node: Tree) -> Any:
+        if id(node) in self.done:
+            return self.done[id(node)]
         if isinstance(node, Constant):
             return node.value
         if isinstance(node, Reference):
             return self._named(node)
         if isinstance(node, Call) and node.function not in OPERATORS and node.function not in FUNCTIONS:
             raise Invalid(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}")
-        if id(node) not in self.done:
-            values = list(map(self.visit, node.children))
-            self.done[id(node)] = self._call(node, values) if isinstance(node, Call) else values
+        values = list(map(self.visit, node.children))
+        self.done[id(node)] = self._call(node, values) if isinstance(node, Call) else values
         return self.done[id(node)]
 
     def _named(self, reference: Reference) -> Any:

@@ -28,6 +28,8 @@ class Rows:
     weight: Value | None = None
     # Of a table's rows: moves one of their columns to the request's.
     join: Callable[[Column], Column] | None = None
+    # Whether a row's neighbours mean anything.
+    is_sequence: bool = True
 
     @property
     def position(self) -> Value | None:
@@ -41,7 +43,9 @@ class Rows:
 
     def select(self, index: Value) -> Rows:
         weight = self.weight.take(index) if self.weight else index * 0 + 1
-        return Rows(index.size(), self.bound, self, index, weight=weight).identified_by(self.keys, index)
+        return Rows(index.size(), self.bound, self, index, weight=weight, is_sequence=self.is_sequence).identified_by(
+            self.keys, index
+        )
 
     def identified_by(self, keys: Mapping[str, Column], index: Value) -> Rows:
         self.keys.update({name: key.take(index, self) for name, key in keys.items()})

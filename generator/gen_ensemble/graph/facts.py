@@ -40,6 +40,13 @@ class Shared:
 
 
 @dataclass(frozen=True)
+class Limited:
+    """A request has at most so many results."""
+
+    most: int
+
+
+@dataclass(frozen=True)
 class Length:
     """Each list of this column holds just so many values."""
 
@@ -51,7 +58,9 @@ def cohesion(facts: Iterable[object], sent: Collection[str]) -> Cohesion:
     def traced(names: Names) -> tuple[str, ...]:
         return tuple(name for name in names if name and name in sent)
 
-    known = Cohesion()
+    facts = list(facts)
+    most = min((fact.most for fact in facts if isinstance(fact, Limited)), default=0)
+    known = Cohesion(max_results=most)
     for fact in facts:
         match fact:
             case Grouped(keys, _, of_groups):
@@ -63,6 +72,8 @@ def cohesion(facts: Iterable[object], sent: Collection[str]) -> Cohesion:
                 known = replace(known, reach=known.reach + distance, partitioned_by=common)
                 known = replace(known, indivisible=known.indivisible or after_dropping)
             case Shared(columns):
+                if most == 1:  # one result's rows have nothing to disagree with
+                    columns = traced(columns)
                 shared = tuple(dict.fromkeys([*known.shared, *traced(columns)]))
                 known = replace(known, shared=shared, indivisible=known.indivisible or traced(columns) != columns)
     return known

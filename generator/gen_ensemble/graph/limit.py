@@ -10,14 +10,15 @@ import onnx
 from gen_ensemble.columns import INT64, Array
 from gen_ensemble.graph.builder import REFUSAL, Value
 from gen_ensemble.graph.piece import reads
+from gen_ensemble.plan.contract import SPLIT_IT
 
 _LABEL = "row limit"
 
 
-def limited(count: Value, most: int) -> Value:
+def limited(count: Value, most: int, why: str) -> Value:
     """`count`, in a request that fails if it is above `most`. It takes half the nodes of `Value.unless`."""
     excess = count.op("Div", _divisor(most), label=_LABEL)
-    message = f"a request holds at most {most} rows (serving.max_rows); split it"
+    message = f"a request holds at most {most} rows ({why}){SPLIT_IT}"
     return count + count.graph.op("Gather", [0], excess, label=REFUSAL + message)
 
 

@@ -27,7 +27,7 @@ class Request:
 
     def __init__(self, graph: Graph, describe: Callable[[str, Wanted], Field], max_rows: int) -> None:
         self.graph = graph
-        self.max_rows = max_rows
+        self.max_rows, self._why = max_rows, "serving.max_rows"
         self.fields: dict[str, Field] = {}
         # Realistic values for each column, from which the sample request is made.
         self.examples: dict[str, list[Any]] = {}
@@ -44,6 +44,11 @@ class Request:
     def cohesion(self) -> Cohesion:
         """Of everything that has been read so far, whether or not it will be served."""
         return cohesion(self.graph.facts(), self.fields)
+
+    def limit(self, most: int, why: str) -> None:
+        """Call before any column is read."""
+        if most < self.max_rows:
+            self.max_rows, self._why = most, why
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
         if name not in self._columns:
@@ -68,6 +73,10 @@ class Request:
         if source is not None and len(values):
             self.examples.setdefault(source, list(values))
 
+    def prefer(self, source: str, values: Sequence[Any]) -> None:
+        """In place of those suggested so far."""
+        self.examples[source] = list(values)
+
     def limit_length(self, name: str, column: Column, length: int, exact: bool) -> None:
         """Record how many elements a list may have, if it still has those that were sent."""
         senders = [key for key, sent in self._columns.items() if sent.offsets and sent.offsets is column.offsets]
@@ -87,7 +96,7 @@ class Request:
     def count_rows(self, name: str, count: Value) -> Rows:
         """The request's rows. The first tensor to ask decides how many there are."""
         if self._rows is None:
-            self._rows, self._counted_by = Rows(limited(count, self.max_rows), self.max_rows), name
+            self._rows, self._counted_by = Rows(limited(count, self.max_rows, self._why), self.max_rows), name
         return self._rows
 
     def with_rows(self, name: str, values: Value, shape: Value) -> Value:

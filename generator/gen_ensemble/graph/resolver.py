@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gen_ensemble.columns import Array
 from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.column import Column
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,31 @@ class Wanted:
     guessed: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Space:
+    """Rows that are fewer than those being served, in which an operator is computed if its inputs all fit there."""
+
+    # The column over these rows. None if it depends on more than they tell.
+    admit: Callable[[Column], Column | None]
+    # Whether that happens in the build, where an operator may refuse nothing and read no other row.
+    ahead: bool
+
+
 class Resolver(Protocol):
     """Gives raw columns by name. A reader does not know whether the request carries them."""
 
     graph: Graph
-    # The row spaces, other than the request's, in which columns may be computed at build time.
-    spaces: Sequence[Rows]
+    # Smallest first.
+    spaces: Sequence[Space]
 
     def column(self, name: str, wanted: Wanted) -> Column:
-        """In the wanted type, and in the smallest space that holds it. `Column.joined` moves it to the request's."""
+        """In the wanted type, and in the smallest space that holds it."""
+
+    def spread(self, column: Column) -> Column:
+        """From such a space to the rows being served."""
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
-        """In the type that it arrives in, for each of the request's rows."""
+        """In the type that it arrives in, for each of the rows being served."""
 
     def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:
         """Realistic values of a column, for generated rows."""

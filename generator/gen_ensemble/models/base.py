@@ -37,6 +37,8 @@ class Context:
     path: Path
     serving: Serving
     has_workflow: bool
+    # Whether it makes a vector of a user or an item.
+    is_tower: bool
     # Whether the user gave request rows, and this model's own scores for them.
     has_sample: bool
     has_expected: bool
@@ -45,6 +47,8 @@ class Context:
     request: Request
     # A workflow output, or a request column where there is no workflow. The key is where the spec names it.
     column: Callable[[str, Wanted, Key], Column]
+    # A raw column, for the rows that the model scores.
+    raw: Callable[[str, Wanted], Column]
     # The saved cardinality of each Categorify output.
     cardinalities: Mapping[str, int]
     # The names of the workflow's outputs, and of the tables' columns.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gen_ensemble.columns import storage, type_name
+from gen_ensemble.columns import INT64, blank, storage, type_name
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.models.base import Context
 from gen_ensemble.models.lists import Fit
@@ -34,6 +34,8 @@ class Binding:
     fits: Mapping[str, Fit] = field(default_factory=dict)
     # A tensor that is the same for all rows, and so has no axis for them.
     shared: Value | None = None
+    # The model never reads it, so it gets zeros.
+    is_blank: bool = False
 
     @property
     def key(self) -> Key:
@@ -44,7 +46,9 @@ class Binding:
         return self.part in ("", "values")
 
 
-def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput]) -> list[Binding]:
+def bind(
+    context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput], unread: Collection[str] = ()
+) -> list[Binding]:
     problems = Problems()
     for name in given:
         if name not in arguments:
@@ -54,10 +58,10 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         shapes = listing(f"{name} {list(argument.shape or ())}" for name, argument in arguments.items())
         remedy = "Export it with a dynamic first axis."
         raise SpecError(f"no input of the model takes any number of rows: {shapes}", remedy, key=("model", "path"))
-    chosen = []
+    chosen, blanks = [], [name for name in unread if name not in given and _can_be_blank(name, arguments[name], unread)]
     for name, argument in arguments.items():
         with problems.gather():
-            chosen += _choose(context, name, argument, given.get(name, ModelInput()))
+            chosen += [] if name in blanks else _choose(context, name, argument, given.get(name, ModelInput()))
     lists = {name for one, names in chosen if one.part or one.options.shapes_a_list for name in names}
     bindings = {}
     # Only a list's elements can tell its type, so they go first.
@@ -65,7 +69,30 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         with problems.gather():
             bindings[one.name] = _read(context, one, names, lists)
     problems.raise_any()
+    for column in [column for one in bindings.values() for column in one.columns.values()][:1]:
+        bindings |= {name: _blank(name, arguments[name], column.rows) for name in blanks}
     return _aligned(fitted([bindings[name] for name in arguments if name in bindings]))
+
+
+def _can_be_blank(name: str, argument: Argument, unread: Collection[str]) -> bool:
+    """The parts of a list must agree, so they go together."""
+    if part := _PART.fullmatch(name):
+        return f"{part[1]}__values" in unread and any(
+            one != f"{part[1]}__values" and one.startswith(f"{part[1]}__") for one in unread
+        )
+    return argument.shape is not None and argument.shape[:1] == (-1,) and -1 not in argument.shape[1:]
+
+
+def _blank(name: str, argument: Argument, rows: Rows) -> Binding:
+    dtype, part = argument.dtype or INT64, _PART.fullmatch(name)
+    inner = (argument.shape or ())[1:] or (1,)
+    zeros = rows.count.graph.constant([blank(dtype)], dtype).op(
+        "Expand", rows.count.append([] if part else list(inner))
+    )
+    if part is None:
+        return Binding(name, argument, ModelInput(), {name: Column(zeros, rows, inner=inner)}, is_blank=True)
+    column = Column(zeros, rows, (rows.count + 1).arange(), longest=1)
+    return Binding(name, argument, ModelInput(), {name: column}, part[2].replace("nnzs", "lengths"), is_blank=True)
 
 
 def _aligned(bindings: list[Binding]) -> list[Binding]:
@@ -146,7 +173,7 @@ def _own_tensor(context: Context, binding: Binding, kind: str | None) -> Binding
     request, name, shape = context.request, binding.name, binding.argument.shape
     described = request.describe(name, Wanted(kind, shape=shape))
     if described.per_row:
-        return replace(binding, columns={name: request.column(name, Wanted(kind, shape=shape))})
+        return replace(binding, columns={name: context.raw(name, Wanted(kind, shape=shape))})
     if math.prod(shape or ()) < 1 or -1 in (shape or ()):
         raise SpecError(f"{name} has the shape {list(shape or ())}; only its first size may vary", key=binding.key)
     return replace(binding, shared=request.shared(described))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import onnx
@@ -13,10 +13,10 @@ import onnx
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.graph.builder import Call, Graph, Value
-from gen_ensemble.graph.piece import Table
+from gen_ensemble.graph.piece import Table, reads
 from gen_ensemble.plan.steps import Tensor
 from gen_ensemble.repository.write import write_step
-from gen_ensemble.runtime.ensemble import Model, Tensors
+from gen_ensemble.runtime.ensemble import Model, Refused, Tensors
 from gen_ensemble.runtime.runners.base import BadRequest
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session
 
@@ -47,15 +47,41 @@ class _Scratch:
 _SCRATCH: weakref.WeakKeyDictionary[Graph, _Scratch] = weakref.WeakKeyDictionary()
 
 
-def evaluate(values: Sequence[Value], request: Tensors) -> list[Array]:
+class RefusedAtBuild(Error):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the sample is refused: {reason}", "Give valid rows with `sample`.", key=("sample",))
+        self.reason = reason
+
+
+def evaluate(values: Sequence[Value], tensors: Tensors) -> list[Array]:
+    """`tensors` are a request, and may stand in for values that would be computed."""
+    return Computation(values, tensors)(tensors)
+
+
+class Computation:
     """Calls on the way are run as their steps would be."""
-    graph, known = values[0].graph, dict(request)
-    for node in graph.live_nodes(value.name for value in values):
-        if call := graph.calls.get(node.name):
-            fed = Evaluator([graph.value(name) for name in node.input])(known)
-            results = _scratch(graph).model(call).run(dict(zip(call.inputs, fed, strict=True)))
+
+    def __init__(self, values: Iterable[Value], given: Collection[str] = ()) -> None:
+        values = list(values)
+        graph = values[0].graph
+        nodes = graph.live_nodes((value.name for value in values), given)
+        self._calls = [
+            (call, Evaluator([graph.value(name) for name in node.input], given), _scratch(graph).model(call))
+            for node in nodes
+            if (call := graph.calls.get(node.name))
+        ]
+        self._last = Evaluator(values, given)
+        self.inputs = {name for one in (*(fed for _, fed, _ in self._calls), self._last) for name in one.inputs}
+
+    def __call__(self, tensors: Tensors) -> list[Array]:
+        known = dict(tensors)
+        for call, fed, model in self._calls:
+            try:
+                results = model.run(dict(zip(call.inputs, fed(known), strict=True)))
+            except Refused as error:
+                raise RefusedAtBuild(str(error)) from error
             known |= {name: results[own] for own, name in call.outputs.items()}
-    return Evaluator(values)(known)
+        return self._last(known)
 
 
 def _scratch(graph: Graph) -> _Scratch:
@@ -67,13 +93,17 @@ def _scratch(graph: Graph) -> _Scratch:
 class Evaluator:
     """Computes values from the declared tensors that they need, as often as it is asked."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
+    def __init__(self, values: Sequence[Value], given: Collection[str] = ()) -> None:
         graph = values[0].graph
         shown = [Tensor(f"shown:{number}", value.dtype, ()) for number, value in enumerate(values)]
-        nodes = graph.live_nodes((value.name for value in values), graph.declared)
+        nodes = graph.live_nodes((value.name for value in values), {*graph.declared, *given})
         for value, tensor in zip(values, shown, strict=True):
             nodes.append(onnx.helper.make_node("Identity", [value.name], [tensor.name], tensor.name))
-        piece, scratch = graph.piece(nodes, shown), _scratch(graph)
+        read = {name for node in nodes for name in reads(node)}
+        stand_ins = [
+            Tensor(name, graph.dtype_of(name), ()) for name in given if name in read and name not in graph.declared
+        ]
+        piece, scratch = graph.piece(nodes, shown, stand_ins), _scratch(graph)
         (scratch.path / "model.onnx").write_bytes(piece.model(scratch.store).SerializeToString())
         self._session = open_session(str(scratch.path / "model.onnx"), threads=1)
         self.inputs, self._outputs = ([tensor.name for tensor in side] for side in (piece.inputs, shown))
@@ -82,5 +112,5 @@ class Evaluator:
         try:
             outputs = run_session(self._session, self._outputs, {name: tensors[name] for name in self.inputs})
         except BadRequest as error:
-            raise Error(f"the sample is refused: {error}", "Give valid rows with `sample`.", key=("sample",)) from error
+            raise RefusedAtBuild(str(error)) from error
         return list(outputs.values())

@@ -29,7 +29,7 @@ def fused_step(piece: Piece, calls: Sequence[Call], sample: Callable[[], Tensors
             _inline(fused, call, _load(call, path.parent, sample))
         path.write_bytes(fused.SerializeToString())
 
-    return replace(onnx_step(calls[0].step().name, piece), files={"model.onnx": write})
+    return replace(onnx_step(calls[-1].step().name, piece), files={"model.onnx": write})
 
 
 def _inline(fused: onnx.ModelProto, call: Call, model: onnx.ModelProto) -> None:

@@ -10,8 +10,10 @@ from gen_ensemble.columns import OUT, Field
 SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
 # The suffix of a response's flat lists of the rows that could win, and the names that only those have.
 CONTENDERS, PRIORITY, CAPPED = "__contenders", "top_k:priority", "max_per:"
-# At the repository's root, with `over: catalog`: every item that can be returned.
+# At the repository's root, with `over: catalog` or `candidates`: every item that can be returned.
 CATALOG = "catalog.arrow"
+# Ends the message of a refusal that fewer rows would not get.
+SPLIT_IT = "; split it"
 # A step's output with this prefix is not in the response.
 ASIDE = "aside:"
 # How many of the request's rows went into the results.
@@ -43,6 +45,8 @@ class Cohesion:
     shared: tuple[str, ...] = ()
     # Rows affect each other in a way that the fields above cannot tell.
     indivisible: bool = False
+    # The most results in a request. 0 is no limit.
+    max_results: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Contract:
     # How rows may be split into requests, and their answers put together. Without `merge`, they follow each other.
     cohesion: Cohesion = Cohesion()
     merge: Merge | None = None
-    top_k: Literal["rows", "catalog"] | None = None
+    top_k: Literal["rows", "catalog", "candidates"] | None = None
     k: int = 0
     item: str | None = None
     # The columns that put a group's rows in order. None if the workflow computes one.

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 WORKFLOW, MODEL = "workflow", "model"
+# With `retrieve`. A user goes by their number in the request, and an item by its row of the catalogue.
+CATALOGUE, CANDIDATES, FEATURES = "catalogue", "candidates", "candidates' features"
+# Followed by a source's name: its model's vector for each user, and the pairs that it proposes.
+QUERY, SOURCE = "query", "source"
 # What `top_k` knows of each row that it ranks.
 RANKED = "ranked"
 # Followed by a table's name: its key, and those of its columns that are served as they are.

@@ -5,27 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.topk import without
 from gen_ensemble.retrieval.index import LARGEST, Index, Metric
+from gen_ensemble.retrieval.pairs import ROWS_END, Pairs
 from gen_ensemble.retrieval.rescoring import pick, top
 
-# Catalogues have fewer rows.
-ROWS_END = 2**31
 # How many items one round finds in all, unless a lone user needs more.
 _CANDIDATES = 1 << 15
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """Users by their number in the request, which never decreases, each with a row of the catalogue. Both are 1-D."""
-
-    users: Value
-    items: Value
 
 
 def search(

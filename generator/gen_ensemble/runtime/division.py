@@ -29,7 +29,7 @@ class Span(NamedTuple):
 def divide(table: pa.Table, contract: Contract) -> tuple[Array, list[Span]]:
     """An order of the rows, and at least one request over it. Rows that are in no session may be left out."""
     cohesion, users = contract.cohesion, sharers(table, contract)
-    if len(table) <= contract.max_rows and not users.any():
+    if len(table) <= min(contract.max_rows, cohesion.max_results or contract.max_rows) and not users.any():
         return np.arange(len(table)), [Span(0, 0, len(table), len(table))]
     if cohesion.grouped_by:
         order, spans = _by_session(table, users, contract)
@@ -37,7 +37,7 @@ def divide(table: pa.Table, contract: Contract) -> tuple[Array, list[Span]]:
         order, spans = np.arange(len(table)), list(_with_neighbours(users, contract))
     else:
         order = np.argsort(users, kind="stable")
-        spans = list(_pack(np.arange(len(table) + 1), _runs(users[order]), contract.max_rows))
+        spans = list(_pack(np.arange(len(table) + 1), _runs(users[order]), contract))
     has_neighbours = any((span.low, span.high) != (span.start, span.end) for span in spans)
     if cohesion.indivisible and (has_neighbours or len(spans) > users.max() + 1):
         raise inseparable(contract)
@@ -93,7 +93,7 @@ def _by_session(table: pa.Table, users: Array, contract: Contract) -> tuple[Arra
             f"{listing(dict.fromkeys(cohesion.shared))}, of which a request holds one value",
             "Give all of them the same value.",
         )
-    return order, list(_pack(cuts, edges, contract.max_rows))
+    return order, list(_pack(cuts, edges, contract))
 
 
 def keeps_neighbours(numbers: Array, cuts: Array, cohesion: Cohesion) -> bool:
@@ -129,11 +129,13 @@ def _runs(values: Array) -> Array:
     return np.unique(np.concatenate([[0, len(values)], np.flatnonzero(np.diff(values)) + 1]))
 
 
-def _pack(cuts: Array, edges: Array, most: int) -> Iterator[Span]:
-    """Spans of up to `most` rows that end at `cuts` and cross no `edges`."""
+def _pack(cuts: Array, edges: Array, contract: Contract) -> Iterator[Span]:
+    """Spans that fit a request, end at `cuts` and cross no `edges`."""
+    results = contract.cohesion.max_results or len(cuts)
     for start, last in itertools.pairwise(edges.tolist()):
         while start < last:
-            end = int(cuts[np.searchsorted(cuts, min(start + most, last), side="right") - 1])
+            furthest = np.searchsorted(cuts, min(start + contract.max_rows, last), side="right") - 1
+            end = int(cuts[min(furthest, np.searchsorted(cuts, start) + results)])
             yield Span(start, start, end, end)
             start = end
 

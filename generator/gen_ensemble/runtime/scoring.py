@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.columns import Array
-from gen_ensemble.plan.contract import CONTENDERS, KEPT_ROWS, ROW_INDEX, Contract
+from gen_ensemble.plan.contract import CONTENDERS, KEPT_ROWS, ROW_INDEX, SPLIT_IT, Contract
 from gen_ensemble.runtime.division import divide, sharers
-from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.ensemble import Refused, Tensors
 from gen_ensemble.runtime.merging import merge_rankings, open_outputs, settle
 from gen_ensemble.runtime.tensors import Encoded, decode_all
 
@@ -52,6 +52,16 @@ def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
 
 def score_part(table: pa.Table, contract: Contract, send: Send, numbers: Array) -> Scored:
     """Its rankings stay open to those of other parts. `numbers` are what `row_index` should call the rows."""
+    try:
+        return _score_part(table, contract, send, numbers)
+    except Refused as error:  # only the server knows how many candidates a request comes to
+        most = min(contract.cohesion.max_results, len(table)) // 2
+        if not (most and SPLIT_IT in str(error)):
+            raise
+    return score_part(table, replace(contract, cohesion=replace(contract.cohesion, max_results=most)), send, numbers)
+
+
+def _score_part(table: pa.Table, contract: Contract, send: Send, numbers: Array) -> Scored:
     responses, places, kept, outputs = [], [], 0, open_outputs(contract)
     indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
     for piece in requests(table, contract):
@@ -87,4 +97,6 @@ def _in_input_order(results: pa.Table, places: Array) -> pa.Table:
 
 def first_request(table: pa.Table, contract: Contract) -> int:
     """How many of a few rows can travel together."""
-    return int(min([len(table), *np.flatnonzero(sharers(table, contract))[:1]]))
+    return int(
+        min([len(table), contract.cohesion.max_results or len(table), *np.flatnonzero(sharers(table, contract))[:1]])
+    )

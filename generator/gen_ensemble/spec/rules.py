@@ -5,6 +5,7 @@ They read the raw values, so that they are reported together with any wrong type
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from gen_ensemble.errors import Key, Problem, suggest
 from gen_ensemble.spec.model import model_rules
+from gen_ensemble.spec.retrieve import source_rules
 
 
 def resolve(folder: Path, path: str) -> Path:
@@ -25,14 +27,16 @@ def _section(values: dict[Any, Any], name: str) -> dict[Any, Any]:
 
 def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     workflow, model, top_k = (_section(values, name) for name in ("workflow", "model", "top_k"))
-    if values.get("workflow") is None and values.get("model") is None:
+    scored = values.get("model") is not None or values.get("retrieve") is not None
+    if values.get("workflow") is None and not scored:
         yield Problem("there is nothing to serve", "Give `workflow`, `model` or both.", key=("workflow",))
-    if model and workflow.get("columns") is not None:
+    if scored and workflow.get("columns") is not None:
         yield Problem("the model decides which columns are used", "Remove this key.", key=("workflow", "columns"))
-    if top_k and values.get("model") is None:
+    if top_k and not scored:
         yield Problem("there are no scores to rank", "Add a `model`, or remove `top_k`.", key=("top_k",))
     yield from model_rules(model, ("model",), has_workflow=values.get("workflow") is not None)
     yield from _top_k_rules(top_k)
+    yield from _retrieve_rules(values, folder)
     yield from _serving_rules(_section(values, "serving"))
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
     for place, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
@@ -49,16 +53,37 @@ def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:
     if top_k.get("over") == "catalog":
         if top_k.get("item") is None:
             yield Problem("`over: catalog` needs this key", "Name the request's item id column.", key=("top_k", "item"))
-        if top_k.get("group") is not None:
-            yield Problem("only `over: rows` has groups", "Remove this key.", key=("top_k", "group"))
         for name in ("max_per", "explore"):
             if top_k.get(name):
                 yield Problem("`over: catalog` cannot do this", "Remove this key.", key=("top_k", name))
+    if top_k.get("over") in ("catalog", "candidates") and top_k.get("group") is not None:
+        yield Problem("only `over: rows` has groups", "Remove this key.", key=("top_k", "group"))
     if top_k.get("over") == "rows" and top_k.get("explore") and top_k.get("item") is None:
         yield Problem("`explore` needs this key", "Name the request's item id column.", key=("top_k", "item"))
     for name in ("exclude_seen", "ids"):
-        if top_k.get("over") == "rows" and top_k.get(name):
+        if top_k.get("over") in ("rows", "candidates") and top_k.get(name):
             yield Problem("only `over: catalog` can do this", "Remove this key.", key=("top_k", name))
+
+
+def _retrieve_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
+    retrieve, top_k = _section(values, "retrieve"), _section(values, "top_k")
+    if values.get("retrieve") is None:
+        if top_k.get("over") == "candidates":
+            yield Problem("candidates come from `retrieve`", "Add that, or use `rows`.", key=("top_k", "over"))
+        return
+    if values.get("top_k") is None or top_k.get("over") in ("rows", "catalog"):
+        key = ("top_k", "over") if top_k else ("retrieve",)
+        yield Problem("what is retrieved must be ranked", "Give `top_k: {k: 10, over: candidates}`.", key=key)
+    if top_k.get("item") not in (None, retrieve.get("item")):
+        yield Problem("`retrieve.item` names the item", "Remove this key.", key=("top_k", "item"))
+    for name in _section(retrieve, "sources"):
+        source, place = _section(retrieve["sources"], name), ("retrieve", "sources", name)
+        yield from source_rules(source, place)
+        if not glob.has_magic(str(source.get("embeddings"))):
+            yield from _missing(folder, source.get("embeddings"), (*place, "embeddings"))
+        for role in ("model", "item_model"):
+            yield from model_rules(_section(source, role), (*place, role), values.get("workflow") is not None)
+            yield from _missing(folder, _section(source, role).get("path"), (*place, role, "path"))
 
 
 def _serving_rules(serving: dict[Any, Any]) -> Iterator[Problem]:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from gen_ensemble.sections import Columns, ColumnType, Count, Section, Text, matching
 from gen_ensemble.spec.model import ModelSpec
+from gen_ensemble.spec.retrieve import RetrieveSpec
 
 
 def _marker(value: object) -> object:
@@ -102,8 +103,8 @@ class ExploreSpec(Section):
 class TopKSpec(Section):
     k: Annotated[int, Field(ge=1, le=100_000)]
     """How many results to return."""
-    over: Literal["catalog", "rows"]
-    """`catalog`: each row scores every item. `rows`: each row is one candidate."""
+    over: Literal["catalog", "rows", "candidates"]
+    """`catalog`: each row scores every item. `rows`: each row is one candidate. `candidates`: those of `retrieve`."""
     item: Text | None = None
     """The request column whose original values are returned. Required for `catalog`."""
     score: Text | None = None
@@ -172,16 +173,32 @@ class Spec(Section):
     """Columns that the server looks up, so that clients need not send them."""
     inputs: dict[Text, InputSpec] = {}
     """How request columns travel. A key is a name or a glob, and a later match wins."""
+    retrieve: RetrieveSpec | None = None
+    """Find each user's candidates in a catalogue."""
     model: ModelSpec | None = None
-    """The trained model."""
+    """The trained model. After `retrieve`, it scores each candidate."""
     top_k: TopKSpec | None = None
     """Return the best results instead of the model's outputs."""
     keep: Columns = []
-    """Request columns to repeat in the response."""
+    """Raw columns to repeat in the response."""
     serving: ServingSpec = ServingSpec()
     """How Triton runs the steps."""
     target: TargetSpec = TargetSpec()
     """The container."""
+
+    def models(self) -> dict[tuple[str, ...], ModelSpec]:
+        """By the key at which each stands."""
+        found: dict[tuple[str, ...], ModelSpec | None] = {("model",): self.model}
+        for name, source in self.retrieve.sources.items() if self.retrieve else ():
+            found |= {("retrieve", "sources", name, key): getattr(source, key) for key in ("model", "item_model")}
+        return {place: model for place, model in found.items() if model}
+
+    def embeddings(self) -> dict[tuple[str, ...], str]:
+        """Their paths, by key."""
+        sources = self.retrieve.sources if self.retrieve else {}
+        return {
+            ("retrieve", "sources", n, "embeddings"): one.embeddings for n, one in sources.items() if one.embeddings
+        }
 
 
 def json_schema() -> str:

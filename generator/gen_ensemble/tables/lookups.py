@@ -6,18 +6,19 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gen_ensemble.columns import INT32, Array, Field
 from gen_ensemble.errors import Problems, SpecError, listing, suggest
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import Request, converted
-from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.request import converted
+from gen_ensemble.graph.resolver import Space, Wanted
+from gen_ensemble.plan.stages import TABLE
 from gen_ensemble.tables.table import Key, Table
 
 # Keys to put into generated rows.
-_EXAMPLES = 64
+_EXAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,38 @@ class Offer:
     shown: Mapping[str, Wanted]
 
 
+class Origin(Protocol):
+    """The rows that tables are joined to."""
+
+    graph: Graph
+    fields: dict[str, Field]
+
+    def as_sent(self, name: str, wanted: Wanted) -> Column: ...
+    def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None: ...
+    def prefer(self, source: str, values: Sequence[Any]) -> None: ...
+    def check_keys(self, source: str | None, keys: Array) -> None: ...
+
+
 class Lookups:
     """A table is a left join, so a reader gets what it would if the request had carried the joined rows."""
 
     def __init__(
         self,
-        request: Request,
+        request: Origin,
         offers: Mapping[str, Offer],
         describe: Callable[[str, Wanted, Wanted], Field],
         scratch: Path,
         precompute: bool,
+        kind: str = TABLE,
     ) -> None:
         """`describe` takes a table's column, what its reader wants, and what its file shows."""
         self.graph, self.request, self._offers, self._describe = request.graph, request, offers, describe
-        self.tables = {
-            name: Table(
-                name, one.location, one.refuses, functools.partial(self._key, name), self.graph, scratch / str(n)
-            )
-            for n, (name, one) in enumerate(offers.items())
-        }
-        self.spaces: Sequence[Rows] = [table.rows for table in self.tables.values()] if precompute else []
+        self.tables: dict[str, Table] = {}
+        for number, (name, one) in enumerate(offers.items()):
+            key, own = functools.partial(self._key, name), scratch / str(number)
+            self.tables[name] = Table(name, f"{kind} {name}", one.location, one.refuses, key, self.graph, own)
+        self.precomputes = precompute
+        self.spaces: Sequence[Space] = [_space_of(table) for table in self.tables.values()] if precompute else []
         # By column: the tables that have it.
         self.suppliers: dict[str, list[str]] = {}
         # By key column: the type that its table shows.
@@ -59,11 +72,11 @@ class Lookups:
         problems = Problems()
         for name, offer in offers.items():
             with problems.gather():
-                for column in _supplied(name, offer):
+                for column in supplied(name, offer):
                     self.suppliers.setdefault(column, []).append(name)
         problems.raise_any()
 
-    def _table(self, column: str) -> str | None:
+    def supplier(self, column: str) -> str | None:
         having = self.suppliers.get(column, [])
         if len(having) > 1:
             raise SpecError(
@@ -81,18 +94,22 @@ class Lookups:
     def used(self) -> dict[str, Table]:
         return {name: table for name, table in self.tables.items() if table.is_used}
 
-    def _raw(self, name: str, wanted: Wanted) -> Column:
+    def smallest(self, name: str, wanted: Wanted) -> Column:
+        """As it arrives, over the rows of whatever supplies it."""
         wanted = replace(wanted, fallback=wanted.fallback or self.keys.get(name))
-        if (supplier := self._table(name)) is None:
+        if (supplier := self.supplier(name)) is None:
             return self.request.as_sent(name, wanted)
         table = self.tables[supplier]
-        return table.column(table.fields.get(name) or self._describe(name, wanted, self._offers[supplier].shown[name]))
+        return table.own(table.fields.get(name) or self._describe(name, wanted, self._offers[supplier].shown[name]))
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
-        return self._raw(name, wanted).joined()
+        return self.smallest(name, wanted).joined()
 
     def column(self, name: str, wanted: Wanted) -> Column:
-        return converted(self._raw(name, wanted), name, wanted.type)
+        return converted(self.smallest(name, wanted), name, wanted.type)
+
+    def spread(self, column: Column) -> Column:
+        return column.joined()
 
     def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:
         if source not in self.suppliers:
@@ -120,10 +137,10 @@ class Lookups:
             raise SpecError(cause, "Leave one key out of its supplier's `columns`.", key=("tables", name, "key"))
         self._resolving.append(name)
         try:
-            if supplier := self._table(offer.key):
+            if supplier := self.supplier(offer.key):
                 self.tables[supplier].key  # noqa: B018  (finds a circle before anything is read)
             shown = offer.shown[offer.key]
-            column = self._raw(offer.key, Wanted(fallback=shown.type))
+            column = self.smallest(offer.key, Wanted(fallback=shown.type))
         finally:
             self._resolving.pop()
         # Text may stand for any type. Numbers keep their own, so that no key is rounded.
@@ -133,10 +150,14 @@ class Lookups:
     def _know_keys(self, name: str, keys: Array) -> None:
         self.check_keys(name, keys)
         if name not in self.suppliers:  # they reach more of the pipeline than a vocabulary's do
-            self.request.examples[name] = keys[:_EXAMPLES].tolist()
+            self.request.prefer(name, keys[:_EXAMPLES].tolist())
 
 
-def _supplied(name: str, offer: Offer) -> list[str]:
+def _space_of(table: Table) -> Space:
+    return Space(lambda column: column if column.rows is table.rows else None, ahead=True)
+
+
+def supplied(name: str, offer: Offer) -> list[str]:
     problems = Problems()
     for key, columns in (("key", [offer.key]), ("columns", offer.columns or ())):
         for column in columns:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,7 +45,7 @@ class Gathered:
 
 
 class Stored:
-    """Takes a column's chunks, the last of which is the row for unknown keys."""
+    """Takes a column's chunks, and is then read."""
 
     def __init__(self, column: Column, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -54,7 +55,7 @@ class Stored:
         self._null, self._nulls = Spool(folder / "null", BOOL), 0
         self._offsets, self._elements = Spool(folder / "offsets", INT64), 0
         self._offsets.add(np.zeros(1))
-        self.gathered: list[Gathered] = []
+        self._tables: dict[Path, Value] = {}
 
     def add(self, values: Array, null: Array | None = None, offsets: Array | None = None) -> None:
         if values.dtype == STRING:
@@ -68,22 +69,23 @@ class Stored:
             self._offsets.add(offsets[1:] + self._elements)
             self._elements += int(offsets[-1])
 
-    def at(self, index: Value, rows: Rows) -> Column:
-        """`index` is `[rows, 1]`."""
-        offsets, distinct = None, self._number_texts()
+    def at(self, index: Value, rows: Rows) -> tuple[Column, list[Gathered]]:
+        """`index` is `[rows, 1]`. Also returns the reads that can be packed."""
+        offsets, distinct = None, self._distinct
         if self._column.offsets:
             index = index.reshape(-1)
-            starts, ends = (self._read(self._offsets, one) for one in (index, index + 1))
+            starts, ends = (self._read(self._offsets, one).value for one in (index, index + 1))
             index, offsets = ragged.spans(starts, ends - starts)
-            for spool in (self._values, self._null):  # a constant cannot be empty
-                spool.add(np.zeros(1))
-        values = self._read(self._values, index)
-        if distinct is not None:
-            values = gather(distinct, values.cast(INT64), "")
-        null = self._read(self._null, index) if self._nulls else None
-        return replace(self._column, values=values, null=null, offsets=offsets, rows=rows)
+        reads = [self._read(spool, index) for spool in ([self._values, self._null] if self._nulls else [self._values])]
+        values = reads[0].value if distinct is None else gather(distinct, reads[0].value.cast(INT64), "")
+        column = replace(
+            self._column, values=values, null=reads[1].value if self._nulls else None, offsets=offsets, rows=rows
+        )
+        return column, [] if offsets else reads
 
-    def _number_texts(self) -> Array | None:
+    @functools.cached_property
+    def _distinct(self) -> Array | None:
+        """The texts, whose numbers become the values."""
         if self._column.dtype != STRING:
             return None
         encoded, self._texts = pa.chunked_array(self._texts).dictionary_encode(), []
@@ -92,12 +94,13 @@ class Stored:
         # The chunks share one dictionary, and an empty one is left out.
         return encoded.chunks[-1].dictionary.to_numpy(zero_copy_only=False) if len(encoded) else np.array([], STRING)
 
-    def _read(self, spool: Spool, index: Value) -> Value:
-        table = index.graph.table([spool.path], spool.dtype, [spool.length])
-        if self._column.offsets:  # Gather copies each element by a call, so its cache misses do not overlap
-            return table.op("GatherElements", index)
-        self.gathered.append(Gathered(spool, table.take(index)))
-        return self.gathered[-1].value
+    def _read(self, spool: Spool, index: Value) -> Gathered:
+        if spool.path not in self._tables:
+            if not spool.length:  # a constant cannot be empty
+                spool.add(np.zeros(1))
+            self._tables[spool.path] = index.graph.table([spool.path], spool.dtype, [spool.length])
+        # Gather copies each element of a list by a call, so its cache misses do not overlap.
+        return Gathered(spool, self._tables[spool.path].op("GatherElements" if self._column.offsets else "Gather", index))
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from gen_ensemble.compiler.build import Built, build
 from gen_ensemble.compiler.engine import runs_nvtabular
 from gen_ensemble.compiler.expected import Unreproduced
 from gen_ensemble.compiler.remote import local_artifacts
-from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.errors import Error, SpecError, dotted, listing
 from gen_ensemble.plan.contract import PLACES, Contract
-from gen_ensemble.plan.stages import RANKED, TABLE
+from gen_ensemble.plan.stages import RANKED
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.spec.load import load_spec
@@ -35,7 +35,7 @@ class Reference:
         self._engine = next((one.step.name for one in built.plan.steps if runs_nvtabular(one.step)), None)
         self.sample = str(resolve(folder, spec.sample)) if spec.sample and spec.expected else None
         self.workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
-        self._joiners = {f"{TABLE} {name}": Joiner(table) for name, table in built.tables.items()}
+        self._joiners = {table.stage: Joiner(table) for table in built.tables.values()}
         self.keys = {table.key.field.name: table.keys for table in built.tables.values()}
         self.raw_ids = built.model.raw_ids if built.model else ()
         self._judge = Judge(served, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
@@ -149,10 +149,10 @@ def build_reference(
 def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path) -> Built:
     """Or as the spec says, where the framework's own backend cannot serve the model."""
     try:
-        native = ["model.runtime=native"] if spec.model else []
+        native = [f"{dotted(place)}.runtime=native" for place in spec.models()]
         return build(path, out, root=None, overrides=overrides + native, force=True, precompute=False)
     except SpecError as error:
-        if not any(problem.key == ("model", "runtime") for problem in error.problems):
+        if not any(problem.key[-1:] == ("runtime",) for problem in error.problems):
             raise
     return build(path, out, root=None, overrides=overrides, force=True, precompute=False)
 

@@ -64,7 +64,7 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
         known = known.astype(values.dtype)
     if (values.dtype == STRING) != (known.dtype == STRING):
         raise site.error(f"the column is of type {column.type}, but its stored keys are not")
-    site.lowering.resolver.check_keys(column.source, known)
+    site.resolver.check_keys(column.source, known)
     if column.filled:
-        site.lowering.resolver.check_keys(column.filled[0], known[known != column.filled[1]])
+        site.resolver.check_keys(column.filled[0], known[known != column.filled[1]])
     return find_keys(column, known, first, missing, null)

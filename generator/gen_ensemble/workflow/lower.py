@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gen_ensemble.columns import INT64, DType, default_marker, storage
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.column import Column, Encoding, Rows, common_rows
-from gen_ensemble.graph.resolver import Resolver, Wanted
+from gen_ensemble.graph.resolver import Resolver, Space, Wanted
 from gen_ensemble.workflow.pickled import saved_type
 from gen_ensemble.workflow.saved import Era, Node, Traits, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
@@ -67,12 +67,22 @@ class Lowering:
         # What the workflow leaves open, and how it was settled.
         self.assumed: dict[str, None] = {}
         self.labels = labels(self.workflow)
-        self.site = functools.cache(functools.partial(Site, self))
+        self._site: Callable[..., Site] = functools.cache(functools.partial(Site, self))
         self.stored = functools.cache(functools.partial(read_stored, self.workflow.folder))
 
-    def output(self, name: str) -> Column:
-        self.noted = []
-        column = self.site(self.workflow.output, None).output(name).joined()
+    def site(self, node: Node, outer: Site | None, resolver: Resolver, space: Space | None = None) -> Site:
+        """What is grouped is the request's events, whichever rows are served."""
+        if node.operator == "Groupby" and resolver is not self.resolver:
+            return self._for_the_request(node, outer)
+        return self._site(node, outer, resolver, space)
+
+    def _for_the_request(self, node: Node, outer: Site | None) -> Site:
+        return self._site(node, outer and self._for_the_request(outer.node, outer.outer), self.resolver, None)
+
+    def output(self, name: str, resolver: Resolver | None = None) -> Column:
+        """Default: for the request's rows."""
+        self.noted, resolver = [], resolver or self.resolver
+        column = resolver.spread(self.site(self.workflow.output, None, resolver).output(name))
         if self.noted:
             self.differences[name] = list(dict.fromkeys(self.noted))
         return column
@@ -104,8 +114,9 @@ class Site:
     node: Node
     # The Subgraph that this node lies in.
     outer: Site | None
-    # The table over whose own rows it is being tried.
-    space: Rows | None = None
+    resolver: Resolver
+    # The smaller rows over which it is being tried.
+    space: Space | None
 
     def __getitem__(self, option: str) -> Any:
         return self.node.options[option]
@@ -129,13 +140,14 @@ class Site:
         return self.lowering.once((self, name), lambda: self._ahead(name) or self._lower(name))
 
     def _ahead(self, name: str) -> Column | None:
-        """The column over a table's rows, if it depends on those alone. It is then computed at build time."""
-        resolver = self.lowering.resolver
-        for space in resolver.spaces:
-            with contextlib.suppress(_Elsewhere, Error):  # an error comes again for the request's rows
-                column = self.lowering.site(self.node, self.outer, space)._lower(name)
-                if column.rows is space and resolver.graph.is_movable(column.parts().values()):
-                    return column
+        """The column over a smaller space, if it depends on that alone."""
+        for space in self.resolver.spaces:
+            with contextlib.suppress(_Elsewhere, Error):  # an error comes again for the rows being served
+                column = self.lowering.site(self.node, self.outer, self.resolver, space)._lower(name)
+                if (admitted := space.admit(column)) and (
+                    not space.ahead or self.resolver.graph.is_movable(admitted.parts().values())
+                ):
+                    return admitted
         return None
 
     def _lower(self, name: str) -> Column:
@@ -160,7 +172,7 @@ class Site:
         read = [
             self.input(one) for one in (*self.node.selected, *(n for d in self.node.dependencies for n in d.outputs))
         ]
-        declared, graph = self.node.outputs[name], self.lowering.resolver.graph
+        declared, graph = self.node.outputs[name], self.resolver.graph
         if declared.type is None:
             raise self.error(f"the type of {name} was not saved", "Give the operator a `dtype`, and fit again.")
         label, dtype = f"unknown:{len(graph.declared)}", storage(declared.type)
@@ -169,8 +181,12 @@ class Site:
         null = None if marker is None else values.equals(marker)
         return Column(values, rows or read[0].rows, offsets, null, timestamp=declared.type == "timestamp")
 
+    def at(self, node: Node, outer: Site | None) -> Site:
+        """Another node, for the same rows."""
+        return self.lowering.site(node, outer, self.resolver)
+
     def _upstream(self, nodes: Iterable[Node]) -> list[Site]:
-        return [self.lowering.site(node, self.outer) for node in nodes]
+        return [self.at(node, self.outer) for node in nodes]
 
     def _yields(self, name: str) -> bool:
         """From 23.04, a column can flow out of an operator that does not declare it."""
@@ -190,6 +206,14 @@ class Site:
         return offers[-1] if era is Era.LAST_BRANCH else offers[0]
 
     def input(self, name: str) -> Column:
+        column = self._smallest_input(name)
+        if self.space is None:
+            return self.resolver.spread(column)
+        if (admitted := self.space.admit(column)) is None:
+            raise _Elsewhere
+        return admitted
+
+    def _smallest_input(self, name: str) -> Column:
         workflow = self.lowering.workflow
         offers = dict.fromkeys(self._offer(name, era) for era in workflow.eras)
         column, *others = (self._input_from(offer, name) for offer in offers)
@@ -200,20 +224,16 @@ class Site:
                 'Write the release that fitted the workflow there, as in "nvtabular": "23.08.00".',
                 where=workflow.folder / "metadata.json",
             )
-        if self.space is None:
-            return column.joined()
-        if column.rows is not self.space:
-            raise _Elsewhere
         return column
 
     def _input_from(self, chosen: Site | None, name: str) -> Column:
         if chosen is None and self.outer:
-            return self.outer.input(name)
+            return self.outer._smallest_input(name)
         if chosen is None:
             declared = self.node.inputs[name]
             # Stored keys are matched by value, so their type is only the default for sending the column.
             kind = None if name in self.lowering.workflow.proven else declared.type
-            return self.lowering.resolver.column(name, Wanted(kind, declared.is_list))
+            return self.resolver.column(name, Wanted(kind, declared.is_list))
         column = chosen.output(name)
         if chosen.node in self.node.parents or self.node.operator == "ConcatColumns" or column.rows.position:
             return column

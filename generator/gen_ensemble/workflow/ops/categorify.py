@@ -92,11 +92,11 @@ def _single(
         if sent.dtype.kind == "f" and keys.known.dtype.kind in "iu":  # NVTabular casts to the vocabulary's type
             sent = replace(sent.computed(sent.values.cast(INT64), sent.nulls), source=sent.source)
         return op.lowering.once(
-            (op, storage, sent.values, missing, null), lambda: find(op, sent, keys.known, first, missing, null)
+            (op.node, storage, sent.values, missing, null), lambda: find(op, sent, keys.known, first, missing, null)
         )
 
     source, fill = column.filled or (column.source, None)
-    op.lowering.resolver.suggest(source, keys.known[:64].tolist())
+    op.resolver.suggest(source, keys.known[:64].tolist())
     filler = next((first + int(row) for row in np.flatnonzero(keys.known == fill)), None) if column.filled else None
     # The same lookup serves both, except under `single_table`, where the other ids collide with real ones.
     others = (missing, null) if max(missing, null) < first else (-1, -1)
@@ -145,9 +145,7 @@ def _fitted_alike(op: Site, other: Node, storage: str, name: str, column: Column
     same &= other.outputs[name].properties.get("domain") == op.node.outputs[name].properties.get("domain")
     same &= (storage in theirs.get("vocabs", {})) == (storage in op.get("vocabs", {}))
     try:
-        return same and (
-            name not in other.selected or op.lowering.site(other, op.outer).input(name).values is column.values
-        )
+        return same and (name not in other.selected or op.at(other, op.outer).input(name).values is column.values)
     except Error:
         return False
 

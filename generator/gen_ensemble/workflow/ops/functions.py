@@ -70,7 +70,7 @@ def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
             raise Invalid(f"x could be any of {listing(op.node.selected)}; write the column's name in its place")
         found = op.input(wanted) if wanted in available else None
         if found and found.dtype == STRING and makes_times:
-            op.lowering.resolver.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
+            op.resolver.suggest(found.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
         if found and found.timestamp and lost_type(op, wanted) and not isinstance(found, Zoned):
             zone = zone_of(op, wanted, found)
             return found if zone == "" else Zoned.of(found, zone)

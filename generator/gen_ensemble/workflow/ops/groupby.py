@@ -73,7 +73,7 @@ def _identity(op: Site, name: str, key: Column) -> Column:
     if key.encoding is None or key.encoding.source is None or not op.lowering.feeds_model:
         return key
     op.differs(f"rows are grouped by {key.encoding.source} as sent, so that keys unseen in training stay apart")
-    return op.lowering.resolver.as_sent(key.encoding.source, Wanted()).within(key.rows)
+    return op.resolver.as_sent(key.encoding.source, Wanted()).within(key.rows)
 
 
 def _grouped_rows(op: Site) -> Rows:

@@ -43,6 +43,10 @@ def difference_lag(op: Site, name: str) -> Column:
     column, *partition = op.scalars([source, *op["partition_cols"]])
     if column.type in ("string", "timestamp"):
         raise op.error(f"it needs numbers, but {source} is a {column.type}")
+    if not column.rows.is_sequence:
+        raise op.error(
+            f"{source} depends on the candidate, and candidates have no order", "Lag events before a Groupby."
+        )
     wanted = column.rows.count.arange() - shift
     apart = (wanted < 0) | (wanted >= column.rows.count)
     other, apart = wanted.replace(apart, 0), apart.unsqueeze(1)

@@ -31,7 +31,7 @@ def rename(op: Site, name: str) -> Column:
 def _inner(op: Site) -> Site:
     if op.get("loop_until") or op.node.subgraph is None:
         raise op.error("`loop_until` cannot be compiled", "Serve only columns that do not need it.")
-    return op.lowering.site(op.node.subgraph, op)
+    return op.at(op.node.subgraph, op)
 
 
 def _inner_rows(op: Site) -> Rows | None:

@@ -1,0 +1,55 @@
+"""Columns that list items, for `exclude` and as sources."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gen_ensemble.columns import STRING
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.graph import ragged
+from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.lookup import find_keys
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.graph.segments import sort_order
+from gen_ensemble.retrieval.pairs import Pairs
+from gen_ensemble.tables.catalogue import Catalogue
+
+
+@dataclass(frozen=True)
+class Lists:
+    sources: Sources
+    catalogue: Catalogue
+
+    def read(self, name: str, key: Key) -> Column:
+        """For each of the request's rows, its items' rows of the catalogue. An unknown item has -1."""
+        raw, inputs, keys, item = self.sources.raw, self.sources.inputs, self.catalogue.keys, self.catalogue.key_field
+        wanted = Wanted(fallback=item.type)
+        if name not in (*raw.fields, *raw.suppliers, *inputs.declared):
+            # A text sample shows every column as one text, which would match no item.
+            wanted = Wanted(item.type, inputs.says_list(name, default=name != item.name))
+        column = raw.smallest(name, wanted)
+        if (column.dtype == STRING) != (keys.dtype == STRING):
+            cause = f"{name} holds {column.type}, but the catalogue's ids are {item.type}, so none would match"
+            raise SpecError(cause, "Give it the items' own ids.", key=key)
+        raw.check_keys(name, keys)
+        raw.suggest(name, keys[:64].tolist())
+        rows = column.computed(find_keys(column, keys, 0, -1, -1))
+        if supplier := raw.supplier(name):
+            table = raw.tables[supplier]
+            found, *nulls = table.arrays([rows.values, *filter(None, [column.nulls])])
+            if found.max(initial=-1) < 0 and found.size > sum(one.sum() for one in nulls):
+                cause = f"{name} of the table {supplier} holds no id of the catalogue"
+                raise SpecError(cause, "Save it as lists of the items' own ids.", key=key)
+        return rows.joined()
+
+    def pairs(self, column: Column, users: Rows) -> Pairs:
+        """A user who is a group has the items of all its rows."""
+        owners = self.sources.result_of_each(users, ("retrieve",))
+        if column.offsets:
+            owners = owners.take(ragged.owners(column.offsets))
+        elif column.inner != (1,):
+            owners = owners.unsqueeze(1).op("Expand", column.values.op("Shape", dtype=owners.dtype)).reshape(-1)
+        pairs = Pairs(owners, column.values.reshape(-1))
+        pairs = pairs.where((pairs.users >= 0) & (pairs.items >= 0))
+        return pairs.take(sort_order(pairs.users)) if users.position else pairs

@@ -1,0 +1,75 @@
+"""`top_k` with `over: candidates`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import pyarrow as pa
+from pyarrow import feather
+
+from gen_ensemble.columns import OUT
+from gen_ensemble.compiler.ranking import Ranker, Ranking
+from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.retrieve import Retrieval
+from gen_ensemble.compiler.scores import Scope
+from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.errors import Problems, SpecError
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.piece import reads
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.models.base import Connected
+from gen_ensemble.plan.contract import CATALOG, ITEM_IDS
+from gen_ensemble.plan.stages import RANKED
+from gen_ensemble.spec.schema import TopKSpec
+
+
+def rank_candidates(
+    top_k: TopKSpec,
+    keep: list[str],
+    retrieval: Retrieval,
+    model: Connected | None,
+    outputs: Mapping[str, Value],
+    sources: Sources,
+    response: Response,
+) -> Ranking:
+    """Of `keep`, it serves the columns that the item decides."""
+    catalogue, candidates = retrieval.catalogue, retrieval.candidates
+    rows = model.rows if model else candidates.rows
+    if model:
+        _require_an_item_feature(model, retrieval)
+    similarities = {name: column.within(rows) for name, column in retrieval.similarities.items()}
+    raw = functools.partial(sources.original, rows=rows, resolver=candidates)
+    scope = Scope(rows, outputs, model.labels if model else {}, similarities, raw, retrieval.known)
+    groups = retrieval.groups(rows, [*outputs.values(), retrieval.pairs.users])
+    ranker, items = Ranker(top_k, scope, groups, catalogue.item, response), candidates.items.within(rows)
+    sources.graph.watched[RANKED] |= {"user": {"values": groups.index.name}, "item": items.parts()}
+
+    # Only the winners' columns are read from the catalogue.
+    chosen = ranker.best.pick(items.values, 0).reshape(-1, 1)
+    winners, problems = Column(chosen, Rows(chosen.size())), Problems()
+    ranker.add_for_winners(ITEM_IDS, catalogue.at(catalogue.ids, winners))
+    for name in filter(catalogue.columns.__contains__, dict.fromkeys(keep)):
+        with problems.gather():
+            column = candidates.of(name).as_sent(name, Wanted())
+            if column.offsets:
+                raise SpecError(f"{name} is a list, and each result needs a single value here", key=("keep",))
+            ranker.add_for_winners(name, catalogue.at(column, winners), OUT)
+    problems.raise_any()
+    listed = pa.table({catalogue.item: catalogue.keys})
+    response.files[CATALOG] = lambda path: feather.write_feather(listed, path, "uncompressed")
+    return Ranking(*scope.output_named(top_k.score) or ())
+
+
+def _require_an_item_feature(model: Connected, retrieval: Retrieval) -> None:
+    pairs = retrieval.pairs
+    nodes = pairs.items.graph.live_nodes(
+        (one.name for one in model.inputs.values()), [pairs.users.name, pairs.items.name]
+    )
+    if not any(pairs.items.name in reads(node) for node in nodes):
+        raise SpecError(
+            "nothing that the model takes depends on the item, so it would score all of a user's candidates alike",
+            "Check that this is the ranker, and that `retrieve.item` names its item column.",
+            key=("model",),
+        )

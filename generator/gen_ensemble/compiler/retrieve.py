@@ -1,0 +1,209 @@
+"""`retrieve`: each user's candidates, as a row space below the users'."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from gen_ensemble.columns import INT64, Array
+from gen_ensemble.compiler.connect import connect_model
+from gen_ensemble.compiler.eligibility import Eligibility
+from gen_ensemble.compiler.listed import Lists
+from gen_ensemble.compiler.sources import Sources, View
+from gen_ensemble.compiler.vectors import Items, vector_of
+from gen_ensemble.errors import SpecError
+from gen_ensemble.graph import facts, ragged
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.graph.segments import Groups
+from gen_ensemble.models.base import Connected
+from gen_ensemble.pipeline.calls import call_model
+from gen_ensemble.pipeline.evaluate import Computation, evaluate
+from gen_ensemble.plan.contract import SPLIT_IT
+from gen_ensemble.plan.stages import CANDIDATES, FEATURES, QUERY, SOURCE
+from gen_ensemble.retrieval.exact import Exact
+from gen_ensemble.retrieval.index import LARGEST, Index, Vectors
+from gen_ensemble.retrieval.ivf import Ivf
+from gen_ensemble.retrieval.pairs import Pairs, first_of_each, union
+from gen_ensemble.retrieval.search import search
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
+from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tables.candidates import Candidates, Sides
+
+_MOST_CANDIDATES = 65_536
+# What the limit on users expects of a list that has no `k`. A request with more in all is told to split.
+_USUAL_LIST = 64
+_SAMPLE_PAIRS = 16
+
+
+@dataclass(frozen=True)
+class _Tower:
+    model: Connected
+    query: Value
+
+
+class Retrieval:
+    def __init__(self, spec: Spec, retrieve: RetrieveSpec, sources: Sources, folder: Path, scratch: Path) -> None:
+        self._spec, self._retrieve, self._sources, self._graph = spec, retrieve, sources, sources.graph
+        self._folder, self._scratch = folder, scratch
+        self._items = Items(spec, retrieve, sources, folder, scratch)
+        self.catalogue, self.notes = self._items.catalogue, self._items.notes
+        self._most_users, self._most_candidates = _limits(retrieve, spec.serving.max_rows)
+        if not sources.groups_rows:
+            sources.request.limit(self._most_users, "retrieve.max_candidates")
+
+        self.towers = {name: self._tower(name, one) for name, one in retrieve.sources.items() if one.model}
+        self._lists = Lists(sources, self.catalogue)
+        columns = {
+            name: self._lists.read(one.column, ("retrieve", "sources", name, "column"))
+            for name, one in retrieve.sources.items()
+            if one.column
+        }
+        self.users = self._find_users(list(columns.values()))
+        sides = Sides(sources.raw, self.catalogue)
+        self.known = [*self.catalogue.columns, *sources.known]
+        self._eligible = Eligibility(retrieve.where, sides, self.users, self.known)
+        unwanted = [self._lists.read(name, ("retrieve", "exclude", at)) for at, name in enumerate(retrieve.exclude)]
+        self._excluded = union([self._lists.pairs(one, self.users) for one in unwanted])[0] if unwanted else None
+
+        proposed, similarities = {}, {}
+        for name, source in retrieve.sources.items():
+            if name in columns:
+                proposed[name] = self._from_list(columns[name], source.k)
+            else:
+                proposed[name], similarities[name] = self._from_search(name, source)
+            self._watch(f"{SOURCE} {name}", proposed[name], similarities.get(name))
+        self.pairs, places = union(list(proposed.values()))
+        self._watch(CANDIDATES, self.pairs)
+        self.candidates = Candidates(sides, self._space())
+        rows, own = self.candidates.rows, dict(zip(proposed, places, strict=True))
+        self.similarities = {
+            f"{name}_similarity": Column(
+                ragged.scatter(rows.count, own[name], one, "none", math.nan).unsqueeze(1), rows
+            )
+            for name, one in similarities.items()
+        }
+        raw = [*self.catalogue.columns, *sources.raw.suppliers]
+        self.view = View(self.candidates, raw, FEATURES, self._sample, self._most_candidates)
+
+    def _tower(self, name: str, source: SourceSpec) -> _Tower:
+        spec, sources, place = self._spec, self._sources, ("retrieve", "sources", name, "model")
+        assert source.model
+        step, label = f"{spec.name}_query_{name}", f"{QUERY} {name}"
+        model = connect_model(source.model, step, place, spec, sources, sources.view, self._folder, self._scratch)
+        results = call_model(f"{QUERY}_{name}", model.step, model.inputs, spec.serving.fuse, model.sent_shapes)
+        query = vector_of(model, results, source.output, place)
+        self._graph.watched[label][QUERY] = {"values": query.name}
+        self.notes += [f"The model of {name}: {note}" for note in model.notes]
+        return _Tower(model, query)
+
+    def _find_users(self, lists: Sequence[Column]) -> Rows:
+        """The towers' rows. Without one, the workflow's groups or the request's rows."""
+        if not self.towers:
+            return self._sources.groups() or lists[0].rows
+        (first, tower), *others = self.towers.items()
+        for name, other in others:
+            if other.model.rows.count is not tower.model.rows.count:
+                cause = f"the workflow drops or groups rows differently for this model and that of {first}"
+                raise SpecError(cause, "Feed both from the same branch.", key=("retrieve", "sources", name, "model"))
+        return tower.model.rows
+
+    def _from_list(self, column: Column, k: int | None) -> Pairs:
+        pairs = self._lists.pairs(column, self.users)
+        if not self._eligible.listed.all():
+            pairs = pairs.where(self._graph.constant(self._eligible.listed).take(pairs.items))
+        if holds := self._eligible.holds(pairs.users, pairs.items):
+            pairs = pairs.where(holds)
+        if self._excluded:
+            pairs = pairs.without(self._excluded)
+        return first_of_each(pairs, self.users.count, k) if k else pairs
+
+    def _from_search(self, name: str, source: SourceSpec) -> tuple[Pairs, Value]:
+        query, eligible = self.towers[name].query, self._eligible
+        codes = eligible.codes if eligible.reads_the_request else None
+        vectors = self._items.vectors(name, source, query.shape[1], eligible.listed, codes)
+        if vectors is None:
+            cause = "`where` leaves none of its items"
+            raise SpecError(cause, "Remove the source, or change `where`.", key=("retrieve", "sources", name))
+        assert source.k
+        allows = eligible.allows if eligible.reads_the_request else None
+        return search(self._index(name, source, vectors), vectors.metric, query, source.k, self._excluded, allows)
+
+    def _index(self, name: str, source: SourceSpec, vectors: Vectors) -> Index:
+        if (ivf := source.index.ivf) is None:
+            return Exact(vectors)
+        assert source.k
+        index = Ivf(vectors, ivf.lists, ivf.probes, self._queries(name, vectors), source.k)
+        self.notes.append(
+            f"The source {name} probes {index.probes:,} of {index.lists:,} lists. Its recall against exact search is "
+            f"{index.recall(source.k):.3f} on {'the sample' if self._spec.sample else 'generated requests'}."
+        )
+        return index
+
+    def _queries(self, name: str, vectors: Vectors) -> Array:
+        query = self.towers[name].query
+        each = 1 if self._one_at_a_time(self._graph.facts([query.name])) else self._most_users
+        queries = np.concatenate([one for (one,) in map(Computation([query]), self._sources.samples(256, each))])
+        queries = queries[(np.abs(queries) <= LARGEST).all(axis=1)]
+        if vectors.metric == "cosine":
+            return queries / np.maximum(np.linalg.norm(queries, axis=1, keepdims=True), np.finfo(queries.dtype).tiny)
+        return queries
+
+    def _watch(self, stage: str, pairs: Pairs, similarity: Value | None = None) -> None:
+        values = {"user": pairs.users, "item": pairs.items, "similarity": similarity}
+        self._graph.watched[stage] |= {name: {"values": one.name} for name, one in values.items() if one}
+
+    def _space(self) -> Column:
+        """Each candidate's row of the catalogue."""
+        count = self.pairs.users.size()
+        if not all(source.k for source in self._retrieve.sources.values()):
+            message = f"a request has at most {self._most_candidates} candidates (retrieve.max_candidates){SPLIT_IT}"
+            count = count.unless(count > self._most_candidates, message)
+        rows = Rows(count, self._most_candidates, self.users, self.pairs.users, is_sequence=False)
+        return Column(self.pairs.items.unsqueeze(1), rows)
+
+    def _sample(self, generated: bool = False) -> Tensors:
+        """With made-up candidates, since the filters may leave a sample none."""
+        request = self._sources.sample(generated, 1 if self._one_at_a_time(self._graph.facts()) else self._most_users)
+        users = int(evaluate([self.users.count], request)[0][0])
+        count = min(_SAMPLE_PAIRS, self._most_candidates) if users else 0
+        listed = np.flatnonzero(self._eligible.listed)
+        items = listed[np.linspace(0, len(listed) - 1, count).astype(INT64)]
+        return request | {
+            self.pairs.users.name: np.arange(count) * min(users, count) // max(count, 1),
+            self.pairs.items.name: items,
+        }
+
+    @staticmethod
+    def _one_at_a_time(noted: Sequence[object]) -> bool:
+        return any(isinstance(fact, facts.Shared) and fact.columns for fact in noted)
+
+    def groups(self, rows: Rows, scored: Sequence[Value]) -> Groups:
+        """Each user's share of the rows that are ranked. `scored` are the values that they are ranked by."""
+        graph, most, why = self._graph, self._most_users, "retrieve.max_candidates"
+        if self._one_at_a_time(graph.facts(one.name for one in (*scored, rows.count))):
+            most, why = 1, "a model takes one for each call"
+        count = self.users.count
+        if most < self._sources.request.max_rows:
+            count = count.unless(count > most, f"a request holds at most {most} users ({why}){SPLIT_IT}")
+        owners = replace(self.candidates.items, values=self.pairs.users).within(rows).values
+        sizes = ragged.scatter(count, owners, owners * 0 + 1, "add")
+        graph.note(sizes, facts.Limited(most))
+        return Groups(owners, sizes)
+
+
+def _limits(retrieve: RetrieveSpec, max_rows: int) -> tuple[int, int]:
+    """The most users and the most candidates in a request. An ensemble cannot loop, so the ranker takes all."""
+    ks = [source.k for source in retrieve.sources.values()]
+    sure, each = sum(filter(None, ks)), sum(k or _USUAL_LIST for k in ks)
+    most = retrieve.max_candidates or max(_MOST_CANDIDATES, each)
+    if most < sure:
+        cause = f"one user alone may have {sure:,}"
+        raise SpecError(cause, "Raise it, or lower the sources' `k`.", key=("retrieve", "max_candidates"))
+    users = min(max(most // each, 1), max_rows)
+    return users, users * each if all(ks) else most

@@ -1,0 +1,37 @@
+"""A model that was exported with a batch of one, so that the build can try it on several rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from gen_ensemble.models.signature import Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.plan.steps import Tensor
+
+
+def takes_one_row(model: TensorModel) -> bool:
+    return all((argument.shape or ())[:1] == (1,) for argument in model.arguments.values())
+
+
+def _rows(tensors: Tensors) -> list[Tensors]:
+    rows = len(next(iter(tensors.values())))
+    return [{name: array[row : row + 1] for name, array in tensors.items()} for row in range(rows)]
+
+
+class OneRow(TensorModel):
+    def __init__(self, model: TensorModel) -> None:
+        self._model, self.unread = model, model.unread
+        self.arguments = {
+            name: replace(one, shape=(-1, *(one.shape or ())[1:])) for name, one in model.arguments.items()
+        }
+        self.notes = (*model.notes, "The model takes one row for each call. A dynamic first axis would lift that.")
+
+    def run(self, inputs: Tensors) -> Tensors:
+        answers = [self._model.run(row) for row in _rows(inputs)]
+        return {name: np.concatenate([np.atleast_1d(one[name]) for one in answers]) for name in answers[0]}
+
+    def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
+        inputs, outputs = ([replace(one, shape=(1, *one.shape[1:])) for one in side] for side in (inputs, outputs))
+        single = [pair for given, expected in checks for pair in zip(_rows(given), _rows(expected), strict=True)]
+        return self._model.package(name, inputs, outputs, single)

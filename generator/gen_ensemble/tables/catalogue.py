@@ -1,0 +1,66 @@
+"""The items that can be retrieved. To the tables that it keys, the catalogue is what the request is to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble.columns import Array, Field
+from gen_ensemble.errors import SpecError, suggest
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.plan.stages import CATALOGUE
+from gen_ensemble.tables.lookups import Lookups, Offer, supplied
+from gen_ensemble.tables.shelf import Shelf
+
+
+class Catalogue(Shelf):
+    has_null_row = False
+
+    def __init__(
+        self,
+        name: str,
+        offers: Mapping[str, Offer],
+        describe: Callable[[str, Wanted, Wanted], Field],
+        graph: Graph,
+        scratch: Path,
+        precompute: bool,
+    ) -> None:
+        """`name` is that of its own offer."""
+        self._offer, self._describe = offers[name], describe
+        super().__init__(CATALOGUE, self._offer.location, graph, scratch / "own")
+        self.name, self.item = name, self._offer.key
+        self._own = [self.item, *supplied(name, self._offer)]
+        # All that the item decides, and the other tables that this takes.
+        self.columns, keyed = list(self._own), dict[str, Offer]()
+        while more := {n: one for n, one in offers.items() if n not in (name, *keyed) and one.key in self.columns}:
+            keyed |= more
+            self.columns += [column for n, one in more.items() for column in supplied(n, one)]
+        self.lookups = Lookups(self, keyed, describe, scratch, precompute, "catalogue's table")
+        shown = self._offer.shown[self.item]
+        # Text may stand for any type. Numbers keep their own, so that no id is rounded.
+        self.ids = self.as_sent(self.item, Wanted(None if shown.guessed or shown.type == "string" else shown.type))
+        self.ids = replace(self.ids, null=None)
+        if self.ids.offsets:
+            raise SpecError(f"{self.item} is a list", "Name the items' id.", key=("retrieve", "item"))
+
+    @property
+    def key_field(self) -> Field:
+        return self.fields[self.item]
+
+    def as_sent(self, name: str, wanted: Wanted) -> Column:
+        if name not in self._own:
+            raise SpecError(f"{name} is needed of each item, and the catalogue lacks it", suggest(name, self.columns))
+        return self.own(self.fields.get(name) or self._describe(name, wanted, self._offer.shown[name]))
+
+    def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:
+        """No rows are generated for it."""
+
+    def prefer(self, source: str, values: Sequence[Any]) -> None:
+        """Likewise."""
+
+    def check_keys(self, source: str | None, keys: Array) -> None:
+        """It has no null markers that a key could be mistaken for."""
