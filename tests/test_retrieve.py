@@ -16,8 +16,12 @@ REQUESTS = pq.read_table(SHOP / "input.parquet")
 PAIRS = pd.read_parquet(SHOP / "expected_pairs.parquet").merge(pd.read_parquet(SHOP / "items.parquet"), "left")
 
 
+# Each tower also takes the other's id. The expected values were computed with these codes for it.
+HELD = {"query_tower": {"item_id": {"value": 252}}, "item_tower": {"user_id": {"value": 119}}, "ranker": {}}
+
+
 def keras(name, runtime="onnx"):
-    return {"framework": "tensorflow", "path": str(SHOP / name), "runtime": runtime}
+    return {"framework": "tensorflow", "path": str(SHOP / name), "runtime": runtime, "inputs": HELD[name]}
 
 
 def shop_spec(**vectors):

@@ -64,6 +64,8 @@ class ModelInput(Section):
     """The column that feeds this tensor."""
     stack: Annotated[Columns, Field(min_length=1)] | None = None
     """Columns to put side by side. A plain list means the same."""
+    value: Annotated[bool | int | float | str, BeforeValidator(_pad_value)] | None = None
+    """Feed this in every row, in place of a column. The model gets it as it is, so an id is the workflow's code."""
     part: Literal["values", "starts", "offsets", "lengths", "mask", "padding"] | None = None
     """A part of the list instead of the whole. `starts` has one entry per row, and `offsets` one more. `mask` is true
     for elements, and `padding` for the other cells."""
@@ -91,6 +93,8 @@ class ModelInput(Section):
         for first, second in (("column", "stack"), ("part", "stack"), ("length", "pad"), ("length", "truncate")):
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"`{first}` and `{second}` exclude each other; keep one")
+        if self.value is not None and (others := sorted(self.model_fields_set - {"value", "dtype", "shape"})):
+            raise ValueError(f"`value` and `{others[0]}` exclude each other; keep one")
         return self
 
 

@@ -100,6 +100,11 @@ class Retrieval:
         query = vector_of(model, results, source.output, place)
         self._graph.watched[label][QUERY] = {"values": query.name}
         self.notes += [f"The model of {name}: {note}" for note in model.notes]
+        if self.catalogue.item in sources.request.origins(Column(query, model.rows)) and not model.rows.keys:
+            self.notes.append(
+                f"The model of {name} reads {self.catalogue.item}, so each request must carry one. Merlin's "
+                "`Tags.USER_ID` selects every id: if that was the cause, train again without the item's."
+            )
         return _Tower(model, query)
 
     def _find_users(self, lists: Sequence[Column]) -> Rows:

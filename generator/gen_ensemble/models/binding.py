@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gen_ensemble.columns import INT64, blank, storage, type_name
+import numpy as np
+
+from gen_ensemble.columns import holds, storage, type_name
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
@@ -34,8 +36,6 @@ class Binding:
     fits: Mapping[str, Fit] = field(default_factory=dict)
     # A tensor that is the same for all rows, and so has no axis for them.
     shared: Value | None = None
-    # The model never reads it, so it gets zeros.
-    is_blank: bool = False
 
     @property
     def key(self) -> Key:
@@ -46,9 +46,7 @@ class Binding:
         return self.part in ("", "values")
 
 
-def bind(
-    context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput], unread: Collection[str] = ()
-) -> list[Binding]:
+def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput]) -> list[Binding]:
     problems = Problems()
     for name in given:
         if name not in arguments:
@@ -58,10 +56,10 @@ def bind(
         shapes = listing(f"{name} {list(argument.shape or ())}" for name, argument in arguments.items())
         remedy = "Export it with a dynamic first axis."
         raise SpecError(f"no input of the model takes any number of rows: {shapes}", remedy, key=("model", "path"))
-    chosen, blanks = [], [name for name in unread if name not in given and _can_be_blank(name, arguments[name], unread)]
+    chosen, fixed = [], [name for name in arguments if name in given and given[name].value is not None]
     for name, argument in arguments.items():
         with problems.gather():
-            chosen += [] if name in blanks else _choose(context, name, argument, given.get(name, ModelInput()))
+            chosen += [] if name in fixed else _choose(context, name, argument, given.get(name, ModelInput()))
     lists = {name for one, names in chosen if one.part or one.options.shapes_a_list for name in names}
     bindings = {}
     # Only a list's elements can tell its type, so they go first.
@@ -70,29 +68,30 @@ def bind(
             bindings[one.name] = _read(context, one, names, lists)
     problems.raise_any()
     for column in [column for one in bindings.values() for column in one.columns.values()][:1]:
-        bindings |= {name: _blank(name, arguments[name], column.rows) for name in blanks}
+        bindings |= {
+            name: _fixed(name, _as_stated(arguments[name], given[name]), given[name], column.rows) for name in fixed
+        }
     return _aligned(fitted([bindings[name] for name in arguments if name in bindings]))
 
 
-def _can_be_blank(name: str, argument: Argument, unread: Collection[str]) -> bool:
-    """The parts of a list must agree, so they go together."""
-    if part := _PART.fullmatch(name):
-        return f"{part[1]}__values" in unread and any(
-            one != f"{part[1]}__values" and one.startswith(f"{part[1]}__") for one in unread
-        )
-    return argument.shape is not None and argument.shape[:1] == (-1,) and -1 not in argument.shape[1:]
+def _as_stated(argument: Argument, options: ModelInput) -> Argument:
+    if options.shape is not None:
+        argument = replace(argument, shape=tuple(options.shape), traced=False)
+    return replace(argument, dtype=storage(options.dtype)) if options.dtype and argument.dtype is None else argument
 
 
-def _blank(name: str, argument: Argument, rows: Rows) -> Binding:
-    dtype, part = argument.dtype or INT64, _PART.fullmatch(name)
-    inner = (argument.shape or ())[1:] or (1,)
-    zeros = rows.count.graph.constant([blank(dtype)], dtype).op(
-        "Expand", rows.count.append([] if part else list(inner))
-    )
-    if part is None:
-        return Binding(name, argument, ModelInput(), {name: Column(zeros, rows, inner=inner)}, is_blank=True)
-    column = Column(zeros, rows, (rows.count + 1).arange(), longest=1)
-    return Binding(name, argument, ModelInput(), {name: column}, part[2].replace("nnzs", "lengths"), is_blank=True)
+def _fixed(name: str, argument: Argument, options: ModelInput, rows: Rows) -> Binding:
+    """The same value in every row."""
+    value, shape, key = options.value, argument.shape or (-1,), ("model", "inputs", name, "value")
+    assert value is not None
+    dtype = argument.dtype or storage(type_name(np.asarray(value).dtype))
+    inner = (shape[1:] if shape[0] == -1 else shape) or (1,)
+    if not holds(dtype, value):
+        raise SpecError(f"the model takes {name} as {type_name(dtype)}", "Choose a value of that type.", key=key)
+    if -1 in inner or _PART.fullmatch(name):
+        raise SpecError(f"{name} varies in length, so one value cannot fill it", "Feed it from a column.", key=key)
+    values = rows.count.graph.constant([value], dtype).op("Expand", rows.count.append(list(inner)))
+    return Binding(name, argument, options, {f"{name} = {value!r}": Column(values, rows, inner=inner)})
 
 
 def _aligned(bindings: list[Binding]) -> list[Binding]:
@@ -126,10 +125,7 @@ def _column_named(context: Context, name: str) -> str | None:
 def _choose(context: Context, name: str, argument: Argument, options: ModelInput) -> list[tuple[Binding, list[str]]]:
     """The input, unless it is left out, with the names of its columns. None means a tensor of the request."""
     key = ("model", "inputs", name)
-    if options.shape is not None:
-        argument = replace(argument, shape=tuple(options.shape), traced=False)
-    if options.dtype and argument.dtype is None:
-        argument = replace(argument, dtype=storage(options.dtype))
+    argument = _as_stated(argument, options)
     if options.stack:
         return [(Binding(name, argument, options), options.stack)]
     stem, part = options.column or name, ""

@@ -21,7 +21,7 @@ def _rows(tensors: Tensors) -> list[Tensors]:
 
 class OneRow(TensorModel):
     def __init__(self, model: TensorModel) -> None:
-        self._model, self.unread = model, model.unread
+        self._model = model
         self.arguments = {
             name: replace(one, shape=(-1, *(one.shape or ())[1:])) for name, one in model.arguments.items()
         }

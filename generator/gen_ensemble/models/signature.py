@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gen_ensemble.columns import Array, DType
@@ -42,8 +42,6 @@ class Packaged:
 class TensorModel(ABC):
     arguments: dict[str, Argument]
     notes: tuple[str, ...] = ()
-    # The arguments on which no output depends, where the file proves that.
-    unread: Collection[str] = ()
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:

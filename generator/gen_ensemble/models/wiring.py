@@ -60,7 +60,7 @@ def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
         if one.holds_elements
         and feeds[one.name].value.dtype.kind in "iu"
         and name not in trial.bounds
-        and not one.is_blank
+        and one.options.value is None
     }
     step = packaged.step
     dynamic = all(tensor.shape[:1] == (-1,) for tensor in (*step.inputs, *step.outputs))
@@ -82,18 +82,17 @@ def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
 def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[Rows, list[Trial]]:
     """Each way in which the model runs. A failure may reveal another input, so this may take several rounds."""
     while True:
-        bindings = bind(context, model.arguments, keys.inputs, model.unread)
+        bindings = bind(context, model.arguments, keys.inputs)
         columns = {name: column for one in bindings for name, column in one.columns.items()}
         if not columns:
             raise SpecError("no column feeds the model", "Name them under `model.inputs`.", key=("model", "inputs"))
-        read = {name: column for one in bindings if not one.is_blank for name, column in one.columns.items()}
         _fix_lengths(context, bindings)
         rows = common_rows(columns)
         _share_fixed_inputs(context, bindings, rows)
         sample = Sample.of(bindings, rows, context.sample())
         if not sample.rows:
             raise SpecError("the workflow drops every row of the sample", "Give rows that it keeps.", key=("sample",))
-        trial = Trial(model, bindings, sample, context.bounds(read), GUESSES[0])
+        trial = Trial(model, bindings, sample, context.bounds(columns), GUESSES[0])
         try:
             if trials := guesses.working(trial):
                 return rows, trials
@@ -146,7 +145,9 @@ def _decisions(trial: Trial) -> list[str]:
     renamed, padded, vectors = [], [], []
     for one in trial.bindings:
         for name in one.columns:
-            if not (one.is_blank or one.options.column or one.options.stack or one.name.startswith(name)):
+            if not (
+                one.options.value is not None or one.options.column or one.options.stack or one.name.startswith(name)
+            ):
                 renamed.append(f"{one.name} from {name}")
         for name, fit in one.fits.items() if not one.part and not one.options.shapes_a_list else ():
             if fit.form == "vector":
@@ -155,9 +156,6 @@ def _decisions(trial: Trial) -> list[str]:
                 padded.append(name)
     unfed = [name for name in trial.model.arguments if name not in [one.name for one in trial.bindings]]
     notes = {
-        "The model never reads {}, so no column is needed for that.": [
-            one.name for one in trial.bindings if one.is_blank
-        ],
         "Inputs are fed from columns of a like name: {}.": renamed,
         "No column is named like {}, so the model's own default applies.": unfed,
         "Lists are padded on the right with zeros: {}. `side` and `pad_value` change that.": padded,

@@ -30,8 +30,9 @@ class Vectors:
 
 
 class Index(Protocol):
-    # How many queries to search for at once, which bounds the memory.
-    chunk: int
+    @property
+    def chunk(self) -> int:
+        """How many queries to search for at once, which bounds the memory."""
 
     def nearest(self, queries: Value, count: Value, allows: Allows | None) -> tuple[Value, Value]:
         """Similarities and catalogue rows, each `[queries, at most count]`, best first and ties to the earlier row.

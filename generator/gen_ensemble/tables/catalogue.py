@@ -53,7 +53,12 @@ class Catalogue(Shelf):
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
         if name not in self._own:
-            raise SpecError(f"{name} is needed of each item, and the catalogue lacks it", suggest(name, self.columns))
+            raise SpecError(
+                f"{name} is needed of each item, and the catalogue lacks it",
+                f"{suggest(name, self.columns)}\nAn item model takes only what the item decides. To feed an input "
+                f"a constant, add `inputs: {{{name!r}: {{value: ...}}}}` to it.",
+                key=("model",),
+            )
         return self.own(self.fields.get(name) or self._describe(name, wanted, self._offer.shown[name]))
 
     def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:

@@ -100,7 +100,9 @@ class Stored:
                 spool.add(np.zeros(1))
             self._tables[spool.path] = index.graph.table([spool.path], spool.dtype, [spool.length])
         # Gather copies each element of a list by a call, so its cache misses do not overlap.
-        return Gathered(spool, self._tables[spool.path].op("GatherElements" if self._column.offsets else "Gather", index))
+        return Gathered(
+            spool, self._tables[spool.path].op("GatherElements" if self._column.offsets else "Gather", index)
+        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.onnx_file import package_converted
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.tensorflow import child, keras_file
-from gen_ensemble.models.tensorflow.reach import reached_inputs
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Step, Tensor
@@ -43,9 +42,6 @@ class SavedModel(TensorModel):
         inputs, self._outputs = tensorflow_runner.signature(self._function)
         self.spellings = tensorflow_runner.python_spellings(self._function)
         self.arguments = {name: Argument(*inputs[name]) for name in sorted(inputs)}
-        if context.is_tower:
-            reached, taken = reached_inputs(self._function), tensorflow_runner.arguments(self._function)
-            self.unread = [name for name, tensor in taken.items() if tensor.op.name not in reached]
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(sorted(self._runner.call(self._function, inputs).items()))
