@@ -82,14 +82,15 @@ class Shop:
         self.sent.at[3, "taste"] = np.full(WIDTH, np.nan, np.float32)
         for name in ("items", "brands", "users", "embedded"):
             getattr(self, name).to_parquet(folder / f"{name}.parquet")
-        self.folder = folder
+        self.folder, self.id_type = folder, "string" if text_ids else "int64"
 
     def spec(self, sources=None, top_k=None, **retrieve):
         sources = sources or {"near": {"model": tower(self.folder), "embeddings": "embedded.parquet", "k": 5}}
+        kinds = {"wish": {"dtype": "string"}, "seen": {"dtype": self.id_type, "list": True}}
         return {
             "name": "shop",
             "tables": {name: {"path": f"{name}.parquet", "key": name[:-1]} for name in ("users", "items", "brands")},
-            "inputs": {"wish": {"dtype": "string"}} if "wish" in retrieve.get("where", "") else {},
+            "inputs": {name: kind for name, kind in kinds.items() if name in retrieve.get("where", "")},
             "retrieve": {"item": "item", "sources": sources, **retrieve},
             "top_k": {"k": 4, "over": "candidates", **(top_k or {})},
         }
@@ -112,6 +113,10 @@ CONDITIONS = {
         (pairs["shelf"] == pairs["wish"]) | (pairs["price"] * 2 > pairs["budget"] + pairs["rating"])
     ),
     "budget > 2": lambda pairs: pairs["budget"] > 2,
+    "item not in seen and 2 in look": lambda pairs: pairs.apply(
+        lambda one: one["item"] not in one["seen"] and 2 in one["look"], axis=1
+    ),
+    "budget in look": lambda pairs: pairs.apply(lambda one: one["budget"] in one["look"], axis=1),
     "": lambda pairs: pairs["item"].notna(),
 }
 SIMILARITY = {"dot": lambda query, vector: query @ vector, "l2": lambda query, vector: -((query - vector) ** 2).sum()}
@@ -140,7 +145,7 @@ def test_a_random_spec_follows_the_rules(tmp_path, monkeypatch, seed):
             "model": tower(tmp_path),
             "k": int(rng.integers(1, 20)),
             "metric": str(rng.choice(list(SIMILARITY))),
-            "index": {"ivf": {"lists": 4, "probes": 4}} if seed % 7 == 0 else "exact",
+            "index": {"ivf": {"lists": 4, "probes": 4}} if seed % 5 == 0 else "exact",
             **vectors,
         }
 
@@ -154,7 +159,7 @@ def test_a_random_spec_follows_the_rules(tmp_path, monkeypatch, seed):
     exclude = [
         name for name in ("seen", "owned") if rng.random() < 0.5 and not (name == "owned" and "again" in sources)
     ]
-    where, has_ranker = list(CONDITIONS)[seed % 5], rng.random() < 0.5
+    where, has_ranker = list(CONDITIONS)[seed % len(CONDITIONS)], rng.random() < 0.5
     terms = [f"{name}_similarity.fillna(-1)" for name in sources if "model" in sources[name]] + [
         "appeal" if has_ranker else "price"
     ]

@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, storage
+from gen_ensemble.columns import BOOL, INT64, storage
 from gen_ensemble.expressions import terms, zones
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.terms import Term, compare, is_null, real, where
 from gen_ensemble.expressions.texts import TEXT_FUNCTIONS
 from gen_ensemble.expressions.times import TIME_FUNCTIONS, to_datetime
 from gen_ensemble.expressions.typenames import TYPES, column_type
+from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 
@@ -135,7 +136,17 @@ def _sign(term: Term) -> Column:
     return where(compare(Value.__gt__, term, 0), 1, where(compare(Value.__lt__, term, 0), -1, term))
 
 
-def isin(term: Term, choices: list[Term]) -> Column:
+def _in_own_list(term: Term, lists: Column, offsets: Value) -> Column:
+    owners = ragged.owners(offsets)
+    if isinstance(term, Column) and not term.offsets:
+        term = term.moved(lambda values: values.reshape(-1).take(owners), lists.rows, offsets)
+    hits = compare(Value.equals, term, lists).values.cast(INT64)
+    return Column((ragged.scatter(lists.rows.count, owners, hits, "add") > 0).unsqueeze(1), lists.rows)
+
+
+def isin(term: Term, choices: list[Term] | Column) -> Column:
+    if isinstance(choices, Column) and choices.offsets:
+        return _in_own_list(term, choices, choices.offsets)
     if not isinstance(choices, list) or not choices:
         raise Invalid("a list of values is expected, as in x in [1, 2]")
     tests = [compare(Value.equals, term, choice) for choice in choices]

@@ -1,4 +1,4 @@
-"""What the compiler asks of a framework."""
+"""What a framework is given to connect one model, and what it returns."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The frameworks. The spec's keys, `init`, downloads and Cloud Build all follow this list."""
+"""Every framework. `framework.py` says what one defines, and `wiring.wire` connects most kinds of model."""
 
 from __future__ import annotations
 
