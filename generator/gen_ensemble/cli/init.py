@@ -22,7 +22,7 @@ def init(
         list[str] | None, Option(metavar="PATH[:KEY]", help="Features to look up. Default key: what the data proves.")
     ] = None,
     example: Annotated[
-        str | None, Option(metavar="NAME", help="Write an example: criteo, next-item or ranking.")
+        str | None, Option(metavar="NAME", help="Write an example: criteo, next-item, ranking or shop.")
     ] = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The spec to write.")] = Path("spec.yaml"),
     name: Annotated[str | None, Option(help="Default: from the folder's or the model's name.")] = None,

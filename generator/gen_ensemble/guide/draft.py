@@ -23,6 +23,7 @@ from gen_ensemble.workflow.saved import Workflow
 SCHEMA_FILE = "gen-ensemble.schema.json"
 _HEADER = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
 _EXAMPLES = TEMPLATES.with_name("examples")
+_DATA = (".pt", ".parquet")
 
 
 def _drafting(model: Path, workflow: Workflow | None, slot_sizes: Callable[[], str]) -> Drafting:
@@ -102,5 +103,5 @@ def example_files(name: str, spec: Path) -> dict[Path, str | Path]:
     # In a checkout, the Criteo example's spec is the project's own.
     source = folder / "spec.yaml" if (folder / "spec.yaml").exists() else PACKAGE.parent.parent / "spec.yaml"
     text = re.sub(r"(?m)^output:.*\n", "", source.read_text(encoding="utf-8").replace(f"examples/{name}/", ""))
-    needed = (one for one in files_in(folder) if one.startswith(("workflow/", "model", "rows.")))
+    needed = (one for one in files_in(folder) if one.startswith(("workflow/", "model")) or one.endswith(_DATA))
     return {spec: text, **{spec.parent / one: folder / one for one in needed}}
