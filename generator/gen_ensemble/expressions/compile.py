@@ -15,7 +15,7 @@ from gen_ensemble.expressions.functions import FUNCTIONS
 from gen_ensemble.expressions.operators import ON_NUMBERS, OPERATORS
 from gen_ensemble.expressions.terms import FLOAT16, is_time
 from gen_ensemble.expressions.texts import Split
-from gen_ensemble.expressions.tree import BUILT_IN, ITEM, MINUS, Call, Constant, Reference, Tree
+from gen_ensemble.expressions.tree import BUILT_IN, ITEM, MINUS, Call, Constant, Entries, Reference, Tree
 from gen_ensemble.expressions.typenames import TYPES
 from gen_ensemble.graph.column import Column
 
@@ -35,13 +35,8 @@ def compile_tree(
 
     The other keywords are for a tree that stands for a fitted function. `observed` is the type that the function gave.
     """
-    try:
-        done = {id(node): given[node] for node in tree.walk() if node in given} if given else {}
-        result = _Compiler(find, fitted_on_cpu, done).visit(tree)
-    except (RecursionError, MemoryError) as error:
-        raise Invalid("it is nested too deeply") from error
-    except (ArithmeticError, ValueError, TypeError) as error:
-        raise Invalid(f"its operands do not fit: {error}") from error
+    done = {id(node): given[node] for node in tree.walk() if node in given} if given else {}
+    result = Compiler(find, fitted_on_cpu, done).compile(tree)
     if not isinstance(result, Column):
         raise Invalid("it must give a number, a condition, a time or text for each row")
     if observed not in (None, result.type) and _is_cramped(tree, result):
@@ -61,24 +56,36 @@ def _is_cramped(tree: Tree, result: Column) -> bool:
 
 
 @dataclass(frozen=True)
-class _Compiler:
+class Compiler:
     find: Finder
     fitted_on_cpu: bool
     # By identity, so that a shared node, such as the middle of `a < b < c`, is compiled once.
     done: dict[int, Any]
 
-    def visit(self, node: Tree) -> Any:
-        if id(node) in self.done:
-            return self.done[id(node)]
+    def compile(self, tree: Tree) -> Any:
+        """A column, a constant, or a step on the way to one, such as split text."""
+        nodes = list(tree.bottom_up(lambda node: id(node) in self.done))
+        for node in reversed(nodes):
+            if isinstance(node, Call) and node.function not in OPERATORS and node.function not in FUNCTIONS:
+                raise Invalid(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}", node)
+        for node in nodes:
+            try:
+                self.done[id(node)] = self._node(node, [self.done[id(child)] for child in node.children])
+            except Invalid as error:
+                error.node = node
+                raise
+            except (ArithmeticError, ValueError, TypeError) as error:
+                raise Invalid(f"its operands do not fit: {error}", node) from error
+        return self.done[id(tree)]
+
+    def _node(self, node: Tree, values: list[Any]) -> Any:
         if isinstance(node, Constant):
             return node.value
+        if isinstance(node, Entries):
+            return {key.value: value.value for key, value in node.entries}
         if isinstance(node, Reference):
             return self._named(node)
-        if isinstance(node, Call) and node.function not in OPERATORS and node.function not in FUNCTIONS:
-            raise Invalid(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}")
-        values = list(map(self.visit, node.children))
-        self.done[id(node)] = self._call(node, values) if isinstance(node, Call) else values
-        return self.done[id(node)]
+        return self._call(node, values) if isinstance(node, Call) else values
 
     def _named(self, reference: Reference) -> Any:
         found = self.find(reference) or BUILT_IN.get(reference.name)

@@ -4,6 +4,11 @@
 class Invalid(Exception):
     """The expression is at fault."""
 
+    def __init__(self, cause: str, node: object = None) -> None:
+        super().__init__(cause)
+        # The part of its tree that failed.
+        self.node = node
+
 
 class UnknownColumn(Invalid):
     def __init__(self, name: str) -> None:

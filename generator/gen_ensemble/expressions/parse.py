@@ -9,9 +9,23 @@ import re
 from collections.abc import Iterable
 
 from gen_ensemble.expressions.errors import Invalid
-from gen_ensemble.expressions.tree import BUILT_IN, HEAD, ITEM, MINUS, OWN, Call, Constant, Items, Reference, Tree
+from gen_ensemble.expressions.steps import substituted
+from gen_ensemble.expressions.tree import (
+    BUILT_IN,
+    HEAD,
+    ITEM,
+    MINUS,
+    OWN,
+    Call,
+    Constant,
+    Entries,
+    Items,
+    Reference,
+    Tree,
+)
 
-MAX_LENGTH = 2000
+MAX_LENGTH = 1_000_000
+_QUOTED = r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|`([^`]*)`"""
 _MODULES = ("np", "numpy", "pd", "math")
 _SIGNS: dict[type, str] = {
     ast.Add: "+",
@@ -35,13 +49,16 @@ _SIGNS: dict[type, str] = {
 }
 
 
-def parse(text: str) -> Tree:
-    """Checks only the syntax. Whether its columns and functions exist is for the compiler to say."""
+def parse(text: str, steps: bool = False) -> Tree:
+    """Checks only the syntax. Whether its columns and functions exist is for the compiler to say.
+
+    With `steps`, assignments to names may come first.
+    """
     if len(text) > MAX_LENGTH:
-        raise Invalid(f"it is longer than {MAX_LENGTH} characters")
-    quoted = re.sub(r"""("[^"]*"|'[^']*')|`([^`]*)`""", lambda part: part[1] or f"df[{part[2]!r}]", text.strip())
+        raise Invalid(f"it is longer than {MAX_LENGTH:,} characters")
+    quoted = re.sub(_QUOTED, lambda part: part[1] or f"df[{part[2]!r}]", text.strip())
     try:
-        return _tree(ast.parse(quoted, mode="eval").body)
+        return _last(ast.parse(quoted).body) if steps and quoted else _tree(ast.parse(quoted, mode="eval").body)
     except SyntaxError as error:
         raise Invalid(f"{error.msg}, at character {error.offset}") from error
     except (RecursionError, MemoryError) as error:
@@ -50,12 +67,27 @@ def parse(text: str) -> Tree:
         raise Invalid(f"its operands do not fit: {error}") from error
 
 
+def _last(statements: list[ast.stmt]) -> Tree:
+    named: dict[str, Tree] = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                named[name] = substituted(_tree(value), named)
+            case ast.Expr(value=value) if statement is statements[-1]:
+                return substituted(_tree(value), named) if named else _tree(value)
+            case _:
+                break
+    raise Invalid("steps are written as in `a = x + 1; a * a`")
+
+
 def _tree(node: ast.expr) -> Tree:
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return Constant(value)
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return Items(tuple(map(_tree, items)))
+        case ast.Dict(keys=keys, values=values) if all(keys):
+            return Entries(tuple((_entry(key), _entry(value)) for key, value in zip(keys, values, strict=True) if key))
         case ast.Name(id=name):
             return OWN if name == "x" else Reference(name)
         case ast.Subscript(value=ast.Name(id="df"), slice=ast.Constant(value=str() as name)):
@@ -96,6 +128,12 @@ def _tree(node: ast.expr) -> Tree:
     if ast.unparse(node) == "...":
         raise Invalid("write the expression in its place")
     raise Invalid(f"`{ast.unparse(node)}` is not in the language")
+
+
+def _entry(node: ast.expr) -> Constant:
+    if not isinstance(entry := _tree(node), Constant):
+        raise Invalid(f"a dict holds only constants, not `{ast.unparse(node)}`")
+    return entry
 
 
 def _is_split(tree: Tree) -> bool:

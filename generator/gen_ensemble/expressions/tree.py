@@ -1,6 +1,6 @@
 """An expression as plain values. `str(tree)` is text that parses to an equal tree.
 
-Whatever is not a column, a constant or a list is a call. Methods and accessors call the function of their name, `in` is
+All but columns, constants, lists and dicts are calls. Methods and accessors call the function of their name, `in` is
 `isin`, and a conditional is `where`. Operators are named by their signs, so that no function can clash with one.
 """
 
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from gen_ensemble.columns import Scalar
 from gen_ensemble.expressions.typenames import TYPES
@@ -41,6 +41,20 @@ class Tree:
     @property
     def children(self) -> tuple[Tree, ...]:
         return ()
+
+    def with_children(self, children: Sequence[Tree]) -> Tree:
+        return self
+
+    def bottom_up(self, skip: Callable[[Tree], bool] = lambda node: False) -> Iterator[Tree]:
+        """Every node once, after its children. It takes no recursion, so a tree may be of any depth."""
+        waiting, seen = [(self, False)], set()
+        while waiting:
+            node, ready = waiting.pop()
+            if ready:
+                yield node
+            elif id(node) not in seen and not skip(node):
+                seen.add(id(node))
+                waiting += [(node, True), *((child, False) for child in reversed(node.children))]
 
     def walk(self) -> Iterator[Tree]:
         """Every node, from left to right. One that is shared comes once."""
@@ -120,8 +134,21 @@ class Items(Tree):
     def children(self) -> tuple[Tree, ...]:
         return self.items
 
+    def with_children(self, children: Sequence[Tree]) -> Tree:
+        return Items(tuple(children))
+
     def __str__(self) -> str:
         return f"[{', '.join(map(str, self.items))}]"
+
+
+@dataclass(frozen=True)
+class Entries(Tree):
+    """A dict of constants, as in `map(x, {"a": 1})`."""
+
+    entries: tuple[tuple[Constant, Constant], ...]
+
+    def __str__(self) -> str:
+        return f"{{{', '.join(f'{key}: {value}' for key, value in self.entries)}}}"
 
 
 @dataclass(frozen=True)
@@ -135,6 +162,11 @@ class Call(Tree):
     @property
     def children(self) -> tuple[Tree, ...]:
         return (*self.arguments, *(value for _, value in self.keywords))
+
+    def with_children(self, children: Sequence[Tree]) -> Tree:
+        count = len(self.arguments)
+        keywords = tuple(zip((name for name, _ in self.keywords), children[count:], strict=True))
+        return replace(self, arguments=tuple(children[:count]), keywords=keywords)
 
     def __str__(self) -> str:
         level = _binding(self)

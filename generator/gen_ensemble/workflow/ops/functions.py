@@ -42,7 +42,7 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         op.lowering.missing[op.node] = label
         return None
     try:
-        return _compiled(op, name, own, parse(text))
+        return _compiled(op, name, own, parse(text, steps=True))
     except UnknownColumn as error:
         remedy = f"{suggest(error.name, _available(op))}\nPut a name that has other characters in backticks."
         raise SpecError(str(error), remedy, key=key) from error
