@@ -17,6 +17,7 @@ NAMES = (
     "embeddings",
     "topk",
     "search",
+    "recommender",
     "startup",
     "batch",
     "soak",
