@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from gen_ensemble.cli import terminal
-from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.errors import Error, SpecError, listing
 
 
 def init(
@@ -18,6 +19,18 @@ def init(
     ] = None,
     workflow: Annotated[Path | None, Option(metavar="FOLDER", help="What NVTabular's Workflow.save wrote.")] = None,
     model: Annotated[Path | None, Option(metavar="PATH", help="The trained model, or a folder to search.")] = None,
+    query_tower: Annotated[
+        Path | None, Option(metavar="PATH", help="Retrieval: the model that makes a query. --model is then the ranker.")
+    ] = None,
+    item_tower: Annotated[
+        Path | None, Option(metavar="PATH", help="Retrieval: the model that makes the items' vectors.")
+    ] = None,
+    embeddings: Annotated[
+        Path | None, Option(metavar="PATH", help="Retrieval: those vectors, as Parquet or a Faiss file.")
+    ] = None,
+    item: Annotated[
+        str | None, Option(metavar="COLUMN", help="Retrieval: the item ids. Default: what the artifacts prove.")
+    ] = None,
     table: Annotated[
         list[str] | None, Option(metavar="PATH[:KEY]", help="Features to look up. Default key: what the data proves.")
     ] = None,
@@ -31,10 +44,12 @@ def init(
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace existing files.")] = False,
 ) -> None:
-    """Draft a spec from a workflow, a model and tables, or write an example."""
+    """Draft a spec from a workflow, models and tables, or write an example."""
     from gen_ensemble.compiler.build import plan_only
     from gen_ensemble.guide.artifacts import find_artifacts, holds_artifacts
     from gen_ensemble.guide.draft import draft, example_files, name_after, tables_of, write_files
+    from gen_ensemble.guide.stages import Stages, find_embeddings, find_models, find_tables, retrieving
+    from gen_ensemble.workflow.read import read_workflow
 
     def ask() -> str:
         if slot_sizes is not None or not sys.stdin.isatty():
@@ -42,26 +57,41 @@ def init(
         question = "Which slot_size_array did training use? Give the list, `workflow` or `none`, or leave it for later"
         return str(typer.prompt(question, default="", show_default=False, err=True))
 
-    if bool(example) == bool(folder or workflow or model):
+    stages = Stages(query_tower, item_tower, embeddings, item, model)
+    if bool(example) == bool(folder or workflow or model or stages.retrieves):
         raise SpecError("give a folder, or --workflow, --model or both, or else --example")
     if example and table:
         raise SpecError("an example comes with its own data", "Leave this out.", where="--table")
-    name = name or name_after(folder or model or workflow or output)
+    name = name or name_after(folder or model or query_tower or workflow or output)
     if model and holds_artifacts(model):
         workflow, inside = find_artifacts(model, workflow, None)
         model = inside or model
     if folder:
-        workflow, model = find_artifacts(folder, workflow, model)
+        stages = find_models(folder, replace(stages, ranker=model))
+        workflow, only = find_artifacts(folder, workflow, stages.query_tower or stages.ranker)
+        model = stages.ranker if stages.retrieves else only
     output = output / "spec.yaml" if output.is_dir() else output
-    tables = tables_of(table or (), workflow)
+    searched = folder if stages.retrieves else None
+    saved = read_workflow(workflow) if searched and workflow else None
+    tables = tables_of(table or (find_tables(searched, saved) if searched and saved else ()), workflow)
+    if searched and not (embeddings or item_tower):
+        stages = replace(stages, embeddings=find_embeddings(searched, stages, saved, tables))
+    retrieval = retrieving(stages, tables) if stages.retrieves else None
     write_files(
-        example_files(example, output) if example else {output: draft(output, name, workflow, model, tables, ask)},
+        example_files(example, output)
+        if example
+        else {output: draft(output, name, workflow, model, tables, ask, retrieval)},
         output,
         force,
     )
     print(output)
-    if keyless := [one for one in tables if one.key is None]:
-        lines = (f"{output}: tables.{one.name}.key: {one.comment}" for one in keyless)
+    undecided = {f"tables.{one.name}.key": one.comment for one in tables if one.key is None}
+    if retrieval and retrieval.item is None:
+        undecided["retrieve.item"] = retrieval.comment
+    for key, names in retrieval.strangers.items() if retrieval else ():
+        undecided[f"retrieve.sources.nearest.{key}"] = f"it also takes {listing(names)}; see the comment there"
+    if undecided:
+        lines = (f"{output}: {key}: {comment}" for key, comment in undecided.items())
         terminal.note("\n".join(["before it builds, this is yours to decide:", *lines]))
         return
     try:

@@ -55,10 +55,22 @@ def _contents(folder: Path) -> Iterator[Path]:
         yield from (here / name for name in folders if (here / name).is_symlink())
 
 
+def models_in(folder: Path) -> list[Path]:
+    return [path for path in _contents(folder) if any(one.found_by.match(path) for one in FRAMEWORKS.values())]
+
+
+def loose_files(folder: Path, suffix: str) -> list[Path]:
+    """Those that are no part of a workflow."""
+    paths = list(_contents(folder))
+    workflows = set(filter(is_workflow, paths))
+    return [path for path in paths if path.suffix == suffix and path.is_file() and workflows.isdisjoint(path.parents)]
+
+
 def _only(found: list[Path], kind: str, folder: Path) -> Path | None:
     if len(found) > 1:
         names = listing(path.relative_to(folder) for path in found)
-        raise SpecError(f"it holds several {kind}s: {names}", f"Choose one with --{kind}.", where=folder)
+        towers = " For retrieval, give --query-tower and --item-tower too." if kind == "model" else ""
+        raise SpecError(f"it holds several {kind}s: {names}", f"Choose one with --{kind}.{towers}", where=folder)
     return found[0] if found else None
 
 
@@ -70,9 +82,8 @@ def find_artifacts(folder: Path, workflow: Path | None, model: Path | None) -> t
     for path in paths:
         if path.name == "ensemble.pkl":
             _refuse_other_operators(path)
-    models = [path for path in paths if any(one.found_by.match(path) for one in FRAMEWORKS.values())]
     workflow = workflow or _only([path for path in paths if is_workflow(path)], "workflow", folder)
-    model = model or _only(models, "model", folder)
+    model = model or _only(models_in(folder), "model", folder)
     if not (workflow or model):
         raise SpecError(
             "it holds no saved workflow and no model", "Name them with --workflow and --model.", where=folder
@@ -86,6 +97,7 @@ def _refuse_other_operators(ensemble: Path) -> None:
     if others:
         raise Error(
             f"this ensemble also runs {listing(others)}, which a draft would leave out",
-            "To serve one workflow and one model of it, name their own paths with --workflow and --model.",
+            "To serve one workflow and one model of it, name their own paths with --workflow and --model.\n"
+            "For its retrieval, add --query-tower, --embeddings and a --table for each feature view.",
             where=ensemble,
         )

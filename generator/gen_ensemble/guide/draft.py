@@ -13,6 +13,7 @@ from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES
 from gen_ensemble.errors import Error, SpecError, suggest
 from gen_ensemble.guide.artifacts import framework_of
 from gen_ensemble.guide.keys import Drafted, draft_tables
+from gen_ensemble.guide.stages import Retrieving
 from gen_ensemble.models.framework import Drafting, quoted
 from gen_ensemble.repository.images import default_image
 from gen_ensemble.repository.manifest import files_in
@@ -49,12 +50,18 @@ def draft(
     model: Path | None,
     tables: Sequence[Drafted],
     slot_sizes: Callable[[], str],
+    retrieval: Retrieving | None = None,
 ) -> str:
     def relative(artifact: Path) -> str:
         return quoted(Path(os.path.relpath(artifact, path.parent.resolve())).as_posix())
 
-    saved = read_workflow(workflow) if workflow else None
-    framework = framework_of(model) if model else None
+    def keys_of(artifact: Path) -> list[str]:
+        framework = framework_of(artifact)
+        backends.append(framework.drafted_backend)
+        own = framework.draft(_drafting(artifact, saved, slot_sizes))
+        return [f"framework: {framework.name}", f"path: {relative(artifact)}", *own]
+
+    saved, backends = read_workflow(workflow) if workflow else None, list[str]()
     lines = [f"name: {quoted(name)}  # clients call {name}_ens"]
     if workflow:
         lines += ["", "workflow:", f"  path: {relative(workflow)}"]
@@ -62,13 +69,14 @@ def draft(
         lines += ["", "tables:  # clients send the keys, and none of the other columns"]
     for table in tables:
         place = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
-        key = "" if table.key is None else f" {quoted(table.key)}"
-        # A column's name may hold a line break, which would end the comment.
-        comment = f"  # {' '.join(table.comment.split())}" if table.comment else ""
-        lines += [f"  {quoted(table.name)}:", f"    path: {place}", f"    key:{key}{comment}"]
-    if model and framework:
-        lines += ["", "model:", f"  framework: {framework.name}", f"  path: {relative(model)}"]
-        lines += [f"  {line}" for line in framework.draft(_drafting(model, saved, slot_sizes))]
+        lines += [f"  {quoted(table.name)}:", f"    path: {place}", f"    key:{_choice(table.key, table.comment)}"]
+    if retrieval:
+        lines += ["", "retrieve:", *_indented(_retrieve(retrieval, keys_of, relative))]
+    if model:
+        lines += ["", "model:", *_indented(keys_of(model))]
+    if retrieval:
+        lines += ["", "top_k:", "  k: 10", "  over: candidates"]
+    elif model:
         lines += [
             "",
             "# Without top_k, the response holds the model's own outputs.",
@@ -77,8 +85,51 @@ def draft(
             "#   over: rows  # each row is one candidate; or catalog, if each row scores every item",
             "#   item: item_id  # the request column whose values are returned",
         ]
-    image = default_image([framework.drafted_backend] if framework else [])
+    image = default_image(backends)
     return "\n".join([*lines, "", "target:", f"  image: {image}", ""])
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _choice(value: str | None, comment: str) -> str:
+    # A column's name may hold a line break, which would end the comment.
+    return ("" if value is None else f" {quoted(value)}") + (f"  # {' '.join(comment.split())}" if comment else "")
+
+
+def _retrieve(
+    retrieval: Retrieving, keys_of: Callable[[Path], list[str]], relative: Callable[[Path], str]
+) -> list[str]:
+    def tower(key: str, artifact: Path) -> list[str]:
+        lines = keys_of(artifact)
+        if names := retrieval.strangers.get(key):
+            held = ", ".join(f"{quoted(name)}: {{value: 0}}" for name in names)
+            lines += [
+                f"# This tower also takes {', '.join(map(quoted, names))}, which belongs to the other side.",
+                "# Merlin's Tags.USER_ID selects every id, which can cause that.",
+                "# Train again without it, or hold it at one code. The choice of code changes the answers:",
+                f"# inputs: {{{held}}}",
+            ]
+        return [f"{key}:", *_indented(lines)]
+
+    stages = retrieval.stages
+    assert stages.query_tower
+    source = tower("model", stages.query_tower)
+    if stages.embeddings:
+        other = f"  # or run {relative(stages.item_tower)} as `item_model`" if stages.item_tower else ""
+        source.append(f"embeddings: {relative(stages.embeddings)}{other}")
+    elif stages.item_tower:
+        source += tower("item_model", stages.item_tower)
+    source += ["k: 100  # candidates for each user", "# metric: dot  # or cosine or l2, as in training"]
+    return [
+        f"item:{_choice(retrieval.item, retrieval.comment)}",
+        "sources:",
+        "  nearest:",
+        *_indented(_indented(source)),
+        "# exclude: [seen]  # list columns of item ids",
+        "# where: stock > 0",
+    ]
 
 
 def write_files(files: dict[Path, str | Path], spec: Path, force: bool) -> None:

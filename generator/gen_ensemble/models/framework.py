@@ -99,6 +99,8 @@ class Framework(Generic[Keys]):
     # The lines that `init` writes after `framework` and `path`, and the Triton backend that serves that draft.
     draft: Callable[[Drafting], list[str]] = lambda drafting: []
     drafted_backend: str = "onnxruntime"
+    # For `init`: the names of a model's inputs, as far as its file readily tells. The build reports a bad file.
+    reads: Callable[[Path], Iterable[str]] = lambda path: ()
     # Those of gen-ensemble's extras that a build needs.
     extras: tuple[str, ...] = ()
     # Where a model is more or less than all that its URL names.

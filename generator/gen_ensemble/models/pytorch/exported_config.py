@@ -15,7 +15,7 @@ def pytorch_inputs(model: Path) -> dict[str, dict[str, object]]:
     if model.suffix != ".pt" or not (folder / "config.pbtxt").is_file():
         return {}
     exported = read_model(folder)
-    read, batch = _read_tensors(model), [-1] if exported.config.max_batch_size else []
+    read, batch = read_tensors(model), [-1] if exported.config.max_batch_size else []
     return {
         tensor.name: {
             "dtype": type_name(tensor).removeprefix("TYPE_").lower().replace("fp", "float"),
@@ -26,7 +26,7 @@ def pytorch_inputs(model: Path) -> dict[str, dict[str, object]]:
     }
 
 
-def _read_tensors(model: Path) -> set[str]:
+def read_tensors(model: Path) -> set[str]:
     """A config lists the workflow's every output, labels too."""
     torch = extras.require("torch", "torch")
     from gen_ensemble.models.pytorch.arguments import read_parameters

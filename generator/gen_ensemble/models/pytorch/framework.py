@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gen_ensemble.models.framework import Drafting, Framework, Signs, TensorKeys, quoted
@@ -26,6 +27,12 @@ def _draft(drafting: Drafting) -> list[str]:
     return ["inputs:  # as the model's config.pbtxt had them", *lines]
 
 
+def _reads(path: Path) -> set[str]:
+    from gen_ensemble.models.pytorch.exported_config import read_tensors
+
+    return read_tensors(path) if path.suffix == ".pt" else set()
+
+
 PYTORCH = Framework(
     name="pytorch",
     keys=TensorKeys,
@@ -35,5 +42,6 @@ PYTORCH = Framework(
     named_by=Signs(suffixes=(".pth", ".ts", ".ckpt", ".bin", ".safetensors")),
     draft=_draft,
     drafted_backend="pytorch",
+    reads=_reads,
     extras=("torch",),
 )
