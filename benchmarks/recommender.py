@@ -30,7 +30,7 @@ from gen_ensemble.retrieval.index import Vectors
 from gen_ensemble.runtime.server import Server
 
 USERS, ITEMS, WIDTH, SEEN, BEST, PER_BRAND = 100_000, 100_000, 64, 20, 10, 2
-REQUESTS, ROUNDS = 64, 16
+REQUESTS, ROUNDS = 64, 24
 FLOOR, PARTS, LIBRARIES = "no-op floor", "models and search alone", "NVTabular, Faiss and PyTorch"
 LAYOUTS = {"fused": True, "five steps": False}
 
@@ -219,6 +219,8 @@ def run(scratch: Path) -> Iterator[Figure]:
     with threadpool_limits(1):
         latencies = compare(scratch)
     print(report.table({1: latencies}, baseline=FLOOR), end="\n\n")
+    quick = (f"{label} {np.percentile(own, 5) * 1e3:.2f}" for label, own in latencies.items())
+    print(f"5th percentiles, which a busy machine disturbs less, in ms: {'; '.join(quick)}.\n")
     least = np.median(latencies[PARTS]) + np.median(latencies[FLOOR])
     for label in LAYOUTS:
         ratio = np.median(latencies[label]) / least

@@ -54,6 +54,8 @@ class Built:
     def __fspath__(self) -> str:
         return str(self.repository)
 
+    __str__ = __fspath__
+
 
 def build(
     spec_path: str | os.PathLike[str],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from dataclasses import dataclass
 
 from gen_ensemble.columns import STRING
@@ -20,11 +21,16 @@ from gen_ensemble.tables.catalogue import Catalogue
 class Lists:
     sources: Sources
     catalogue: Catalogue
+    notes: list[str]
 
     def read(self, name: str, key: Key) -> Column:
         """For each of the request's rows, its items' rows of the catalogue. An unknown item has -1."""
         raw, inputs, keys, item = self.sources.raw, self.sources.inputs, self.catalogue.keys, self.catalogue.key_field
         wanted = Wanted(fallback=item.type)
+        if name not in (*self.sources.known, item.name):  # it may be a slip for a table's column
+            close = difflib.get_close_matches(name, self.sources.known, 1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            self.notes.append(f"No artifact tells of {name}, so each request must carry it, as a list of ids.{hint}")
         if name not in (*raw.fields, *raw.suppliers, *inputs.declared):
             # A text sample shows every column as one text, which would match no item.
             wanted = Wanted(item.type, inputs.says_list(name, default=name != item.name))

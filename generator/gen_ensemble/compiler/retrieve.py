@@ -58,7 +58,7 @@ class Retrieval:
             sources.request.limit(self._most_users, "retrieve.max_candidates")
 
         self.towers = {name: self._tower(name, one) for name, one in retrieve.sources.items() if one.model}
-        self._lists = Lists(sources, self.catalogue)
+        self._lists = Lists(sources, self.catalogue, self.notes)
         columns = {
             name: self._lists.read(one.column, ("retrieve", "sources", name, "column"))
             for name, one in retrieve.sources.items()
@@ -69,7 +69,8 @@ class Retrieval:
         self.known = [*self.catalogue.columns, *sources.known]
         self._eligible = Eligibility(retrieve.where, sides, self.users, self.known)
         unwanted = [self._lists.read(name, ("retrieve", "exclude", at)) for at, name in enumerate(retrieve.exclude)]
-        self._excluded = union([self._lists.pairs(one, self.users) for one in unwanted])[0] if unwanted else None
+        excluded = [self._lists.pairs(one, self.users) for one in unwanted]
+        self._excluded = union(excluded)[0] if len(excluded) > 1 else next(iter(excluded), None)
 
         proposed, similarities = {}, {}
         for name, source in retrieve.sources.items():

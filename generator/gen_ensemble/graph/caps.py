@@ -9,7 +9,7 @@ from gen_ensemble.columns import INT64
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-from gen_ensemble.graph.segments import Groups, sort_order
+from gen_ensemble.graph.segments import Groups, ranks, run_starts, sort_order
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,20 @@ def _counter(cells: Groups, order: Value) -> Callable[[Value], Value]:
     return count
 
 
+def _value_counter(groups: Groups, column: Column, order: Value) -> Callable[[Value], Value]:
+    """The same for each value within a group. `order` is by group, so one stable sort brings each cell together."""
+    plain = column.dtype.kind == "i" and not column.nulls
+    key = (column.values.cast(INT64).reshape(-1) if plain else ranks(column)).take(order)
+    by_cell = sort_order(key)
+    first = run_starts(key.take(by_cell), groups.index.take(order).take(by_cell))
+
+    def count(mask: Value) -> Value:
+        before = mask.cast(INT64).take(by_cell).op("CumSum", 0, exclusive=1)
+        return by_cell.op("ScatterElements", by_cell, before - before.take(first))
+
+    return count
+
+
 def _share(cap: Cap, order: Value, k: int) -> Value:
     """How many of each place's value a result may hold. A null is not limited."""
     most, nulls = order.like(min(cap.most, k)), cap.column.nulls
@@ -40,7 +54,7 @@ def _share(cap: Cap, order: Value, k: int) -> Value:
 
 def within_caps(order: Value, alive: Value, groups: Groups, caps: Sequence[Cap], k: int) -> Value:
     """Which places of `order` the walk takes. Right up to each group's k-th."""
-    tests = [(_counter(groups.divided(cap.column), order), _share(cap, order, k)) for cap in caps]
+    tests = [(_value_counter(groups, cap.column, order), _share(cap, order, k)) for cap in caps]
 
     def with_room(taken: Value) -> Value:
         room = alive

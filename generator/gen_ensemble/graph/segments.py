@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,15 @@ from gen_ensemble.graph.column import Column
 def sort_order(key: Value, descending: bool = False) -> Value:
     """A stable argsort of a 1-D value without NaN."""
     return key.graph.ops("TopK", key, key.size(), dtypes=[None, INT64], largest=int(descending))[1]
+
+
+def run_starts(*keys: Value) -> Value:
+    """For each place of some 1-D integers: where its run begins, in which all of them stay the same."""
+    places = keys[0].size().arange()
+    before = places - 1
+    same = functools.reduce(Value.__and__, (key.equals(key.take(before)) for key in keys))
+    starts = ~same | places.equals(0)
+    return places.compress(starts).take(starts.cast(INT64).op("CumSum", 0) - 1)
 
 
 def _unique(values: Value) -> tuple[Value, Value]:

@@ -12,7 +12,7 @@ from gen_ensemble.columns import INT64, Scalar
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.caps import Cap, contenders, within_caps
-from gen_ensemble.graph.segments import Groups, sort_order
+from gen_ensemble.graph.segments import Groups, run_starts, sort_order
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,9 @@ def rerank(scores: Value, positions: Value, k: int) -> Best:
 def without(scores: Value, ids: Value, rows: Value, unwanted: Value, end: int) -> Value:
     """-inf for each candidate whose row and id are among the given pairs. Ids are below `end`."""
     cells = (ids.size().arange().unsqueeze(1) * (end + 1) + ids.at_least(0).at_most(end)).reshape(-1)
-    pairs = Groups.of(cells.append(rows * (end + 1) + unwanted))
-    hit = pairs.reduce((cells * 0).append(rows * 0 + 1), "add").take(pairs.index.slice(0, cells.size())) > 0
+    # A stable sort is cheaper than `Unique`. It puts an unwanted pair first among its equals.
+    codes, given = (rows * (end + 1) + unwanted).append(cells), rows.size()
+    order = sort_order(codes)
+    firsts = order.take(run_starts(codes.take(order)))
+    hit = firsts.op("ScatterElements", order, firsts).slice(given) < given
     return scores.replace(hit.op("Reshape", ids.op("Shape")), -math.inf)
