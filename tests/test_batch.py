@@ -416,7 +416,7 @@ def test_preprocessing_in_bulk_leaves_the_limit_for_clients(encoded, monkeypatch
     sizes, call = [], Ensemble.__call__
     monkeypatch.setattr(Ensemble, "__call__", lambda self, sent: sizes.append(len(sent["user"])) or call(self, sent))
     assert_same(predict(repository, pq.read_table(rows)), pq.read_table(theirs))
-    assert max(sizes) == 8192
+    assert max(sizes) == 32_768
     served, ids = gen_ensemble.load(repository).ensemble, np.zeros((1025, 1), np.int64)
     assert len(served({"user": ids[1:], "site": ids[1:]})["user__out"]) == 1024
     with pytest.raises(Refused, match="at most 1024 rows"):

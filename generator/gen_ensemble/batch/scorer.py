@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gen_ensemble.batch import formats
 from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
@@ -23,8 +24,8 @@ from gen_ensemble.runtime.ensemble import Ensemble, Refused, Tensors, TooLarge, 
 from gen_ensemble.runtime.merging import merge_rankings
 from gen_ensemble.runtime.scoring import Send, score_part
 
-# Preprocessing requests of this size cost a third less for each row than those of 1,024. Larger ones gain little.
-_BULK_ROWS = 8192
+# A usual part. The more rows look a vocabulary up at once, the more of them find it in the CPU's cache.
+_BULK_ROWS = formats.ROWS
 
 
 @dataclass(frozen=True)
