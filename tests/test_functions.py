@@ -56,18 +56,13 @@ def test_cases_in_process_and_through_triton(tmp_path, name, engine):
         assert_same(through_triton(server, repository, rows), expected)
 
 
-def test_the_error_lists_every_function_and_its_remedy_can_be_pasted(tmp_path):
+def test_the_error_names_what_is_left_and_its_remedy_can_be_pasted(tmp_path):
     spec = case("23.08-t4r-end-to-end")[0]
-    error = (
-        try_build(tmp_path, spec)
-        .fails(2, "6 user functions", "engine: nvtabular", "constants: 1, 7", "cyclic", "at line")
-        .err
-    )
+    error = try_build(tmp_path, spec).fails(2, "1 user function ", "engine: nvtabular", "`min`", "at line 38").err
     block = re.search(r"  workflow:\n    functions:\n(      .*\n)+", error)[0]
     pasted = yaml.safe_load(block)["workflow"]
-    assert set(pasted["functions"]) == {*EXPRESSIONS["23.08-t4r-end-to-end"], "lambda_event_time-first"}
+    assert set(pasted["functions"]) == {"lambda_event_time-first"}
     try_build(tmp_path, case("23.08-t4r-end-to-end", **pasted)[0]).fails(2, "write the expression")
-    try_build(tmp_path, case("23.08-t4r-getting-started")[0]).fails(2, "MIN_CLICKS = 2")
     try_build(tmp_path, case("23.08-movielens", functions={"lamda_rating": "x"})[0]).fails(
         2, "Did you mean 'lambda_rating'"
     )

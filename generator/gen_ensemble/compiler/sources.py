@@ -146,7 +146,7 @@ class Sources:
         }
         return (
             found
-            | summarize(self.lowering.workflow, self.lowering.compiled)
+            | summarize(self.lowering.workflow, self.lowering.compiled, self.lowering.translations)
             | {
                 "pruned_inputs": [name for name in self.inputs.declared if name not in names],
                 "pruned_outputs": [name for name in self.outputs if name not in self._served],
@@ -221,12 +221,12 @@ class Sources:
             near = suggest(item, self.inputs.declared)
             raise SpecError(f"the workflow reads no column {item}", near, key=key)
         # The model may not take the item, as in a user tower, and then nothing has compiled its Categorify yet.
-        before = dict(lowering.differences), dict(lowering.missing)
+        before = dict(lowering.differences), dict(lowering.missing), dict(lowering.translations)
         for name in sorted(self.outputs, key=lambda name: item not in name):
             if not any(encoding.source == item for encoding in lowering.encodings):
                 with contextlib.suppress(Error):
                     lowering.output(name)
-        lowering.differences, lowering.missing = before
+        lowering.differences, lowering.missing, lowering.translations = before
         found = [encoding for encoding in lowering.encodings if encoding.source == item]
         if not found:
             encoded = listing(dict.fromkeys(one.source for one in lowering.encodings if one.source))

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from gen_ensemble.compiler.translations import lowered
 from gen_ensemble.errors import Error
 from gen_ensemble.guide.diagram import draw
 from gen_ensemble.repository.check import read_models
@@ -16,6 +17,7 @@ from gen_ensemble.repository.check.model import Model, type_name
 from gen_ensemble.repository.manifest import is_ours, read_manifest
 from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.summary import summarize
+from gen_ensemble.workflow.user_code import labels
 
 Overview = dict[str, Any]
 _BLANKS: dict[str, Any] = {"BYTES": "", "BOOL": False}
@@ -96,6 +98,9 @@ print({{output.name: answer.as_numpy(output.name) for output in answer.get_respo
 
 def of_workflow(folder: Path) -> Overview:
     workflow = read_workflow(folder)
+    # Translating needs the columns' types, and so the vocabularies, which are otherwise not read.
+    lowering = lowered(folder) if labels(workflow) else None
+    workflow, missing = (lowering.workflow, lowering.missing) if lowering else (workflow, {})
     names = {node: f"node{number}" for number, node in enumerate(reversed(workflow.nodes))}
 
     def columns(declared: Any) -> list[dict[str, Any]]:
@@ -106,7 +111,8 @@ def of_workflow(folder: Path) -> Overview:
 
     return {
         "nvtabular": workflow.versions.get("nvtabular"),
-        **summarize(workflow, workflow.nodes),
+        **summarize(workflow, workflow.nodes, lowering.translations if lowering else {}),
+        "untranslated": [f"{one.label}: {one}" for one in missing.values()],
         "inputs": columns(workflow.inputs),
         "outputs": columns(workflow.output.outputs),
         "nodes": {name: f"{node.operator} ({len(node.outputs)})" for node, name in names.items()},

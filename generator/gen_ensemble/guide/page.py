@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,6 +40,12 @@ def _tensors(found: Overview, tensors: list[dict[str, Any]]) -> Iterator[str]:
         yield f"  {kind:<18} {', '.join(one['name'] for one in alike)}"
 
 
+def _translations(found: Overview, expressions: dict[str, Any]) -> Iterator[str]:
+    """JSON is YAML, so these can be pasted under `workflow.functions`."""
+    for label, expression in expressions.items():
+        yield f"  {json.dumps(label, ensure_ascii=False)}: {json.dumps(expression, ensure_ascii=False)}"
+
+
 def _steps(found: Overview, steps: list[dict[str, Any]]) -> Iterator[str]:
     for one in steps:
         batches = f", batches up to {one['max_batch_size']}" if one["max_batch_size"] else ""
@@ -70,6 +77,8 @@ def _code(found: Overview, text: str) -> Iterator[str]:
 
 
 _SECTIONS: dict[str, tuple[str, Callable[[Overview, Any], Iterator[str]]]] = {
+    "translations": ("Translations", _translations),
+    "untranslated": ("Not translated", lambda found, lines: (f"  {line}" for line in lines)),
     "inputs": ("Inputs", _tensors),
     "outputs": ("Outputs", _tensors),
     "steps": ("Steps", _steps),

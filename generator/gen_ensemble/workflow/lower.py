@@ -15,7 +15,7 @@ from gen_ensemble.graph.resolver import Resolver, Space, Wanted
 from gen_ensemble.workflow.pickled import saved_type
 from gen_ensemble.workflow.saved import Era, Node, Traits, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
-from gen_ensemble.workflow.user_code import labels
+from gen_ensemble.workflow.user_code import Untranslated, labels
 
 T = TypeVar("T")
 Lower = Callable[["Site", str], Column]
@@ -51,8 +51,9 @@ class Lowering:
     traits: Callable[[str], tuple[Traits, Traits]]
     # Only the tensors are wanted, so what cannot be compiled becomes a placeholder.
     planning: bool = False
-    # The user functions that an output needs and the spec does not give, with their labels.
-    missing: dict[Node, str] = field(default_factory=dict)
+    # By operator and output: what became of the user functions that are needed and that the spec does not give.
+    translations: dict[tuple[Node, str], str] = field(default_factory=dict)
+    missing: dict[tuple[Node, str], Untranslated] = field(default_factory=dict)
     # For each output so far, its intended differences from NVTabular's offline transform.
     differences: dict[str, list[str]] = field(default_factory=dict)
     encodings: list[Encoding] = field(default_factory=list)

@@ -7,6 +7,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from gen_ensemble.errors import Error, SpecError, listing
@@ -117,22 +118,34 @@ def describe(node: Node) -> list[str]:
     return [*known, f"  attributes: {settings}"] if settings else known
 
 
-def missing_functions(missing: Mapping[Node, str]) -> Error:
-    lines = []
-    for node, label in missing.items():
-        renamed = f", giving {listing(node.outputs)}" if set(node.outputs) != set(node.selected) else ""
-        lines.append(f"{label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}{renamed}")
-        lines += [f"  {line}" for line in describe(node)]
+@dataclass(frozen=True)
+class Untranslated:
+    label: str
+    # Continues "it ...".
+    cause: str
+    # The file, the function and the line.
+    place: tuple[str, str, int] | None
+
+    def __str__(self) -> str:
+        return "{1}, in {0} at line {2}, {3}".format(*self.place, self.cause) if self.place else f"it {self.cause}"
+
+
+def missing_functions(missing: Mapping[tuple[Node, str], Untranslated]) -> Error:
+    lines, labelled = [], {node: one.label for (node, _), one in missing.items()}
+    for (node, column), one in missing.items():
+        lines.append(f"{one.label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}")
+        lines.append(f"  for {column}: {one}" if column else f"  {one}")
+        lines += [f"  {line}" for line in describe(node)[1:]]
     lines += [
         "",
-        "Either replace each ... with an expression, in which x is the column:",
+        "Leave those columns out, or replace each ... with an expression, in which x is the column:",
         "",
         "workflow:",
         "  functions:",
     ]
     lines += [
         f'    {json.dumps(label, ensure_ascii=False) if not label[0].isalpha() else label}: "..."'
-        for label in missing.values()
+        for label in labelled.values()
     ]
     lines += [
         "",
@@ -141,7 +154,7 @@ def missing_functions(missing: Mapping[Node, str]) -> Error:
         "workflow:",
         "  engine: nvtabular",
     ]
-    count = f"{len(missing)} user function{'s' if len(missing) > 1 else ''}"
+    count = f"{len(labelled)} user function{'s' if len(labelled) > 1 else ''}"
     return SpecError(
-        f"the outputs need {count}, and a build runs none", "\n".join(lines), key=("workflow", "functions")
+        f"the outputs need {count} that cannot be translated", "\n".join(lines), key=("workflow", "functions")
     )

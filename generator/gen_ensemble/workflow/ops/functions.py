@@ -1,4 +1,4 @@
-"""Operators that hold the user's own code, for which the spec gives an expression."""
+"""Operators that hold the user's own code, which is translated unless the spec gives an expression."""
 
 from __future__ import annotations
 
@@ -6,40 +6,34 @@ import re
 
 from gen_ensemble.columns import BOOL, STRING, storage
 from gen_ensemble.errors import SpecError, listing, suggest
-from gen_ensemble.expressions.compile import compile_tree
+from gen_ensemble.expressions.compile import Compiler, Finder, compile_tree
 from gen_ensemble.expressions.errors import Invalid, UnknownColumn
-from gen_ensemble.expressions.functions import FUNCTIONS
 from gen_ensemble.expressions.parse import parse
+from gen_ensemble.expressions.steps import in_steps
 from gen_ensemble.expressions.terms import Zoned, cast, truth
 from gen_ensemble.expressions.times import CALENDAR
 from gen_ensemble.expressions.tree import Reference, Tree
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.workflow.lower import CUSTOM, Site
+from gen_ensemble.workflow.python.objects import Refusal
+from gen_ensemble.workflow.python.translate import translate
 from gen_ensemble.workflow.registry import operator
 from gen_ensemble.workflow.traits import lost_type, zone_of
-from gen_ensemble.workflow.user_code import function_name, words
+from gen_ensemble.workflow.user_code import Untranslated, words
 
 
 def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
-    """None if the spec has no expression for it."""
-    label, (module, function) = op.lowering.labels[op.node], function_name(op.node)
+    """None if the spec has no expression for it, and the pickle gives none."""
+    label = op.lowering.labels[op.node]
     text, key = op.lowering.functions.get(label), ("workflow", "functions", label)
-    if (
-        text is None
-        and module.partition(".")[0] == "numpy"
-        and function in FUNCTIONS
-        and op.get("_param_count", 1) == 1
-    ):
-        text = f"{function}(x)"
     if isinstance(text, dict):
-        if name not in text:
-            raise SpecError(f"there is no expression for {name}", f"It gives: {listing(op.node.outputs)}.", key=key)
-        text = text[name]
+        if unknown := [column for column in text if column not in op.node.outputs]:
+            raise SpecError(f"it gives no column {unknown[0]}", f"It gives: {listing(op.node.outputs)}.", key=key)
+        text = text.get(name)
     if op.lowering.planning:
         _refuse_local_calendar(op)
         return None
-    if text is None:
-        op.lowering.missing[op.node] = label
+    if text is None and (text := _translated(op, name, own)) is None:
         return None
     try:
         return _compiled(op, name, own, parse(text, steps=True))
@@ -52,13 +46,25 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
         ) from error
 
 
+def _translated(op: Site, name: str, own: str | None) -> str | None:
+    """As text, so that what is served is just what `inspect` shows."""
+    lowering, workflow = op.lowering, op.lowering.workflow
+    compiler = Compiler(_finder(op, name, own, makes_times=False), workflow.fitted_on_cpu, {})
+    try:
+        tree = translate(op.node, name, _available(op), workflow.versions.get("python", ""), compiler.compile)
+    except Refusal as refusal:
+        lowering.missing[op.node, name] = Untranslated(lowering.labels[op.node], str(refusal), refusal.place)
+        return None
+    lowering.translations[op.node, name] = in_steps(tree)
+    return lowering.translations[op.node, name]
+
+
 def _available(op: Site) -> list[str]:
-    return [*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]
+    return list(dict.fromkeys([*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]))
 
 
-def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
-    available, casts, on_cpu = _available(op), tree.casts(), op.lowering.workflow.fitted_on_cpu
-    makes_times = bool(tree.calls("to_datetime")) or any("datetime" in spelling for spelling in casts)
+def _finder(op: Site, name: str, own: str | None, makes_times: bool) -> Finder:
+    available = _available(op)
 
     def find(reference: Reference) -> Column | None:
         wanted = reference.name
@@ -76,6 +82,12 @@ def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
             return found if zone == "" else Zoned.of(found, zone)
         return found
 
+    return find
+
+
+def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
+    casts, on_cpu = tree.casts(), op.lowering.workflow.fitted_on_cpu
+    find = _finder(op, name, own, bool(tree.calls("to_datetime")) or any("datetime" in spelling for spelling in casts))
     observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
     result = compile_tree(tree, find, fitted_on_cpu=on_cpu, observed=observed)
     if result.null and on_cpu and "str" in casts:
@@ -124,7 +136,7 @@ def _as_saved(op: Site, name: str, column: Column) -> Column:
 
 @operator("UDF", "LambdaOp", CUSTOM)
 def function(op: Site, name: str) -> Column:
-    """Needs an expression under `workflow.functions`, unless it is a NumPy function stored by name."""
+    """Translated from its bytecode, unless `workflow.functions` has an expression for it."""
     return _evaluate(op, name, _own_column(op, name)) or op.placeholder(name)
 
 

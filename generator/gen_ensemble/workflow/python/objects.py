@@ -1,0 +1,167 @@
+"""What a function's variables hold while it is followed. Numbers, texts and containers stand for themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from gen_ensemble.expressions.typenames import column_type
+from gen_ensemble.workflow.python.bytecode import Code
+
+
+class Refusal(Exception):
+    """Why a function has no expression. The cause continues "it ..."."""
+
+    def __init__(self, cause: str, harmless: bool = False) -> None:
+        super().__init__(cause)
+        # Whether the step changed nothing, so that it matters only if its result is used.
+        self.harmless = harmless
+        # The file, the function and the line.
+        self.place: tuple[str, str, int] | None = None
+
+
+def across_rows(operation: str) -> Refusal:
+    return Refusal(f"uses {operation}, which reads other rows, so the original's answer depended on the batch", True)
+
+
+class Symbol:
+    """Python's own operations must not see through one, as `[a] == [b]` or `str(a)` would."""
+
+    described = "a value that varies"
+
+    def refuse(self) -> NoReturn:
+        raise Refusal(f"uses {self.described} where only a constant is translated")
+
+    def _as_constant(self, *_: object) -> Any:
+        self.refuse()
+
+    __eq__ = __hash__ = __bool__ = __lt__ = __gt__ = __repr__ = __format__ = _as_constant
+
+    def attribute(self, name: str) -> Any:
+        raise Refusal(f"uses `{name}` of {self.described}, which is not translated")
+
+    def item(self, key: Any) -> Any:
+        raise Refusal(f"indexes {self.described} in a way that is not translated")
+
+    def store_item(self, key: Any, value: Any) -> None:
+        raise Refusal(f"assigns into {self.described} in a way that is not translated")
+
+    def elements(self) -> list[Any]:
+        raise Refusal(f"loops over {self.described}, and only loops over constants are translated")
+
+
+class Unknown(Symbol):
+    """The result of a harmless refusal. Another output of the function may not need it."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+
+    def refuse(self) -> NoReturn:
+        raise self.refusal
+
+    def attribute(self, name: str) -> Any:
+        self.refuse()
+
+    def item(self, key: Any) -> Any:
+        self.refuse()
+
+    def store_item(self, key: Any, value: Any) -> None:
+        self.refuse()
+
+    def elements(self) -> list[Any]:
+        self.refuse()
+
+
+@dataclass(frozen=True)
+class Name:
+    """A module, function or type of a library, such as `numpy.log`."""
+
+    path: str
+
+    def __str__(self) -> str:
+        return self.path.removeprefix("builtins.")
+
+
+def type_named(value: Any) -> str | None:
+    if isinstance(value, Name):
+        value = value.path.rpartition(".")[2]
+    return value.name if isinstance(value, DType) else value if isinstance(value, str) else None
+
+
+class DType(Symbol):
+    described = "a type"
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return column_type(type_named(other) or "") == column_type(self.name)
+
+    __hash__ = Symbol._as_constant
+
+
+@dataclass(eq=False)
+class Cell:
+    value: Any
+
+
+@dataclass(eq=False)
+class Function:
+    code: Code
+    globals: Mapping[str, Any]
+    closure: tuple[Cell, ...] = ()
+    defaults: tuple[Any, ...] = ()
+    keyword_defaults: Mapping[str, Any] = field(default_factory=dict)
+    annotations: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Partial:
+    """A bound method too."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One that was stored bound, and is looked up when it is called."""
+
+    owner: Any
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin:
+    """One of our own functions, which stands for a library's."""
+
+    name: str
+    run: Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Wrapped:
+    """A `property`, `staticmethod` or `classmethod`."""
+
+    kind: str
+    function: Any
+
+
+@dataclass(eq=False)
+class Class:
+    name: str
+    bases: tuple[Any, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def lineage(self) -> list[Class]:
+        """Those that are in the pickle, in the order in which Python searches them."""
+        found = [self, *(one for base in self.bases if isinstance(base, Class) for one in base.lineage())]
+        return list(dict.fromkeys(reversed(found)))[::-1]
+
+
+@dataclass(eq=False)
+class Instance:
+    of: Class
+    attributes: Mapping[str, Any]
