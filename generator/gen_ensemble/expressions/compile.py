@@ -14,7 +14,7 @@ from gen_ensemble.expressions.errors import Invalid, UnknownColumn
 from gen_ensemble.expressions.functions import FUNCTIONS
 from gen_ensemble.expressions.operators import ON_NUMBERS, OPERATORS
 from gen_ensemble.expressions.terms import FLOAT16, is_time
-from gen_ensemble.expressions.texts import Split
+from gen_ensemble.expressions.tokens import Split
 from gen_ensemble.expressions.tree import BUILT_IN, ITEM, MINUS, Call, Constant, Entries, Reference, Tree
 from gen_ensemble.expressions.typenames import TYPES
 from gen_ensemble.graph.column import Column
@@ -113,7 +113,8 @@ class Compiler:
 
 
 def _operate(call: Call, operands: list[Any]) -> Any:
-    if call.function == ITEM and not isinstance(operands[0], Split):
+    whole = operands[0]
+    if call.function == ITEM and not (isinstance(whole, Split) or (isinstance(whole, Column) and whole.offsets)):
         raise Invalid(f"`{call.written or call}` is not in the language")
     if call.function in ON_NUMBERS and all(isinstance(operand, int | float) for operand in operands):
         return ON_NUMBERS[call.function](*operands)

@@ -9,62 +9,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, INT64, storage
-from gen_ensemble.expressions import terms, zones
+from gen_ensemble.columns import BOOL, storage
+from gen_ensemble.expressions import rounding, terms, zones
+from gen_ensemble.expressions.choices import CHOICE_FUNCTIONS
+from gen_ensemble.expressions.durations import DURATION_FUNCTIONS
 from gen_ensemble.expressions.errors import Invalid
-from gen_ensemble.expressions.terms import Term, compare, is_null, real, where
-from gen_ensemble.expressions.texts import TEXT_FUNCTIONS
+from gen_ensemble.expressions.lists import LIST_FUNCTIONS
+from gen_ensemble.expressions.reals import REAL_FUNCTIONS
+from gen_ensemble.expressions.tables import TABLE_FUNCTIONS
+from gen_ensemble.expressions.terms import Term, compare, is_null, where
+from gen_ensemble.expressions.texts import TEXT_FUNCTIONS, to_number
 from gen_ensemble.expressions.times import TIME_FUNCTIONS, to_datetime
+from gen_ensemble.expressions.tokens import TOKEN_FUNCTIONS
 from gen_ensemble.expressions.typenames import TYPES, column_type
-from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
-
-
-def _cos(x: Value) -> Value:
-    # Up to 1.27, ONNX Runtime has no float64 cosine.
-    half = (x / 2).op("Sin")
-    return x.like(1) - half * half * 2
-
-
-def _log1p(x: Value) -> Value:
-    # Dividing by what was really added makes up for the rounding of 1 + x.
-    sum_ = x + 1
-    return (sum_.op("Log") * (x / (sum_ - 1))).replace(sum_.equals(1) | x.equals(math.inf), x)
-
-
-def _expm1(x: Value) -> Value:
-    power = x.op("Exp")
-    small = ((power - 1) * x / power.op("Log")).replace(power.equals(1), x)
-    return (power - 1).replace(x.op("Abs") < 1, small)
-
-
-def _tanh(x: Value) -> Value:
-    grown = _expm1(x.at_most(20).at_least(-20) * 2)
-    return grown / (grown + 2)
-
-
-def _sinc(x: Value) -> Value:
-    return ((x * math.pi).op("Sin") / (x * math.pi)).replace(x.equals(0), 1)
-
-
-_REAL: dict[str, Callable[[Value], Value]] = {
-    "sqrt": lambda x: x.op("Sqrt"),
-    "exp": lambda x: x.op("Exp"),
-    "expm1": _expm1,
-    "log": lambda x: x.op("Log"),
-    "log1p": _log1p,
-    "log2": lambda x: x.op("Log") / math.log(2),
-    "log10": lambda x: x.op("Log") / math.log(10),
-    "sin": lambda x: x.op("Sin"),
-    "cos": _cos,
-    "tan": lambda x: x.op("Sin") / _cos(x),
-    "tanh": _tanh,
-    "floor": lambda x: x.op("Floor"),
-    "ceil": lambda x: x.op("Ceil"),
-    "trunc": lambda x: x.op("Floor").replace(x < 0, x.op("Ceil")),
-    "rint": lambda x: x.op("Round"),
-}
 
 
 def astype(term: Term, name: str) -> Column:
@@ -72,6 +31,8 @@ def astype(term: Term, name: str) -> Column:
     if kind is None or (kind == "timestamp" and "[" not in name):
         raise Invalid(f"the type must be one of {', '.join(TYPES)}, or such as 'datetime64[s]'")
     if kind != "timestamp":
+        if terms.is_text(term) and storage(kind).kind in "iuf":
+            return to_number(term, storage(kind))
         return terms.cast(term, storage(kind))
     time = to_datetime(term, name.partition("[")[2][:-1])
     return zones.tz_convert(time, None) if isinstance(time, terms.Zoned) else time
@@ -113,16 +74,6 @@ def _range(term: Term) -> tuple[float, float]:
     return (0, 1) if dtype == BOOL else (-math.inf, math.inf)
 
 
-def _round(term: Term, decimals: int = 0) -> Term:
-    if type(decimals) is not int or not 0 <= decimals <= 15:
-        raise Invalid("the decimals must be a whole number from 0 to 15")
-    if terms.numbers(term)[1] == BOOL:
-        return terms.cast(term, terms.FLOAT16)
-    if terms.numbers(term)[1].kind != "f":
-        return term
-    return real(lambda x: x.op("Round") / 10**decimals, terms.arithmetic("Mul", term, 10**decimals))
-
-
 def _fillna(term: Term, value: Term) -> Column:
     filled = where(is_null(term), value, term)
     if isinstance(term, Column) and term.nulls is None:
@@ -136,44 +87,52 @@ def _sign(term: Term) -> Column:
     return where(compare(Value.__gt__, term, 0), 1, where(compare(Value.__lt__, term, 0), -1, term))
 
 
-def _in_own_list(term: Term, lists: Column, offsets: Value) -> Column:
-    owners = ragged.owners(offsets)
-    if isinstance(term, Column) and not term.offsets:
-        term = term.moved(lambda values: values.reshape(-1).take(owners), lists.rows, offsets)
-    hits = compare(Value.equals, term, lists).values.cast(INT64)
-    return Column((ragged.scatter(lists.rows.count, owners, hits, "add") > 0).unsqueeze(1), lists.rows)
+def _skipping_null(test: Callable[[Value, Value], Value], left: Term, right: Term) -> Column:
+    if terms.is_missing(left):
+        left, right = right, left
+    chosen = compare(test, left, right)
+    absent = is_null(right if isinstance(right, Column) else terms.spread(right, chosen))
+    return where(chosen.computed(chosen.values | absent.values), left, right)
 
 
-def isin(term: Term, choices: list[Term] | Column) -> Column:
-    if isinstance(choices, Column) and choices.offsets:
-        return _in_own_list(term, choices, choices.offsets)
-    if not isinstance(choices, list) or not choices:
-        raise Invalid("a list of values is expected, as in x in [1, 2]")
-    tests = [compare(Value.equals, term, choice) for choice in choices]
-    return tests[0].computed(functools.reduce(Value.__or__, (test.values for test in tests)))
+def _is_infinite(term: Term) -> Column:
+    column = terms.numbers(term)[0]
+    return column.computed(column.as_float().op("Abs").equals(math.inf))
+
+
+def _is_finite(term: Term) -> Column:
+    column = terms.numbers(term)[0]
+    return column.computed(column.as_float().op("Abs") < math.inf)
 
 
 FUNCTIONS: dict[str, Callable[..., object]] = {
-    **{name: functools.partial(terms.ufunc, compute) for name, compute in _REAL.items()},
-    "sinc": functools.partial(real, _sinc),
+    **REAL_FUNCTIONS,
     **dict.fromkeys(("abs", "absolute"), _absolute),
     "negative": negative,
     "sign": _sign,
     "square": lambda term: terms.power(term, 2),
     "power": terms.power,
-    "round": _round,
+    "round": rounding.scaled,
+    "decimal_round": rounding.decimal,
     "minimum": functools.partial(_extreme, Value.__lt__),
     "maximum": functools.partial(_extreme, Value.__gt__),
     "clip": _clip,
-    "where": where,
+    "fmin": functools.partial(_skipping_null, Value.__lt__),
+    "fmax": functools.partial(_skipping_null, Value.__gt__),
+    **CHOICE_FUNCTIONS,
+    "isinf": _is_infinite,
+    "isfinite": _is_finite,
     **dict.fromkeys(("isna", "isnull", "isnan"), is_null),
     **dict.fromkeys(("notna", "notnull"), lambda term: is_null(term).computed(~is_null(term).values)),
     "fillna": _fillna,
-    "isin": isin,
+    **TABLE_FUNCTIONS,
     "astype": astype,
     **{name: functools.partial(astype, name=name) for name in TYPES},
     **TIME_FUNCTIONS,
     "tz_convert": zones.tz_convert,
     "tz_localize": zones.tz_localize,
+    **DURATION_FUNCTIONS,
     **TEXT_FUNCTIONS,
+    **TOKEN_FUNCTIONS,
+    **LIST_FUNCTIONS,
 }

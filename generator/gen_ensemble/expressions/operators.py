@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gen_ensemble.columns import BOOL, STRING
-from gen_ensemble.expressions import terms, texts
+from gen_ensemble.expressions import durations, lists, terms, texts, tokens
 from gen_ensemble.expressions.functions import negative
-from gen_ensemble.expressions.terms import Duration, is_time, truth
+from gen_ensemble.expressions.terms import truth
 from gen_ensemble.expressions.tree import HEAD, ITEM, MINUS
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
@@ -27,7 +27,9 @@ def _logic(combine: Callable[[Value, Value], Value], left: Any, right: Any) -> C
     return column.computed(combine(*sides))
 
 
-def _add(left: Any, right: Any) -> Column:
+def _add(left: Any, right: Any) -> object:
+    if durations.involved(left, right):
+        return durations.add(left, right)
     terms.column_of(left, right)
     return (
         texts.concatenate(left, right)
@@ -36,16 +38,26 @@ def _add(left: Any, right: Any) -> Column:
     )
 
 
-def _subtract(left: Any, right: Any) -> Column | Duration:
-    if is_time(left) and is_time(right):
-        return Duration(
-            terms.column_of(left, right).computed(left.values - right.values, terms.either_null(left, right))
-        )
-    return terms.arithmetic("Sub", left, right)
+def _subtract(left: Any, right: Any) -> object:
+    return durations.subtract(left, right) if durations.involved(left, right) else terms.arithmetic("Sub", left, right)
 
 
-def _head(whole: Any, end: int) -> Column | texts.Split:
-    return texts.first_tokens(whole, end) if isinstance(whole, texts.Split) else texts.prefix(whole, end)
+def _divide(left: Any, right: Any) -> Column:
+    return (
+        durations.divide(left, right) if durations.involved(left, right) else terms.real(operator.truediv, left, right)
+    )
+
+
+def _floor_divide(left: Any, right: Any) -> Column:
+    return (durations.floor_divide if durations.involved(left, right) else terms.floor_divide)(left, right)
+
+
+def _item(whole: Any, place: int) -> Column:
+    return tokens.token(whole, place) if isinstance(whole, tokens.Split) else lists.element(whole, place)
+
+
+def _head(whole: Any, end: int) -> Column | tokens.Split:
+    return tokens.first_tokens(whole, end) if isinstance(whole, tokens.Split) else texts.substring(whole, 0, end)
 
 
 def _power_of_numbers(base: float, exponent: float) -> float:
@@ -59,21 +71,21 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "+": _add,
     "-": _subtract,
     "*": functools.partial(terms.arithmetic, "Mul"),
-    "/": functools.partial(terms.real, operator.truediv),
-    "//": terms.floor_divide,
+    "/": _divide,
+    "//": _floor_divide,
     "%": terms.modulo,
     "**": terms.power,
     MINUS: negative,
-    "==": functools.partial(terms.compare, Value.equals),
-    "!=": lambda left, right: _not(terms.compare(Value.equals, left, right)),
-    "<": functools.partial(terms.compare, Value.__lt__),
-    "<=": functools.partial(terms.compare, Value.__le__),
-    ">": functools.partial(terms.compare, Value.__gt__),
-    ">=": functools.partial(terms.compare, Value.__ge__),
+    "==": functools.partial(durations.compare, Value.equals),
+    "!=": lambda left, right: _not(durations.compare(Value.equals, left, right)),
+    "<": functools.partial(durations.compare, Value.__lt__),
+    "<=": functools.partial(durations.compare, Value.__le__),
+    ">": functools.partial(durations.compare, Value.__gt__),
+    ">=": functools.partial(durations.compare, Value.__ge__),
     **dict.fromkeys(("&", "and"), functools.partial(_logic, operator.and_)),
     **dict.fromkeys(("|", "or"), functools.partial(_logic, operator.or_)),
     "not": _not,
-    ITEM: texts.token,
+    ITEM: _item,
     HEAD: _head,
 }
 

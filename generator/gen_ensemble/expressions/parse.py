@@ -106,6 +106,10 @@ def _tree(node: ast.expr) -> Tree:
             value=owner, slice=ast.Slice(lower=None | ast.Constant(value=0), upper=ast.expr() as end, step=None)
         ):
             return _call(HEAD, [owner, end])
+        case ast.Subscript(value=owner, slice=ast.Slice(lower=start, upper=stop, step=None)) if not _is_split(
+            _tree(owner)
+        ):
+            return _call("substring", [owner, start or ast.Constant(0), *([stop] if stop else [])])
         # Split text can be indexed, so there the fault in any other slice is the slice alone.
         case ast.Subscript(value=owner, slice=place) if not isinstance(place, ast.Slice) or _is_split(_tree(owner)):
             return Call(ITEM, (_tree(owner), _tree(place)), written=ast.unparse(node))
@@ -131,6 +135,11 @@ def _tree(node: ast.expr) -> Tree:
 
 
 def _entry(node: ast.expr) -> Constant:
+    match node:  # no column can stand here, so these need no `np.`
+        case ast.Name(id="nan" | "inf" as name):
+            return Constant(float(name))
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Name(id="inf")):
+            return Constant(-math.inf)
     if not isinstance(entry := _tree(node), Constant):
         raise Invalid(f"a dict holds only constants, not `{ast.unparse(node)}`")
     return entry
@@ -150,9 +159,22 @@ def _method(owner: ast.expr, name: str, args: list[ast.expr], keywords: list[ast
             return _call(name, args, keywords)
         case ast.Attribute(attr="str"), [ast.Constant(value=first), *_]:
             _refuse_pattern(name, first)
+    if name == "replace" and isinstance(owner, ast.Attribute) and owner.attr == "str":
+        return _replace_text(owner, args, keywords)
     if name == "where":  # pandas keeps the value where the condition holds
         return _call(name, [*args[:1], owner, *(args[1:] or [ast.Constant(math.nan)])], keywords)
     return _call(name, [owner, *args], keywords)
+
+
+def _replace_text(owner: ast.expr, args: list[ast.expr], keywords: list[ast.keyword]) -> Call:
+    """pandas 1.5 reads a pattern unless told not to, but never in a single character."""
+    match args:
+        case [ast.Constant(value=str() as old), _]:
+            keywords = [one for one in keywords if one.arg != "regex" or len(old) != 1]
+            if not any(one.arg == "regex" for one in keywords):
+                keywords = [*keywords, ast.keyword("regex", ast.Constant(len(old) != 1))]
+            return _call("replace_text", [owner, *args], keywords)
+    raise Invalid("str.replace takes the old and the new text, as in x.str.replace('a', 'b', regex=False)")
 
 
 def _refuse_pattern(method: str, text: object) -> None:

@@ -53,7 +53,7 @@ def either_null(*terms: Term) -> Value | None:
 
 def common_type(*terms: Term, signed: bool = False) -> DType:
     """`signed` is for the operators that prefer a signed type when a constant widens an unsigned one."""
-    texts = [isinstance(term, str) or (isinstance(term, Column) and term.dtype == STRING) for term in terms]
+    texts = [is_text(term) for term in terms]
     if any(texts):
         if not all(texts):
             raise Invalid("text does not combine with numbers")
@@ -191,7 +191,45 @@ def truth(term: Term) -> Value:
     return column.values & ~column.null if column.null else column.values
 
 
-def where(condition: Term, then: Term, otherwise: Term) -> Column:
+def is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_text(term: object) -> bool:
+    return isinstance(term, str) or (isinstance(term, Column) and term.dtype == STRING)
+
+
+def same_kind(column: Column, values: Value, null: Value | None) -> Column:
+    """New values that are times, and have a zone, if the column's do."""
+    made = replace(column.computed(values, null), timestamp=column.timestamp)
+    return Zoned.of(made, column.zone) if isinstance(column, Zoned) else made
+
+
+def spread(value: Scalar, beside: Column, dtype: DType | None = None) -> Column:
+    """A constant in each of a column's cells."""
+    constant = beside.values.graph.constant(value, common_type(value) if dtype is None else dtype)
+    return beside.computed(constant.op("Expand", beside.values.op("Shape", dtype=INT64)))
+
+
+def nulled(column: Column, mask: Value) -> Column:
+    if column.dtype.kind == "f":
+        return column.computed(column.values.replace(mask, math.nan))
+    return same_kind(column, column.values, mask | column.null if column.null else mask)
+
+
+def where(condition: Term, then: Term | None, otherwise: Term | None) -> Column:
+    """None is null in the other side's type. So is NaN, beside text or a time."""
+    if then is not None and otherwise is not None:
+        sides = (then, otherwise)
+        if not (any(map(is_missing, sides)) and any(is_text(side) or is_time(side) for side in sides)):
+            return _either(condition, then, otherwise)
+    kept, mask = (otherwise, truth(condition)) if is_missing(then) else (then, ~truth(condition))
+    kept = math.nan if kept is None else kept
+    column = column_of(condition, kept)
+    return nulled(kept if isinstance(kept, Column) else spread(kept, column), mask)
+
+
+def _either(condition: Term, then: Term, otherwise: Term) -> Column:
     column, dtype, mask = column_of(condition, then, otherwise), common_type(then, otherwise), truth(condition)
     values = as_value(otherwise, dtype, column).replace(mask, as_value(then, dtype, column))
     nulls = [

@@ -1,134 +1,149 @@
-"""Functions on text. ONNX has no substring, so they are made of splitting and matching."""
+"""Functions on text, by Python's rules."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
 
-from gen_ensemble.columns import BOOL, INT64, STRING
+from gen_ensemble.columns import FLOAT64, INT64, DType
+from gen_ensemble.expressions import casing, patterns, terms, tokens
+from gen_ensemble.expressions.characters import (
+    alphabet,
+    any_of,
+    characters,
+    filled,
+    from_flat,
+    full_match,
+    joined,
+    literal,
+    matches,
+    places,
+    quoted,
+    run_starts,
+    text_column,
+    those,
+)
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.terms import Term, as_value, column_of, common_type, either_null
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 
 
-@dataclass(frozen=True)
-class Split:
-    text: Column
-    separator: str
-    # How many of the first tokens are kept.
-    limit: int | None = None
-
-
-def _text(term: Term) -> Column:
-    column = column_of(term)
-    if column.dtype != STRING:
-        raise Invalid(f"text is expected, not {column.type}")
-    return column
-
-
-def _constant(value: object, kind: type) -> None:
-    if type(value) is not kind or value == "" or (isinstance(value, int) and not 0 <= value <= 1000):
-        raise Invalid("a whole number from 0 to 1000 is expected" if kind is int else "quoted text is expected")
-
-
-def matches(text: Value, pattern: str, widest: str, pad: str) -> Value:
-    """`[values, matches]`. `widest` has the most matches, so that the width holds for any request."""
-    settings: dict[str, Any] = {"tokenexp": pattern, "mark": 0, "mincharnum": 1, "pad_value": pad}
-    tokens = text.reshape(-1).append([widest]).op("Tokenizer", domain="com.microsoft", **settings)
-    return tokens.shaped(-1, -1).slice(0, -1)
-
-
-def _like(column: Column, flat: Value) -> Value:
-    return flat if column.offsets else flat.unsqueeze(1)
+def _first_match(column: Column, pattern: str, example: str) -> Column:
+    return from_flat(column, matches(column.values, f"(?s){pattern}", example, "").take(0, axis=1))
 
 
 def prefix(term: Term, length: int) -> Column:
-    column = _text(term)
-    _constant(length, int)
-    if not length:
+    column = text_column(term)
+    if not tokens.small(length):
         raise Invalid("a prefix needs at least one character")
-    return column.computed(
-        _like(column, matches(column.values, f"(?s)^.{{1,{length}}}", "x", "").take(0, axis=1)), column.null
-    )
+    return _first_match(column, f"^.{{1,{length}}}", "x")
+
+
+def substring(term: Term, start: int | None, stop: int | None = None) -> Column:
+    column = text_column(term)
+    if not all(one is None or (type(one) is int and abs(one) < 2**62) for one in (start, stop)):
+        raise Invalid("the ends of a slice must be whole numbers")
+    if not start and stop and 0 < stop <= 1000:
+        return prefix(column, stop)
+    cells = characters(column.values)
+
+    def reached(end: int) -> Value:
+        return places(cells) >= (filled(cells).unsqueeze(1) + end if end < 0 else end)
+
+    outside = ~reached(start or 0) if stop is None else ~reached(start or 0) | reached(stop)
+    return from_flat(column, joined(cells.replace(outside, "")))
 
 
 def concatenate(left: Term, right: Term) -> Column:
     column, dtype = column_of(left, right), common_type(left, right)
-    joined = as_value(left, dtype, column).op("StringConcat", as_value(right, dtype, column))
-    return column.computed(joined, either_null(left, right))
+    whole = as_value(left, dtype, column).op("StringConcat", as_value(right, dtype, column))
+    return column.computed(whole, either_null(left, right))
 
 
-def split(term: Term, separator: str) -> Split:
-    _constant(separator, str)
-    return Split(_text(term), separator)
+def _strip(form: str, term: Term, chars: str | None = None) -> Column:
+    column, dropped = text_column(term), those(str.isspace) if chars is None else quoted(chars)
+    if not dropped:
+        return column
+    example = next(one for one in alphabet()[ord("a") :] if one not in dropped)
+    return _first_match(column, form.format(kept=any_of(dropped, negated=True)), example)
 
 
-def _tokens(pieces: Split, most: int | None) -> tuple[Value, Value]:
-    flat = pieces.text.values.reshape(-1).append([pieces.separator.join("x" * (most or 1))])
-    limit: dict[str, Any] = {"maxsplit": most} if most else {}
-    tokens, count = flat.graph.ops("StringSplit", flat, dtypes=[STRING, INT64], delimiter=pieces.separator, **limit)
-    # In Python, empty text is one empty token.
-    count = count.slice(0, -1).at_least(1)
-    return tokens.slice(0, -1), count if pieces.limit is None else count.at_most(pieces.limit)
+def _tested(column: Column, pattern: str, na: object = None) -> Column:
+    found = full_match(column.values, pattern)
+    if terms.is_missing(na):
+        return column.computed(found, column.null)
+    if na not in (True, False):
+        raise Invalid("na must be True, False or None")
+    return column.computed((found | column.null if na else found & ~column.null) if column.null else found)
 
 
-def token(pieces: Split, place: int) -> Column:
-    _constant(place, int)
-    (tokens, count), column = _tokens(pieces, place + 1), pieces.text
-    missing = _like(column, count <= place)
-    return column.computed(_like(column, tokens.take(place, axis=1)), missing | column.null if column.null else missing)
+def _at_end(form: str, term: Term, part: str | list[str], na: object = None) -> Column:
+    column, parts = text_column(term), part if isinstance(part, list) else [part]
+    if not parts:
+        return _tested(column, r"[^\x00-\x{10ffff}]", na)
+    return _tested(column, form.format("|".join(literal(quoted(one)) for one in parts)), na)
 
 
-def first_tokens(pieces: Split, limit: int) -> Split:
-    _constant(limit, int)
-    return replace(pieces, limit=limit)
+def _contains(term: Term, pattern: str, case: bool = True, regex: bool = True, na: object = None) -> Column:
+    if regex:
+        return _tested(text_column(term), patterns.searching(pattern, case), na)
+    if not case:  # as pandas does it
+        term, pattern = casing.upper(term), quoted(pattern).upper()
+    return _at_end("(?s).*{}.*", term, quoted(pattern), na)
 
 
-def join(first: object, second: object) -> Column:
-    pieces, separator = (second, first) if isinstance(first, str) else (first, second)
-    if not isinstance(pieces, Split) or not pieces.limit or not isinstance(separator, str):
-        raise Invalid("join takes the first few tokens, as in '_'.join(x.split(' ')[:2])")
-    tokens, count = _tokens(pieces, pieces.limit)
-    joined = tokens.take(0, axis=1)
-    for place in range(1, pieces.limit):
-        longer = joined.op("StringConcat", joined.like(separator)).op("StringConcat", tokens.take(place, axis=1))
-        joined = joined.replace(count > place, longer)
-    return pieces.text.computed(_like(pieces.text, joined), pieces.text.null)
+def _replace_text(term: Term, old: str, new: str, regex: bool = False) -> Column:
+    column, new = text_column(term), quoted(new)
+    if regex and "\\" in new:
+        raise Invalid("beside a pattern, the new text cannot have a backslash")
+    text = patterns.plain(old) if regex else quoted(old)
+    if text:
+        return tokens.join(new, tokens.split(column, text))
+    cells = characters(column.values)
+    if text == "":
+        spaced = joined(cells.op("StringConcat", cells.like(new).replace(cells.equals(""), "")))
+        return concatenate(new, from_flat(column, spaced))
+    members, runs = patterns.one_class(old)
+    hits = full_match(cells, members)
+    return from_flat(column, joined(cells.replace(hits, "").replace(run_starts(hits) if runs else hits, new)))
 
 
-def length(value: object) -> Column:
-    if isinstance(value, Split):
-        return value.text.computed(_like(value.text, _tokens(value, None)[1]), value.text.null)
-    if isinstance(value, Column) and value.offsets:
-        return Column((value.offsets.slice(1) - value.offsets.slice(0, -1)).unsqueeze(1), value.rows)
-    raise Invalid("len takes a list, or split text")
+def _zfill(term: Term, width: int) -> Column:
+    column = text_column(term)
+    cells, width = characters(column.values), tokens.small(width)
+    zeros = cells.like(["0" * count for count in range(width + 1)]).take((filled(cells) * -1 + width).at_least(0))
+    first = cells.take(0, axis=1)
+    start = zeros.op("StringConcat", first).replace(full_match(first, "[+-]"), first.op("StringConcat", zeros))
+    return from_flat(column, joined(start.unsqueeze(1).append(cells.slice(1, axis=1), axis=1)))
 
 
-def _count(term: Term, part: str) -> Column:
-    tokens = length(split(term, part))
-    return tokens.computed(tokens.values - 1, tokens.null)
-
-
-def _test(before: str, after: str) -> Callable[[Term, str], Column]:
-    def test(term: Term, part: str) -> Column:
-        column = _text(term)
-        _constant(part, str)
-        literal = "".join(f"\\x{{{ord(character):x}}}" for character in part)
-        return column.computed(
-            column.values.op("RegexFullMatch", dtype=BOOL, pattern=f"(?s){before}{literal}{after}"), column.null
-        )
-
-    return test
+def to_number(term: Term, dtype: DType) -> Column:
+    column, real = text_column(term), dtype.kind == "f"
+    message = f"{column.source or 'text'} must be a plain {'number' if real else f'whole number within {dtype.name}'}"
+    form = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?" if real else r"[+-]?0*\d{1,19}"
+    text = column.values.replace(column.null, "0") if column.null else column.values
+    text = text.unless(~full_match(text, form), message)
+    if real:
+        numbers = column.computed(text.cast(FLOAT64).cast(dtype))
+        return terms.nulled(numbers, column.null) if column.null else numbers
+    values = text.cast(INT64)
+    lost = values < 0 if dtype.name == "uint64" else ~values.cast(dtype).cast(INT64).equals(values)
+    return column.computed(values.unless(lost, message).cast(dtype), column.null)
 
 
 TEXT_FUNCTIONS: dict[str, Callable[..., object]] = {
     "prefix": prefix,
-    "split": split,
-    "join": join,
-    "len": length,
-    "count": _count,
-    "startswith": _test("", ".*"),
-    "endswith": _test(".*", ""),
+    "substring": substring,
+    "lower": casing.lower,
+    "upper": casing.upper,
+    "strip": functools.partial(_strip, "{kept}(?:.*{kept})?"),
+    "lstrip": functools.partial(_strip, "{kept}.*"),
+    "rstrip": functools.partial(_strip, "^.*{kept}"),
+    "zfill": _zfill,
+    "replace_text": _replace_text,
+    "startswith": functools.partial(_at_end, "(?s)(?:{}).*"),
+    "endswith": functools.partial(_at_end, "(?s).*(?:{})"),
+    "contains": _contains,
+    "isdigit": lambda term: _tested(text_column(term), any_of(those(str.isdigit)) + "+"),
 }

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gen_ensemble.columns import FLOAT64, INT64, STRING
+from gen_ensemble.expressions.characters import matches
 from gen_ensemble.expressions.errors import Invalid
-from gen_ensemble.expressions.terms import Duration, Term, cast, column_of
-from gen_ensemble.expressions.texts import matches
+from gen_ensemble.expressions.terms import Term, Zoned, cast, column_of, same_kind, truth
 from gen_ensemble.expressions.zones import wall_clock
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
@@ -19,25 +19,25 @@ _ISO = r"(19|20|21)\d\d-\d\d-\d\d([ T]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9}
 _EPOCH = 719_468
 
 
-def _over(values: Value, divisor: int) -> Value:
+def over(values: Value, divisor: int) -> Value:
     return (values - values % divisor).op("Div", divisor)
 
 
 def _days_before(year: Value) -> Value:
-    return year * 365 + _over(year, 4) - _over(year, 100) + _over(year, 400)
+    return year * 365 + over(year, 4) - over(year, 100) + over(year, 400)
 
 
 def _days(year: Value, month: Value, day: Value) -> Value:
-    return _days_before(year - (month < 3).cast(INT64)) + _over(((month + 9) % 12) * 153 + 2, 5) + day - 1 - _EPOCH
+    return _days_before(year - (month < 3).cast(INT64)) + over(((month + 9) % 12) * 153 + 2, 5) + day - 1 - _EPOCH
 
 
 def _date(days: Value) -> tuple[Value, Value, Value]:
     days = days + _EPOCH
-    year = _over(days * 400 + 800, 146_097)
+    year = over(days * 400 + 800, 146_097)
     year = year - (_days_before(year) > days).cast(INT64)
     within = days - _days_before(year)
-    march = _over(within * 5 + 2, 153)
-    return year + (march > 9).cast(INT64), (march + 2) % 12 + 1, within - _over(march * 153 + 2, 5) + 1
+    march = over(within * 5 + 2, 153)
+    return year + (march > 9).cast(INT64), (march + 2) % 12 + 1, within - over(march * 153 + 2, 5) + 1
 
 
 def _nanoseconds_in(unit: str) -> int:
@@ -78,26 +78,41 @@ def _parse(column: Column) -> Value:
 
 
 def _day_of_year(time: Value) -> Value:
-    days = _over(time, UNITS["D"])
+    days = over(time, UNITS["D"])
     return days - _days(_date(days)[0], days.like(1), days.like(1)) + 1
 
 
+def _week(time: Value) -> Value:
+    """An ISO week belongs to the year of its Thursday."""
+    days = over(time, UNITS["D"])
+    thursday = days - (days + 3) % 7 + 3
+    return over(thursday - _days(_date(thursday)[0], days.like(1), days.like(1)), 7) + 1
+
+
+def _days_in_month(time: Value) -> Value:
+    year, month, _ = _date(over(time, UNITS["D"]))
+    return _days(year + over(month, 12), month % 12 + 1, time.like(1)) - _days(year, month, time.like(1))
+
+
 _PARTS: dict[str, Callable[[Value], Value]] = {
-    "year": lambda time: _date(_over(time, UNITS["D"]))[0],
-    "quarter": lambda time: _over(_date(_over(time, UNITS["D"]))[1] + 2, 3),
-    "month": lambda time: _date(_over(time, UNITS["D"]))[1],
-    "day": lambda time: _date(_over(time, UNITS["D"]))[2],
+    "year": lambda time: _date(over(time, UNITS["D"]))[0],
+    "quarter": lambda time: over(_date(over(time, UNITS["D"]))[1] + 2, 3),
+    "month": lambda time: _date(over(time, UNITS["D"]))[1],
+    "day": lambda time: _date(over(time, UNITS["D"]))[2],
     "dayofyear": _day_of_year,
-    "weekday": lambda time: (_over(time, UNITS["D"]) + 3) % 7,
-    "dayofweek": lambda time: (_over(time, UNITS["D"]) + 3) % 7,
-    "hour": lambda time: _over(time, UNITS["h"]) % 24,
-    "minute": lambda time: _over(time, UNITS["m"]) % 60,
-    "second": lambda time: _over(time, UNITS["s"]) % 60,
+    "weekday": lambda time: (over(time, UNITS["D"]) + 3) % 7,
+    "dayofweek": lambda time: (over(time, UNITS["D"]) + 3) % 7,
+    "week": _week,
+    "days_in_month": _days_in_month,
+    "hour": lambda time: over(time, UNITS["h"]) % 24,
+    "minute": lambda time: over(time, UNITS["m"]) % 60,
+    "second": lambda time: over(time, UNITS["s"]) % 60,
 }
 
 
 # What a function may call that gives another answer in another time zone.
 CALENDAR = {*_PARTS, "date", "day_of_week", "day_name", "isocalendar", "normalize", "floor", "strftime"}
+CALENDAR |= {"is_month_start", "is_month_end", "weekofyear", "daysinmonth"}
 
 
 def _of_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column:
@@ -111,16 +126,24 @@ def _part(name: str) -> Callable[[Term], Column]:
     return lambda term: _of_time(name, wall_clock(column_of(term)), _PARTS[name])
 
 
-def _length(duration: object) -> Column:
-    if not isinstance(duration, Duration):
-        raise Invalid("the difference of two times is expected")
-    return duration.nanoseconds
+def _normalize(term: Term) -> Column:
+    column = column_of(term)
+    if isinstance(column, Zoned) and column.zone != "UTC":
+        raise Invalid("a local midnight may be ambiguous; drop the zone first, as in x.dt.tz_localize(None)")
+    midnight = _of_time("normalize", column, lambda time: time - time % UNITS["D"])
+    return same_kind(column, midnight.values, column.null)
+
+
+def _flag(name: str, compute: Callable[[Value], Value]) -> Callable[[Term], Column]:
+    """False for a null time, as in pandas."""
+    return lambda term: column_of(term).computed(truth(_of_time(name, wall_clock(column_of(term)), compute)))
 
 
 TIME_FUNCTIONS: dict[str, Callable[..., Column]] = {
     "to_datetime": to_datetime,
     **{name: _part(name) for name in _PARTS},
-    "epoch": lambda term, unit: _of_time("epoch", term, lambda time: _over(time, _nanoseconds_in(unit))),
-    "days": lambda span: _length(span).computed(_over(_length(span).values, UNITS["D"]), _length(span).null),
-    "total_seconds": lambda span: _length(span).computed(_length(span).as_float() / 1e9),
+    "epoch": lambda term, unit: _of_time("epoch", term, lambda time: over(time, _nanoseconds_in(unit))),
+    "is_month_start": _flag("is_month_start", lambda time: _PARTS["day"](time).equals(1)),
+    "is_month_end": _flag("is_month_end", lambda time: _date(over(time, UNITS["D"]) + 1)[2].equals(1)),
+    "normalize": _normalize,
 }
