@@ -44,14 +44,14 @@ class Job:
     dropped: int = 0
     resumed: int = 0
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self, most: int | None = None) -> Iterator[Part]:
         """At least one, so that even no rows give the results' columns."""
         manifest = self.scorer.manifest
         outputs = read_config(self.scorer.repository / manifest.entry).output
         cells = sum(abs(math.prod(one.dims)) for one in outputs) + sum(
             abs(math.prod(one.inner)) for one in self.source.fields
         )
-        size = max(1, min(formats.ROWS, _CELLS_PER_PART // cells))
+        size = max(1, min(formats.ROWS, most or formats.ROWS, _CELLS_PER_PART // cells))
         parts = cut(self.source, manifest.contract, size, self.source.reject if self.source.rejects is None else None)
         yield next(parts, None) or Part(
             conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)

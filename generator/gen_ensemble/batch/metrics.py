@@ -32,8 +32,8 @@ class Evaluation:
     counts: dict[str, int] = field(default_factory=dict)
 
 
-def _run(job: Job, table: pa.Table) -> pa.Table:
-    outcome = job.scorer(Part(table, range(len(table))))
+def run_part(job: Job, table: pa.Table, send: scoring.Send | None = None) -> pa.Table:
+    outcome = job.scorer(Part(table, range(len(table))), send)
     for bad in outcome.bad:
         job.source.reject(bad)
     job.dropped += outcome.dropped
@@ -41,7 +41,7 @@ def _run(job: Job, table: pa.Table) -> pa.Table:
     return outcome.results
 
 
-def _nothing_scored(job: Job, otherwise: Error) -> Error:
+def nothing_scored(job: Job, otherwise: Error) -> Error:
     """Rejected rows, if there are any, are the likelier reason why nothing is left to measure."""
     if not job.source.rejects:
         return otherwise
@@ -65,7 +65,7 @@ def _without_last(column: pa.ChunkedArray, events: Array, name: str) -> pa.Array
     return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(sizes - same)), values.combine_chunks())
 
 
-def _hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, int]:
+def hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, int]:
     """The histories, a row for each session that has one with its last item, and how many have none."""
     item, keys = str(contract.item), contract.cohesion.grouped_by
     if is_list(table[item].type):
@@ -89,7 +89,7 @@ def _hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, 
     return history, table.take(last[np.diff(cuts) > 1]), int((np.diff(cuts) == 1).sum())
 
 
-def _labelled(table: pa.Table, contract: Contract, label: str) -> tuple[pa.Table, pa.Table, int]:
+def last_labels(table: pa.Table, contract: Contract, label: str) -> tuple[pa.Table, pa.Table, int]:
     """The rows, a row for each session that has a label with its last one, and how many have none."""
     keys, targets = contract.cohesion.grouped_by, table.filter(has_key(table, [label]))
     if not keys:
@@ -116,12 +116,12 @@ def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
     )
     for part in job.parts():
         if part.unfinished:  # it is counted with its last rows
-            _run(job, part.table)
+            run_part(job, part.table)
             continue
         keyed = part.table.filter(has_key(part.table, keys))
         job.dropped += len(part.table) - len(keyed)
-        history, targets, short = _labelled(keyed, contract, label) if label else _hold_out(keyed, contract)
-        results = _run(job, history)
+        history, targets, short = last_labels(keyed, contract, label) if label else hold_out(keyed, contract)
+        results = run_part(job, history)
         if not keys and ROW_INDEX not in results.column_names:
             raise Error("this workflow groups by a computed key, so a result has no single target")
         names = (keys, keys) if keys else ([ROW_INDEX], [NUMBER])
@@ -142,9 +142,9 @@ def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
             )
     if not counts["sessions"]:
         cause = f"{label} holds no target" if label else "no session has two events, so there is nothing to hold out"
-        raise _nothing_scored(job, Error(cause))
+        raise nothing_scored(job, Error(cause))
     if counts["unanswered"] == counts["sessions"] and job.source.rejects:
-        raise _nothing_scored(job, Error("no session was answered"))
+        raise nothing_scored(job, Error("no session was answered"))
     gains: dict[str, Callable[[int], float]] = {
         "recall": lambda rank: 1,
         "ndcg": lambda rank: 1 / math.log2(rank + 1),
@@ -166,7 +166,7 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
         # A request of no more rows than k, or than any cap, gets every row back.
         size = min(contract.k, contract.max_rows, *contract.merge.caps.values())
         results = pa.concat_tables(
-            settle(_run(job, table.slice(start, size)), contract) for start in range(0, len(table) or 1, size)
+            settle(run_part(job, table.slice(start, size)), contract) for start in range(0, len(table) or 1, size)
         )
         columns = {NUMBER: pc.list_flatten(results[ROW_INDEX]), SCORE: pc.list_flatten(results[SCORES])}
         if contract.ranked_within:
@@ -174,7 +174,7 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
                 np.repeat(np.arange(len(results)), results[COUNT].to_numpy())
             )
         return pa.table(columns)
-    results = _run(job, table)
+    results = run_part(job, table)
     names = [one.name for one in contract.outputs if one.dtype.kind == "f" and not one.suffix]
     name, _, place = (score or "").partition(":")
     name = name or (names[0] if len(names) == 1 else "")
@@ -251,9 +251,9 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
     won = _pairs_won(sort_on_disk(labelled(grouped.measure(tables) if grouped else tables), ["score"]))
     pairs = counts["positives"] * (counts["scored"] - counts["positives"])
     if not counts["scored"] and counts["unlabelled"] < job.source.rows:
-        raise _nothing_scored(job, Error("no labelled row got a score: the model gave NaN, or the workflow dropped it"))
+        raise nothing_scored(job, Error("no labelled row got a score: the model gave NaN, or the workflow dropped it"))
     if not pairs and not grouped:
-        raise _nothing_scored(job, wrong_labels)
+        raise nothing_scored(job, wrong_labels)
     metrics = grouped.metrics() if grouped else {}
     if pairs and not graded:
         loss = math.fsum(losses) / counts["scored"]

@@ -3,6 +3,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,7 +30,9 @@ def evaluate(
     ] = None,
     label: Annotated[
         str | None,
-        Option(metavar="COLUMN", help="Clicks: the column of 0 and 1, by default `label`. Next-item: the target."),
+        Option(
+            metavar="COLUMN", help="Clicks: the column of 0 and 1, by default `label`. Items: the right one or ones."
+        ),
     ] = None,
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Clicks: add NDCG and MRR within its values. Default: top_k.group.")
@@ -52,7 +55,7 @@ def evaluate(
     keep_empty_rows: reading.KeepEmptyRows = False,
 ) -> None:
     """Measure the served pipeline's accuracy on labelled rows."""
-    from gen_ensemble.batch import metrics
+    from gen_ensemble.batch import metrics, recall
     from gen_ensemble.batch.job import Job
     from gen_ensemble.batch.scorer import Scorer
     from gen_ensemble.batch.source import Source
@@ -60,9 +63,11 @@ def evaluate(
 
     repository = find_repository(Path(repo)).resolve()
     manifest = read_manifest(repository)
-    contract, next_item = manifest.contract, manifest.contract.top_k == "catalog"
+    contract, next_item = manifest.contract, manifest.contract.top_k in ("catalog", "candidates")
+    retrieves = contract.top_k == "candidates"
     grouped = None if next_item else _grouping(group, k, contract)
     known = [f"{name}@{k or contract.k}" for name in ("recall", "ndcg", "mrr")] if next_item else ["auc", "log_loss"]
+    known = recall.metric_names(manifest, k or contract.k) if retrieves else known
     known += [f"ndcg@{grouped.k}", f"mrr@{grouped.k}"] if grouped else []
     limits = dict(_limit(text, known) for text in threshold or ())
     if len(limits) < len(threshold or ()):
@@ -76,6 +81,8 @@ def evaluate(
             raise SpecError("this does not apply to this repository", "Leave it out.", where=flag)
     # The item's own column holds the history too, so its last entry is held out.
     target = None if label == contract.item else label
+    if retrieves and contract.item not in [one.name for one in contract.inputs]:
+        target = label or contract.item
     label = label or "label"
     extra = _label_fields(target if next_item else label, contract)
     if next_item and not target and contract.item not in [one.name for one in contract.inputs]:
@@ -85,6 +92,8 @@ def evaluate(
             where=repo,
         )
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
+    if retrieves and extra:
+        extra = [replace(extra[0], is_list=_holds_lists(extra[0].name, source, dialect))]
     if grouped and grouped.by == label:
         raise SpecError(f"{label} is the label", "Name the column that tells requests or users apart.", where="--group")
     if grouped and grouped.by not in (contract.ranked_within, *(one.name for one in contract.inputs)):
@@ -94,7 +103,10 @@ def evaluate(
         reading.prepare_rejects(rejects, contract, rows.files)
     with reading.progress() as advance:
         job = Job(rows, Scorer(repository, manifest, url, rejects is not None, numbered=True), advance=advance)
-        found = metrics.next_item(job, k, target) if next_item else metrics.clicks(job, label, score, logits, grouped)
+        if next_item:
+            found = (recall.by_stage if retrieves else metrics.next_item)(job, k, target)
+        else:
+            found = metrics.clicks(job, label, score, logits, grouped)
     for note in rows.notes:
         terminal.note(note)
     if rejects:
@@ -117,10 +129,11 @@ def evaluate(
         lines = {name: f"{value:.4f}" for name, value in found.metrics.items()} | {
             name: f"{value:,}" for name, value in found.counts.items()
         }
+        width = max(16, *map(len, lines))
         print(
             "\n".join(
                 [
-                    *(f"{name:<16}{text:>12}" for name, text in lines.items()),
+                    *(f"{name:<{width}}{text:>12}" for name, text in lines.items()),
                     *(f"FAILED: {name} is worse than {limits[name]}" for name in failed),
                 ]
             )
@@ -160,6 +173,21 @@ def _group_field(name: str, source: str, dialect: Dialect) -> Field:
     return Field(name, kind, null=default_marker(storage(kind)))
 
 
+def _holds_lists(name: str, source: str, dialect: Dialect) -> bool:
+    """By its first cell that is not empty. A text file writes a list in brackets."""
+    from gen_ensemble.batch.files import find_files
+    from gen_ensemble.batch.source import survey
+
+    for piece, is_text in (one for file in find_files(source) for one in survey(file, name, dialect)):
+        if name not in piece:
+            break
+        for cell in piece[name]:
+            value = cell.as_py() if hasattr(cell, "as_py") else cell
+            if value not in (None, ""):
+                return isinstance(value, list) or (is_text and str(value).lstrip().startswith("["))
+    return False
+
+
 def _label_fields(label: str | None, contract: Contract) -> list[Field]:
     """What must be read besides the inputs."""
     from gen_ensemble.columns import Field, default_marker, storage
@@ -168,7 +196,7 @@ def _label_fields(label: str | None, contract: Contract) -> list[Field]:
     if label is None:
         return []
     sent = next((one for one in contract.inputs if one.name == label), None)
-    if contract.top_k != "catalog":
+    if contract.top_k not in ("catalog", "candidates"):
         return [] if sent else [Field(label, "float32")]
     if sent:
         cause = f"{label} is an input, so the pipeline would see its own target"
@@ -180,8 +208,10 @@ def _label_fields(label: str | None, contract: Contract) -> list[Field]:
 
 
 def _limit(text: str, known: list[str]) -> tuple[str, float]:
-    match = re.fullmatch(r"\s*([\w@]+)\s*([<>]?)=\s*(\d*\.?\d+)\s*", text.lower())
-    name = next((one for one in known if match and match[1] in (one, one.partition("@")[0])), None)
+    match = re.fullmatch(r"\s*([\w@-]+)\s*([<>]?)=\s*(\d*\.?\d+)\s*", text)
+    # A source's name may have capitals.
+    names = {one.partition("@")[0]: one for one in known} | {one: one for one in known}
+    name = match and (names.get(match[1]) or names.get(match[1].lower()))
     if match is None or name is None:
         raise SpecError(
             f"expected METRIC=VALUE, not {text!r}", suggest(text.partition("=")[0], known), where="--threshold"

@@ -9,6 +9,7 @@ from pathlib import Path
 from gen_ensemble.compiler import passes
 from gen_ensemble.compiler.passes import Compilation
 from gen_ensemble.compiler.ranking import Ranking
+from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.compiler.serving import choose_image, configure
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import SpecError
@@ -21,7 +22,8 @@ from gen_ensemble.plan.lineage import Part
 from gen_ensemble.plan.stages import Stage
 from gen_ensemble.plan.steps import Plan, Tensor
 from gen_ensemble.spec.schema import Spec
-from gen_ensemble.tables.shelf import Shelf
+from gen_ensemble.tables.catalogue import Catalogue
+from gen_ensemble.tables.table import Table
 
 # In order. Each adds columns, calls or outputs to the one graph, and does nothing where the spec does not ask for it.
 PASSES: tuple[Callable[[Compilation], None], ...] = (
@@ -50,7 +52,8 @@ class Assembled:
     differences: dict[str, list[str]]
     model: Connected | None
     ranking: Ranking | None
-    shelves: Sequence[Shelf]
+    shelves: Sequence[Table | Catalogue]
+    retrieval: Retrieval | None
 
 
 def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assembled:
@@ -82,7 +85,17 @@ def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assem
     differences = sources.lowering.differences if sources.lowering else {}
     parts = lineage(sources.graph, contract, cut.probes)
     return Assembled(
-        plan, contract, cut.stages, parts, image, tuple(notes), differences, work.model, work.ranking, work.shelves
+        plan,
+        contract,
+        cut.stages,
+        parts,
+        image,
+        tuple(notes),
+        differences,
+        work.model,
+        work.ranking,
+        work.shelves,
+        work.retrieval,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,10 +13,11 @@ import pyarrow as pa
 
 from gen_ensemble.compiler import sample
 from gen_ensemble.compiler.assemble import assemble
-from gen_ensemble.compiler.expected import reproduce
+from gen_ensemble.compiler.expected import reproduce, score_pairs, score_rows
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.remote import local_artifacts, local_output
+from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.compiler.warmup import add_warmup
 from gen_ensemble.deploy.container import Recipe, container_files
@@ -50,6 +52,7 @@ class Built:
     model: Connected | None = None
     ranking: Ranking | None = None
     tables: Mapping[str, Table] = field(default_factory=dict)
+    retrieval: Retrieval | None = None
 
     def __fspath__(self) -> str:
         return str(self.repository)
@@ -65,16 +68,16 @@ def build(
     overrides: Sequence[str],
     force: bool,
     precompute: bool = True,
+    keep: contextlib.ExitStack | None = None,
 ) -> Built:
+    """Until `keep` closes, the build's graph can still be computed on."""
     spec, document = load_spec(Path(spec_path), overrides, root)
     folder, cloud = document.path.parent, recipe(spec, document.path, overrides, root)
     base, output = (Path(), os.fspath(out)) if out is not None else (folder, spec.output or f"build/{spec.name}")
     try:
-        with (
-            local_output(output, base, force) as (local, repository),
-            local_artifacts(spec) as fetched,
-            tempfile.TemporaryDirectory() as scratch,
-        ):
+        with local_output(output, base, force) as (local, repository), contextlib.ExitStack() as own:
+            fetched = (keep or own).enter_context(local_artifacts(spec))
+            scratch = (keep or own).enter_context(tempfile.TemporaryDirectory())
             sources = Sources(fetched, folder, Path(scratch), precompute)
             return replace(_build(fetched, sources, folder, local, force, cloud, Path(scratch)), repository=repository)
     except Error as error:
@@ -123,10 +126,12 @@ def _build(
         request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))
         (repository / "request.json").write_bytes(request_json(request))
         if spec.expected and assembled.model:
-            whole, tracer = sources.rows(contract.inputs, whole=True), Tracer(repository, ensemble, assembled.stages)
-            proof = reproduce(
-                str(resolve(folder, spec.expected)), whole, contract, tracer, assembled.model, assembled.ranking
-            )
+            if assembled.retrieval:
+                scored = score_pairs(assembled.retrieval, contract, assembled.model)
+            else:
+                whole = sources.rows(contract.inputs, whole=True)
+                scored = score_rows(whole, contract, Tracer(repository, ensemble, assembled.stages), assembled.model)
+            proof = reproduce(str(resolve(folder, spec.expected)), scored, contract, assembled.model, assembled.ranking)
             manifest = replace(manifest, notes=(*manifest.notes, proof))
         for wired in plan.steps if spec.serving.model.warmup else ():
             if wired.step.role == "model":
@@ -147,6 +152,7 @@ def _build(
         assembled.model,
         assembled.ranking,
         sources.raw.used(),
+        assembled.retrieval,
     )
 
 

@@ -12,11 +12,14 @@ import pyarrow as pa
 from gen_ensemble.batch.source import Source, peek, read_all
 from gen_ensemble.columns import STRING, Array, Field
 from gen_ensemble.compiler.ranking import Ranking
+from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.models.base import Connected
+from gen_ensemble.pipeline.evaluate import Computation
 from gen_ensemble.pipeline.tolerance import mismatches
 from gen_ensemble.plan.contract import PLACES, Contract
 from gen_ensemble.plan.stages import MODEL
+from gen_ensemble.retrieval.matching import positions
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.scoring import requests
 from gen_ensemble.runtime.stages import Tracer
@@ -42,13 +45,17 @@ class _Scored:
     outputs: Tensors
 
 
-def reproduce(
-    location: str, sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected, ranking: Ranking | None
-) -> str:
+@dataclass(frozen=True)
+class Sample:
+    columns: list[str]
+    pieces: list[_Scored]
+
+
+def reproduce(location: str, sample: Sample, contract: Contract, model: Connected, ranking: Ranking | None) -> str:
     """Returns a note for the user."""
-    pieces = _score(sample, contract, tracer, model)
+    pieces = sample.pieces
     numbers = np.concatenate([piece.numbers for piece in pieces])
-    expected = _read(location, pieces[0].outputs, ranking, sample.column_names)
+    expected = _read(location, pieces[0].outputs, ranking, sample.columns)
     # Groups come in the order of their keys, as from NVTabular, and other rows in the sample's.
     lines = np.arange(len(numbers)) if contract.cohesion.grouped_by else np.argsort(np.argsort(numbers, kind="stable"))
     for name, scores in expected.items():
@@ -67,7 +74,7 @@ def _with_labels(outputs: Tensors, model: Connected) -> Tensors:
     return flat | {label: flat[name][:, place : place + 1] for label, (name, place) in model.labels.items()}
 
 
-def _score(sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected) -> list[_Scored]:
+def score_rows(sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected) -> Sample:
     pieces = []
     for piece in requests(sample, contract):
         traced = tracer(piece.tensors)
@@ -75,7 +82,42 @@ def _score(sample: pa.Table, contract: Contract, tracer: Tracer, model: Connecte
         own = np.flatnonzero((places >= piece.own.start) & (places < piece.own.stop))
         outputs = _with_labels({name: parts["values"] for name, parts in traced.stages[MODEL].items()}, model)
         pieces.append(_Scored(piece.tensors, own, piece.numbers[places[own]], outputs))
-    return pieces
+    return Sample(sample.column_names, pieces)
+
+
+def score_pairs(retrieval: Retrieval, contract: Contract, model: Connected) -> Sample:
+    """Each row's item is made its user's only candidate, in the graph that is served."""
+    sample, rows = _pairs(retrieval, contract)
+    graph, pairs = retrieval.sources.graph, retrieval.pairs
+    outputs = {name: graph.value(parts["values"]) for name, parts in graph.watched[MODEL].items()}
+    compute = Computation([model.rows.request_rows(), *outputs.values()], [pairs.users.name, pairs.items.name])
+    pieces = []
+    for piece in requests(sample, contract):
+        given = piece.tensors | {pairs.users.name: np.arange(len(piece.numbers)), pairs.items.name: rows[piece.numbers]}
+        places, *results = compute(given)
+        own = np.flatnonzero((places >= piece.own.start) & (places < piece.own.stop))
+        scores = _with_labels(dict(zip(outputs, results, strict=True)), model)
+        pieces.append(_Scored(given, own, piece.numbers[places[own]], scores))
+    return Sample(sample.column_names, pieces)
+
+
+def _pairs(retrieval: Retrieval, contract: Contract) -> tuple[pa.Table, Array]:
+    """The sample, and for each of its rows the catalogue's."""
+    catalogue, sources = retrieval.catalogue, retrieval.sources
+    item, meaning = catalogue.item, "with `retrieve`, these are the ranker's scores for pairs of a user and an item"
+    if retrieval.users.position:
+        cause = f"{meaning}, but the workflow groups or drops the sample's rows, so a row is no such pair"
+        raise SpecError(cause, "Remove this key, and run `verify`.", key=_KEY)
+    if item not in sources.inputs.sampled:
+        remedy = "Add the item that each row was scored for, or remove this key."
+        raise SpecError(f"{meaning}, but the sample has no column {item}", remedy, key=_KEY)
+    sent = [one for one in contract.inputs if one.name != item]
+    sample = sources.rows([*sent, catalogue.key_field], whole=True)
+    rows = positions(np.asarray(sample[item].to_numpy()), catalogue.keys)
+    for row in np.flatnonzero(rows < 0)[:1].tolist():
+        cause = f"{item} is {sample[item][row].as_py()!r} in row {row + 1} of the sample, and the catalogue lacks it"
+        raise SpecError(cause, "Keep only rows whose item can be served.", key=_KEY)
+    return sample, rows
 
 
 def _read(location: str, outputs: Tensors, ranking: Ranking | None, sent: list[str]) -> Tensors:

@@ -23,7 +23,7 @@ from gen_ensemble.graph.segments import Groups
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.calls import call_model
 from gen_ensemble.pipeline.evaluate import Computation, evaluate
-from gen_ensemble.plan.contract import SPLIT_IT
+from gen_ensemble.plan.contract import ASIDE, SPLIT_IT
 from gen_ensemble.plan.stages import CANDIDATES, FEATURES, QUERY, SOURCE
 from gen_ensemble.retrieval.exact import Exact
 from gen_ensemble.retrieval.index import LARGEST, Index, Vectors
@@ -49,10 +49,10 @@ class _Tower:
 
 class Retrieval:
     def __init__(self, spec: Spec, retrieve: RetrieveSpec, sources: Sources, folder: Path, scratch: Path) -> None:
-        self._spec, self._retrieve, self._sources, self._graph = spec, retrieve, sources, sources.graph
+        self._spec, self._retrieve, self.sources, self._graph = spec, retrieve, sources, sources.graph
         self._folder, self._scratch = folder, scratch
-        self._items = Items(spec, retrieve, sources, folder, scratch)
-        self.catalogue, self.notes = self._items.catalogue, self._items.notes
+        self.items = Items(spec, retrieve, sources, folder, scratch)
+        self.catalogue, self.notes = self.items.catalogue, self.items.notes
         self._most_users, self._most_candidates = _limits(retrieve, spec.serving.max_rows)
         if not sources.groups_rows:
             sources.request.limit(self._most_users, "retrieve.max_candidates")
@@ -67,7 +67,7 @@ class Retrieval:
         self.users = self._find_users(list(columns.values()))
         sides = Sides(sources.raw, self.catalogue)
         self.known = [*self.catalogue.columns, *sources.known]
-        self._eligible = Eligibility(retrieve.where, sides, self.users, self.known)
+        self.eligible = Eligibility(retrieve.where, sides, self.users, self.known)
         unwanted = [self._lists.read(name, ("retrieve", "exclude", at)) for at, name in enumerate(retrieve.exclude)]
         excluded = [self._lists.pairs(one, self.users) for one in unwanted]
         self._excluded = union(excluded)[0] if len(excluded) > 1 else next(iter(excluded), None)
@@ -78,6 +78,8 @@ class Retrieval:
                 proposed[name] = self._from_list(columns[name], source.k)
             else:
                 proposed[name], similarities[name] = self._from_search(name, source)
+                if source.index.ivf:  # its proposals need not be the nearest, so only these show a wrong vector
+                    self._graph.output(f"{ASIDE}{name}_similarity", similarities[name], [-1])
             self._watch(f"{SOURCE} {name}", proposed[name], similarities.get(name))
         self.pairs, places = union(list(proposed.values()))
         self._watch(CANDIDATES, self.pairs)
@@ -93,7 +95,7 @@ class Retrieval:
         self.view = View(self.candidates, raw, FEATURES, self._sample, self._most_candidates)
 
     def _tower(self, name: str, source: SourceSpec) -> _Tower:
-        spec, sources, place = self._spec, self._sources, ("retrieve", "sources", name, "model")
+        spec, sources, place = self._spec, self.sources, ("retrieve", "sources", name, "model")
         assert source.model
         step, label = f"{spec.name}_query_{name}", f"{QUERY} {name}"
         model = connect_model(source.model, step, place, spec, sources, sources.view, self._folder, self._scratch)
@@ -111,7 +113,7 @@ class Retrieval:
     def _find_users(self, lists: Sequence[Column]) -> Rows:
         """The towers' rows. Without one, the workflow's groups or the request's rows."""
         if not self.towers:
-            return self._sources.groups() or lists[0].rows
+            return self.sources.groups() or lists[0].rows
         (first, tower), *others = self.towers.items()
         for name, other in others:
             if other.model.rows.count is not tower.model.rows.count:
@@ -121,18 +123,18 @@ class Retrieval:
 
     def _from_list(self, column: Column, k: int | None) -> Pairs:
         pairs = self._lists.pairs(column, self.users)
-        if not self._eligible.listed.all():
-            pairs = pairs.where(self._graph.constant(self._eligible.listed).take(pairs.items))
-        if holds := self._eligible.holds(pairs.users, pairs.items):
+        if not self.eligible.listed.all():
+            pairs = pairs.where(self._graph.constant(self.eligible.listed).take(pairs.items))
+        if holds := self.eligible.holds(pairs.users, pairs.items):
             pairs = pairs.where(holds)
         if self._excluded:
             pairs = pairs.without(self._excluded)
         return first_of_each(pairs, self.users.count, k) if k else pairs
 
     def _from_search(self, name: str, source: SourceSpec) -> tuple[Pairs, Value]:
-        query, eligible = self.towers[name].query, self._eligible
+        query, eligible = self.towers[name].query, self.eligible
         codes = eligible.codes if eligible.reads_the_request else None
-        vectors = self._items.vectors(name, source, query.shape[1], eligible.listed, codes)
+        vectors = self.items.vectors(name, source, query.shape[1], eligible.listed, codes)
         if vectors is None:
             cause = "`where` leaves none of its items"
             raise SpecError(cause, "Remove the source, or change `where`.", key=("retrieve", "sources", name))
@@ -154,7 +156,7 @@ class Retrieval:
     def _queries(self, name: str, vectors: Vectors) -> Array:
         query = self.towers[name].query
         each = 1 if self._one_at_a_time(self._graph.facts([query.name])) else self._most_users
-        queries = np.concatenate([one for (one,) in map(Computation([query]), self._sources.samples(256, each))])
+        queries = np.concatenate([one for (one,) in map(Computation([query]), self.sources.samples(256, each))])
         queries = queries[(np.abs(queries) <= LARGEST).all(axis=1)]
         if vectors.metric == "cosine":
             return queries / np.maximum(np.linalg.norm(queries, axis=1, keepdims=True), np.finfo(queries.dtype).tiny)
@@ -175,10 +177,10 @@ class Retrieval:
 
     def _sample(self, generated: bool = False) -> Tensors:
         """With made-up candidates, since the filters may leave a sample none."""
-        request = self._sources.sample(generated, 1 if self._one_at_a_time(self._graph.facts()) else self._most_users)
+        request = self.sources.sample(generated, 1 if self._one_at_a_time(self._graph.facts()) else self._most_users)
         users = int(evaluate([self.users.count], request)[0][0])
         count = min(_SAMPLE_PAIRS, self._most_candidates) if users else 0
-        listed = np.flatnonzero(self._eligible.listed)
+        listed = np.flatnonzero(self.eligible.listed)
         items = listed[np.linspace(0, len(listed) - 1, count).astype(INT64)]
         return request | {
             self.pairs.users.name: np.arange(count) * min(users, count) // max(count, 1),
@@ -195,7 +197,7 @@ class Retrieval:
         if self._one_at_a_time(graph.facts(one.name for one in (*scored, rows.count))):
             most, why = 1, "a model takes one for each call"
         count = self.users.count
-        if most < self._sources.request.max_rows:
+        if most < self.sources.request.max_rows:
             count = count.unless(count > most, f"a request holds at most {most} users ({why}){SPLIT_IT}")
         owners = replace(self.candidates.items, values=self.pairs.users).within(rows).values
         sizes = ragged.scatter(count, owners, owners * 0 + 1, "add")

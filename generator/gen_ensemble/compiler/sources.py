@@ -33,8 +33,9 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tables.catalogue import Catalogue
 from gen_ensemble.tables.lookups import Lookups
-from gen_ensemble.tables.shelf import Shelf
+from gen_ensemble.tables.table import Table
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.registry import OPERATORS
@@ -132,10 +133,10 @@ class Sources:
         sizes = {name: column.properties.get("embedding_sizes") for name, column in self.outputs.items()}
         return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
 
-    def summary(self, sent: Sequence[Field], shelves: Sequence[Shelf]) -> dict[str, Any]:
+    def summary(self, sent: Sequence[Field], shelves: Sequence[Table | Catalogue]) -> dict[str, Any]:
         tables = {
-            name: {"key": table.key.field.name, "rows": len(table.keys), "columns": list(table.fields)}
-            for name, table in self.raw.used().items()
+            one.name or one.stage: {"key": one.key_field.name, "rows": len(one.keys), "columns": list(one.fields)}
+            for one in shelves
         }
         found: dict[str, Any] = {"tables": tables} if tables else {}
         if self.lowering is None:
@@ -190,7 +191,12 @@ class Sources:
         if name not in self.outputs:
             raise SpecError(f"the workflow has no output {name}", suggest(name, self.outputs), key=key)
         if self.engine and view is not self.view:
-            raise SpecError("this engine cannot yet compute on candidates", key=("workflow", "engine"))
+            raise SpecError(
+                f"{name} is needed for items that a request does not hold, and this engine takes only its rows",
+                "Remove this key, and give any functions under `workflow.functions`. `verify --against nvtabular` "
+                "then compares every model's features with the real library's.",
+                key=("workflow", "engine"),
+            )
         try:
             column = self.engine.column(name) if self.engine else self.lowering.output(name, view.resolver)
         except RecursionError as error:

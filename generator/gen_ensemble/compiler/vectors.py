@@ -23,6 +23,7 @@ from gen_ensemble.graph.facts import Shared
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.calls import call_model, without_filler
 from gen_ensemble.pipeline.evaluate import Computation
+from gen_ensemble.plan.stages import ITEM_FEATURES
 from gen_ensemble.retrieval.embeddings import Embeddings, read_embeddings
 from gen_ensemble.retrieval.index import LARGEST, Metric, Vectors
 from gen_ensemble.retrieval.matching import Keyed, catalogue_rows, check_reading, raw_ids
@@ -59,6 +60,7 @@ class Items:
             for name, one in retrieve.sources.items()
             if one.embeddings
         }
+        self._made: dict[str, Array] = {}
         table = next((name for name, one in spec.tables.items() if one.key == retrieve.item), None)
         listed = self._catalogue(table) if table else None
         self._keyed = {name: self._ids(name, retrieve.sources[name], listed) for name in self._files}
@@ -123,6 +125,8 @@ class Items:
         else:
             values, metric = self._run(name, source, key), source.metric
             rows = places = np.arange(len(keys))
+            if not self._sources.raw.precomputes:  # a build for `verify`
+                self._made[name] = values
         if values.shape[1] != width:
             cause = f"the items' vectors hold {values.shape[1]} numbers, but the model's query {width}"
             raise SpecError(cause, "Use those of the model's own item tower.", key=key)
@@ -142,6 +146,13 @@ class Items:
             values = values / np.where(lengths > 0, lengths, 1).astype(FLOAT32)
         return Vectors(values, rows, metric, None if codes is None else codes[rows]) if len(rows) else None
 
+    def original(self, name: str, source: SourceSpec) -> tuple[Array, Array, Metric]:
+        """For `verify`: ids and their vectors, just as the file or the item model gives them."""
+        if not source.embeddings:
+            return self.catalogue.keys, self._made[name], source.metric
+        file, keyed = read_embeddings(self._located(source.embeddings), self._item), self._keyed[name]
+        return keyed.ids, file.values[keyed.places], _metric(source, file, ("retrieve", "sources", name))
+
     def _count(self, name: str, unlisted: int, unembedded: int) -> None:
         if unlisted:
             self.notes.append(f"The source {name} has {unlisted:,} vectors of items that the catalogue lacks.")
@@ -156,7 +167,7 @@ class Items:
             self._sources.check_functions()
             return next(catalogue.batches(list(catalogue.fields.values()), 64))
 
-        view = View(catalogue.lookups, catalogue.columns, "item features", sample, _ITEMS_AT_A_TIME)
+        view = View(catalogue.lookups, catalogue.columns, ITEM_FEATURES, sample, _ITEMS_AT_A_TIME)
         step, label = f"{spec.name}_items_{name}", f"items {name}"
         model = connect_model(source.item_model, step, place, spec, self._sources, view, self._folder, self._scratch)
         if model.rows.count is not catalogue.rows.count:

@@ -10,7 +10,7 @@ from gen_ensemble.graph.builder import REFUSAL, Graph
 from gen_ensemble.graph.piece import reads
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.lineage import REQUEST, RESPONSE, Origins, Part, Traced, When
-from gen_ensemble.plan.stages import RANKED, Probe
+from gen_ensemble.plan.stages import CANDIDATES, CATALOGUE, QUERY, RANKED, Probe
 
 # These leave each value as it is.
 _COPIES = ("Identity", "Reshape")
@@ -32,20 +32,25 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
 
     parts = []
     stored = {name: one for name, one in graph.stored.items() if name in placed}
-    for table, index, key in dict.fromkeys((one.table, one.index, one.key) for one in stored.values()):
+    for table, key in dict.fromkeys((one.table, one.key) for one in stored.values()):
         own = {name: one for name, one in stored.items() if one.table == table}
         gives = {
             step: list(dict.fromkeys(c for name, one in own.items() if placed[name] == step for c in one.columns))
             for step in steps(own)
         }
-        parts.append(Part(table, "table", steps(own), {key: Traced(tracer.trace(key, [index]).origins)}, gives))
+        # The catalogue is not looked up by a key: whatever reads it has its rows' numbers.
+        indexes = list(dict.fromkeys(one.index for one in own.values()))
+        keys = {} if table == CATALOGUE else {key: Traced(tracer.trace(key, indexes).origins)}
+        parts.append(Part(table, "table", steps(own), keys, gives))
     calls = [call for name, call in graph.calls.items() if name in live]
-    # Tables and calls are watched too, and so are the inner workings of a ranking.
+    # Tables, calls and queries are watched too, and so are the inner workings of a ranking.
     taken = {RANKED, *(one.table for one in graph.stored.values()), *(call.label for call in graph.calls.values())}
     for stage, watched in graph.watched.items():
         columns = {name: one for name, one in watched.items() if one["values"] in probes}
-        if columns and stage not in taken:
+        if columns and stage not in taken and not stage.startswith(f"{QUERY} "):
             traced = {name: tracer.trace(name, [one["values"]]) for name, one in columns.items()}
+            if stage == CANDIDATES:  # a pair's halves are made together
+                traced = dict.fromkeys(traced, traced["user"])
             parts.append(Part(stage, "stage", steps(one["values"] for one in columns.values()), traced, {}))
             tracer.stop_at(stage, columns)
     for call in calls:
@@ -54,7 +59,22 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
         held = steps(call.outputs.values())
         parts.append(Part(call.label, "call", held, traced, {step: list(call.outputs) for step in held}))
     answers = {one.name: Traced(tracer.trace(one.name, one.tensors(one.suffix)).origins) for one in contract.outputs}
-    return (*parts, Part(RESPONSE, "response", [], answers, {}))
+    ordered = _in_running_order(parts, list(dict.fromkeys(probe.step for probe in probes.values())))
+    return (*ordered, Part(RESPONSE, "response", [], answers, {}))
+
+
+def _in_running_order(parts: Sequence[Part], steps: list[str]) -> Iterable[Part]:
+    """By their first steps, but each after those that it reads."""
+    pending = {one.name: one for one in sorted(parts, key=lambda one: min(map(steps.index, one.steps), default=0))}
+
+    def place(name: str) -> Iterator[Part]:
+        if part := pending.pop(name, None):
+            for column in part.columns.values():
+                for origin in column.origins:
+                    yield from place(origin)
+            yield part
+
+    return [part for name in list(pending) for part in place(name)]
 
 
 class _Tracer:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 WORKFLOW, MODEL = "workflow", "model"
 # With `retrieve`. A user goes by their number in the request, and an item by its row of the catalogue.
 CATALOGUE, CANDIDATES, FEATURES = "catalogue", "candidates", "candidates' features"
+# What an item model takes. Only a build computes it.
+ITEM_FEATURES = "item features"
 # Followed by a source's name: its model's vector for each user, and the pairs that it proposes.
 QUERY, SOURCE = "query", "source"
 # What `top_k` knows of each row that it ranks.

@@ -8,6 +8,7 @@ from typing import Any
 from gen_ensemble.columns import Array
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.resolver import Space, Wanted
+from gen_ensemble.plan.stages import CATALOGUE
 from gen_ensemble.tables.catalogue import Catalogue
 from gen_ensemble.tables.lookups import Lookups
 
@@ -57,7 +58,10 @@ class Candidates(Sides):
 
     def spread(self, column: Column) -> Column:
         if self.is_item(column):
-            return self.catalogue.at(column.joined(), self.items)
+            found = self.catalogue.at(column.joined(), self.items)
+            if any(one.is_raw(column) for one in (self.catalogue, *self.catalogue.lookups.tables.values())):
+                self.graph.watched[CATALOGUE][str(column.source)] = found.parts()
+            return found
         return column if _below(column.rows, self.rows) else column.within(self.rows)
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:

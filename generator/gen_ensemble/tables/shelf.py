@@ -106,6 +106,8 @@ class Shelf(ABC):
         found, gathered = stored.at(index.values, index.rows)
         self._gathered[index.values] += [one for one in gathered if one not in self._gathered[index.values]]
         computed = column.values.name not in self.graph.declared
+        if column.source and column.source not in self.fields:  # a raw column of a table that it keys
+            read, computed = (column.source,), False
         told = lineage.Stored(self.stage, read, computed, self.key_field.name, index.values.name)
         self.graph.stored |= dict.fromkeys(found.parts().values(), told)
         return replace(column, values=found.values, null=found.null, offsets=found.offsets, rows=found.rows)

@@ -21,6 +21,7 @@ from gen_ensemble.workflow.saved import Workflow
 from gen_ensemble.workflow.tables import read_stored
 from gen_ensemble.workflow.user_code import describe, is_user_code
 
+KNOWN = "known keys"
 _MOST_KEYS = 2000
 _NUMBERS = [*range(11), -1, -40, 0.5, 2.25, 100]
 # Only functions read numbers as times, and elsewhere such values would just amplify a model's rounding.
@@ -95,7 +96,7 @@ def edge_rows(
         fresh = [] if raw else fresh
         varied[field.name] = usual[field.name] + (fresh if workflow and not keys and field.type != "string" else [])
         unseen[field.name] = usual[field.name][:8] + fresh
-    for kind, pools in (("known keys", varied), ("unseen values", unseen), ("nulls", varied)):
+    for kind, pools in ((KNOWN, varied), ("unseen values", unseen), ("nulls", varied)):
         rows = max(64, *map(len, pools.values()))
         rows = min(rows, contract.max_rows) if contract.cohesion.indivisible or contract.cohesion.reach else rows
         yield (

@@ -57,17 +57,34 @@ class Judge:
     def faults(self, request: Tensors, answer: Tensors, theirs: Traced, places: Array) -> Iterator[Fault]:
         """`theirs` ran the original model, and `places` is the request row that each of its rows stands for."""
         results = decode(answer, self.contract.outputs).to_pylist()
-        outputs = {name: parts["values"] for name, parts in theirs.stages.get(MODEL, {}).items()}
-        ranked = theirs.stages.get(RANKED, {})
-        scores = outputs[self.ranking.output] if self.ranking.output else ranked[SCORES]["values"]
-        scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
+        ranked, scores = theirs.stages.get(RANKED, {}), self._scores(theirs.stages)
         if self.contract.top_k == "rows":
             yield from self._rows(request, results, self._field(scores[: len(places)], ranked, places), ranked)
             return
         scores = scores[: len(places)]
-        ids = outputs[self.ranking.ids] if self.ranking.ids else np.arange(scores.shape[1])[None]
+        ids = theirs.stages[MODEL][self.ranking.ids]["values"] if self.ranking.ids else np.arange(scores.shape[1])[None]
         ids = np.broadcast_to(ids.reshape(len(ids), -1)[: len(places)], scores.shape)
         yield from self._catalog(request, results, scores, ids, places)
+
+    def _scores(self, stages: Mapping[str, Mapping[str, Tensors]]) -> Array:
+        scores = (stages[MODEL][self.ranking.output] if self.ranking.output else stages[RANKED][SCORES])["values"]
+        return scores.reshape(len(scores), math.prod(scores.shape[1:]))
+
+    def candidates(
+        self, answer: Tensors, theirs: Mapping[str, Mapping[str, Tensors]], ids: Array, users: int
+    ) -> Iterator[Fault]:
+        """`theirs` ran the original model on the served candidates. `ids` are the catalogue's."""
+        results, ranked = decode(answer, self.contract.outputs).to_pylist(), theirs[RANKED]
+        if len(results) != users:
+            yield SCORES, None, f"{len(results)} results", f"{users} results"
+            return
+        owners, items = (ranked[name]["values"].ravel() for name in ("user", "item"))
+        field = self._field(self._scores(theirs)[: len(items)], ranked, ids[items])
+        for user, result in enumerate(results):
+            own = field.part(np.flatnonzero(owners == user))
+            yield from _compare(
+                user, ITEM_IDS, result, answer[ITEM_IDS][user, : len(result[SCORES])].tolist(), own, self.contract.k
+            )
 
     def _sent(self, request: Tensors, name: str) -> list[Any]:
         """Each row's value, with None for null. For a list, its elements."""

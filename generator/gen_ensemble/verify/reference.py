@@ -15,22 +15,30 @@ from gen_ensemble.compiler.engine import runs_nvtabular
 from gen_ensemble.compiler.expected import Unreproduced
 from gen_ensemble.compiler.remote import local_artifacts
 from gen_ensemble.errors import Error, SpecError, dotted, listing
-from gen_ensemble.plan.contract import PLACES, Contract
-from gen_ensemble.plan.stages import RANKED
+from gen_ensemble.pipeline.evaluate import RefusedAtBuild
+from gen_ensemble.plan.contract import COUNT, PLACES, Contract
+from gen_ensemble.plan.stages import QUERY, RANKED, SOURCE
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
+from gen_ensemble.verify.library import Library
 from gen_ensemble.verify.rankings import Judge
 from gen_ensemble.verify.report import Difference, Options, Report
+from gen_ensemble.verify.retrieval import Retrieved, Served
 from gen_ensemble.verify.stages import Stages, as_columns, stage_columns
 from gen_ensemble.verify.tables import Joiner
 from gen_ensemble.workflow.read import read_workflow
 
+_SAME_SPEC = "Name the spec that it was built from with --spec, and repeat its --set."
+_REAL_ROWS = ("the input", "the sample")
+
 
 class Reference:
-    def __init__(self, built: Built, spec: Spec, folder: Path, served: Contract) -> None:
+    def __init__(
+        self, built: Built, spec: Spec, folder: Path, repository: Path, served: Contract, library: Library | None
+    ) -> None:
         self._built, self._stages = built, Stages(Path(built.repository))
         self._engine = next((one.step.name for one in built.plan.steps if runs_nvtabular(one.step)), None)
         self.sample = str(resolve(folder, spec.sample)) if spec.sample and spec.expected else None
@@ -39,6 +47,11 @@ class Reference:
         self.keys = {table.key.field.name: table.keys for table in built.tables.values()}
         self.raw_ids = built.model.raw_ids if built.model else ()
         self._judge = Judge(served, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
+        self._library, self.retrieved = library, None
+        if built.retrieval and spec.retrieve:
+            self.retrieved = Retrieved(built, built.retrieval, spec.retrieve, repository, served)
+            self.keys |= dict.fromkeys([spec.retrieve.item, *self.retrieved.list_columns], self.retrieved.ids)
+            self.raw_ids += tuple(name for one in built.retrieval.towers.values() for name in one.model.raw_ids)
 
     def _with_blanks(self, request: Tensors, rows: int) -> Tensors:
         """A function may be given columns that its expression does not read."""
@@ -61,11 +74,13 @@ class Reference:
     def compare(
         self, served: Stages, request: Tensors, answer: Tensors, label: str, numbers: Array, report: Report
     ) -> None:
+        if self.retrieved and not self.retrieved.same_items(report):
+            return
         try:
             theirs = self._stages.trace(self._with_blanks(request, len(numbers)))
         except Refused as error:
             by_nvtabular = self._engine and (not isinstance(error, Crashed) or str(error).startswith(self._engine))
-            if by_nvtabular and label not in ("the input", "the sample"):
+            if by_nvtabular and label not in _REAL_ROWS:
                 report.skipped.append(f"Generated rows with {label}, which NVTabular cannot take: {error}")
             else:
                 report.add("request", [("one that the original fails on", None, "an answer", str(error))], label)
@@ -80,6 +95,8 @@ class Reference:
         if report.differs_in(*self._joiners):
             return
         for stage in (name for name in theirs.stages if name in ours.stages and name not in (*self._joiners, RANKED)):
+            if self.retrieved and not self.retrieved.precedes(stage):
+                continue
             mine, other = (
                 {n: one for n, one in side.stages[stage].items() if n not in excused} for side in (ours, theirs)
             )
@@ -88,14 +105,35 @@ class Reference:
             if excused or report.differs_in(stage):
                 return
         contracts = served.pipeline.manifest.contract, self._built.manifest.contract
+        # Other candidates may leave another count, which is judged with the ranking.
+        judged = COUNT if self.retrieved else None
         unranked = (
-            {name: tensors[name] for one in contract.outputs if not one.ranked for name in one.tensors(one.suffix)}
+            {
+                name: tensors[name]
+                for one in contract.outputs
+                if not one.ranked and one.name != judged
+                for name in one.tensors(one.suffix)
+            }
             for contract, tensors in zip(contracts, (answer, theirs.tensors), strict=True)
         )
         report.compare("answer", as_columns(next(unranked)), as_columns(next(unranked)), label, numbers)
-        if self._judge:
-            places = theirs.tensors.get(PLACES, np.arange(len(numbers)))
+        places = theirs.tensors.get(PLACES, np.arange(len(numbers)))
+        if self.retrieved and self._judge:
+            seen = Served(self._with_blanks(request, len(numbers)), ours, places, numbers[places])
+            self.retrieved.compare(seen, answer, self._judge, label, report)
+            self._compare_with_library(seen, self.retrieved, label, report)
+        elif self._judge:
             report.add("ranking", self._judge.faults(request, answer, theirs, places), label)
+
+    def _compare_with_library(self, seen: Served, retrieved: Retrieved, label: str, report: Report) -> None:
+        try:
+            if self._library:
+                self._library.compare(seen, retrieved, label, report)
+        except RefusedAtBuild as error:
+            if label in _REAL_ROWS:
+                report.add("request", [("one that the original fails on", None, "an answer", error.reason)], label)
+            else:
+                report.skipped.append(f"Generated rows with {label}, which NVTabular cannot take: {error.reason}")
 
 
 def _find_spec(repository: Path, manifest: Manifest) -> Path | None:
@@ -122,51 +160,66 @@ def build_reference(
     spec = stack.enter_context(local_artifacts(load_spec(path, options.overrides)[0]))
     real = "nvtabular" in options.against and spec.workflow is not None
     overrides = [*options.overrides, "target.image=", "serving={}", f"serving.max_rows={manifest.contract.max_rows}"]
-    if real:
+    if real and not spec.retrieve:
         overrides.append("workflow.engine=nvtabular")
     out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     try:
-        built = _build_natively(path, spec, overrides, out)
+        built = _build_natively(path, spec, overrides, out, stack)
         if spec.expected:
             report.checked.append("the original's scores for the sample against `expected`")
     except Unreproduced as error:
         report.differences.append(Difference("expected", str(spec.expected), None, f"other scores ({error})", "those"))
-        built = _build_natively(path, spec, [*overrides, "expected="], out)
+        built = _build_natively(path, spec, [*overrides, "expected="], out, stack)
     _require_same_contract(manifest.contract, built.manifest.contract, path)
+    _require_same_sources(manifest, built.manifest, path)
+    library = None
+    if real and built.retrieval:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        library = Library(spec, built.retrieval, manifest.contract, path.parent, scratch, report)
     if spec.workflow:
         functions = f", and so the expressions {', '.join(spec.workflow.functions)}" if spec.workflow.functions else ""
-        against = f"NVTabular{functions}" if real else "a new compilation"
+        against = f"NVTabular{functions}" if real and not library else "a new compilation"
         report.checked.append(f"the workflow of {path} against {against}")
     report.checked += [f"the table {name} against a join of its file" for name in built.tables]
+    for name, tower in built.retrieval.towers.items() if built.retrieval else ():
+        report.checked.append(f"the model of the source {name} against the {tower.model.step.backend} runner")
     if built.model:
         report.checked.append(f"the model of {path} against the {built.model.step.backend} runner")
     if built.ranking and not built.excused:
         report.checked.append("the ranking and its ids against a sort of the original's scores")
     report.skipped += [f"{name}, and so the model: it is meant to differ." for name in built.excused]
-    return Reference(built, spec, path.parent, manifest.contract)
+    return Reference(built, spec, path.parent, repository, manifest.contract, library)
 
 
-def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path) -> Built:
+def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path, stack: contextlib.ExitStack) -> Built:
     """Or as the spec says, where the framework's own backend cannot serve the model."""
     try:
         native = [f"{dotted(place)}.runtime=native" for place in spec.models()]
-        return build(path, out, root=None, overrides=overrides + native, force=True, precompute=False)
+        return build(path, out, root=None, overrides=overrides + native, force=True, precompute=False, keep=stack)
     except SpecError as error:
         if not any(problem.key[-1:] == ("runtime",) for problem in error.problems):
             raise
-    return build(path, out, root=None, overrides=overrides, force=True, precompute=False)
+    return build(path, out, root=None, overrides=overrides, force=True, precompute=False, keep=stack)
+
+
+def _require_same_sources(served: Manifest, built: Manifest, path: Path) -> None:
+    ours, theirs = (
+        {one.name for one in side.stages or () if one.name.startswith((f"{SOURCE} ", f"{QUERY} "))}
+        for side in (served, built)
+    )
+    if ours != theirs:
+        raise SpecError("this spec has other sources than the repository", _SAME_SPEC, where=path)
 
 
 def _require_same_contract(served: Contract, built: Contract, path: Path) -> None:
     sent = {one.name: repr((one.type, one.is_list, one.null, one.shape)) for one in served.inputs}
     theirs = {one.name: repr((one.type, one.is_list, one.null, one.shape)) for one in built.inputs}
-    remedy = "Name the spec that it was built from with --spec, and repeat its --set."
     if changed := [name for name in theirs if sent.get(name, theirs[name]) != theirs[name]]:
-        raise SpecError(f"this spec sends {listing(changed)} differently from the repository", remedy, where=path)
+        raise SpecError(f"this spec sends {listing(changed)} differently from the repository", _SAME_SPEC, where=path)
     if (served.top_k, served.k, served.item, served.ranked_within) != (
         built.top_k,
         built.k,
         built.item,
         built.ranked_within,
     ):
-        raise SpecError("this spec has another top_k than the repository", remedy, where=path)
+        raise SpecError("this spec has another top_k than the repository", _SAME_SPEC, where=path)

@@ -9,9 +9,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from gen_ensemble.columns import Array
+from gen_ensemble.plan.stages import CATALOGUE, FEATURES, ITEM_FEATURES, WORKFLOW
 from gen_ensemble.verify.stages import Columns, Fault, differences
 
-_TOLERANCES = {"workflow": 1e-5}
+
+def tolerance_of(stage: str) -> float:
+    return 1e-5 if stage in (WORKFLOW, FEATURES, ITEM_FEATURES, CATALOGUE) else 1e-4
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Report:
 
     def compare(self, stage: str, ours: Columns, theirs: Columns, rows: str, numbers: Array | None = None) -> None:
         """`numbers` are what the user calls the request's rows."""
-        for column, row, served, expected in differences(ours, theirs, _TOLERANCES.get(stage, 1e-4)):
+        for column, row, served, expected in differences(ours, theirs, tolerance_of(stage)):
             if row is not None and numbers is not None and len(numbers) == len(ours[column]):
                 row = int(numbers[row])
             self.add(stage, [(column, row, served, expected)], rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +13,16 @@ import pyarrow as pa
 from gen_ensemble.batch.source import Source, read_all
 from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import KEPT_ROWS
+from gen_ensemble.plan.contract import KEPT_ROWS, SPLIT_IT
 from gen_ensemble.repository.manifest import MANIFEST, Manifest, file_hash, files_in, read_manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.runtime.remote import Remote
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import requests
-from gen_ensemble.verify.edges import edge_rows, sample_request
+from gen_ensemble.verify.edges import KNOWN, edge_rows, sample_request
 from gen_ensemble.verify.reference import Reference, build_reference
 from gen_ensemble.verify.report import Difference, Options, Report
+from gen_ensemble.verify.retrieval import Retrieved
 from gen_ensemble.verify.saved import saved_answers
 from gen_ensemble.verify.stages import Stages, as_columns
 
@@ -48,11 +49,14 @@ def verify(repository: Path, options: Options) -> Report:
             known = (reference.workflow, reference.raw_ids, reference.keys) if reference else (None, None, {})
             for label, table in edge_rows(repository, contract, *known):
                 run.compare_generated(label, table)
+                if reference and reference.retrieved and label == KNOWN:
+                    run.compare_without_results(reference.retrieved, table)
         if reference and reference.sample:
             for numbers, request in run.requests(read_all(Source(reference.sample, contract.inputs))):
                 run.compare("the sample", numbers, request)
         sample, first = sample_request(repository, contract), next(one for one in contract.inputs if one.per_row)
         run.compare("the sample", np.arange(len(sample[first.tensors()[-1]]) - first.is_list), sample)
+        report.checked += reference.retrieved.checked() if reference and reference.retrieved else ()
         report.checked.append(f"{len(run.answers)} requests" + (f", also on {options.url}" if remote else ""))
         saved_answers(options, run.answers, remote or run.served.pipeline.ensemble, report)
     report.checked, report.skipped = (list(dict.fromkeys(lines)) for lines in (report.checked, report.skipped))
@@ -69,7 +73,29 @@ class _Run:
 
     def requests(self, table: pa.Table) -> Iterable[tuple[Array, Tensors]]:
         contract = self.served.pipeline.manifest.contract
-        return [(one.numbers, one.tensors) for one in requests(conform(table, contract.inputs), contract)]
+        table = conform(table, contract.inputs)
+        while True:
+            pieces = [(one.numbers, one.tensors) for one in requests(table, contract)]
+            most = min(contract.cohesion.max_results, len(table)) // 2
+            if not (most and contract.top_k == "candidates" and any(self._too_many(one) for _, one in pieces)):
+                return pieces
+            contract = replace(contract, cohesion=replace(contract.cohesion, max_results=most))
+
+    def _too_many(self, request: Tensors) -> bool:
+        """Only the pipeline knows how many candidates a request comes to."""
+        try:
+            self.served.pipeline.ensemble(request)
+        except Refused as error:
+            return SPLIT_IT in str(error)
+        return False
+
+    def compare_without_results(self, retrieved: Retrieved, table: pa.Table) -> None:
+        try:
+            results = self.served.pipeline.predict(table)
+        except Error:  # reported already
+            return
+        if rows := retrieved.with_results_excluded(table, results):
+            self.compare_generated("excluded results", rows)
 
     def compare(self, label: str, numbers: Array, request: Tensors) -> None:
         answer = {name: array for name, array in self.served.pipeline.ensemble(request).items() if name != KEPT_ROWS}

@@ -60,12 +60,21 @@ def _same(ours: Array, theirs: Array, tolerance: float) -> bool:
     return bool(np.allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance / 10, equal_nan=True))
 
 
+def _all_same(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
+    """At once, since a request may have tens of thousands of candidates."""
+    if not ours or list(map(len, ours)) != list(map(len, theirs)):
+        return False
+    return _same(np.concatenate(ours), np.concatenate(theirs), tolerance)
+
+
 def differences(ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]], tolerance: float) -> Iterator[Fault]:
     """For each column that differs: its first such row, and both values."""
     for name in dict.fromkeys([*ours, *theirs]):
         sizes = [f"{len(side[name])} rows" if name in side else "no such column" for side in (ours, theirs)]
         if sizes[0] != sizes[1]:
             yield name, None, sizes[0], sizes[1]
+            continue
+        if _all_same(ours[name], theirs[name], tolerance):
             continue
         pairs = enumerate(zip(ours[name], theirs[name], strict=True))
         for row, pair in ((row, pair) for row, pair in pairs if not _same(*pair, tolerance)):

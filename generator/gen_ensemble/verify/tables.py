@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gen_ensemble.columns import Field
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.tables.reading import chunks, parts_of, row_of_nulls
 from gen_ensemble.tables.table import Table
 from gen_ensemble.verify.stages import Columns, stage_columns
 
 
+def read_columns(location: str, fields: Sequence[Field]) -> dict[str, pa.ChunkedArray]:
+    """With one more row, all null."""
+    read = [*chunks(location, fields), row_of_nulls(fields)]
+    return {one.name: pa.chunked_array([chunk[one.name] for chunk in read]) for one in fields}
+
+
+def cells_at(column: pa.ChunkedArray, field: Field, rows: pa.Array) -> Tensors:
+    parts = parts_of(column.take(rows).combine_chunks(), field)
+    return {part: array for part, array in parts.items() if part != "null" or field.dtype.kind != "f"}
+
+
 class Joiner:
     def __init__(self, table: Table) -> None:
-        self.key, self._fields = table.key.field, table.fields
-        fields = [self.key, *self._fields.values()]
-        read = [*chunks(table.location, fields), row_of_nulls(fields)]
-        self._columns = {one.name: pa.chunked_array([chunk[one.name] for chunk in read]) for one in fields}
+        self.key, self.fields = table.key.field, table.fields
+        self._columns = read_columns(table.location, [self.key, *self.fields.values()])
 
     def expected(self, stage: Mapping[str, Tensors]) -> Columns:
         """`stage` has the keys that were looked up, and names the columns that were."""
-        sent, keys = stage[self.key.name], self._columns[self.key.name]
+        sent = stage[self.key.name]
+        return stage_columns({self.key.name: sent, **self.join(sent, stage)})
+
+    def join(self, sent: Tensors, names: Collection[str]) -> dict[str, Tensors]:
+        keys = self._columns[self.key.name]
         keys = keys.cast(pa.int64()) if self.key.type == "timestamp" else keys
         values = sent["values"].ravel()
         asked = pa.array(
@@ -38,12 +52,4 @@ class Joiner:
             asked.cast(common, safe=False), keys.cast(common, safe=False).combine_chunks(), skip_nulls=True
         )
         rows = rows.fill_null(len(keys) - 1)
-        joined = {
-            name: parts_of(self._columns[name].take(rows).combine_chunks(), field)
-            for name, field in self._fields.items()
-            if name in stage
-        }
-        for name, parts in joined.items():
-            if self._fields[name].dtype.kind == "f":
-                del parts["null"]
-        return stage_columns({self.key.name: sent, **joined})
+        return {name: cells_at(self._columns[name], one, rows) for name, one in self.fields.items() if name in names}

@@ -1,0 +1,240 @@
+"""Holds each stage of `retrieve` against the artifacts.
+
+Each is given what the repository's own earlier stages gave, so a near tie that went the other way ends there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import feather
+
+from gen_ensemble.columns import INT64, Array
+from gen_ensemble.compiler.build import Built
+from gen_ensemble.compiler.retrieve import Retrieval
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.pipeline.evaluate import Computation
+from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, Contract
+from gen_ensemble.plan.stages import CANDIDATES, CATALOGUE, FEATURES, MODEL, QUERY, RANKED, SOURCE, WORKFLOW
+from gen_ensemble.retrieval.matching import positions
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.stages import Traced
+from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
+from gen_ensemble.verify.catalogue import Listing
+from gen_ensemble.verify.proposals import Proposed, Search, from_list
+from gen_ensemble.verify.rankings import Judge
+from gen_ensemble.verify.report import Report, tolerance_of
+from gen_ensemble.verify.stages import Columns, Fault, differences, stage_columns
+from gen_ensemble.verify.watching import Watching
+
+# The users of one request are searched for until so many pairs are done, but at least `_FEWEST_USERS`.
+_MOST_PAIRS, _FEWEST_USERS = 1 << 24, 16
+
+
+@dataclass(frozen=True)
+class Served:
+    """One request, and what the repository made of it."""
+
+    request: Tensors
+    traced: Traced
+    # The request's row that each user stands for, and what that row is called.
+    places: Array
+    numbers: Array
+
+    def values(self, stage: str, column: str) -> Array:
+        return self.traced.stages[stage][column]["values"].ravel()
+
+
+class Retrieved:
+    def __init__(self, built: Built, retrieval: Retrieval, spec: RetrieveSpec, repository: Path, served: Contract):
+        self._retrieval, self._spec, self._contract = retrieval, spec, served
+        self._stages = built.manifest.stages or ()
+        self.ids, self._listing = retrieval.catalogue.keys, Listing(retrieval.catalogue)
+        self._served_ids = np.asarray(feather.read_table(repository / CATALOG)[0].to_numpy())
+        self._searches = {name: self._search(name, one) for name, one in spec.sources.items() if one.model}
+        self._met = np.zeros(len(self.ids), bool)
+        self.list_columns = [*spec.exclude, *(one.column for one in spec.sources.values() if one.column)]
+
+        sources = retrieval.sources
+        lists = {name: sources.raw.as_sent(name, Wanted()).parts() for name in self.list_columns}
+        owners = {"": {"values": sources.result_of_each(retrieval.users, ("retrieve",)).name}}
+        self._lists = Watching(sources.graph, {"lists": lists, "owners": owners})
+        self._asked = [sources.graph.input(f"verify:{side}", INT64, [-1]) for side in ("users", "items")]
+        holds = retrieval.eligible.holds(*self._asked)
+        self._where = holds and Computation([holds])
+
+    def _search(self, name: str, source: SourceSpec) -> Search:
+        ids, vectors, metric = self._retrieval.items.original(name, source)
+        rows = positions(ids, self.ids)
+        assert source.k
+        tolerance = 1e-4 if source.item_model else 1e-5
+        return Search(rows[rows >= 0], vectors[rows >= 0], metric, source.k, not source.index.ivf, tolerance)
+
+    @staticmethod
+    def precedes(stage: str) -> bool:
+        """Whether a stage has a row for each user or each of the request's, whatever the candidates are."""
+        return stage == WORKFLOW or stage.startswith(f"{QUERY} ")
+
+    def same_items(self, report: Report) -> bool:
+        """Otherwise, a row of the catalogue is another item on each side."""
+        ours, theirs = self._served_ids, self.ids
+        if np.array_equal(ours, theirs):
+            return True
+        item, both = self._retrieval.catalogue.item, min(len(ours), len(theirs))
+        fault: Fault = item, None, f"{len(ours):,} items", f"{len(theirs):,} items"
+        for row in np.flatnonzero(ours[:both] != theirs[:both])[: int(len(ours) == len(theirs))]:
+            fault = item, int(row), str(ours[row]), str(theirs[row])
+        report.add(CATALOGUE, [fault], "its file")
+        return False
+
+    def compare(self, served: Served, answer: Tensors, judge: Judge, label: str, report: Report) -> None:
+        items = served.values(CANDIDATES, "item")
+        self._met[items] = True
+        report.add(CATALOGUE, self._columns(served, served.traced.stages), label)
+        report.add(CATALOGUE, self._kept(served, answer), label)
+        if report.differs_in(CATALOGUE):
+            return
+        for stage, fault in self._proposals(served):
+            report.add(stage, [fault], label)
+        report.add(CANDIDATES, self._union(served), label)
+        given = {
+            name: served.traced.stages[stage][column]["values"]
+            for stage, columns in self._given.items()
+            for column, name in columns.items()
+            if column in served.traced.stages[stage]
+        }
+        theirs = self._ranker(served.request | given)
+        report.add(CATALOGUE, self._columns(served, theirs), label)
+        for stage in (FEATURES, MODEL):
+            mine, other = (stage_columns(side.get(stage, {})) for side in (served.traced.stages, theirs))
+            report.add(stage, self.of_candidates(served, mine, other, stage), label)
+            if report.differs_in(stage):
+                return
+        ranked = judge.candidates(answer, theirs, self.ids, len(served.places))
+        report.add("ranking", ((a, b if b is None else int(served.numbers[b]), c, d) for a, b, c, d in ranked), label)
+
+    @functools.cached_property
+    def _given(self) -> dict[str, dict[str, str]]:
+        """By stage and column: the values of the new compilation that the repository's stand in for."""
+        watched = self._retrieval.sources.graph.watched
+        stages = [*(f"{SOURCE} {name}" for name in self._spec.sources), CANDIDATES]
+        return {stage: {name: parts["values"] for name, parts in watched[stage].items()} for stage in stages}
+
+    @functools.cached_property
+    def _ranker(self) -> Watching:
+        graph = self._retrieval.sources.graph
+        live = {
+            stage.name: {name: graph.watched[stage.name][name] for name in stage.columns}
+            for stage in self._stages
+            if stage.name in (CATALOGUE, FEATURES, MODEL, RANKED)
+        }
+        return Watching(graph, live, [name for columns in self._given.values() for name in columns.values()])
+
+    def of_candidates(self, served: Served, ours: Columns, theirs: Columns, stage: str) -> Iterator[Fault]:
+        """Where two sets of columns with a row for each candidate differ, told by user and item."""
+        users, items = (served.values(CANDIDATES, name) for name in ("user", "item"))
+        for column, row, mine, other in differences(ours, theirs, tolerance_of(stage)):
+            if row is None or len(ours[column]) != len(items):
+                yield column, None, mine, other
+            else:
+                yield column, int(served.numbers[users[row]]), f"{mine} for the item {self.ids[items[row]]}", other
+
+    def _columns(self, served: Served, stages: Mapping[str, Mapping[str, Tensors]]) -> Iterator[Fault]:
+        found = {name: parts for name, parts in stages.get(CATALOGUE, {}).items() if name in self._listing.names}
+        expected = {name: self._listing.at(name, served.values(CANDIDATES, "item")) for name in found}
+        return self.of_candidates(served, stage_columns(found), stage_columns(expected), CATALOGUE)
+
+    def _kept(self, served: Served, answer: Tensors) -> Iterator[Fault]:
+        real = np.arange(answer[ITEM_IDS].shape[1]) < answer[COUNT]
+        ids, users = answer[ITEM_IDS][real], np.nonzero(real)[0]
+        rows = positions(ids, self.ids)
+        if (rows < 0).any():  # the ranking's judge tells of that
+            return
+        for output in self._contract.outputs:
+            if output.ranked and output.suffix and output.name in self._listing.names:
+                values = answer[output.name + output.suffix][real].reshape(-1, 1)
+                ours = {output.name: {"values": values, "null": np.asarray(values == output.null)}}
+                theirs = {output.name: self._listing.at(output.name, rows)}
+                for name, at, mine, other in differences(stage_columns(ours), stage_columns(theirs), 1e-6):
+                    yield name, int(served.numbers[users[at]]), f"{mine} for the item {ids[at]}", other
+
+    def _listed(self, request: Tensors) -> dict[str, dict[int, list[int]]]:
+        """By column and user: the rows of the items that it names, in order."""
+        computed = self._lists(request)
+        owners, found = computed["owners"][""]["values"], dict[str, dict[int, list[int]]]()
+        for name, parts in computed["lists"].items():
+            values = parts["values"]
+            sizes = np.diff(parts["offsets"]) if "offsets" in parts else values[:1].size
+            rows = np.where(np.ravel(parts.get("null", False)), -1, positions(values.ravel(), self.ids))
+            found[name] = by_user = defaultdict[int, list[int]](list)
+            for user, row in zip(np.repeat(owners, sizes)[rows >= 0].tolist(), rows[rows >= 0].tolist(), strict=True):
+                by_user[user].append(row)
+        return found
+
+    def _eligible(self, request: Tensors, user: int, unwanted: list[int]) -> Array:
+        eligible = self._retrieval.eligible.listed.copy()
+        eligible[unwanted] = False
+        if self._where and len(rows := np.flatnonzero(eligible)):
+            asked = {self._asked[0].name: np.full(len(rows), user), self._asked[1].name: rows}
+            eligible[rows] = self._where(request | asked)[0]
+        return eligible
+
+    def _proposals(self, served: Served) -> Iterator[tuple[str, Fault]]:
+        listed, count = self._listed(served.request), len(served.places)
+        most = max(_FEWEST_USERS, _MOST_PAIRS // len(self.ids))
+        for user in np.linspace(0, count - 1, min(count, most), dtype=int).tolist():
+            unwanted = [row for name in self._spec.exclude for row in listed[name][user]]
+            eligible = self._eligible(served.request, user, unwanted)
+            for name, source in self._spec.sources.items():
+                stage = f"{SOURCE} {name}"
+                own = served.values(stage, "user") == user
+                shown = "similarity" in served.traced.stages[stage]
+                similarities = served.values(stage, "similarity")[own] if shown else None
+                proposed = Proposed(served.values(stage, "item")[own], similarities, eligible, self.ids)
+                if source.column:
+                    wrong = from_list(proposed, listed[source.column][user], source.k)
+                else:
+                    query = served.traced.stages[f"{QUERY} {name}"][QUERY]["values"][user]
+                    wrong = self._searches[name].judge(proposed, query)
+                if wrong:
+                    yield stage, (wrong[0], int(served.numbers[user]), *wrong[1:])
+
+    def _union(self, served: Served) -> Iterator[Fault]:
+        def pairs(stage: str) -> Array:
+            return served.values(stage, "user") * len(self.ids) + served.values(stage, "item")
+
+        ours = np.sort(pairs(CANDIDATES))
+        theirs = np.unique(np.concatenate([pairs(f"{SOURCE} {name}") for name in self._spec.sources]))
+        if not np.array_equal(ours, theirs):
+            yield "item", None, f"{len(ours)} pairs", f"the {len(theirs)} that the sources proposed"
+
+    def with_results_excluded(self, rows: pa.Table, results: pa.Table) -> pa.Table | None:
+        """Random lists seldom name an item that would have been returned. These name just those."""
+        lists = [one.name for one in self._contract.inputs if one.name in self._spec.exclude and one.is_list]
+        if not lists or len(results) != len(rows):
+            return None
+        return rows.set_column(rows.column_names.index(lists[0]), lists[0], results[ITEM_IDS])
+
+    def checked(self) -> Iterator[str]:
+        """Call once all the requests are compared."""
+        if not self._met.any():
+            return
+        met = f"the {self._met.sum():,} of its {len(self.ids):,} items that were candidates"
+        yield f"the catalogue's ids against its file, and the columns of {met}"
+        for name, source in self._spec.sources.items():
+            if source.column:
+                yield f"the source {name} against the lists in {source.column}"
+                continue
+            search, vectors = (
+                self._searches[name],
+                "its item model's vectors" if source.item_model else "its embeddings",
+            )
+            text = f"the source {name} against a NumPy search of {vectors}, for {len(search.recalls):,} users"
+            approximate = search.recalls and not search.exact
+            yield text + (f": its index has a recall of {np.mean(search.recalls):.3f}" if approximate else "")
