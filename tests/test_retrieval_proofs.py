@@ -141,7 +141,11 @@ def test_every_model_s_features_are_held_against_nvtabular(tmp_path):
 
 
 def test_expected_is_the_ranker_s_score_for_each_row_s_item(shop):
-    spec = shop.spec(where="price > 1") | {"model": ranker(shop.folder), "sample": "sample.parquet", "expected": "scores.npy"}
+    spec = shop.spec(where="price > 1") | {
+        "model": ranker(shop.folder),
+        "sample": "sample.parquet",
+        "expected": "scores.npy",
+    }
     sample = shop.sent.assign(item=shop.items["item"][:14])
     scores = (sample["mood"] * shop.items["price"][:14]).to_numpy()
 
