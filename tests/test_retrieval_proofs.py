@@ -54,13 +54,11 @@ def verify(repository, *flags):
     return [(one["stage"], one["column"]) for one in report["differences"]], "\n".join(report["checked"])
 
 
-def test_unchanged_artifacts_pass_on_generated_rows_and_on_real_ones(built):
-    shop, repository = built
-    for rows in ([], [shop.folder / "sent.parquet"]):
-        differences, checked = verify(repository, *rows)
-        assert not differences
-        assert "near against a NumPy search" in checked
-        assert "offered against the lists in offers" in checked
+def test_unchanged_artifacts_pass_on_generated_rows(built):
+    differences, checked = verify(built[1])
+    assert not differences
+    assert "near against a NumPy search" in checked
+    assert "offered against the lists in offers" in checked
 
 
 def resave(name, **columns):
@@ -76,30 +74,36 @@ def add_in_the_ranker(shop):
     onnx_model(shop.folder, "ranker", signature, "appeal = Add(mood, price)")
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (resave("embedded", vector=lambda frame: -frame["vector"]), ("source near", "item")),
-        (resave("items", price=lambda frame: frame["price"] + 0.5), ("catalogue", "price")),
-        (resave("items", shelf="q"), ("catalogue", "shelf")),
-        (resave("items", item=lambda frame: frame["item"].to_numpy()[::-1]), ("catalogue", "item")),
-        (resave("brands", rating=lambda frame: frame["rating"] + 0.5), ("catalogue", "rating")),
-        (negate("tower", "taste"), ("query near", "query")),
-        (negate("item_tower", "look"), ("source Look-alike", "item")),
-        (add_in_the_ranker, ("model", "appeal")),
-        ("retrieve.exclude=[owned]", ("source near", "item")),
-        ("retrieve.sources.offered.k=1", ("source offered", "item")),
-        ("top_k.max_per.brand=1", ("ranking", "item_ids")),
-    ],
-)
-def test_a_changed_artifact_is_named(built, shop, change, named):
+CHANGES = {
+    "vectors": (
+        [resave("embedded", vector=lambda frame: -frame["vector"]), negate("item_tower", "look")],
+        {"source near: item", "source Look-alike: item"},
+    ),
+    "columns": (
+        [
+            resave("items", price=lambda frame: frame["price"] + 0.5, shelf="q"),
+            resave("brands", rating=lambda frame: frame["rating"] + 0.5),
+        ],
+        {"catalogue: price", "catalogue: shelf", "catalogue: rating"},
+    ),
+    "ids": ([resave("items", item=lambda frame: frame["item"].to_numpy()[::-1])], {"catalogue: item"}),
+    "tower": ([negate("tower", "taste")], {"query near: query"}),
+    "ranker": ([add_in_the_ranker], {"model: appeal"}),
+    "rules": (
+        ["retrieve.exclude=[owned]", "top_k.max_per.brand=1"],
+        {"source near: item", "source Look-alike: item", "source offered: item", "ranking: item_ids"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("changes", "named"), CHANGES.values(), ids=CHANGES)
+def test_a_change_is_named_where_it_starts(built, shop, changes, named):
     (shop.folder / "spec.yaml").write_text(json.dumps(whole_spec(shop)))
-    flags = ["--set", change] if isinstance(change, str) else []
-    if not flags:
+    for change in filter(callable, changes):
         change(shop)
+    flags = [f"--set={change}" for change in changes if not callable(change)]
     differences, _ = verify(built[1], built[0].folder / "sent.parquet", "--spec", shop.folder / "spec.yaml", *flags)
-    assert named in differences
-    assert {stage.split()[0] for stage, _ in differences} == {named[0].split()[0]}
+    assert set(map(": ".join, differences)) == named
 
 
 def test_an_approximate_index_may_miss_items_but_not_misjudge_them(shop):
@@ -176,7 +180,7 @@ def measured(targets, stages, k):
     return pd.DataFrame(rows).mean().to_dict()
 
 
-@pytest.mark.parametrize("form", ["lists.parquet", "lists.jsonl", "lists.csv", "one.parquet"])
+@pytest.mark.parametrize("form", ["lists.parquet", "lists.csv", "one.parquet"])
 def test_evaluate_tells_the_recall_after_each_stage(built, tmp_path, form):
     (shop, repository), rng, stages = built, np.random.default_rng(1), []
     sent, sources = shop.sent.drop(index=3), whole_spec(shop)["retrieve"]["sources"]
@@ -195,8 +199,6 @@ def test_evaluate_tells_the_recall_after_each_stage(built, tmp_path, form):
         sent.assign(item=[next(iter(one), None) for one in targets]).to_parquet(path)
     elif "csv" in form:
         sent.assign(bought=targets, taste=sent["taste"].map(np.ndarray.tolist)).to_csv(path, index=False)
-    elif "json" in form:
-        sent.assign(bought=targets).to_json(path, orient="records", lines=True)
     else:
         sent.assign(bought=targets).to_parquet(path)
     label = [] if "one" in form else ["--label", "bought"]

@@ -114,8 +114,8 @@ def test_a_server_and_saved_answers(tmp_path):
 
 
 def reversed_order(monkeypatch):
-    original = topk.sort_order
-    monkeypatch.setattr(topk, "sort_order", lambda key, descending: original(key, not descending))
+    original = topk._without_nan
+    monkeypatch.setattr(topk, "_without_nan", lambda scores: original(scores * -1))
 
 
 def shifted_ids(monkeypatch):
