@@ -9,15 +9,20 @@ import warnings
 import numpy as np
 import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from gen_ensemble.expressions.compile import compile_tree
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.parse import parse
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.runtime.server import Server
+from tests.fitting import fit, nvt, transform
+from tests.parity import assert_same, through_triton
+from tests.support import build, predict
 
-pytestmark = pytest.mark.graph
 ROWS, RNG, DAY = 240, random.Random(0), 86400 * 10**9
 
 
@@ -205,6 +210,7 @@ def from_pandas(text):
         return pd.Series(eval(text, NAMES)).astype(object).tolist()
 
 
+@pytest.mark.graph
 @pytest.mark.parametrize("as_lists", [False, True])
 def test_values_are_those_of_pandas(tmp_path, as_lists):
     cases = dict(ELEMENTWISE if as_lists else ELEMENTWISE + OF_ROWS)
@@ -215,6 +221,7 @@ def test_values_are_those_of_pandas(tmp_path, as_lists):
     assert not any(served.run(empty=True).values())
 
 
+@pytest.mark.graph
 def test_one_value_from_each_list(tmp_path):
     served, faults = Served(OF_LISTS, tmp_path, as_lists=True), []
     for text, ours in served.run().items():
@@ -224,6 +231,7 @@ def test_one_value_from_each_list(tmp_path):
     assert not any(served.run(empty=True).values())
 
 
+@pytest.mark.graph
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -246,6 +254,7 @@ def test_a_request_fails_where_there_is_no_answer(tmp_path, text, message):
         served.run()
 
 
+@pytest.mark.graph
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -280,3 +289,30 @@ def test_a_request_fails_where_there_is_no_answer(tmp_path, text, message):
 def test_what_cannot_be_exact_is_refused(tmp_path, text, cause):
     with pytest.raises(Invalid, match=re.escape(cause)):
         Served([text], tmp_path)
+
+
+# The column, the expression, and the function that it stands for.
+FITTED = [
+    ("s", "x.str.strip().str.lower()", lambda x: x.str.strip().str.lower()),
+    ("s", r"x.str.replace(r'\s+', '_').str[-3:]", lambda x: x.str.replace(r"\s+", "_", regex=True).str[-3:]),
+    ("s", r"x.str.contains(r'^\w+$', na=False)", lambda x: x.str.contains(r"^\w+$", na=False)),
+    ("s", "x.map({'a': 1.5, 'ab': 2})", lambda x: x.map({"a": 1.5, "ab": 2})),
+    ("f", "cut(x, [-inf, 0, 2, 5], labels=False)", lambda x: pd.cut(x, [-np.inf, 0, 2, 5], labels=False)),
+    ("f", "decimal_round(x, 2)", lambda x: x.map(lambda value: round(value, 2))),
+    ("wide", "require(arctan(x), isfinite(x), 'wide must be finite')", lambda x: np.arctan(x)),
+    ("l", "list_sum(x)", lambda x: x.map(sum)),
+]
+
+
+def test_a_fitted_workflow_through_triton(tmp_path):
+    frame = FRAME[["s", "f", "wide"]].assign(l=[[row, 2, 3][: 1 + row % 3] for row in range(ROWS)])
+    outputs = [[name] >> nvt.ops.Rename(name=f"c{number}") >> nvt.ops.LambdaOp(function) for number, (name, _, function) in enumerate(FITTED)]  # fmt: skip
+    workflow = fit(tmp_path, sum(outputs[1:], outputs[0]), frame)
+    functions = {f"lambda_c{number}": text for number, (_, text, _) in enumerate(FITTED)}
+    repository = build(tmp_path, {"name": "w", "workflow": {"path": "workflow", "functions": functions}})
+    expected = transform(workflow, frame)
+    assert_same(predict(repository, pa.table(frame)), expected)
+    with Server(repository) as server:
+        assert_same(through_triton(server, repository, pa.table(frame)), expected)
+        with pytest.raises(InferenceServerException, match="wide must be finite"):
+            through_triton(server, repository, pa.table(frame.assign(wide=math.inf)))
