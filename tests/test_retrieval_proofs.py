@@ -207,7 +207,14 @@ def test_evaluate_tells_the_recall_after_each_stage(built, tmp_path, form):
     assert report["metrics"] == pytest.approx(measured(targets, stages, 3))
     assert (report["counts"]["users"], report["counts"]["unlabelled"]) == (12, 1)
     assert report["failed"] == ["recall_source_Look-alike"]
+
+
+def test_rows_that_can_show_nothing_are_told_of(shop, tmp_path):
+    repository = build(tmp_path, shop.spec(where="budget > 99", exclude=["seen"]) | {"model": ranker(tmp_path)})
+    shop.sent.assign(bought=[[]] * 14).to_parquet(path := tmp_path / "rows.parquet")
     cli("evaluate", repository, path, "--label", "seen").fails(2, "would see its own target")
+    cli("evaluate", repository, path, "--label", "bought").fails(1, "bought holds no target")
+    assert "no row had a candidate" in cli("verify", repository, path).passes().out
 
 
 def test_a_session_s_last_event_is_held_out(tmp_path):

@@ -71,7 +71,7 @@ def _with_empty_as_null(table: pa.Table, label: str) -> pa.Table:
     named = np.zeros(len(column), bool)
     named[pc.list_parent_indices(column).filter(pc.is_valid(column.flatten())).to_numpy()] = True
     return table.set_column(
-        table.column_names.index(label), label, column.take(pa.array(range(len(named)), mask=~named))
+        table.column_names.index(label), label, column.take(pa.array(np.arange(len(named)), mask=~named))
     )
 
 

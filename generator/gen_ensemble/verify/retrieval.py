@@ -221,10 +221,14 @@ class Retrieved:
             return None
         return rows.set_column(rows.column_names.index(lists[0]), lists[0], results[ITEM_IDS])
 
-    def checked(self) -> Iterator[str]:
+    def conclude(self, report: Report) -> None:
         """Call once all the requests are compared."""
-        if not self._met.any():
-            return
+        if self._met.any():
+            report.checked += self._checked()
+        elif not report.differences:
+            report.skipped.append("The catalogue's columns and the ranker: no row had a candidate. Give real rows.")
+
+    def _checked(self) -> Iterator[str]:
         met = f"the {self._met.sum():,} of its {len(self.ids):,} items that were candidates"
         yield f"the catalogue's ids against its file, and the columns of {met}"
         for name, source in self._spec.sources.items():

@@ -56,7 +56,8 @@ def verify(repository: Path, options: Options) -> Report:
                 run.compare("the sample", numbers, request)
         sample, first = sample_request(repository, contract), next(one for one in contract.inputs if one.per_row)
         run.compare("the sample", np.arange(len(sample[first.tensors()[-1]]) - first.is_list), sample)
-        report.checked += reference.retrieved.checked() if reference and reference.retrieved else ()
+        if reference and reference.retrieved:
+            reference.retrieved.conclude(report)
         report.checked.append(f"{len(run.answers)} requests" + (f", also on {options.url}" if remote else ""))
         saved_answers(options, run.answers, remote or run.served.pipeline.ensemble, report)
     report.checked, report.skipped = (list(dict.fromkeys(lines)) for lines in (report.checked, report.skipped))
