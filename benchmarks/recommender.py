@@ -14,6 +14,7 @@ import numpy as np
 import nvtabular as nvt
 import onnxruntime
 import pandas as pd
+import psutil
 import torch
 from merlin.dag.ops.subgraph import Subgraph
 from threadpoolctl import threadpool_limits
@@ -27,10 +28,11 @@ from benchmarks.search import K, compiled
 from gen_ensemble.columns import Array
 from gen_ensemble.retrieval.exact import Exact
 from gen_ensemble.retrieval.index import Vectors
+from gen_ensemble.runtime.runners.onnxruntime_runner import open_session
 from gen_ensemble.runtime.server import Server
 
 USERS, ITEMS, WIDTH, SEEN, BEST, PER_BRAND = 100_000, 100_000, 64, 20, 10, 2
-REQUESTS, ROUNDS = 64, 24
+REQUESTS, ROUNDS = 64, 12
 FLOOR, PARTS, LIBRARIES = "no-op floor", "models and search alone", "NVTabular, Faiss and PyTorch"
 LAYOUTS = {"fused": True, "five steps": False}
 
@@ -183,8 +185,20 @@ def timed(actions: Sequence[Callable[[], object]]) -> Iterator[float]:
         yield time.perf_counter() - start
 
 
+def metered(stream: Iterator[float], spent: list[float]) -> Iterator[float]:
+    """Also notes each request's CPU time, here and in the server. A busy machine disturbs that less than latency."""
+    # Linux's id for the CPU clock of a process, as from `clock_getcpuclockid`.
+    clocks = [~child.pid << 3 | 2 for child in psutil.Process().children(recursive=True)]
+    while True:
+        theirs, ours = sum(map(time.clock_gettime, clocks)), time.process_time()
+        seconds = next(stream)
+        spent.append(time.process_time() - ours + sum(map(time.clock_gettime, clocks)) - theirs)
+        yield seconds
+
+
 @torch.no_grad()
-def compare(scratch: Path) -> report.Latencies:
+def compare(scratch: Path) -> tuple[report.Latencies, report.Latencies]:
+    """Each contender's latencies, and its CPU times."""
     shop, repository, rng = Shop(scratch), scratch / "models", np.random.default_rng(1)
     # Half of what each user has seen would have been recommended.
     asked = [
@@ -210,17 +224,20 @@ def compare(scratch: Path) -> report.Latencies:
             label: map(connection.seconds, itertools.cycle(own)) for label, own in requests.items()
         }
         streams[PARTS] = timed(parts_alone(repository, shop, fed))
+        whole = open_session(str(repository / "fused/1/model.onnx"), threads=1)
+        streams["fused, without a server"] = timed([functools.partial(whole.run, None, one) for one in sent])
         streams[LIBRARIES] = timed([functools.partial(shop.recommend, *one) for one in asked])
-        return take_turns(streams, ROUNDS)
+        spent: dict[str, list[float]] = {label: [] for label in streams}
+        return take_turns({label: metered(one, spent[label]) for label, one in streams.items()}, ROUNDS), spent
 
 
 def run(scratch: Path) -> Iterator[Figure]:
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        latencies = compare(scratch)
+        latencies, spent = compare(scratch)
     print(report.table({1: latencies}, baseline=FLOOR), end="\n\n")
-    quick = (f"{label} {np.percentile(own, 5) * 1e3:.2f}" for label, own in latencies.items())
-    print(f"5th percentiles, which a busy machine disturbs less, in ms: {'; '.join(quick)}.\n")
+    medians = (f"{label} {np.median(own) * 1e3:.2f}" for label, own in spent.items())
+    print(f"Median CPU time, ms: {'; '.join(medians)}.\n")
     least = np.median(latencies[PARTS]) + np.median(latencies[FLOOR])
     for label in LAYOUTS:
         ratio = np.median(latencies[label]) / least
