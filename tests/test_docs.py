@@ -31,7 +31,7 @@ BLOCKS = [
 BLOCKS += [
     (name, block.replace("criteo", name))
     for _, block in BLOCKS
-    if "--example" in block
+    if "--example criteo" in block
     for name in ("next-item", "ranking")
 ]
 
