@@ -18,6 +18,7 @@ NAMES = (
     "topk",
     "search",
     "recommender",
+    "trees",
     "startup",
     "batch",
     "soak",

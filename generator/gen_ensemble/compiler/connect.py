@@ -37,6 +37,7 @@ def connect_model(
         # They are the scores of the top-level model, and settle nothing about another.
         has_expected=spec.expected is not None and place == ("model",),
         described=tuple(spec.inputs),
+        known=sources.known,
         request=sources.request,
         column=functools.partial(sources.feature, view=view),
         raw=lambda name, wanted: view.resolver.spread(view.resolver.column(name, wanted)),

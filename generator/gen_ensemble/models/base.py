@@ -44,6 +44,8 @@ class Context:
     has_expected: bool
     # The names and globs under which the spec describes request columns.
     described: Collection[str]
+    # The raw columns that the spec or any artifact tells of.
+    known: Collection[str]
     request: Request
     # A workflow output, or a request column where there is no workflow. The key is where the spec names it.
     column: Callable[[str, Wanted, Key], Column]

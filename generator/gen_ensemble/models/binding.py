@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -117,9 +117,9 @@ def _spelling(name: str) -> str:
     return re.sub(r"\W", "_", name).lower()
 
 
-def _column_named(context: Context, name: str) -> str | None:
-    alike = [column for column in context.outputs if _spelling(column) == _spelling(name)]
-    return name if name in context.outputs else alike[0] if len(alike) == 1 else None
+def spelled_like(name: str, columns: Collection[str]) -> str | None:
+    alike = {column for column in columns if _spelling(column) == _spelling(name)}
+    return name if name in columns else alike.pop() if len(alike) == 1 else None
 
 
 def _choose(context: Context, name: str, argument: Argument, options: ModelInput) -> list[tuple[Binding, list[str]]]:
@@ -133,7 +133,7 @@ def _choose(context: Context, name: str, argument: Argument, options: ModelInput
         if not part and spelled not in context.outputs and (match := _PART.fullmatch(spelled)):
             stem, part = match[1] if spelled == stem else stem, match[2].replace("nnzs", "lengths")
     binding = Binding(name, argument, options, part=options.part or part)
-    if found := stem if options.column else _column_named(context, stem):
+    if found := stem if options.column else spelled_like(stem, context.outputs):
         return [(binding, [found])]
     if argument.optional:
         return []

@@ -9,11 +9,14 @@ from gen_ensemble.models.hugectr.framework import HUGECTR
 from gen_ensemble.models.onnx.framework import ONNX
 from gen_ensemble.models.pytorch.framework import PYTORCH
 from gen_ensemble.models.tensorflow.framework import TENSORFLOW
+from gen_ensemble.models.trees.framework import LIGHTGBM, XGBOOST
 
 _ALL: tuple[Framework[Any], ...] = (
     HUGECTR,
     PYTORCH,
     TENSORFLOW,
     ONNX,
+    XGBOOST,
+    LIGHTGBM,
 )
 FRAMEWORKS = {framework.name: framework for framework in _ALL}

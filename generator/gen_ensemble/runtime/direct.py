@@ -5,7 +5,6 @@ On a small request, a trip through Arrow costs several times as much as the pipe
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow as pa
 from gen_ensemble.columns import Array, Field, is_nan
 from gen_ensemble.plan.contract import Cohesion, Contract
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.rows import raw_columns
 
 
 class Direct:
@@ -26,7 +26,7 @@ class Direct:
         """None unless the rows fit one request, with nothing to convert and nothing to complain of."""
         if not self._possible:
             return None
-        columns, request = _columns(rows), {}
+        columns, request = raw_columns(rows), {}
         for name, dtype in self._dtypes.items():
             values = _as_numpy(columns.get(name))
             if values is None or values.dtype != dtype or values.ndim != 1 or not 0 < len(values) <= self._max_rows:
@@ -40,19 +40,6 @@ def _is_plain(field: Field) -> bool:
     if field.is_list or field.shape is not None or field.type in ("string", "timestamp"):
         return False
     return field.dtype.kind != "f" or field.null is None or is_nan(field.null)
-
-
-def _columns(rows: Any) -> Mapping[str, Any]:
-    if isinstance(rows, dict):
-        return rows
-    if isinstance(rows, pa.Table):
-        names, columns = rows.schema.names, rows.columns
-    elif hasattr(type(rows), "_iter_column_arrays"):
-        # pandas' public ways make a Series of each column, which takes longer than the pipeline.
-        names, columns = rows.columns.tolist(), rows._iter_column_arrays()
-    else:
-        return {}
-    return dict(zip(names, columns, strict=True)) if len(set(names)) == len(names) else {}
 
 
 def _as_numpy(column: Any) -> Array | None:

@@ -42,6 +42,20 @@ def require_columns(present: Sequence[str], fields: Sequence[Field]) -> None:
         raise Error(f"the input has several columns named {listing(repeated)}", "Keep one of each.")
 
 
+def raw_columns(rows: Any) -> Mapping[str, Any]:
+    """As they are held, where that is quick to get at."""
+    if isinstance(rows, dict):
+        return rows
+    if isinstance(rows, pa.Table):
+        names, columns = rows.schema.names, rows.columns
+    elif hasattr(type(rows), "_iter_column_arrays"):
+        # pandas' public ways make a Series of each column, which takes longer than the pipeline.
+        names, columns = rows.columns.tolist(), rows._iter_column_arrays()
+    else:
+        return {}
+    return dict(zip(names, columns, strict=True)) if len(set(names)) == len(names) else {}
+
+
 def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     """`rows` is an Arrow table, a DataFrame, dicts of one row each, or a dict of columns."""
     if isinstance(rows, pa.Table | pa.RecordBatch):
@@ -52,10 +66,11 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
         rows = _transpose(rows, fields)
         present = list(rows)
     require_columns(present, fields)
-    problems, columns = Problems(), {}
+    problems, columns, raw = Problems(), {}, raw_columns(rows)
     for field in fields:
         with problems.gather():
-            columns[field.name] = _conform(rows[field.name], field)
+            plain = type(values := raw.get(field.name)) is np.ndarray and values.dtype.kind in "biuf"
+            columns[field.name] = _conform(values if plain else rows[field.name], field)
     problems.raise_any()
     if len({len(column) for column in columns.values()}) > 1:
         raise Error("the columns differ in length", "Give every column a value for each row.")

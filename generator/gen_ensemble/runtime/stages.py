@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -64,4 +65,11 @@ def _showing(path: Path, names: Sequence[str]) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 21):
+        return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    here = os.getcwd()
+    os.chdir(path.parent)  # before that setting, data files were looked for in the working folder
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    finally:
+        os.chdir(here)

@@ -1,0 +1,1 @@
+"""XGBoost and LightGBM, read from their own files and always served as ONNX."""

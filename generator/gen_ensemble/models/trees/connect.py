@@ -1,0 +1,86 @@
+"""Feeds columns to a forest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gen_ensemble.columns import Array
+from gen_ensemble.errors import Error
+from gen_ensemble.graph.builder import Graph
+from gen_ensemble.graph.column import common_rows
+from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models.trees.convert import FEATURES, PREDICTION, convert
+from gen_ensemble.models.trees.features import Features
+from gen_ensemble.models.trees.forest import Forest
+from gen_ensemble.pipeline.calls import never_empty, onnx_step
+from gen_ensemble.pipeline.evaluate import evaluate
+from gen_ensemble.pipeline.tolerance import differ
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.trees.framework import TreeKeys
+
+Reader = Callable[[Path, bytes, str | None], Forest]
+# How pickle, and joblib with zlib or gzip, begin.
+_PICKLES = (b"\x80", b"\x78", b"\x1f\x8b")
+_CHECKED_ROWS = 256
+
+
+def read_forest(path: Path, read: Reader, save: str, iterations: str | None) -> Forest:
+    """`save` is the line that writes a good file."""
+    path = path / "model.json" if path.is_dir() else path  # as Merlin's XGBoost wrapper saves it
+    if not path.is_file():
+        raise Error("this folder has no model.json", f"Give the file that `{save}` wrote.", where=path.parent)
+    data = path.read_bytes()
+    if data.startswith(_PICKLES):
+        raise Error("this is a pickle, which a build never loads", f"Save the model with `{save}`.", where=path)
+    try:
+        return read(path, data, iterations)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(path, save) from error
+
+
+def _damaged(path: Path, save: str) -> Error:
+    return Error("this file is damaged, or is not such a model", f"Save it again, with `{save}`.", where=path)
+
+
+def connect(context: Context, keys: TreeKeys, read: Reader, save: str) -> Connected:
+    forest = read_forest(context.path, read, save, keys.iterations)
+    features = Features(context, keys, forest)
+    try:
+        graph = convert(forest)
+    except (ValueError, LookupError) as error:
+        raise _damaged(context.path, save) from error
+    _check(forest, graph, context.path)
+    rows, (first, *others) = common_rows(features.columns), features.values
+    matrix = never_empty(first.append(*others, axis=1).cast(forest.dtype), rows)
+    step = onnx_step(context.name, graph.whole(), max_batch_size=context.serving.max_rows)
+    return Connected(step, {FEATURES: matrix}, rows, notes=tuple(features.notes))
+
+
+def _check(forest: Forest, graph: Graph, path: Path) -> None:
+    """Against the library, where it is installed. Its format has changed its meaning before."""
+    rows = _rows_at_splits(forest)
+    try:
+        expected = forest.original(rows)
+    except Exception:  # an older release of it may not read the file, and is then no judge
+        return
+    if expected is not None:
+        (ours,) = evaluate([graph.value(PREDICTION)], {FEATURES: rows})
+        if differ(expected.reshape(len(rows), -1).astype(ours.dtype), ours):
+            cause = "the model does not give the installed library's predictions once it is converted"
+            raise Error(cause, "Check that this release of the library saved it. If so, report it.", where=path)
+
+
+def _rows_at_splits(forest: Forest) -> Array:
+    pools: list[list[float]] = [[np.nan, 0] for _ in range(forest.width)]
+    for tree in forest.trees[:: len(forest.trees) // 20 + 1]:
+        for node in np.flatnonzero((tree.left > 0) & (tree.feature < forest.width)).tolist():
+            at = tree.threshold[node]
+            near = tree.codes[node][:4] if node in tree.codes else [at, np.nextafter(at, at.dtype.type(np.inf))]
+            pools[tree.feature[node]] += list(near)
+    rng = np.random.default_rng(0)
+    return np.stack([rng.choice(pool, _CHECKED_ROWS) for pool in pools], axis=1).astype(forest.dtype)

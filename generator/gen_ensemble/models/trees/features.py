@@ -1,0 +1,160 @@
+"""Finds the column for each feature of a forest, and makes it the number that the library would see."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
+from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
+from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.lookup import find_keys
+from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.models.base import Context
+from gen_ensemble.models.binding import spelled_like
+from gen_ensemble.models.trees.forest import Categories, Damaged, Forest
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.trees.framework import TreeKeys
+
+_LISTED: Key = ("model", "inputs", "features")
+_CATEGORIES: Key = ("model", "categories")
+_ORDER = "in the order of `df[COLUMN].cat.categories` in training"
+
+
+class Features:
+    def __init__(self, context: Context, keys: TreeKeys, forest: Forest) -> None:
+        self._context, self._forest, self.notes = context, forest, list[str]()
+        self._key: Key = _LISTED if keys.inputs else ("model", "path")
+        self.names = self._names(keys)
+        categories = self._categories(keys)
+        self.columns: dict[str, Column] = {}
+        self.values: list[Value] = []
+        problems = Problems()
+        for place, name in enumerate(self.names):
+            with problems.gather():
+                self.values.append(self._coded(name, categories[place]) if place in categories else self._number(name))
+        problems.raise_any()
+        if categories:
+            looked_up = listing(self.names[place] for place in sorted(categories))
+            self.notes.append(f"The server looks up the categories of {looked_up}. An unknown one counts as missing.")
+        if coded := [self.names[place] for place in sorted(forest.categorical - set(categories))]:
+            self.notes.append(
+                f"The file lists no categories for {listing(coded)}, so each value is taken as its own code."
+            )
+
+    def _names(self, keys: TreeKeys) -> list[str]:
+        own, width = self._forest.names, self._forest.width
+        given = keys.inputs["features"].stack if keys.inputs else None
+        if given is None and not own:
+            cause = f"the model's file has no names for its {width} features"
+            raise SpecError(cause, "List their columns in training order, as `inputs: {features: [...]}`.", key=_LISTED)
+        if given is None:  # LightGBM writes a space as `_`
+            outputs, known = self._context.outputs, self._context.known
+            return [spelled_like(name, outputs) or spelled_like(name, known) or name for name in own]
+        if len(given) != width:
+            raise SpecError(f"the model takes {width} features, but {len(given)} are listed", key=_LISTED)
+        if moved := [name for place, name in enumerate(given) if name in own and own[place] != name]:
+            cause = f"the model's file has {listing(moved)} in other places: {listing(own, 40)}"
+            raise SpecError(cause, "List them in that order, or remove this key.", key=_LISTED)
+        return given
+
+    def _is_text(self, name: str) -> bool | None:
+        if name in self._context.outputs:
+            return bool(self._context.column(name, Wanted(), self._key).dtype == STRING)
+        with contextlib.suppress(SpecError):
+            # A text sample shows everything as text.
+            if (
+                is_text := self._context.request.describe(name, Wanted()).dtype == STRING
+            ) is False or name in self._context.described:
+                return is_text
+        return None
+
+    def _categories(self, keys: TreeKeys) -> dict[int, Categories]:
+        for name, values in keys.categories.items():
+            if name not in self.names:
+                raise SpecError("the model has no such feature", suggest(name, self.names), key=(*_CATEGORIES, name))
+            if len(set(values)) < len(values) or len({isinstance(value, str) for value in values}) > 1:
+                raise SpecError("list each value once, and only texts or only numbers", key=(*_CATEGORIES, name))
+        stated: dict[int, Categories] = {self.names.index(name): values for name, values in keys.categories.items()}
+        try:
+            stored = self._forest.categories(list(map(self._is_text, self.names)))
+        except SpecError as error:
+            if stated and error.problems[0].key == _CATEGORIES:
+                return stated
+            raise
+        for place in stated.keys() & stored.keys():
+            if len(stated[place]) != len(stored[place]) or not all(map(_could_be, stated[place], stored[place])):
+                known = listing(repr(one) for one in stored[place] if not isinstance(one, Damaged))
+                cause = f"the file has {len(stored[place])} categories for it, among them, in order, {known}"
+                raise SpecError(cause, f"List them {_ORDER}.", key=(*_CATEGORIES, self.names[place]))
+        return stored | stated
+
+    def _column(self, name: str, wanted: Wanted) -> Column:
+        # Trees often take a context column, such as the hour, that the workflow never saw.
+        context = self._context
+        sent = name not in context.outputs and (not context.has_workflow or name in context.known)
+        column = context.raw(name, wanted) if sent else context.column(name, wanted, self._key)
+        if column.offsets or column.inner != (1,) or column.timestamp:
+            what = "a time" if column.timestamp else "a list"
+            raise SpecError(f"{name} is {what}, and a feature is one number or category", key=self._key)
+        self.columns[name] = column
+        return column
+
+    def _number(self, name: str) -> Value:
+        if self._is_text(name):
+            raise SpecError(
+                f"{name} is text, and the model's file lacks its categories",
+                f"List them {_ORDER}, as `categories: {{{name!r}: [...]}}`. XGBoost stores them from 3.1 on.",
+                key=_CATEGORIES,
+            )
+        return self._column(name, Wanted("float64", False)).as_float(FLOAT64)
+
+    def _coded(self, name: str, categories: Categories) -> Value:
+        whole = {code: one for code, one in enumerate(categories) if not isinstance(one, Damaged)}
+        is_text = isinstance(categories[0], str | Damaged)
+        keys: Array = np.array(list(whole.values()), STRING if is_text else None)
+        column = self._column(
+            name, Wanted("string" if is_text else "float64" if keys.dtype.kind == "f" else "int64", False)
+        )
+        if (column.dtype == STRING) != is_text:
+            cause = f"{name} is {column.type}, but the model's categories for it are like {categories[0]!r}"
+            raise SpecError(cause, "Feed it the values that it was trained on.", key=self._key)
+        self._context.request.suggest(column.source, keys[:64].tolist())
+        found = find_keys(column, keys if keys.dtype.kind in "fO" else keys.astype(INT64), 0, -1, -1)
+        codes = found.graph.constant([*whole, math.nan], FLOAT64).take(found)
+        return codes if len(whole) == len(categories) else self._with_damaged(name, column, categories, codes)
+
+    def _with_damaged(self, name: str, column: Column, categories: Categories, codes: Value) -> Value:
+        """As XGBoost itself does, which has no more to go by."""
+        damaged = {code: one for code, one in enumerate(categories) if isinstance(one, Damaged)}
+        lengths = Counter(one.length for one in damaged.values())
+        if -1 in lengths or max(lengths.values()) > 1 or max(lengths) > 1000:
+            raise SpecError(
+                f"XGBoost cuts off text beyond ASCII as it saves: the file lacks {len(damaged)} values of {name}",
+                f"List them all {_ORDER}, as `categories: {{{name!r}: [...]}}`.",
+                key=_CATEGORIES,
+            )
+        unknown = codes.is_nan() & ~column.null if column.null else codes.is_nan()
+        for code, one in damaged.items():
+            start = "".join(f"\\x{{{ord(character):x}}}" for character in one.start)
+            pattern = f"(?s){start}.{{{one.length - len(one.start)}}}"
+            codes = codes.replace(
+                unknown & column.values.op("RegexFullMatch", dtype=unknown.dtype, pattern=pattern), code
+            )
+        self.notes.append(
+            f"XGBoost cut off {len(damaged)} categories of {name} as it saved them, and kept only their length "
+            f"({listing(lengths)}). As in XGBoost, text that fits is taken for them. `model.categories` ends that."
+        )
+        return codes
+
+
+def _could_be(value: object, stored: object) -> bool:
+    if isinstance(stored, Damaged):
+        return isinstance(value, str) and value.startswith(stored.start) and stored.length in (-1, len(value))
+    return value == stored

@@ -1,0 +1,100 @@
+"""`framework: xgboost` and `framework: lightgbm`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from gen_ensemble.errors import Error, Problem
+from gen_ensemble.models.framework import Drafting, Framework, ModelKeys, Signs
+from gen_ensemble.sections import ModelInputs, Text
+
+if TYPE_CHECKING:
+    from gen_ensemble.models.base import Connected, Context
+    from gen_ensemble.models.trees.connect import Reader
+    from gen_ensemble.models.trees.forest import Forest
+
+
+class TreeKeys(ModelKeys):
+    inputs: ModelInputs = {}
+    """Which columns feed a tensor, where its name is not a column's."""
+    iterations: Literal["best", "all"] | None = None
+    """Trees: which rounds to serve. Needed only if the file records an earlier best one."""
+    categories: dict[Text, list[str] | list[int] | list[float]] = {}
+    """Trees: by column, its values in the order of their codes, where the file lacks them."""
+
+
+def _rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Problem]:
+    inputs = values.get("inputs")
+    if (
+        isinstance(inputs, dict)
+        and inputs
+        and (list(inputs) != ["features"] or not isinstance(inputs["features"], list))
+    ):
+        yield Problem("trees take one list of columns", "Write `inputs: {features: [...]}`.", key=("model", "inputs"))
+    if isinstance(categories := values.get("categories"), dict) and [] in categories.values():
+        yield Problem("a list of categories is empty", "Fill it, or remove it.", key=("model", "categories"))
+
+
+def _reader(library: str) -> tuple[Reader, str]:
+    module = importlib.import_module(f"{__package__}.{library}_file")
+    return getattr(module, f"read_{library}"), module.SAVE
+
+
+def _connect(library: str, context: Context, keys: TreeKeys) -> Connected:
+    from gen_ensemble.models.trees.connect import connect
+
+    return connect(context, keys, *_reader(library))
+
+
+def _read(library: str, path: Path, iterations: str | None) -> Forest | None:
+    from gen_ensemble.models.trees.connect import read_forest
+
+    try:
+        return read_forest(path, *_reader(library), iterations)
+    except Error:  # the build says why
+        return None
+
+
+def _names(library: str, path: Path) -> list[str]:
+    forest = _read(library, path, "all")
+    return forest.names if forest else []
+
+
+def _draft(library: str, drafting: Drafting) -> list[str]:
+    lines, forest = [], _read(library, drafting.path, "all")
+    if forest and not forest.names:
+        lines.append(f"inputs: {{features: }}  # its {forest.width} columns, in training order, as [a, b]")
+    if forest and not _read(library, drafting.path, None):
+        lines.append(
+            "iterations:  # it stopped early: `best` as in scikit-learn's predict, or `all` as in Booster.predict"
+        )
+    return lines
+
+
+def _begins(pattern: bytes, path: Path) -> bool:
+    with (path / "model.json" if path.is_dir() else path).open("rb") as file:
+        return re.match(pattern, file.read(256), re.DOTALL) is not None
+
+
+def _framework(
+    library: str, start: bytes, suffixes: tuple[str, ...], contents: tuple[str, ...] = ()
+) -> Framework[TreeKeys]:
+    return Framework(
+        name=library,
+        keys=TreeKeys,
+        connect=functools.partial(_connect, library),
+        rules=_rules,
+        found_by=Signs(suffixes, (), functools.partial(_begins, start)),
+        named_by=Signs((), contents, functools.partial(_begins, start)),
+        draft=functools.partial(_draft, library),
+        reads=functools.partial(_names, library),
+    )
+
+
+XGBOOST = _framework("xgboost", rb"\s*\{.{0,32}learner", (".json", ".ubj", ".model", ".bst", ".xgb"), ("model.json",))
+LIGHTGBM = _framework("lightgbm", rb"tree\r?\nversion=", (".txt", ".model", ".lgb"))
