@@ -4,7 +4,6 @@ import math
 import random
 import re
 
-import numpy as np
 import pandas as pd
 
 ROWS = 28
@@ -57,32 +56,37 @@ _GRAMMAR = {
         pd.Series(np.where(B, N, K)) ¦ pd.Series(np.select([B, B], [N, K], K)) ¦ pd.Series(np.nan_to_num(N))
         N.fillna(0).clip(-99, 99).astype(TYPE) ¦ N.astype(float) ¦ B.astype(TYPE) ¦ (B * K) ¦ N.add(K) ¦ N.rsub(N) ¦ N.copy()
         N.map({1: K, 2: K}) ¦ N.replace(INT, K) ¦ N.replace({0: np.nan, 1: K}) ¦ S.map(CODES) ¦ S.map(CODES).fillna(K)
+        np.floor(np.log10(df.n.abs() * 1000.0)) ¦ pd.Series(np.searchsorted(EDGES, N)) ¦ pd.Series(pd.Categorical(S, ['b', 'a']).codes)
         S.str.len() ¦ S.str.count('a') ¦ S.str.split(',').str.len() ¦ df.t.dt.PART ¦ (df.t - pd.Timestamp('2024-02-01')).dt.days
         pd.cut(N, EDGES, labels=False) ¦ pd.Series(np.digitize(N, EDGES)) ¦ pd.cut(N, EDGES, labels=[7, 8, 9]).astype(float)
         scaled(N) ¦ scaled(N, by=K) ¦ scaled(*[N], **{'shift': K}) ¦ shifted(N) ¦ N.pipe(scaled, K) ¦ floored(N.copy()) ¦ floored(N)
         sum(N * w for w in (1, 2)) ¦ sum([df[name] for name in ('n', 'f')]) ¦ {k: N + k for k in range(3)}[2]
         df[['n', 'f']].sum(axis=1) ¦ df[['tiny', 'g']].max(axis=1) ¦ df[['n', 'f', 'g']].mean(axis=1) ¦ df.assign(z=N).z
         N.apply(lambda v: X) ¦ N.map(lambda v: X) ¦ N.apply(number) ¦ N.apply(number) ¦ N.apply(number, args=(K,))
+        pd.Series([X for v in N]) ¦ pd.Series(np.array([X + k for v, k in zip(N, N.tolist())])) ¦ pd.Series([X for v in N.values])
         N.map(number, na_action='ignore') ¦ S.apply(measure) ¦ df[FRAME].apply(lambda r: ROW, axis=1)""",
     "B": """df.c ¦ (col TEST K) ¦ (a TEST K)
         (N TEST K) ¦ (N TEST N) ¦ (B & B) ¦ (B | B) ¦ (B ^ B) ¦ (~B) ¦ N.isna() ¦ S.notnull() ¦ pd.isna(N) ¦ N.between(K, K)
         N.isin([INT, K, K]) ¦ S.isin([WORD, WORD]) ¦ (S == WORD) ¦ (S != S) ¦ N.astype(bool) ¦ np.logical_and(B, B)
         S.str.contains(WORD, na=False) ¦ S.str.startswith(WORD).fillna(True) ¦ (S.str.endswith(WORD) == True)
+        S.isin([None, 'a']) ¦ S.isin([np.nan]) ¦ df.eval('n > 1 & g <= 0.1 | not c') ¦ df.eval('0 < f + `tiny` < 3') ¦ S.str.match('[ab]', na=False)
         S.str.contains(WORD).astype(bool) ¦ N.apply(lambda v: bool(P)) ¦ S.apply(lambda w: bool(Q)) ¦ (df.t > '2024-02-27')""",
     "S": """df.s ¦ df.u ¦ df['s'] ¦ e
         S.str.lower() ¦ S.str.upper() ¦ S.str.strip() ¦ S.str[:2] ¦ S.str[-1] ¦ S.str[1:] ¦ S.str.replace(WORD, WORD)
         S.str.split(',').str[1] ¦ S.fillna(WORD) ¦ (S + WORD) ¦ (S + '_' + S) ¦ S.str.cat(S, sep='-') ¦ S.astype(str) ¦ B.astype(str)
         N.astype(str) ¦ S.where(B) ¦ S.where(B, WORD) ¦ S.mask(B, S) ¦ S.map({'a': 'é', 'b': WORD}) ¦ S.replace('a', WORD)
+        S.map({np.nan: 'x', 'a': 'y'}) ¦ S.str.split(',', expand=True)[1] ¦ pd.Series(np.where(B, WORD, np.nan)) ¦ df.t.dt.day_name()
         S.replace({'': None}) ¦ S.replace('', np.nan) ¦ pd.Series(np.where(B, WORD, S)) ¦ pd.cut(N, EDGES, labels=list('xyz')).astype(object)
-        S.apply(lambda w: W) ¦ S.map(text) ¦ S.apply(text) ¦ N.apply(lambda v: LABEL) ¦ S.map(str.lower, na_action='ignore')""",
+        pd.Series([W for w in S]) ¦ S.apply(lambda w: W) ¦ S.map(text) ¦ S.apply(text) ¦ N.apply(lambda v: LABEL) ¦ S.map(str.lower, na_action='ignore')""",
     "X": """v ¦ v ¦ v ¦ K
         (X SIGN X) ¦ (X SIGN K) ¦ (X if P else X) ¦ (X if P else K) ¦ (-X) ¦ abs(X) ¦ min(X, X) ¦ max(X, K) ¦ (X or X) ¦ (P and X)
         int(X) ¦ float(X) ¦ round(X) ¦ round(X, 1) ¦ math.floor(X) ¦ (X ** 2) ¦ int(P) ¦ (P + P) ¦ divmod(X, 3)[1] ¦ np.abs(X)
         {1: K, 2: K}.get(X, K) ¦ {1: K, 2: K}.get(X, X) ¦ EDGES[P] ¦ sum(X > edge for edge in EDGES) ¦ scaled(X) ¦ (X if P else np.nan)
-        next((at for at, edge in enumerate(EDGES) if X < edge), -1) ¦ sum(1 for edge in EDGES if X >= edge) ¦ np.clip(X, 0, 5)""",
+        next((at for at, edge in enumerate(EDGES) if X < edge), -1) ¦ sum(1 for edge in EDGES if X >= edge) ¦ np.clip(X, 0, 5)
+        bisect.bisect(EDGES, X) ¦ bisect.bisect_left(EDGES, X)""",
     "P": """(v TEST K) ¦ (v TEST K) ¦ pd.isna(v)
         (X TEST X) ¦ (K < X <= K) ¦ (P and P) ¦ (P or P) ¦ (not P) ¦ (not X) ¦ (X in (1, 2, K)) ¦ (X not in {0, 3}) ¦ math.isnan(X)
-        (X is None) ¦ isinstance(X, int) ¦ isinstance(X, float) ¦ any(X == k for k in EDGES) ¦ all([P, P]) ¦ (P & P) ¦ np.isnan(X)""",
+        (X is None) ¦ isinstance(X, int) ¦ isinstance(X, float) ¦ any(X == k for k in EDGES) ¦ all([P, P]) ¦ (P & P) ¦ np.isnan(X) ¦ (~np.isnan(X))""",
     "LABEL": """WORD ¦ WORD ¦ None
         (LABEL if P else LABEL) ¦ (WORD if P else LABEL) ¦ f'{X}!' ¦ f'{P}' ¦ str(X) ¦ {1: 'é', 2: WORD}.get(X) ¦ ('%s-%d' % (WORD, X))
         f'{X:03d}' ¦ '{}_{}'.format(X, LABEL) ¦ ['no', 'yes'][P]""",
@@ -116,7 +120,7 @@ _GRAMMAR = {
         for part in (WORD, WORD):⏎→if part in w:⏎→→return part ¦ if pd.isna(w):⏎→w = WORD""",
 }  # fmt: skip
 PRELUDE = """\
-import math, re
+import bisect, math, re
 import numpy as np, pandas as pd
 LIMIT, EDGES, SCALES, CODES = 3, [-1, 0.5, 2, 5], {'a': 1.5}, {'a': 1, 'ab': 2, '東京': 3}
 def scaled(value, by=2, *, shift=1):
@@ -156,7 +160,9 @@ def source(seed):
         return "    " + text.replace("⏎", "\n    ").replace("→", "    ") + "\n"
 
     start = _expanded(rng, "    a, b, e = col, df[NUMERIC], df.s\n", 0)
-    text = "def f(col, df):\n" + start + body("STEP", rng.choice(["RESULT"] * 5 + ["N.apply(number)", "S.map(text)"]), 3)
+    text = (
+        "def f(col, df):\n" + start + body("STEP", rng.choice(["RESULT"] * 5 + ["N.apply(number)", "S.map(text)"]), 3)
+    )
     helpers = {
         "number": "def number(v, k=2):\n" + body("ACT", "X", 3),
         "text": "def text(w):\n" + body("SAY", "W", 2),

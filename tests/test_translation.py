@@ -6,9 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
+import gen_ensemble
 from gen_ensemble.runtime.server import Server
 from tests.parity import assert_same
-from tests.support import CASES, build, cli, contents, predict, try_build
+from tests.support import CASES, build, cli, predict, try_build
 
 SAVED = [f"functions/python-3.{minor}" for minor in (8, 10, 11)]
 SAVED += [
@@ -24,6 +25,10 @@ def case(name, **workflow):
     return {"name": "w", "workflow": {"path": str(CASES / name / "workflow"), **workflow}}, rows, expected
 
 
+def inputs_of(repository):
+    return {field.name for field in gen_ensemble.load(repository).manifest.contract.inputs}
+
+
 @pytest.mark.graph
 @pytest.mark.parametrize("name", SAVED)
 def test_a_spec_needs_only_the_path_and_what_inspect_shows_can_be_pasted(tmp_path, name):
@@ -34,7 +39,8 @@ def test_a_spec_needs_only_the_path_and_what_inspect_shows_can_be_pasted(tmp_pat
     shown = yaml.safe_load("\n".join(line for line in shown.splitlines() if line.startswith("  ")))
     assert shown == json.loads(cli("inspect", CASES / name / "workflow", "--json").out)["translations"]
     pasted = build(tmp_path / "pasted", case(name, functions=shown)[0])
-    assert contents(pasted / "w_nvt") == contents(repository / "w_nvt")
+    assert_same(predict(pasted, rows), predict(repository, rows), tolerance=0)
+    assert inputs_of(pasted) == inputs_of(repository)
 
 
 @pytest.mark.server

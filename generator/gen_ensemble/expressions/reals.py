@@ -27,6 +27,13 @@ def _log1p(x: Value) -> Value:
     return (sum_.op("Log") * (x / (sum_ - 1))).replace(sum_.equals(1) | x.equals(math.inf), x)
 
 
+def _logarithm(base: int, x: Value) -> Value:
+    # Whole at a power of the base, since `floor` or `ceil` of it makes buckets.
+    rough = x.op("Log") / math.log(base)
+    whole = rough.op("Round")
+    return rough.replace(x.like(base).op("Pow", whole).equals(x), whole)
+
+
 def _expm1(x: Value) -> Value:
     power = x.op("Exp")
     small = ((power - 1) * x / power.op("Log")).replace(power.equals(1), x)
@@ -110,8 +117,8 @@ _REAL: dict[str, Callable[[Value], Value]] = {
     "expm1": _expm1,
     "log": lambda x: x.op("Log"),
     "log1p": _log1p,
-    "log2": lambda x: x.op("Log") / math.log(2),
-    "log10": lambda x: x.op("Log") / math.log(10),
+    "log2": functools.partial(_logarithm, 2),
+    "log10": functools.partial(_logarithm, 10),
     "sin": lambda x: x.op("Sin"),
     "cos": _cos,
     "tan": lambda x: x.op("Sin") / _cos(x),

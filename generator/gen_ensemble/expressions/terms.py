@@ -140,8 +140,14 @@ def floor_divide(left: Term, right: Term) -> Column:
     if np.can_cast(dtype, INT64):
         quotient = _divide_whole(left, right)[0].cast(FLOAT64)
         return real(lambda a, b: quotient.replace(b.equals(0) | (a + b).is_nan(), a / b), left, right)
-    # As NumPy does it, since the rounded quotient's floor can be one too high.
-    return real(lambda a, b: ((a - _remainder(a, b)) / b).op("Round").replace(b.equals(0), a / b), left, right)
+    return real(_floored, left, right)
+
+
+def _floored(left: Value, right: Value) -> Value:
+    """As NumPy does it, since the rounded quotient's floor can be one too high."""
+    rest = _remainder(left, right)
+    quotient = ((left - rest) / right).op("Round").replace(rest.op("Abs").equals(math.inf), -1)
+    return quotient.replace(right.equals(0), left / right)
 
 
 def _remainder(left: Value, right: Value) -> Value:

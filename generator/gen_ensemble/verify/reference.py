@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -177,7 +178,7 @@ def build_reference(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         library = Library(spec, built.retrieval, manifest.contract, path.parent, scratch, report)
     if spec.workflow:
-        functions = f", and so the expressions {', '.join(spec.workflow.functions)}" if spec.workflow.functions else ""
+        functions = _functions_in(spec.workflow.functions, manifest)
         against = f"NVTabular{functions}" if real and not library else "a new compilation"
         report.checked.append(f"the workflow of {path} against {against}")
     report.checked += [f"the table {name} against a join of its file" for name in built.tables]
@@ -189,6 +190,12 @@ def build_reference(
         report.checked.append("the ranking and its ids against a sort of the original's scores")
     report.skipped += [f"{name}, and so the model: it is meant to differ." for name in built.excused]
     return Reference(built, spec, path.parent, repository, manifest.contract, library)
+
+
+def _functions_in(given: Collection[str], manifest: Manifest) -> str:
+    kinds = {"expressions": given, "translations": manifest.summary.get("translations", {})}
+    named = [f"the {kind} {', '.join(labels)}" for kind, labels in kinds.items() if labels]
+    return f", and so {' and '.join(named)}" if named else ""
 
 
 def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path, stack: contextlib.ExitStack) -> Built:

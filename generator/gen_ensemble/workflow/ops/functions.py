@@ -51,7 +51,7 @@ def _translated(op: Site, name: str, own: str | None) -> str | None:
     lowering, workflow = op.lowering, op.lowering.workflow
     compiler = Compiler(_finder(op, name, own, makes_times=False), workflow.fitted_on_cpu, {})
     try:
-        tree = translate(op.node, name, _available(op), workflow.versions.get("python", ""), compiler.compile)
+        tree = translate(op.node, name, _available(op), workflow.versions.get("python", ""), compiler)
     except Refusal as refusal:
         lowering.missing[op.node, name] = Untranslated(lowering.labels[op.node], str(refusal), refusal.place)
         return None

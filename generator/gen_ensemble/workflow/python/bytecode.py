@@ -19,7 +19,9 @@ Step = tuple[str, Any]
 _FIXED: dict[str, list[Step]] = {
     **{name: [] for name in ("NOP", "RESUME", "PRECALL", "GEN_START", "COPY_FREE_VARS", "TO_BOOL", "KW_NAMES")},
     **{name: [("null", None)] for name in ("PUSH_NULL", "RETURN_GENERATOR")},
-    "POP_TOP": [("pop", None)],
+    **{name: [] for name in ("POP_BLOCK", "BEGIN_FINALLY", "WITH_CLEANUP_FINISH", "END_FINALLY", "POP_FINALLY")},
+    **{name: [("enter", None)] for name in ("SETUP_WITH", "BEFORE_WITH")},
+    **{name: [("pop", None)] for name in ("POP_TOP", "WITH_CLEANUP_START")},
     "DUP_TOP": [("copy", 1)],
     "DUP_TOP_TWO": [("copy", 2), ("copy", 2)],
     "ROT_TWO": [("rotate", 2)],
@@ -68,7 +70,7 @@ _OF_VARIABLES = {
 }
 _CONTAINERS = {"TUPLE": tuple, "LIST": list, "SET": set, "MAP": dict, "SLICE": slice}
 _FUNCTION_PARTS = {8: "closure", 4: "annotations", 2: "keyword_defaults", 1: "defaults"}
-_HANDLERS = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO", "BEFORE_WITH")
+_JUMPS = ("jump", "if_true", "if_false", "next")
 
 
 class Instruction(NamedTuple):
@@ -109,18 +111,7 @@ class _Decoder:
         self._keywords: tuple[str, ...] = ()
 
     def code(self) -> Code:
-        lines, starts = self._lines(), {}
-        steps = [("make_cell", name, self._first_line) for name in self._cells if self._minor < 11]
-        for start, offset, after, name, number in self._words():
-            starts[start], line = len(steps), lines[offset] if offset < len(lines) else self._first_line
-            if name in _HANDLERS:  # since 3.11 nothing runs into a handler, so the function is refused as a whole
-                steps, starts = [("refuse", "has `try` or `with`, which an expression cannot follow", line)], {}
-                break
-            steps += [(*step, line) for step in self._steps(name, number, after)]
-        instructions = [
-            Instruction(name, starts[argument] if name in ("jump", "if_true", "if_false", "next") else argument, line)
-            for name, argument, line in steps
-        ]
+        instructions = self._instructions()
         names = iter(self._locals)
         positional, keyword_only = (tuple(itertools.islice(names, n)) for n in (self._count, self._keyword_count))
         rest, by_name = (next(names) if self._flags & flag else None for flag in (_VARARGS, _VARKEYWORDS))
@@ -128,6 +119,20 @@ class _Decoder:
         return Code(
             self._name, self._file, positional, keyword_only, rest, by_name, self._free, generator, instructions
         )
+
+    def _instructions(self) -> list[Instruction]:
+        words, lines = list(self._words()), self._lines()
+        # Since 3.11 nothing runs into a handler, so a function with one is refused as a whole.
+        for name, following in itertools.pairwise(word[3] for word in words):
+            if name == "SETUP_FINALLY" or (name == "PUSH_EXC_INFO" and following != "WITH_EXCEPT_START"):
+                return [Instruction("refuse", "has `try`, which an expression cannot follow", self._first_line)]
+        found = [Instruction("make_cell", name, self._first_line) for name in self._cells if self._minor < 11]
+        places = {}
+        for start, offset, after, name, number in words:
+            places[start] = len(found)
+            line = lines[offset] if offset < len(lines) else self._first_line
+            found += [Instruction(*step, line) for step in self._steps(name, number, after)]
+        return [one._replace(argument=places[one.argument]) if one.name in _JUMPS else one for one in found]
 
     def _words(self) -> Iterator[tuple[int, int, int, str, int]]:
         """Where each instruction starts, where its own word is, where the next starts, its name and its number."""
@@ -173,6 +178,11 @@ class _Decoder:
                 return [("attribute", self._names[number >> 1]), *(second if number & 1 else [])]
             case ["LOAD", "ATTR" | "METHOD" as kind]:
                 return [("attribute", self._names[number]), *(second if kind == "METHOD" and minor >= 11 else [])]
+            case ["LOAD", "SUPER", "ATTR"]:
+                found: list[Step] = [("const", ()), ("call", (2, 1)), ("attribute", self._names[number >> 2])]
+                return [*found, *(second if number & 1 else [])]
+            case ["UNPACK", "EX"]:
+                return [("unpack_rest", (number & 255, number >> 8))]
             case ["STORE", "ATTR"]:
                 return [("store_attribute", self._names[number])]
             case ["IMPORT", "NAME"]:
@@ -204,6 +214,9 @@ class _Decoder:
                 return [("const", ""), ("format", None)]
             case ["FORMAT", "VALUE"] if number in (0, 1, 4):
                 return [*([] if number == 4 else [("const", "")]), ("format", None)]
+            case ["CONVERT" | "FORMAT", "VALUE"]:
+                spec: list[Step] = [("pop", None)] if number & 4 else []
+                return [*spec, ("unknown", "formats with `!r`, which is not translated")]
         return [("refuse", f"uses a statement that is not translated (the instruction {name})")]
 
     def _jump(self, words: list[str], number: int, after: int) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,23 +13,31 @@ from gen_ensemble.workflow.inert import Record
 from gen_ensemble.workflow.pickled import plain, saved_type
 from gen_ensemble.workflow.python.bytecode import decode
 from gen_ensemble.workflow.python.objects import (
+    Categories,
     Cell,
     Class,
     DType,
     Function,
     Instance,
+    Keyed,
     Method,
     Name,
     Partial,
     Refusal,
-    Symbol,
     Unknown,
     Wrapped,
 )
 from gen_ensemble.workflow.python.opcodes import VERSIONS
 
-# cuDF and CuPy follow these two.
-_ALIKE = {"cudf": "pandas", "cupy": "numpy", "__builtin__": "builtins", "_operator": "operator"}
+# cuDF and CuPy follow pandas and NumPy.
+_ALIKE = {
+    "cudf": "pandas",
+    "cupy": "numpy",
+    "__builtin__": "builtins",
+    "_operator": "operator",
+    "_functools": "functools",
+    "_bisect": "bisect",
+}
 
 
 def library_name(module: str, name: str = "") -> Name:
@@ -38,15 +47,6 @@ def library_name(module: str, name: str = "") -> Name:
     if not name or "random" in module or root not in ("numpy", "pandas", "builtins", "operator"):
         root += module[len(module.partition(".")[0]) :]
     return Name(f"{root}.{name}" if name else root)
-
-
-class Keyed(Symbol):
-    """What `Series.map` takes beside a dict: a stored Series, or a `defaultdict`."""
-
-    described = "a stored lookup"
-
-    def __init__(self, entries: dict[Any, Any], factory: Any = None) -> None:
-        self.entries, self.factory = entries, factory
 
 
 class _Lazy(Mapping[str, Any]):
@@ -77,12 +77,10 @@ class Loader:
             return value
         if id(value) not in self._done:
             try:
-                self._done[id(value)] = (
-                    value,
-                    self._record(value) if isinstance(value, Record) else self._contents(value),
-                )
+                loaded = self._record(value) if isinstance(value, Record) else self._contents(value)
             except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
                 return Unknown(Refusal(f"uses a stored {getattr(value, 'name', 'value')} that cannot be read", True))
+            self._done[id(value)] = value, loaded
         return self._done[id(value)][1]
 
     def _contents(self, value: Any) -> Any:
@@ -104,6 +102,14 @@ class Loader:
                 return self._function(record)
             case "_make_cell":
                 return Cell(load(args[0]))
+            case "_make_empty_cell":
+                return Cell(Unknown(Refusal("uses a variable that had no value when it was saved")))
+            case "SimpleNamespace":
+                return Instance(Class("SimpleNamespace"), self.lazily(record.attributes))
+            case "CategoricalDtype":
+                return Categories(sequence(record.attributes["categories"]).tolist())
+            case "datetime" if len(args) == 1:
+                return np.datetime64(datetime.datetime(args[0]), "ns")  # type: ignore[call-arg]
             case "_make_skeleton_class":
                 return Class(args[1], load(args[2]), self.lazily(record.attributes))
             case "subimport":
@@ -155,10 +161,12 @@ class Loader:
         return decode((*fields[:7], self.load(fields[7]), *fields[8:]), int(minor))
 
     def _function(self, record: Record) -> Any:
-        slots = record.state[1]
-        function = Function(self.load(record.args[0]), self.lazily(slots["__globals__"]))
-        if "nvtx" in function.code.file and "__wrapped__" in record.attributes:  # Merlin's `annotate` only profiles
+        slots, code, module = record.state[1], self.load(record.args[0]), record.args[1]
+        if module.get("__name__") == "nvtx.nvtx" and "__wrapped__" in record.attributes:  # `annotate` only profiles
             return self.load(record.attributes["__wrapped__"])
+        # Newer cloudpickles take the file's name out of the code, and a notebook has none.
+        file = module.get("__file__", "its notebook cell") if code.file == "<dynamic-code>" else code.file
+        function = Function(code, self.lazily(slots["__globals__"]), str(file))
         # It may be in its own closure.
         self._done[id(record)] = record, function
         function.closure = tuple(self.load(slots["__closure__"] or ()))

@@ -73,6 +73,47 @@ class Unknown(Symbol):
         self.refuse()
 
 
+@dataclass(frozen=True, eq=False)
+class Property:
+    compute: Callable[[], Any]
+
+
+class Members(Symbol):
+    """Something that has only attributes and items, such as `.str`."""
+
+    def __init__(self, described: str, members: dict[str, Any], item: Callable[[Any], Any] | None = None) -> None:
+        self.described, self._members, self._item = described, members, item
+
+    def attribute(self, name: str) -> Any:
+        found = self._members[name] if name in self._members else super().attribute(name)
+        return found.compute() if isinstance(found, Property) else found
+
+    def item(self, key: Any) -> Any:
+        return self._item(key) if self._item else super().item(key)
+
+
+class Keyed(Symbol):
+    """What `Series.map` takes beside a dict: a stored Series, or a `defaultdict`."""
+
+    described = "a stored Series or defaultdict"
+
+    def __init__(self, entries: dict[Any, Any], factory: Any = None) -> None:
+        self.entries, self.factory = entries, factory
+
+
+class Categories(Symbol):
+    described = "a CategoricalDtype"
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+
+
+class Quiet(Symbol):
+    """A context that changes no answer, such as `np.errstate`."""
+
+    described = "a context"
+
+
 @dataclass(frozen=True)
 class Name:
     """A module, function or type of a library, such as `numpy.log`."""
@@ -100,6 +141,10 @@ class DType(Symbol):
 
     __hash__ = Symbol._as_constant
 
+    def attribute(self, name: str) -> Any:
+        kinds = {"bool": "b", "int": "i", "uint": "u", "float": "f", "string": "O", "timestamp": "M"}
+        return kinds[self.name.rstrip("0123456789")] if name == "kind" else super().attribute(name)
+
 
 @dataclass(eq=False)
 class Cell:
@@ -110,6 +155,7 @@ class Cell:
 class Function:
     code: Code
     globals: Mapping[str, Any]
+    file: str
     closure: tuple[Cell, ...] = ()
     defaults: tuple[Any, ...] = ()
     keyword_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -165,3 +211,9 @@ class Class:
 class Instance:
     of: Class
     attributes: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Super:
+    after: Class
+    instance: Instance | Class

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +10,13 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.expressions.tree import MINUS, Tree
-from gen_ensemble.workflow.python import scalars, series
+from gen_ensemble.workflow.python import formatting, nulls, scalars, series
 from gen_ensemble.workflow.python.frames import Frame
-from gen_ensemble.workflow.python.objects import DType, Name, Refusal, Symbol, Unknown, across_rows
+from gen_ensemble.workflow.python.objects import DType, Keyed, Name, Refusal, Symbol, Unknown, across_rows
 from gen_ensemble.workflow.python.scalars import Scalar
 from gen_ensemble.workflow.python.series import Rows, Series
-from gen_ensemble.workflow.python.tracing import Trace
+from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, listed, too_large
 
-# The most elements, characters or bits in a constant that a function computes.
-MOST = 1_000_000
 _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv,
     "%": operator.mod, "**": operator.pow, "&": operator.and_, "|": operator.or_, "^": operator.xor,
@@ -26,41 +25,28 @@ _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
 }  # fmt: skip
 
 
-def size_of(value: Any) -> int:
-    if isinstance(value, int):
-        return value.bit_length()
-    return len(value) if isinstance(value, str | list | tuple | dict | set | range) else getattr(value, "size", 1)
-
-
 def constant(trace: Trace, value: Any) -> Any:
     """What Python or NumPy made of constants."""
     if isinstance(value, np.generic) and value.dtype.kind not in "mM":
         value = value.item()
-    if not isinstance(value, Symbol) and size_of(value) > MOST:
-        raise Refusal(f"makes a constant of more than {MOST:,} elements")
+    trace.sized(value)
     return trace.born(value) if isinstance(value, list | dict | set) else value
 
 
 def _on_constants(trace: Trace, sign: str, left: Any, right: Any) -> Any:
-    whole = isinstance(left, int), isinstance(right, int)
-    grown = 0
-    if sign in ("**", "<<") and all(whole):
-        grown = size_of(left) * right
-    elif (
-        sign == "*"
-        and any(whole)
-        and not all(whole)
-        and not isinstance(left if whole[1] else right, float | np.generic)
-    ):
-        grown = size_of(left) * right if whole[1] else size_of(right) * left
-    if grown > MOST or (sign == "%" and isinstance(left, str) and any(len(part) > 4 for part in _digits(left))):
-        raise Refusal(f"makes a constant of more than {MOST:,} elements")
+    trace.sized((left, right))
+    if sign in ("*", "**", "<<") and _grown(sign, left, right) > MOST_ELEMENTS:
+        raise too_large()
     with np.errstate(all="ignore"):
         return constant(trace, _ON_CONSTANTS[sign](left, right))
 
 
-def _digits(text: str) -> list[str]:
-    return "".join(one if one.isdigit() else " " for one in text).split()
+def _grown(sign: str, left: Any, right: Any) -> int:
+    """About how many bits or elements the result has."""
+    if isinstance(left, int) and isinstance(right, int):
+        return {"*": left.bit_length() + right.bit_length(), "**": left.bit_length() * right, "<<": right}[sign]
+    repeated, count = (right, left) if isinstance(left, int) else (left, right)
+    return len(repeated) * count if isinstance(repeated, str | bytes | list | tuple) and isinstance(count, int) else 0
 
 
 def binary(trace: Trace, sign: str, left: Any, right: Any) -> Any:
@@ -72,6 +58,8 @@ def binary(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     if sign in ("in", "not in"):
         found = _contains(trace, right, left)
         return found if sign == "in" else unary(trace, "not", found)
+    if sign == "%" and isinstance(left, str):
+        return formatting.with_percent(trace, left, right)
     if isinstance(left, Frame) or isinstance(right, Frame):
         return _on_frames(trace, sign, left, right)
     if isinstance(left, Series) or isinstance(right, Series):
@@ -86,6 +74,8 @@ def binary(trace: Trace, sign: str, left: Any, right: Any) -> Any:
 def in_place(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     result = binary(trace, sign, left, right)
     if isinstance(left, Series):
+        if not left.is_array and trace.examined(left).type != trace.examined(result).type:
+            left.detach()
         left.become(result.tree)
     elif isinstance(left, Frame):
         for name, column in left.columns.items():
@@ -102,23 +92,24 @@ def in_place(trace: Trace, sign: str, left: Any, right: Any) -> Any:
 
 def _on_frames(trace: Trace, sign: str, left: Any, right: Any) -> Frame:
     frame = left if isinstance(left, Frame) else right
-    if any(
-        isinstance(one, Series) or (isinstance(one, Frame) and set(one.columns) != set(frame.columns))
-        for one in (left, right)
-    ):
-        raise Refusal("combines a DataFrame with something that pandas aligns by labels")
-    return frame.each(
-        lambda name, _: binary(
-            trace, sign, *(one.columns[name] if isinstance(one, Frame) else one for one in (left, right))
-        )
-    )
+    for one in (left, right):
+        if isinstance(one, Series) or (isinstance(one, Frame) and list(one.columns) != list(frame.columns)):
+            raise Refusal("combines a DataFrame with something that pandas aligns by labels")
+
+    def side(value: Any, name: str) -> Any:
+        if isinstance(value, Keyed) and set(value.entries) == set(frame.columns):  # a statistic for each column
+            return value.entries[name]
+        return value.columns[name] if isinstance(value, Frame) else value
+
+    return frame.each(lambda name, _: binary(trace, sign, side(left, name), side(right, name)))
 
 
 def _identical(left: Any, right: Any, wanted: bool) -> Any:
     if isinstance(right, Scalar):
         left, right = right, left
     if isinstance(left, Scalar) and right is None:
-        return scalars.is_none(left, wanted)
+        none = nulls.is_none(left.trace, left.tree)
+        return scalars.of_test(left.trace, none if wanted else left.trace.negation(none))
     if isinstance(left, Name) and isinstance(right, Name):
         return (left == right) == wanted
     if isinstance(left, Scalar) or not any(one is None or isinstance(one, bool) for one in (left, right)):
@@ -127,11 +118,18 @@ def _identical(left: Any, right: Any, wanted: bool) -> Any:
 
 
 def _contains(trace: Trace, whole: Any, part: Any) -> Any:
+    if isinstance(whole, Keyed) and whole.factory is None:
+        whole = whole.entries
+    if isinstance(whole, list | tuple) and any(isinstance(one, Scalar) for one in whole):
+        tests = [truth(binary(trace, "==", one, part)) for one in whole]
+        return scalars.of_test(trace, functools.reduce(trace.either, tests))
     if isinstance(whole, Series):
         raise across_rows("`in` on a column")
     if isinstance(whole, Scalar) or isinstance(part, Scalar):
         return scalars.contains(trace, whole, part)
-    return part in (whole.elements() if isinstance(whole, Symbol) else whole)
+    if isinstance(whole, Symbol) or (isinstance(whole, range) and not isinstance(part, int)):
+        whole = listed(whole)
+    return part in (whole if isinstance(whole, dict | set | frozenset) else trace.sized(whole))
 
 
 def truth(value: Any) -> bool | Tree:
@@ -151,8 +149,12 @@ def unary(trace: Trace, sign: str, value: Any) -> Any:
             # pandas holds such a test as objects, on which `~` counts or raises.
             trace.fails(trace.make("isna", value), "inverts a null")
         return value.alike(value.tree) if sign == "+" else value.made(MINUS if sign == "-" else "not", value)
-    if isinstance(value, Scalar) and sign != "~":
-        return scalars.negated(value) if sign == "-" else value.number()
+    if isinstance(value, Scalar):
+        if sign == "~":
+            return scalars.inverted(value)
+        return scalars.signed(value, MINUS) if sign == "-" else value.number()
     if isinstance(value, Symbol):
         value.refuse()
+    if sign == "~" and isinstance(value, bool):
+        raise Refusal("uses `~` on a constant condition, which NumPy and Python take differently; `not` is translated")
     return constant(trace, -value if sign == "-" else +value if sign == "+" else ~value)

@@ -51,6 +51,13 @@ def _either(trace: Trace, condition: Tree, first: Any, second: Any) -> Any:
     raise _Unlike
 
 
+def choice(trace: Trace, path: Path, value: Any, otherwise: Any) -> Any:
+    try:
+        return _either(trace, trace.all_of(path), value, otherwise)
+    except _Unlike:
+        raise Refusal("has things of different kinds in its branches") from None
+
+
 def merged(trace: Trace, first: State, second: State) -> State | None:
     """None if they hold things that no expression chooses between."""
     keys = key_of(first.path), key_of(second.path)
@@ -71,11 +78,9 @@ def merged(trace: Trace, first: State, second: State) -> State | None:
     except _Unlike:
         return None
     whole = len(ours) == len(theirs) == 1 and ours[0][0] is theirs[0][0]
-    path = (
-        first.path[:common]
-        if whole
-        else (*first.path[:common], (trace.make("or", condition, trace.all_of(theirs)), True))
-    )
+    path = first.path[:common]
+    if not whole:
+        path = (*path, (trace.make("or", condition, trace.all_of(theirs)), True))
     variables = second.variables | first.variables | shared
     return replace(first, stack=stack, variables=variables, path=path, rounds=max(first.rounds, second.rounds))
 
@@ -89,9 +94,6 @@ def result(trace: Trace, returns: list[tuple[Path, Any]]) -> Any:
         if len(rest) == 1:
             ruled_out.add((id(rest[0][0]), not rest[0][1]))
     value = choices[-1][1]
-    try:
-        for rest, other in reversed(choices[:-1]):
-            value = _either(trace, trace.all_of(rest), other, value) if rest else other
-    except _Unlike:
-        raise Refusal("returns things of different kinds in its branches") from None
+    for rest, other in reversed(choices[:-1]):
+        value = choice(trace, tuple(rest), other, value) if rest else other
     return value

@@ -2,128 +2,111 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gen_ensemble.expressions.tree import COMPARISONS, HEAD, ITEM, MINUS, Tree
-from gen_ensemble.workflow.python.objects import Builtin, Refusal
-from gen_ensemble.workflow.python.tracing import Trace, Traced, listed
+from gen_ensemble.workflow.python import nulls
+from gen_ensemble.workflow.python.objects import Refusal
+from gen_ensemble.workflow.python.tracing import Test, Trace, Traced, listed
 
 # Floats hold every integer up to the first. Past the second, one may have rounded down from beyond int64.
 EXACT, _LIMIT = 2**53, 9.223372036854e18
-TIME_PARTS = (
-    "year",
-    "quarter",
-    "month",
-    "day",
-    "dayofyear",
-    "dayofweek",
-    "hour",
-    "minute",
-    "second",
-    "days",
-    "seconds",
-)
-_TEXT_METHODS = (
-    "lower",
-    "upper",
-    "strip",
-    "lstrip",
-    "rstrip",
-    "startswith",
-    "endswith",
-    "count",
-    "split",
-    "isdigit",
-    "zfill",
-)
+_ANY_INTEGER = 2.0**63
+_LONGEST_SEARCHED = 64
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Scalar(Traced):
     described = "a row's value"
 
-    def __init__(self, trace: Trace, tree: Tree, bound: float = 2.0**63, nones: bool = False) -> None:
-        """`bound` is on the size of an integer. `nones` says that a null is None, as it always is in text."""
-        self.trace, self.tree, self.bound, self.nones = trace, tree, bound, nones
+    trace: Trace
+    tree: Tree
+    # On its size, where it is an integer.
+    bound: float = _ANY_INTEGER
+    # Whether it is a bool, an int or a float by the row, though its expression has one type.
+    mixed: bool = False
+    # Set for one of NumPy's scalars, which wrap around, and whose booleans do not count.
+    numpy: np.dtype[Any] | None = None
 
     @classmethod
-    def of_column(cls, trace: Trace, tree: Tree) -> Scalar:
+    def of_column(cls, trace: Trace, tree: Tree, as_numpy: bool = False) -> Scalar:
         kind = trace.kind(tree)
         if kind not in ("int", "float"):
-            return cls(trace, tree)
+            return cls(trace, tree, 1, numpy=np.dtype(bool) if as_numpy and kind == "bool" else None)
         dtype = trace.examined(tree).dtype
         if dtype == np.uint64:
             raise Refusal("applies a function to uint64 values, which int64 cannot hold")
-        return cls(trace, tree if dtype.itemsize == 8 else trace.make(f"{kind}64", tree), 2.0 ** (8 * dtype.itemsize))
+        mixed = nulls.type_varies(trace, tree)
+        bound = 2.0 ** (8 * dtype.itemsize) if kind == "int" or mixed else 0
+        wide = tree if dtype.itemsize == 8 else trace.make(f"{kind}64", tree)
+        return cls(trace, wide, bound, mixed, dtype if as_numpy else None)
 
     @property
     def kind(self) -> str:
         return self.trace.kind(self)
 
-    def made(self, function: str, /, *arguments: Any, bound: float = 2.0**63, **keywords: Any) -> Scalar:
+    @property
+    def narrow(self) -> Tree:
+        """In the type that NumPy computes with."""
+        if self.numpy is None or self.trace.examined(self).dtype == self.numpy:
+            return self.tree
+        return self.trace.make(self.numpy.name, self)
+
+    def made(self, function: str, /, *arguments: Any, bound: float = _ANY_INTEGER, **keywords: Any) -> Scalar:
         return Scalar(self.trace, self.trace.make(function, *arguments, **keywords), bound)
 
     def truth(self) -> Tree:
-        make, kind = self.trace.make, self.kind
-        if kind == "bool":
-            return self.tree
+        trace, kind = self.trace, self.kind
         if kind == "list":  # an array of several elements has no truth, and a list is true if it has any
-            return make(">", make("len", self), 0)
-        if kind not in ("int", "float", "text"):
-            raise Refusal(f"tests the truth of a {kind}")
-        test = make("!=", self, "" if kind == "text" else 0)
-        return make("and", test, self.is_not_none()) if kind == "text" or self.nones else test
-
-    def is_not_none(self) -> Any:
-        if self.nones and self.kind == "float":
-            raise Refusal("tells None from NaN in a number that may be either")
-        return self.trace.make("notna", self) if self.nones or self.kind == "text" else True
+            return trace.make(">", trace.make("len", self), 0)
+        if kind not in ("bool", "int", "float", "text"):
+            raise Refusal(f"tests the truth of a {'split text' if kind == 'other' else kind}")
+        if kind == "bool" and nulls.is_null(trace, self.tree) is False:
+            return self.tree
+        # NaN is true.
+        test = trace.make("!=", self, "" if kind == "text" else 0)
+        none = nulls.is_none(trace, self.tree)
+        return test if none is False else trace.make("and", test, trace.negation(none))
 
     def number(self) -> Scalar:
         if self.kind == "list":
             raise Refusal("computes with a row's whole list")
+        if self.kind == "float" and self.mixed and self.bound > EXACT:
+            rounded = self.trace.make("between", self.trace.make("abs", self), EXACT, 2.0**64)
+            self.trace.fails(rounded, "computes with a number beyond 2**53 that may be an integer or a float")
         return self.made("int64", self, bound=1) if self.kind == "bool" else self
 
     def integer(self) -> Scalar:
         """`int` of it."""
+        if self.kind in ("int", "bool"):
+            return Scalar(self.trace, self.number().tree, self.bound)
         if self.kind == "float":
-            self.trace.fails(self.trace.make("not", self.trace.make("<", self.trace.make("abs", self), _LIMIT)), _UNFIT)
-        return self.number() if self.kind in ("int", "bool") else self.made("int64", self)
+            fits = self.trace.make("<", self.trace.make("abs", self.number()), _LIMIT)
+            self.trace.fails(self.trace.make("not", fits), "makes an integer of NaN, or of something beyond 64 bits")
+        return self.made("int64", self)
 
     def text(self) -> Scalar:
         """`str` of it."""
-        if self.kind == "bool":
-            return self.made("where", self, "True", "False")
-        text = self if self.kind == "text" else self.made("str", self)
-        return (
-            text.made("fillna", text, "None")
-            if self.trace.examined(text).null and self.is_not_none() is not True
-            else text
-        )
-
-    def attribute(self, name: str) -> Any:
-        if name in TIME_PARTS:
-            return self.made(name, self, bound=2**20)
-        if name in ("weekday", "total_seconds"):
-            return Builtin(name, lambda: self.made(name, self, bound=7))
-        if name == "replace" and self.kind == "text":
-            return Builtin(name, lambda old, new: self.made("replace_text", self, old, new))
-        if name in _TEXT_METHODS and self.kind == "text":
-            return Builtin(name, lambda *arguments: self.made(name, self, *arguments, bound=2**31))
-        return super().attribute(name)
+        if self.mixed:
+            raise Refusal("makes text of a number that is an integer only in some rows; `int` of it is translated")
+        return Scalar(self.trace, nulls.as_text(self.trace, self.tree))
 
     def item(self, key: Any) -> Any:
-        found = Scalar(self.trace, indexed(self.trace, self.tree, key))
-        if not isinstance(key, slice):
-            length = self.trace.make("len", self)
-            self.trace.fails(self.trace.make("<", length, key + 1 if key >= 0 else -key), "raises IndexError")
-        return Scalar.of_column(self.trace, found.tree) if self.kind == "list" else found
+        found = indexed(self.trace, self.tree, key)
+        if isinstance(key, slice):
+            return Scalar(self.trace, found)
+        length = self.trace.make("len", self)
+        self.trace.fails(self.trace.make("<", length, key + 1 if key >= 0 else -key), "raises IndexError")
+        return Scalar.of_column(self.trace, found)
 
 
-_UNFIT = "makes an integer of something beyond 64 bits"
+def of_test(trace: Trace, test: Test) -> Any:
+    return test if isinstance(test, bool) else Scalar(trace, test, 1)
 
 
 def indexed(trace: Trace, tree: Tree, key: Any) -> Tree:
@@ -132,7 +115,7 @@ def indexed(trace: Trace, tree: Tree, key: Any) -> Tree:
         if trace.kind(tree) != "text":
             return trace.make(ITEM, tree, key)
         character = trace.make("substring", tree, key, key + 1 or None)
-        return trace.make("where", trace.make("==", character, ""), None, character)
+        return trace.make("where", trace.make("==", character, ""), math.nan, character)
     if not isinstance(key, slice) or key.step is not None:
         raise Refusal("indexes a row's value by something other than a constant place or slice")
     if not key.start and type(key.stop) is int and key.stop > 0:
@@ -141,108 +124,194 @@ def indexed(trace: Trace, tree: Tree, key: Any) -> Tree:
 
 
 def _bound(value: Any) -> float:
-    return value.bound if isinstance(value, Scalar) else abs(value) if isinstance(value, int) else 0
+    if isinstance(value, Scalar):
+        return value.bound if value.kind != "float" or value.mixed else 0
+    return min(abs(value), _ANY_INTEGER) if isinstance(value, int) else 0
+
+
+def _is_mixed(*values: Any) -> bool:
+    return any(isinstance(value, Scalar) and value.mixed for value in values)
+
+
+def _is_numpy(value: Any) -> bool:
+    return isinstance(value, Scalar) and value.numpy is not None
 
 
 def operate(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     """At least one side is a `Scalar`."""
-    kinds, make = {trace.kind(left), trace.kind(right)}, trace.make
+    kinds = {trace.kind(left), trace.kind(right)}
+    is_numpy = _is_numpy(left) or _is_numpy(right)
     if sign in COMPARISONS:
-        if "none" in kinds and sign in ("==", "!="):
-            return is_none(left if right is None else right, sign == "==")
-        if "list" in kinds:
-            raise Refusal("compares a row's whole list")
-        test = make(sign, left, right)
-        if kinds == {"text"} and isinstance(left, Scalar) and isinstance(right, Scalar):  # None equals None
-            both = make("and", make("isna", left), make("isna", right))
-            test = make("or", test, both) if sign == "==" else make("and", test, make("not", both))
-        return Scalar(trace, test, 1)
-    if kinds == {"bool"} and sign in ("&", "|", "^"):
-        return Scalar(trace, make("xor" if sign == "^" else sign, left, right), 1)
-    left, right = (one.number() if isinstance(one, Scalar) else one for one in (left, right))
-    left, right = (int(one) if isinstance(one, bool) else one for one in (left, right))
-    result = make(sign, left, right)
-    if not kinds <= {"int", "bool"} or sign == "/":
-        return Scalar(trace, result)
-    return _whole(trace, sign, left, right, result)
+        result = _compared(trace, sign, left, right)
+    elif kinds == {"bool"} and (sign in ("&", "|", "^") or (is_numpy and sign in ("+", "*"))):
+        result = Scalar(trace, trace.make("xor" if sign == "^" else sign, left, right), 1)
+    elif _is_numpy(left) and _is_numpy(right) and sign in ("+", "-", "*"):
+        return Scalar.of_column(trace, trace.make(sign, left.narrow, right.narrow), as_numpy=True)
+    else:
+        result = _arithmetic(trace, sign, _counted(left), _counted(right))
+    if not is_numpy or not isinstance(result, Scalar):
+        return result
+    dtype = trace.examined(result).dtype
+    if _is_numpy(left) and _is_numpy(right) and dtype.kind == np.result_type(left.numpy, right.numpy).kind:
+        dtype = np.result_type(left.numpy, right.numpy)
+        return Scalar.of_column(trace, dataclasses.replace(result, numpy=dtype).narrow, as_numpy=True)
+    return dataclasses.replace(result, numpy=dtype)
 
 
-def _whole(trace: Trace, sign: str, left: Any, right: Any, result: Tree) -> Scalar:
-    """Python's integers never wrap around, so a request in which one could is failed."""
-    make, first, second = trace.make, _bound(left), _bound(right)
-    if sign in ("//", "%"):
-        bound = first if sign == "//" else second
-        if trace.kind(result) == "float":
-            trace.fails(make("==", right, 0), "divides by zero") if isinstance(right, Scalar) else None
-            trace.fails(
-                make(">=", make("abs", result), EXACT), "has a quotient beyond 2**53"
-            ) if bound > EXACT else None
-            result = make("int64", result)
-        return Scalar(trace, result, min(bound, 2.0**63))
-    if sign == "**" and trace.kind(result) == "float":
-        return Scalar(trace, result)
-    bound = (
-        first + second
-        if sign in ("+", "-")
-        else first * second
-        if sign == "*"
-        else first ** min(second, 15) * 2 ** (64 * (second > 15))
-    )
-    if bound >= 2.0**63:
-        rough = make(sign, *(make("float64", one) if isinstance(one, Scalar) else float(one) for one in (left, right)))
-        trace.fails(make(">=", make("abs", rough), _LIMIT), "computes an integer beyond 64 bits")
-    return Scalar(trace, result, min(bound, 2.0**63))
+def _counted(value: Any) -> Any:
+    if isinstance(value, Scalar):
+        return value.number()
+    return int(value) if isinstance(value, bool) else value
 
 
-def negated(value: Scalar) -> Scalar:
-    value = value.number()
-    return value.made(MINUS, value, bound=value.bound)
+def _compared(trace: Trace, sign: str, left: Any, right: Any) -> Any:
+    kinds = {trace.kind(left), trace.kind(right)}
+    if "list" in kinds:
+        raise Refusal("compares a row's whole list")
+    if sign not in ("==", "!="):
+        return Scalar(trace, trace.make(sign, left, right), 1)
+    trees = trace.tree(left), trace.tree(right)
+    # None equals None, and nothing of one kind equals anything of another.
+    nones: Test = False
+    if all(nulls.is_null(trace, tree) is not False for tree in trees):
+        nones = trace.both(*(nulls.is_none(trace, tree) for tree in trees))
+    unlike = "none" in kinds or ("text" in kinds and bool(kinds & {"bool", "int", "float"}))
+    if nones is False and not unlike:
+        return Scalar(trace, trace.make(sign, left, right), 1)
+    equal = nones if unlike else trace.either(trace.make("==", left, right), nones)
+    return of_test(trace, equal if sign == "==" else trace.negation(equal))
 
 
-def is_none(value: Scalar, wanted: bool) -> Any:
-    present = value.is_not_none()
-    if present is True:
-        return not wanted
-    return value.made("isna", value, bound=1) if wanted else Scalar(value.trace, present, 1)
+def _arithmetic(trace: Trace, sign: str, left: Any, right: Any) -> Scalar:
+    tree, sides = trace.make(sign, left, right), (left, right)
+    if sign == "/" or any(trace.kind(one) != "int" and not _is_mixed(one) for one in sides):
+        return Scalar(trace, tree)
+    bound = _bound_of(sign, _bound(left), _bound(right))
+    if trace.kind(left) == trace.kind(right) == "int":
+        tree = (
+            _quotient(trace, tree, right, bound) if sign in ("//", "%") else _unwrapped(trace, tree, sign, sides, bound)
+        )
+    return Scalar(trace, tree, min(bound, _ANY_INTEGER), _is_mixed(*sides) or trace.kind(tree) == "float")
 
 
-def chosen(trace: Trace, condition: Tree, first: Any, second: Any) -> Any:
+def _bound_of(sign: str, left: float, right: float) -> float:
+    match sign:
+        case "+" | "-":
+            return left + right
+        case "*":
+            return left * right
+        case "//":
+            return left
+        case "%":
+            return right
+    return left**right if right <= 15 else math.inf
+
+
+def _quotient(trace: Trace, tree: Tree, divisor: Any, bound: float) -> Tree:
+    """An expression gives it as a float, unless the divisor is a positive constant."""
+    if trace.kind(tree) != "float":
+        return tree
+    if isinstance(divisor, Scalar):
+        trace.fails(trace.make("==", divisor, 0), "divides by zero")
+    if bound > EXACT:
+        trace.fails(trace.make(">=", trace.make("abs", tree), EXACT), "has a quotient beyond 2**53")
+    return trace.make("int64", tree)
+
+
+def _unwrapped(trace: Trace, tree: Tree, sign: str, sides: Sequence[Any], bound: float) -> Tree:
+    """Python's integers never wrap around, so a request in which one would is failed."""
+    if bound >= _ANY_INTEGER and trace.kind(tree) == "int":
+        floats = [trace.make("float64", one) if isinstance(one, Scalar) else float(one) for one in sides]
+        size = trace.make("abs", trace.make(sign, *floats))
+        trace.fails(trace.make(">=", size, _LIMIT), "computes an integer beyond 64 bits")
+    return tree
+
+
+def signed(value: Scalar, function: str) -> Scalar:
+    """Its negative or its absolute value."""
+    if value.numpy is not None:
+        return Scalar.of_column(value.trace, value.trace.make(function, value.narrow), as_numpy=True)
+    number = value.number()
+    return Scalar(value.trace, value.trace.make(function, number), number.bound, number.mixed)
+
+
+def inverted(value: Scalar) -> Any:
+    if value.kind == "bool" and value.numpy is not None:
+        return dataclasses.replace(value, tree=value.trace.make("not", value))
+    if value.kind not in ("bool", "int") or value.mixed:
+        raise Refusal("uses `~` on something that is not an integer")
+    return operate(value.trace, "-", signed(value, MINUS), 1)
+
+
+def _differ_in_type(trace: Trace, values: Sequence[Any]) -> bool:
+    kinds = {trace.kind(value) for value in values if value is not None}
+    numpy = {value.numpy if isinstance(value, Scalar) else None for value in values if value is not None}
+    return _is_mixed(*values) or ("text" not in kinds and len(kinds) > 1) or len(numpy) > 1
+
+
+def chosen(trace: Trace, condition: Test, first: Any, second: Any) -> Any:
     """`first if condition else second`, for numbers, texts and None."""
+    if isinstance(condition, bool) or first is second:
+        return first if condition else second
     if first is True and second is False:
         return Scalar(trace, condition, 1)
-    nones = any(one is None or getattr(one, "nones", False) for one in (first, second))
-    return Scalar(trace, trace.make("where", condition, first, second), max(_bound(first), _bound(second)), nones)
+    tree, mixed = trace.make("where", condition, first, second), _differ_in_type(trace, (first, second))
+    numpy = first.numpy if _is_numpy(first) and not mixed else None
+    return Scalar(trace, tree, max(_bound(first), _bound(second)), mixed, numpy)
 
 
-def contains(trace: Trace, whole: Any, part: Any) -> Scalar:
+def contains(trace: Trace, whole: Any, part: Any) -> Any:
     """`part in whole`."""
-    if isinstance(whole, Scalar) and whole.kind == "text":
-        return whole.made("contains", whole, part, regex=False, bound=1)
-    if isinstance(whole, str):
-        parts = {whole[start:end] for end in range(min(len(whole), 64) + 1) for start in range(end + 1)}
-        if len(whole) > 64:
-            raise Refusal("looks for a row's value inside a long text")
-        whole = parts
-    if not isinstance(whole, Scalar):  # NaN equals nothing, and only text is ever None
-        whole = [one for one in listed(whole) if one == one and (one is not None or part.is_not_none() is not True)]
-    return Scalar(trace, trace.make("isin", part, whole), 1)
+    if isinstance(whole, Scalar):
+        if whole.kind == "text":
+            return whole.made("contains", whole, part, regex=False, bound=1)
+        return whole.made("isin", part, whole, bound=1)
+    choices = _pieces(whole) if isinstance(whole, str) else listed(whole)
+    return of_test(trace, _among(part, choices))
 
 
-def looked_up(key: Scalar, entries: dict[Any, Any], *default: Any) -> Scalar:
+def _pieces(text: str) -> list[str]:
+    if len(text) > _LONGEST_SEARCHED:
+        raise Refusal(f"looks for a row's value inside a text of more than {_LONGEST_SEARCHED} characters")
+    return sorted({text[start:end] for end in range(len(text) + 1) for start in range(end + 1)})
+
+
+def _among(value: Scalar, choices: list[Any]) -> Test:
+    """NaN equals nothing."""
+    trace = value.trace
+    constants = [one for one in choices if not isinstance(one, Scalar | None) and one == one]
+    found: Test = trace.make("isin", value, constants)
+    for one in choices:
+        if isinstance(one, Scalar | None):
+            equal = _compared(trace, "==", value, one)
+            found = trace.either(found, equal.tree if isinstance(equal, Scalar) else equal)
+    return found
+
+
+def looked_up(key: Scalar, entries: dict[Any, Any], *default: Any) -> Any:
     """Without a default, a missing key raises."""
-    trace, found = key.trace, [*entries.values(), *default]
-    entries = {one: value for one, value in entries.items() if one == one and (one is not None or key.kind == "text")}
+    trace, values = key.trace, [*entries.values(), *default]
+    if values and all(isinstance(one, tuple | list) and len(one) == len(values[0]) for one in values):
+        return tuple(
+            looked_up(key, {name: one[at] for name, one in entries.items()}, *(one[at] for one in default))
+            for at in range(len(values[0]))
+        )
     if not default:
-        trace.fails(trace.make("not", trace.make("isin", key, list(entries))), "raises KeyError")
-    tree = trace.make("map", key, entries, *default)
-    return Scalar(trace, tree, max(map(_bound, found), default=0), any(one is None for one in found))
+        trace.fails(trace.negation(_among(key, list(entries))), "raises KeyError")
+    plain = {one: value for one, value in entries.items() if one is not None and one == one}
+    # With a default, the keys are matched as a dict does it, and not as `Series.map` does.
+    otherwise = default[0] if default else values[0]
+    tree = trace.make("map", key, plain, otherwise)
+    found = Scalar(trace, tree, max(map(_bound, values)), _differ_in_type(trace, values))
+    return chosen(trace, nulls.is_none(trace, key.tree), entries[None], found) if None in entries else found
 
 
 def extreme(trace: Trace, sign: str, values: Sequence[Any]) -> Any:
     """`min` and `max` keep the earlier one unless the later beats it, which decides what NaN does."""
-    pick: Callable[[Any, Any], Any] = lambda best, other: (  # noqa: E731
-        chosen(trace, trace.make(sign, other, best), other, best)
-        if isinstance(best, Scalar) or isinstance(other, Scalar)
-        else (min if sign == "<" else max)(best, other)
-    )
-    return functools.reduce(pick, values)
+    best, *others = values
+    for other in others:
+        if isinstance(best, Scalar) or isinstance(other, Scalar):
+            best = chosen(trace, trace.make(sign, other, best), other, best)
+        else:
+            best = min(best, other) if sign == "<" else max(best, other)
+    return best

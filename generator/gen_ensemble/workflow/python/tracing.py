@@ -5,15 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from gen_ensemble.expressions.compile import Compiler
+from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.terms import Duration
 from gen_ensemble.expressions.tree import Call, Constant, Entries, Items, Tree
 from gen_ensemble.graph.column import Column
-from gen_ensemble.workflow.python.objects import Refusal, Symbol, Unknown
+from gen_ensemble.workflow.python.objects import Name, Refusal, Symbol, Unknown
 
+T = TypeVar("T")
+MOST_STEPS, MOST_ELEMENTS = 200_000, 1_000_000
+_ELEMENTS_IN_A_STEP, _STEPS_FOR_A_NODE = 50, 10
+# A condition on a row, or its answer where that is the same for all.
+Test = Tree | bool
 # A condition, and whether it holds. Equal trees are one object, so they are told apart by identity.
 Literal = tuple[Tree, bool]
 Path = tuple[Literal, ...]
@@ -30,18 +37,52 @@ class Traced(Symbol):
 
 
 class Trace:
-    def __init__(self, examine: Callable[[Tree], Any], call: Callable[..., Any]) -> None:
-        """`examine` compiles a tree, which tells its type. `call` calls any object, with positional arguments first."""
-        self._examine, self.call = examine, call
+    def __init__(self, compiler: Compiler, anchor: Tree, call: Callable[..., Any]) -> None:
+        """`anchor` is any column of the function's rows. `call` takes this trace, any object, and its arguments."""
+        self._examine, self.on_cpu, self.anchor = compiler.compile, compiler.fitted_on_cpu, anchor
+        self.call = functools.partial(call, self)
         self.path: Path = ()
         self.place = ("", "", 0)
-        # By node: where the function made it.
-        self.places: dict[int, tuple[str, str, int]] = {}
+        # The sign or function that the present step is in, as the user spells it.
+        self.operation = ""
+        self.depth = 0
+        # By identity, the nodes whose type in pandas depends on the rows.
+        self.varying: set[int] = set()
+        self._steps = 0.0
+        # By node: the place and the operation that made it.
+        self._origins: dict[int, tuple[tuple[str, str, int], str]] = {}
         # Each condition under which the original would have raised, with a message.
-        self._failures: list[tuple[Tree, str]] = []
+        self._failures: dict[int, tuple[Tree, str]] = {}
         self._made: dict[object, Tree] = {}
         self._scope = object()
-        self._births: dict[int, tuple[object, object]] = {}
+        self._births: dict[int, tuple[object, object, Path]] = {}
+
+    def spend(self, steps: float = 1) -> None:
+        self._steps += steps
+        if self._steps > MOST_STEPS:
+            raise Refusal(f"takes more than {MOST_STEPS:,} steps to follow, which is the limit")
+
+    def sized(self, value: T) -> T:
+        """A constant that was just made or read. Its elements count as steps, so that no loop is slow for its size."""
+        size, waiting = 0, [value]
+        while waiting and size <= MOST_ELEMENTS:
+            one: Any = waiting.pop()
+            if isinstance(one, list | tuple | set | frozenset | dict):
+                waiting.extend(one.values() if isinstance(one, dict) else one)
+            size += length_of(one)
+        if size > MOST_ELEMENTS:
+            raise too_large()
+        self.spend(size / _ELEMENTS_IN_A_STEP)
+        return value
+
+    def untranslatable(self, error: Invalid) -> Refusal:
+        place, operation = self._origins.get(id(error.node), (self.place, self.operation))
+        # Those name the expression's function, which the user never wrote.
+        reason = "" if str(error).startswith(("wrong arguments", "its operands", "`")) else f": {error}"
+        what = f"`{operation}`" if operation else "something"
+        refusal = Refusal(f"uses {what} in a way that is not translated{reason}", True)
+        refusal.place = place
+        return refusal
 
     def tree(self, value: Any) -> Tree:
         if isinstance(value, Tree):
@@ -53,10 +94,10 @@ class Trace:
         if isinstance(value, np.timedelta64):
             return self.make("timedelta", int(value.astype("m8[ns]").astype(np.int64)))
         if isinstance(value, list | tuple | range | np.ndarray | set | frozenset):
-            items = tuple(map(self.tree, listed(value)))
+            items = tuple(map(self.tree, self.sized(listed(value))))
             return self._made.setdefault((Items, *map(id, items)), Items(items))
         if isinstance(value, dict):
-            entries = Entries(tuple((_constant(key), _constant(one)) for key, one in value.items()))
+            entries = Entries(tuple((_constant(key), _constant(one)) for key, one in self.sized(value).items()))
             return self._made.setdefault((Entries, str(entries)), entries)
         constant = _constant(value)
         return self._made.setdefault(str(constant), constant)
@@ -64,8 +105,27 @@ class Trace:
     def make(self, function: str, /, *arguments: Any, **keywords: Any) -> Tree:
         call = Call(function, tuple(map(self.tree, arguments)), tuple((k, self.tree(v)) for k, v in keywords.items()))
         made = self._made.setdefault((function, *keywords, *map(id, call.children)), call)
-        self.places.setdefault(id(made), self.place)
+        if made is call:
+            self._origins[id(made)] = self.place, self.operation
+            self.spend(_STEPS_FOR_A_NODE)
         return made
+
+    def both(self, first: Test, second: Test) -> Test:
+        if isinstance(first, bool):
+            return first and second
+        if isinstance(second, bool):
+            return second and first
+        return first if first is second else self.make("and", first, second)
+
+    def either(self, first: Test, second: Test) -> Test:
+        if isinstance(first, bool):
+            return first or second
+        if isinstance(second, bool):
+            return second or first
+        return first if first is second else self.make("or", first, second)
+
+    def negation(self, test: Test) -> Test:
+        return not test if isinstance(test, bool) else self.make("not", test)
 
     def examined(self, value: Any) -> Any:
         return self._examine(self.tree(value))
@@ -84,37 +144,69 @@ class Trace:
         tests = [tree if holds else self.make("not", tree) for tree, holds in path]
         return functools.reduce(functools.partial(self.make, "and"), tests)
 
-    def fails(self, condition: Tree | None, what: str) -> None:
-        """Where the original raises or an expression could not follow it, the request fails. None is always, here."""
-        path = (*self.path, (condition, True)) if condition else self.path
+    def fails(self, condition: Test, what: str) -> None:
+        """Where the original raises or an expression could not follow it, the request fails."""
+        if condition is False:
+            return
+        path = self.path if condition is True else (*self.path, (condition, True))
         if not path:
             raise Refusal(f"always {what}")
-        self._failures.append((self.all_of(path), f"{self.place[1]} {what}, at line {self.place[2]}"))
+        failure = self.all_of(path)
+        self._failures.setdefault(id(failure), (failure, f"{self.place[1]} {what}, at line {self.place[2]}"))
 
     def checked(self, tree: Tree) -> Tree:
-        for condition, message in self._failures:
+        for condition, message in self._failures.values():
             tree = self.make("require", tree, self.make("not", condition), message)
         return tree
 
     @contextlib.contextmanager
     def for_each_row(self, mask: Tree | None) -> Iterator[None]:
-        outer, self._scope = (self._scope, self.path), object()
-        self.path = (*self.path, (mask, True)) if mask else self.path
+        outer, path = self.enter_row(), self.path
+        self.path = (*path, (mask, True)) if mask else path
         try:
             yield
         finally:
-            self._scope, self.path = outer
+            self.path = path
+            self.leave_row(outer)
+
+    def enter_row(self) -> object:
+        """Until it is left, nothing that was made before may be changed."""
+        outer, self._scope = self._scope, object()
+        return outer
+
+    def leave_row(self, outer: object) -> None:
+        self._scope = outer
 
     def born(self, value: Any) -> Any:
         """Note a new object, which may be changed for as long as no other row and no other branch can see it."""
-        self._births[id(value)] = value, (self._scope, key_of(self.path))
+        self._births[id(value)] = value, self._scope, self.path
         return value
 
-    def changing(self, value: Any) -> None:
+    def branches_since(self, value: Any) -> Path:
+        """The conditions that were met since a new object was made."""
         if id(value) not in self._births:
             raise Refusal("changes a stored value, which is an effect")
-        if self._births[id(value)][1] != (self._scope, key_of(self.path)):
-            raise Refusal("changes a value that other rows or branches share, which is an effect")
+        _, scope, path = self._births[id(value)]
+        if scope is not self._scope or key_of(self.path[: len(path)]) != key_of(path):
+            raise Refusal("changes a value that other rows share, so the original's answer depended on the batch")
+        return self.path[len(path) :]
+
+    def changing(self, value: Any) -> None:
+        if self.branches_since(value):
+            raise Refusal("changes a list or a dict for only some rows, which is not translated")
+
+
+def too_large() -> Refusal:
+    return Refusal(f"makes a constant of more than {MOST_ELEMENTS:,} elements, which is the limit")
+
+
+def length_of(value: Any) -> int:
+    """Its own elements, characters or bytes."""
+    if isinstance(value, int):
+        return value.bit_length() // 64
+    if isinstance(value, np.ndarray):
+        return value.size
+    return len(value) if isinstance(value, str | bytes | list | tuple | dict | set | frozenset) else 0
 
 
 def listed(values: Any) -> list[Any]:
@@ -124,6 +216,8 @@ def listed(values: Any) -> list[Any]:
         return sorted(values, key=lambda value: (type(value).__name__, value))
     if not isinstance(values, list | tuple | range | dict | str | np.ndarray):
         raise Refusal("loops over something that is not translated")
+    if isinstance(values, range) and values[MOST_ELEMENTS:]:
+        raise too_large()
     return values.tolist() if isinstance(values, np.ndarray) else list(values)
 
 
@@ -132,6 +226,5 @@ def _constant(value: Any) -> Constant:
         value.refuse()
     if value is None or type(value) in (bool, int, float, str):
         return Constant(value)
-    raise Refusal(
-        f"uses {getattr(value, 'described', f'a {type(value).__name__}')} where a column or a constant is needed"
-    )
+    what = f"`{value}`" if isinstance(value, Name) else getattr(value, "described", f"a {type(value).__name__}")
+    raise Refusal(f"uses {what} where a column or a constant is needed")

@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
+from gen_ensemble.expressions.compile import Compiler
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.parse import MAX_LENGTH
 from gen_ensemble.expressions.steps import in_steps
 from gen_ensemble.expressions.tree import OWN, Reference, Tree
+from gen_ensemble.workflow.python.calls import call
 from gen_ensemble.workflow.python.frames import Frame, Selector
 from gen_ensemble.workflow.python.loading import Loader, library_name
-from gen_ensemble.workflow.python.machine import Machine, untranslatable
 from gen_ensemble.workflow.python.objects import Class, Instance, Method, Refusal, Unknown
-from gen_ensemble.workflow.python.series import Series
+from gen_ensemble.workflow.python.series import RowList, Series
+from gen_ensemble.workflow.python.tracing import Trace
 from gen_ensemble.workflow.saved import Node
 
 
-def translate(node: Node, output: str, columns: Sequence[str], python: str, examine: Callable[[Tree], Any]) -> Tree:
-    """`columns` are those of its DataFrame, and `examine` compiles a tree over them. A Filter gives its condition."""
+def translate(node: Node, output: str, columns: Sequence[str], python: str, compiler: Compiler) -> Tree:
+    """`columns` are those of its DataFrame, and `compiler` knows them. A Filter gives its condition."""
     own = output if node.operator in ("UDF", "LambdaOp") else None
     trees: dict[str, Tree] = {name: OWN if name == own else Reference(name) for name in columns}
-    machine = Machine(examine, trees[own or (node.selected or columns)[0]])
-    trace = machine.trace
-    frame = Frame(machine.rows, {name: Series(trace, tree, name=name) for name, tree in trees.items()})
+    trace = Trace(compiler, trees[own or (node.selected or columns)[0]], call)
+    frame = Frame(Series(trace, trace.anchor), {name: Series(trace, tree, name=name) for name, tree in trees.items()})
+    run = _transformed if "." in node.operator else _called
     try:
-        result = _run(node, output, machine, frame, Loader(python))
+        result = run(node, output, frame, Loader(python))
         tree = _condition(result, trees) if node.operator == "Filter" else _column(result)
         if trace.kind(tree) == "list" and not isinstance(tree, Reference):
             raise Refusal("computes with whole lists, which pandas does differently for lists and for arrays")
-        examine(tree := trace.checked(tree))
+        if trace.kind(tree) in ("duration", "other"):
+            raise Refusal("returns durations or lists of text, which have no tensor type")
+        trace.examined(tree := trace.checked(tree))
     except Invalid as error:
-        raise untranslatable(error, trace) from error
+        raise trace.untranslatable(error) from error
     except RecursionError as error:
         raise Refusal("is nested too deeply") from error
     if len(in_steps(tree)) > MAX_LENGTH:
@@ -39,32 +44,42 @@ def translate(node: Node, output: str, columns: Sequence[str], python: str, exam
     return tree
 
 
-def _run(node: Node, output: str, machine: Machine, frame: Frame, loader: Loader) -> Any:
-    if "." in node.operator:
-        if not isinstance(definition := loader.load(node.definition), Class):
-            raise Refusal("is a class that the pickle holds only by name")
-        operator = Instance(definition, loader.lazily(node.options))
-        result = machine.call(Method(operator, "transform"), Selector(node.selected), frame)
-        if isinstance(result, Frame) and output in result.columns:
-            return result.columns[output]
-        raise (
-            result.refusal if isinstance(result, Unknown) else Refusal(f"returns no DataFrame with the column {output}")
-        )
-    stored = node.options["f"]
+def _transformed(node: Node, output: str, frame: Frame, loader: Loader) -> Any:
+    """By an operator of the user's own."""
+    definition = loader.load(node.definition)
+    if not isinstance(definition, Class):
+        raise Refusal("is a class that the pickle holds only by name")
+    if "_param_count" in node.options and not any("transform" in one.attributes for one in definition.lineage()):
+        return _called(node, output, frame, loader)  # a subclass of LambdaOp
+    operator = Instance(definition, loader.lazily(node.options))
+    result = frame.trace.call(Method(operator, "transform"), Selector(node.selected), frame)
+    if isinstance(result, Unknown):
+        result.refuse()
+    if not isinstance(result, Frame) or output not in result.columns:
+        raise Refusal(f"returns no DataFrame with the column {output}")
+    return result.columns[output]
+
+
+def _called(node: Node, output: str, frame: Frame, loader: Loader) -> Any:
+    """The function of a LambdaOp or a Filter."""
+    stored, trace = node.options["f"], frame.trace
     # `graph.json` has only names.
     function = library_name(stored["module"], stored["qualname"]) if isinstance(stored, dict) else loader.load(stored)
     if node.operator == "Filter":
-        return machine.call(function, frame)
+        return trace.call(function, frame)
     if node.options.get("_param_count", 1) == 1:
-        return machine.call(function, frame.column(output))
+        return trace.call(function, frame.column(output))
     # It is called for each column in turn, and may change the DataFrame for the later ones.
-    names = list(node.outputs)
-    return [machine.call(function, frame.column(name), frame) for name in names[: names.index(output) + 1]][-1]
+    for name in itertools.takewhile(lambda name: name != output, node.outputs):
+        trace.call(function, frame.column(name), frame)
+    return trace.call(function, frame.column(output), frame)
 
 
 def _column(result: Any) -> Tree:
     if isinstance(result, Unknown):
         result.refuse()
+    if isinstance(result, RowList):
+        result = result.column()
     if not isinstance(result, Series):
         raise Refusal("returns something that is not a column")
     if result.mask is not None:

@@ -1,0 +1,127 @@
+"""An expression has one null, where pandas has None and NaN, and turns integers into floats to hold either.
+
+A function can see the difference, so it is worked out here from how a value was made.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gen_ensemble.expressions.terms import is_missing
+from gen_ensemble.expressions.tree import HEAD, ITEM, Call, Constant, Entries, Items, Reference, Tree
+from gen_ensemble.workflow.python.objects import Refusal
+from gen_ensemble.workflow.python.tracing import Test, Trace
+
+# These hand on the null of their first argument. Any other makes NaN.
+_KEEPING = (
+    HEAD, ITEM, "contains", "endswith", "isdigit", "join", "lower", "lstrip", "replace_text", "require", "rstrip",
+    "split", "startswith", "strip", "substring", "upper", "zfill",
+)  # fmt: skip
+
+
+def is_null(trace: Trace, tree: Tree) -> Test:
+    if isinstance(tree, Constant):
+        return is_missing(tree.value)
+    column = trace.examined(tree)
+    if not getattr(column, "null", None) and trace.kind(tree) not in ("float", "duration"):
+        return False
+    test = trace.make("isna", tree)
+    for tested, holds in trace.path:
+        if tested is (trace.make("notna", tree) if holds else test):
+            return False
+    return test
+
+
+def is_none(trace: Trace, tree: Tree) -> Test:
+    """Whether a row's value is None itself."""
+    if isinstance(tree, Constant):
+        return tree.value is None
+    if trace.kind(tree) != "other" and is_null(trace, tree) is False:
+        return False
+    if isinstance(tree, Reference):
+        return _of_input(trace, tree)
+    match tree:
+        case Call("where", (condition, then, otherwise)):
+            return _either(trace, condition, is_none(trace, then), is_none(trace, otherwise))
+        case Call("fillna", (value, filler)):
+            return trace.both(is_null(trace, value), is_none(trace, filler))
+        case Call("full", (_, value)):
+            return is_none(trace, value)
+        case Call("map", (key, Entries() as table, *default)):
+            return _of_table(trace, key, table, is_none(trace, default[0]) if default else False)
+        case Call("replace", (key, Entries() as table)):
+            return _of_table(trace, key, table, is_none(trace, key))
+        case Call("select", (Items(conditions), Items(choices), last)):
+            found = is_none(trace, last)
+            for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
+                found = _either(trace, condition, is_none(trace, choice), found)
+            return found
+        case Call(function, (first, *_)) if function in _KEEPING:
+            return is_none(trace, first)
+    return False
+
+
+def _of_input(trace: Trace, column: Reference) -> Test:
+    if trace.kind(column) not in ("text", "bool"):
+        return False
+    if not trace.examined(column).source:
+        raise Refusal(
+            "tells None from NaN in a column that an earlier operator made, whose nulls could be either; "
+            "`pd.isna` and `fillna` are translated"
+        )
+    return is_null(trace, column)  # as Parquet is read
+
+
+def _of_table(trace: Trace, key: Tree, table: Entries, otherwise: Test) -> Test:
+    keys = [one.value for one, _ in table.entries]
+    to_none = [one.value for one, value in table.entries if value.value is None]
+    hit = trace.make("isin", key, to_none) if to_none else False
+    return trace.either(hit, trace.both(otherwise, trace.make("not", trace.make("isin", key, keys))))
+
+
+def _either(trace: Trace, condition: Tree, then: Test, otherwise: Test) -> Test:
+    if then is otherwise:
+        return then
+    return trace.either(trace.both(condition, then), trace.both(trace.negation(condition), otherwise))
+
+
+def is_nan(trace: Trace, tree: Tree) -> Test:
+    return trace.both(is_null(trace, tree), trace.negation(is_none(trace, tree)))
+
+
+def as_text(trace: Trace, tree: Tree) -> Tree:
+    """`str` of it, which spells a null out."""
+    kind = trace.kind(tree)
+    if kind == "bool":
+        text = trace.make("where", tree, "True", "False")
+    else:
+        text = tree if kind == "text" else trace.make("str", tree)
+    trace.examined(text)
+    null, none = is_null(trace, tree), is_none(trace, tree)
+    if null is False:
+        return text
+    spelled: Any = "None" if none is null or none is True else "nan"
+    if isinstance(none, Tree) and none is not null:
+        spelled = trace.make("where", none, "None", "nan")
+    return trace.make("where", null, spelled, text) if kind == "bool" else trace.make("fillna", text, spelled)
+
+
+def type_varies(trace: Trace, tree: Tree) -> bool:
+    """Whether pandas holds these numbers as integers in some batches, and as floats or objects in others."""
+
+    def settled(node: Tree) -> bool:
+        return not isinstance(node, Call) or node.function == "astype" or trace.kind(node) not in ("int", "float")
+
+    for node in tree.bottom_up(settled):
+        assert isinstance(node, Call)
+        if id(node) in trace.varying:
+            return True
+        gaps = node.arguments[0] if node.function == "fillna" else node
+        if node.function in ("fillna", "map", "cut", "replace") and _has_gaps(trace, gaps):
+            return True
+    return False
+
+
+def _has_gaps(trace: Trace, tree: Tree) -> bool:
+    """Integers among which the function itself put nulls."""
+    return isinstance(tree, Call) and trace.kind(tree) == "int" and bool(trace.examined(tree).null)
