@@ -50,7 +50,9 @@ def test_a_key_of_another_framework_is_refused_unless_it_names_the_default(tmp_p
 
 def test_init_lists_what_it_recognises(tmp_path):
     cli("init", "--model", tmp_path / "absent.pt", "-o", tmp_path).fails(
-        2, "it does not exist", "Give a HugeCTR dump, a SavedModel folder, or a .keras, .pt, .pt2 or .onnx file."
+        2,
+        "it does not exist",
+        "Give a HugeCTR dump, a SavedModel folder, or a .keras, .pt, .pt2, .onnx, .json, .ubj, .model, .bst, .xgb, .txt or .lgb file.",
     )
 
 

@@ -62,7 +62,8 @@ def evaluate(
     from gen_ensemble.repository.manifest import find_repository, read_manifest
 
     repository = find_repository(Path(repo)).resolve()
-    manifest = read_manifest(repository)
+    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
+    manifest = reading.with_live_columns(read_manifest(repository), source, dialect, url)
     contract, next_item = manifest.contract, manifest.contract.top_k in ("catalog", "candidates")
     retrieves = contract.top_k == "candidates"
     grouped = None if next_item else _grouping(group, k, contract)
@@ -91,7 +92,6 @@ def evaluate(
             "Name the column of targets with --label.",
             where=repo,
         )
-    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     if retrieves and extra:
         extra = [replace(extra[0], is_list=_holds_lists(extra[0].name, source, dialect))]
     if grouped and grouped.by == label:

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+import functools
 import json
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,6 +54,7 @@ def predict(
             raise SpecError("with INPUT -, answers go to standard output", "Leave out --output and --rejects.")
         _answer_lines(scorer, dialect)
         return
+    scorer = replace(scorer, manifest=reading.with_live_columns(scorer.manifest, source, dialect, url))
     rows = Source(source, scorer.manifest.contract.inputs, dialect, [] if rejects else None)
     if rejects:
         reading.prepare_rejects(rejects, scorer.manifest.contract, [*rows.files, output or ""])
@@ -104,16 +107,26 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     """An object is one row, and gets an object. A list is one request, and gets a list."""
     from gen_ensemble.batch.source import json_reader
     from gen_ensemble.batch.writers import json_text, records, writing
+    from gen_ensemble.runtime.live import with_given
+    from gen_ensemble.runtime.rows import column_names
     from gen_ensemble.runtime.scoring import score
 
     contract = scorer.manifest.contract
-    send, read = scorer.open(), json_reader(contract.inputs, dialect)
+    send, reader = scorer.open(), functools.cache(lambda fields: json_reader(fields, dialect))
+    said = set[str]()
     for number, line in enumerate(sys.stdin, 1):
         if not line.strip():
             continue
         try:
             request = json.loads(line.removeprefix("\ufeff"))
-            results = score(read([request] if isinstance(request, dict) else request), contract, send).results
+            rows = [request] if isinstance(request, dict) else request
+            own, notes = with_given(
+                contract, column_names(rows) if contract.live and isinstance(rows, list) else (), bool(scorer.url)
+            )
+            for note in set(notes) - said:
+                terminal.note(note)
+            said.update(notes)
+            results = score(reader(own.inputs)(rows), own, send).results
             answers = list(map(json_text, records(results)))
         except (ValueError, Error) as error:
             raise Error(str(error), where=f"standard input, line {number}") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,7 @@ from gen_ensemble.errors import SpecError
 if TYPE_CHECKING:
     from gen_ensemble.batch.cells import Dialect
     from gen_ensemble.plan.contract import Contract
+    from gen_ensemble.repository.manifest import Manifest
 
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")]
 Url = Annotated[str | None, Option(help="Score on a running server: http://, grpc:// or a Vertex AI endpoint.")]
@@ -95,3 +97,21 @@ def progress(shown: bool = True) -> Iterator[Callable[[int], None]]:
             bar.update(task, advance=rows, rate=(bar.tasks[0].completed + rows) / (bar.tasks[0].elapsed or 1))
 
         yield advance
+
+
+def with_live_columns(manifest: Manifest, source: str, dialect: Dialect, url: str | None) -> Manifest:
+    """Under which the input brings those of the live tables' columns that it has."""
+    from gen_ensemble.batch.files import find_files
+    from gen_ensemble.batch.source import survey
+    from gen_ensemble.runtime.live import with_given
+
+    if not manifest.contract.live:
+        return manifest
+    present = list[str]()
+    for file in list(find_files(source))[:1]:
+        first = next(survey(file, manifest.contract.inputs[0].name, dialect), None)
+        present = [name.strip() for name in first[0]] if first else []
+    contract, notes = with_given(manifest.contract, present, bool(url))
+    for note in notes:
+        terminal.note(note)
+    return replace(manifest, contract=contract)

@@ -17,12 +17,13 @@ from gen_ensemble.graph import facts
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.lineage import lineage
 from gen_ensemble.pipeline.partition import Names, partition
-from gen_ensemble.plan.contract import Contract
+from gen_ensemble.plan.contract import Contract, Live
 from gen_ensemble.plan.lineage import Part
 from gen_ensemble.plan.stages import Stage
 from gen_ensemble.plan.steps import Plan, Tensor
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tables.catalogue import Catalogue
+from gen_ensemble.tables.live import LiveTable
 from gen_ensemble.tables.table import Table
 
 # In order. Each adds columns, calls or outputs to the one graph, and does nothing where the spec does not ask for it.
@@ -54,6 +55,7 @@ class Assembled:
     ranking: Ranking | None
     shelves: Sequence[Table | Catalogue]
     retrieval: Retrieval | None
+    live: Sequence[LiveTable]
 
 
 def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assembled:
@@ -96,6 +98,7 @@ def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assem
         work.ranking,
         work.shelves,
         work.retrieval,
+        work.live,
     )
 
 
@@ -129,4 +132,5 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
         k=top_k.k if top_k else 0,
         item=spec.retrieve.item if spec.retrieve else top_k.item if top_k else None,
         ordered_by=facts.ordered_by(noted, names),
+        live=tuple(Live(one.name, tuple(one.needed()), not one.place) for one in work.live),
     )

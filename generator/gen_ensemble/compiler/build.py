@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from gen_ensemble.compiler import sample
 from gen_ensemble.compiler.assemble import assemble
-from gen_ensemble.compiler.expected import reproduce, score_pairs, score_rows
+from gen_ensemble.compiler.expected import reproduce, require_live_columns, score_pairs, score_rows
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.remote import local_artifacts, local_output
@@ -31,6 +31,7 @@ from gen_ensemble.repository.manifest import REPOSITORY, Manifest
 from gen_ensemble.repository.output import record_companions, staged
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
+from gen_ensemble.runtime.live import with_given
 from gen_ensemble.runtime.scoring import first_request, score
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded, request_json
@@ -121,16 +122,19 @@ def _build(
         write_repository(plan, repository)
         _check(repository, manifest)
         ensemble = Ensemble(repository, plan.entry, spec.target.root)
+        ensemble.stand_ins = {table.step_name: table.stand_in for table in assembled.live}
         rows = _try_out(spec, contract, ensemble, sources.rows(contract.inputs))
         rows = sample.finite_rows(rows, len(generated)) or generated
         request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))
         (repository / "request.json").write_bytes(request_json(request))
         if spec.expected and assembled.model:
+            require_live_columns(contract, sources.inputs.sampled)
             if assembled.retrieval:
-                scored = score_pairs(assembled.retrieval, contract, assembled.model)
+                scored = score_pairs(assembled.retrieval, contract, assembled.model, assembled.live)
             else:
-                whole = sources.rows(contract.inputs, whole=True)
-                scored = score_rows(whole, contract, Tracer(repository, ensemble, assembled.stages), assembled.model)
+                given = with_given(contract, sources.inputs.sampled)[0]
+                whole = sources.rows(given.inputs, whole=True)
+                scored = score_rows(whole, given, Tracer(repository, ensemble, assembled.stages), assembled.model)
             proof = reproduce(str(resolve(folder, spec.expected)), scored, contract, assembled.model, assembled.ranking)
             manifest = replace(manifest, notes=(*manifest.notes, proof))
         for wired in plan.steps if spec.serving.model.warmup else ():
@@ -142,6 +146,7 @@ def _build(
             write_content(content, stage / name)
         (stage / "entrypoint.sh").chmod(0o755)
         record_companions(stage)
+    sources.graph.stand_ins.clear()
     reproduced = sources.lowering.reproduced if sources.lowering else set()
     excused = tuple(name for name, texts in assembled.differences.items() if not reproduced.issuperset(texts))
     return Built(

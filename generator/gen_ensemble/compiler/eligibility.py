@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.columns import BOOL, INT32, INT64, Array
 from gen_ensemble.compiler.formulas import formula, unknown_column
-from gen_ensemble.errors import SpecError
+from gen_ensemble.errors import Key, SpecError
 from gen_ensemble.expressions.compile import compile_tree
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.parse import parse
@@ -36,10 +36,15 @@ class Eligibility:
         # What is left of the condition, and its largest parts that read one side.
         self._rest: list[Tree] = []
         self._parts: dict[Tree, Column] = {}
+        # What reads a live table of the items, and so must wait for the candidates.
+        self._text, self._late = text or "", list[Tree]()
         if text is None:
             return
         with formula(text, _KEY):
             for tree in _conjuncts(parse(text)):
+                if set(tree.columns(known)) & set(self._catalogue.late_columns):
+                    self._late.append(tree)
+                    continue
                 parts = dict(self._one_sided(tree))
                 if tree in parts and sides.is_item(parts[tree]):
                     self.listed &= self._catalogue.arrays([truth(parts[tree])])[0].ravel()
@@ -69,6 +74,16 @@ class Eligibility:
                 return
         for child in tree.children:
             yield from self._one_sided(child)
+
+    def of_candidates(self, raw: Callable[[str, Key], Column]) -> Value | None:
+        """1-D: whether each meets the rest of the condition. None if there is none."""
+
+        def find(reference: Reference) -> Column | None:
+            return raw(reference.name, _KEY) if reference.name in self._known else self._find(reference)
+
+        with formula(self._text, _KEY):
+            truths = [truth(compile_tree(tree, find)) for tree in self._late]
+        return functools.reduce(Value.__and__, truths).reshape(-1) if truths else None
 
     @property
     def reads_the_request(self) -> bool:

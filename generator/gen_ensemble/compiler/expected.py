@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.scoring import requests
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded
+from gen_ensemble.tables.live import LiveTable
 
 _KEY = ("expected",)
 # Written by pandas beside the data.
@@ -85,15 +86,28 @@ def score_rows(sample: pa.Table, contract: Contract, tracer: Tracer, model: Conn
     return Sample(sample.column_names, pieces)
 
 
-def score_pairs(retrieval: Retrieval, contract: Contract, model: Connected) -> Sample:
+def require_live_columns(contract: Contract, sampled: Collection[str]) -> None:
+    for table in contract.live:
+        if lacking := [field.name for field in table.fields if field.name not in sampled]:
+            cause = (
+                f"these scores depend on what the live table {table.name} held, and the sample lacks {listing(lacking)}"
+            )
+            raise SpecError(cause, "Add those columns to it, as they were.", key=_KEY)
+
+
+def score_pairs(retrieval: Retrieval, contract: Contract, model: Connected, live: Sequence[LiveTable]) -> Sample:
     """Each row's item is made its user's only candidate, in the graph that is served."""
     sample, rows = _pairs(retrieval, contract)
     graph, pairs = retrieval.sources.graph, retrieval.pairs
     outputs = {name: graph.value(parts["values"]) for name, parts in graph.watched[MODEL].items()}
-    compute = Computation([model.rows.request_rows(), *outputs.values()], [pairs.users.name, pairs.items.name])
+    held = [(table, retrieval.sources.rows(table.needed(), whole=True)) for table in live]
+    stored = [name for table, rows in held for name in table.results(rows[:0])]
+    compute = Computation([model.rows.request_rows(), *outputs.values()], [pairs.users.name, pairs.items.name, *stored])
     pieces = []
     for piece in requests(sample, contract):
         given = piece.tensors | {pairs.users.name: np.arange(len(piece.numbers)), pairs.items.name: rows[piece.numbers]}
+        for table, values in held:
+            given |= table.results(values.take(piece.numbers))
         places, *results = compute(given)
         own = np.flatnonzero((places >= piece.own.start) & (places < piece.own.stop))
         scores = _with_labels(dict(zip(outputs, results, strict=True)), model)

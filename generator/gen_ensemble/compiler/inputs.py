@@ -85,7 +85,11 @@ class Inputs:
 
     def describe_stored(self, name: str, wanted: Wanted, shown: Wanted) -> Field:
         """A table's column. Globs are about what clients send, so only a rule with its very name applies."""
-        own = Inputs({key: rule for key, rule in self.rules.items() if key == name}, self.declared, {name: shown})
+        own = Inputs(
+            {key: rule for key, rule in self.rules.items() if key == name},
+            self.declared,
+            {name: shown if shown.type else self.sampled.get(name, shown)},
+        )
         field = own.describe(name, wanted)
         return field if own._chosen(name, "null_value")[0] not in (None, "none") else replace(field, null=None)
 

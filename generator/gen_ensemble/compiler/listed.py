@@ -34,6 +34,10 @@ class Lists:
         if name not in (*raw.fields, *raw.suppliers, *inputs.declared):
             # A text sample shows every column as one text, which would match no item.
             wanted = Wanted(item.type, inputs.says_list(name, default=name != item.name))
+        elif (supplier := raw.supplier(name)) in raw.live and self.sources.offers[str(supplier)].shown[
+            name
+        ].type is None:
+            wanted = Wanted(item.type, inputs.says_list(name, default=True))
         column = raw.smallest(name, wanted)
         if (column.dtype == STRING) != (keys.dtype == STRING):
             cause = f"{name} holds {column.type}, but the catalogue's ids are {item.type}, so none would match"
@@ -41,11 +45,10 @@ class Lists:
         raw.check_keys(name, keys)
         raw.suggest(name, keys[:64].tolist())
         rows = column.computed(find_keys(column, keys, 0, -1, -1))
-        if supplier := raw.supplier(name):
-            table = raw.tables[supplier]
+        if table := raw.tables.get(raw.supplier(name) or ""):
             found, *nulls = table.arrays([rows.values, *filter(None, [column.nulls])])
             if found.max(initial=-1) < 0 and found.size > sum(one.sum() for one in nulls):
-                cause = f"{name} of the table {supplier} holds no id of the catalogue"
+                cause = f"{name} of the table {table.name} holds no id of the catalogue"
                 raise SpecError(cause, "Save it as lists of the items' own ids.", key=key)
         return rows.joined()
 

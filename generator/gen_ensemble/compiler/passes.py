@@ -25,6 +25,7 @@ from gen_ensemble.plan.contract import KEPT_ROWS, PLACES, Merge
 from gen_ensemble.plan.stages import MODEL
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tables.catalogue import Catalogue
+from gen_ensemble.tables.live import LiveTable
 from gen_ensemble.tables.table import Table
 
 
@@ -54,7 +55,14 @@ class Compilation:
         found: list[Table | Catalogue] = [*self.sources.raw.used().values()]
         if self.retrieval:
             found += [self.retrieval.catalogue, *self.retrieval.catalogue.lookups.used().values()]
+            found += self.retrieval.candidates.late.used().values()
         return found
+
+    @property
+    def live(self) -> list[LiveTable]:
+        """Those that the finished graph reads."""
+        lookups = [self.sources.raw, *([self.retrieval.candidates.late] if self.retrieval else [])]
+        return [table for one in lookups for table in one.live.values() if table.needed()]
 
 
 def retrieve_candidates(work: Compilation) -> None:
@@ -148,10 +156,12 @@ def identify_results(work: Compilation) -> None:
     if work.spec.top_k and work.spec.top_k.over == "rows":
         return
     work.response.add_identity(work.rows)
+    catalogue = work.retrieval and work.retrieval.catalogue
+    of_items = [*catalogue.columns, *catalogue.late_columns] if catalogue else []
     problems = Problems()
     for name in dict.fromkeys(work.spec.keep):
         with problems.gather():
-            if name not in (*work.rows.keys, *(work.retrieval.catalogue.columns if work.retrieval else ())):
+            if name not in (*work.rows.keys, *of_items):
                 work.response.add_column(name, as_kept(work.sources.original(name, ("keep",), work.rows)))
     problems.raise_any()
 
@@ -173,8 +183,13 @@ def pack_tables(work: Compilation) -> None:
         else:
             origin = f"the table {shelf.name}" if shelf.name else "the embeddings"
             work.notes.append(f"The catalogue has the {rows:,} items of {origin}, with {listing(shelf.fields)}.")
+    for live in work.live:
+        columns = listing(field.name for field in live.needed())
+        work.notes.append(
+            f"The live table {live.name} supplies {columns}, by {live.key_name}. The build did not read it."
+        )
     for name in work.spec.tables:
-        if name not in (shelf.name for shelf in work.shelves):
+        if name not in [*(shelf.name for shelf in work.shelves), *(live.name for live in work.live)]:
             work.notes.append(f"Nothing needs a column of the table {name}, so it is left out.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from gen_ensemble.columns import FLOAT64, INT32, INT64, OUT, Field, Scalar, blank, default_marker
@@ -47,7 +48,8 @@ class Ranker:
         self._caps: dict[str, Cap] = {}
         problems = Problems()
         with problems.gather():
-            self._priority = self._scores = scope.scores(top_k.score)
+            scores = scope.scores(top_k.score)
+            self._priority = self._scores = scores.replace(~scope.allowed, math.nan) if scope.allowed else scores
             if top_k.explore and item:
                 seed = scope.scalar(top_k.explore.seed, ("top_k", "explore", "seed"))
                 noise = gumbel(seed, scope.scalar(item, ("top_k", "item")))

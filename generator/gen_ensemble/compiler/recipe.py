@@ -17,12 +17,12 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
     locations = [
         spec.sample,
         spec.expected,
-        *(table.path for table in spec.tables.values()),
+        *(table.feast.repo if table.feast else table.path for table in spec.tables.values()),
         *(section.path for section in (spec.workflow, *spec.models().values()) if section),
         *spec.embeddings().values(),
     ]
     locations += spec.workflow.modules if spec.workflow else []
-    up = max(Path(os.path.normpath(location)).parts.count("..") for location in locations if location)
+    up = max((Path(os.path.normpath(location)).parts.count("..") for location in locations if location), default=0)
     path = path.absolute()
     submitted = path.parents[min(up, len(path.parents) - 1)]
     arguments = [f"./{path.relative_to(submitted).as_posix()}", *(f"--set={text}" for text in overrides)]

@@ -10,7 +10,7 @@ from pyarrow import feather
 
 from gen_ensemble.columns import OUT
 from gen_ensemble.compiler.ranking import Ranker, Ranking
-from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.response import Response, as_kept
 from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.compiler.sources import Sources
@@ -41,7 +41,8 @@ def rank_candidates(
         _require_an_item_feature(model, retrieval)
     similarities = {name: column.within(rows) for name, column in retrieval.similarities.items()}
     raw = functools.partial(sources.original, rows=rows, resolver=candidates)
-    scope = Scope(rows, outputs, model.labels if model else {}, similarities, raw, retrieval.known)
+    allowed = retrieval.eligible.of_candidates(raw)
+    scope = Scope(rows, outputs, model.labels if model else {}, similarities, raw, retrieval.known, allowed)
     groups = retrieval.groups(rows, [*outputs.values(), retrieval.pairs.users])
     ranker, items = Ranker(top_k, scope, groups, catalogue.item, response), candidates.items.within(rows)
     sources.graph.watched[RANKED] |= {"user": {"values": groups.index.name}, "item": items.parts()}
@@ -56,10 +57,13 @@ def rank_candidates(
             if column.offsets:
                 raise SpecError(f"{name} is a list, and each result needs a single value here", key=("keep",))
             ranker.add_for_winners(name, catalogue.at(column, winners), OUT)
+    for name in filter(catalogue.late_columns.__contains__, dict.fromkeys(keep)):
+        with problems.gather():
+            ranker.add(name, as_kept(scope.scalar(name, ("keep",))), OUT)
     problems.raise_any()
     listed = pa.table({catalogue.item: catalogue.keys})
     response.files[CATALOG] = lambda path: feather.write_feather(listed, path, "uncompressed")
-    return Ranking(*scope.output_named(top_k.score) or ())
+    return Ranking() if allowed else Ranking(*scope.output_named(top_k.score) or ())
 
 
 def _require_an_item_feature(model: Connected, retrieval: Retrieval) -> None:

@@ -29,7 +29,7 @@ def local_artifacts(spec: Spec) -> Iterator[Spec]:
         **{key: model.path for key, model in models.items()},
         **spec.embeddings(),
         # A glob is read where it lies.
-        **{("tables", n, "path"): one.path for n, one in spec.tables.items() if not glob.has_magic(one.path)},
+        **{("tables", n, "path"): one.path for n, one in spec.tables.items() if not glob.has_magic(one.path or "")},
     }
     with ExitStack() as stack:
         for key, location in locations.items():

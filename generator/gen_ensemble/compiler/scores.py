@@ -61,6 +61,8 @@ class Scope:
     raw: Callable[[str, Key], Column]
     # The raw columns that something tells the type of.
     known: Collection[str]
+    # 1-D: the rows that may rank, unless all may.
+    allowed: Value | None = None
 
     def scalar(self, name: str, key: Key) -> Column:
         column = self.raw(name, key)

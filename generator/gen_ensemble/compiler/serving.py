@@ -51,6 +51,8 @@ def configure(steps: Sequence[Wired], spec: Spec, image: str) -> tuple[Wired, ..
 
 def _configured(step: Step, spec: Spec, has_onnxruntime: bool) -> Step:
     role = step.role
+    if role == "live":
+        return step
     chosen: StepSpec = getattr(spec.serving, role)
     _check_config(chosen, role)
     # Ragged lists and shared tensors have no axis along which requests could be joined.

@@ -16,6 +16,7 @@ from gen_ensemble.batch.source import Source, peek, read_all
 from gen_ensemble.columns import Field
 from gen_ensemble.compiler.engine import Engine
 from gen_ensemble.compiler.inputs import Inputs, declared_types
+from gen_ensemble.compiler.live import open_live
 from gen_ensemble.compiler.sample import generate, sample_types
 from gen_ensemble.compiler.tables import open_table
 from gen_ensemble.errors import Error, Key, Problems, SpecError, listing, suggest
@@ -66,13 +67,16 @@ class Sources:
         workflow = read_workflow(resolve(folder, chosen.path)) if chosen else None
         self._head = peek(self._sample) if self._sample else pa.table({})
         sampled = sample_types(self._head)
-        opened = {name: open_table(name, table, folder) for name, table in spec.tables.items()}
-        stored = [column for offer, _ in opened.values() for column in offer.shown]
+        opened = {name: open_table(name, table, folder) for name, table in spec.tables.items() if table.path}
+        self.offers = {
+            name: opened[name][0] if name in opened else open_live(name, spec, folder, self._live_rows)
+            for name in spec.tables
+        }
+        stored = [column for offer in self.offers.values() for column in offer.shown]
         self.inputs = Inputs(spec.inputs, declared_types(workflow, sampled) if workflow else {}, sampled, stored)
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
         self._heads = [*(head for _, head in opened.values()), self._head]
-        self.offers = {name: offer for name, (offer, _) in opened.items()}
         real, feeds_model = bool(chosen and chosen.engine == "nvtabular"), bool(spec.model or spec.retrieve)
         self.raw = Lookups(
             self.request, self.offers, self.inputs.describe_stored, scratch / "tables", precompute and not real
@@ -144,6 +148,7 @@ class Sources:
         names = {
             *(field.name for field in sent),
             *(column for one in shelves for column in one.fields),
+            *self.raw.fields.keys() & self.raw.suppliers.keys(),
         }
         return (
             found
@@ -164,6 +169,15 @@ class Sources:
             raise SpecError.of(
                 replace(one, remedy=one.remedy.partition(", or set such")[0]) for one in error.problems
             ) from error
+
+    def _live_rows(self, fields: list[Field]) -> pa.Table:
+        """For a live table: the sample's columns where it has them, and else generated ones."""
+        sampled = [field for field in fields if field.name in self._head.column_names]
+        rows = self.rows(sampled) if sampled else pa.table({})
+        made = generate(self.request, [field for field in fields if field not in sampled])
+        for name in made.column_names if len(rows) else ():
+            rows = rows.append_column(name, made[name].take(np.arange(len(rows)) % len(made)))
+        return rows if len(rows) else generate(self.request, fields)
 
     def sample(self, generated: bool = False, most: int | None = None) -> Tensors:
         """One request, with the columns that have been read so far."""

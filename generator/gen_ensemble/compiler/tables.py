@@ -46,6 +46,7 @@ _TEXT = Wanted("string", False, guessed=True)
 
 def open_table(name: str, spec: TableSpec, folder: Path) -> tuple[Offer, pa.Table]:
     """Also returns its first rows."""
+    assert spec.path
     location = spec.path if storage.is_url(spec.path) else str(resolve(folder, spec.path))
     if not find_files(location):
         raise SpecError(f"{location} holds or matches no file", "Check the path.", key=("tables", name, "path"))

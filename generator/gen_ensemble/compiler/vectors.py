@@ -61,7 +61,7 @@ class Items:
             if one.embeddings
         }
         self._made: dict[str, Array] = {}
-        table = next((name for name, one in spec.tables.items() if one.key == retrieve.item), None)
+        table = next((name for name, one in spec.tables.items() if one.key == retrieve.item and one.path), None)
         listed = self._catalogue(table) if table else None
         self._keyed = {name: self._ids(name, retrieve.sources[name], listed) for name in self._files}
         self.catalogue = listed or self._catalogue(None)

@@ -217,6 +217,8 @@ class Graph:
         self.declared: dict[str, Tensor] = {}
         # By the name of their node.
         self.calls: dict[str, Call] = {}
+        # By the same: what answers in a call's place until the build is done, where its step needs a service.
+        self.stand_ins: dict[str, Callable[[dict[str, Array]], dict[str, Array]]] = {}
         # By stage, column and part: the values that `verify` looks at.
         self.watched: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         # By value: what a table says of it. Lineage is told in the names that values had before any substitution.

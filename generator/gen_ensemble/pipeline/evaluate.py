@@ -66,7 +66,11 @@ class Computation:
         graph = values[0].graph
         nodes = graph.live_nodes((value.name for value in values), given)
         self._calls = [
-            (call, Evaluator([graph.value(name) for name in node.input], given), _scratch(graph).model(call))
+            (
+                call,
+                Evaluator([graph.value(name) for name in node.input], given),
+                graph.stand_ins.get(node.name) or _scratch(graph).model(call).run,
+            )
             for node in nodes
             if (call := graph.calls.get(node.name))
         ]
@@ -75,12 +79,12 @@ class Computation:
 
     def __call__(self, tensors: Tensors) -> list[Array]:
         known = dict(tensors)
-        for call, fed, model in self._calls:
+        for call, fed, run in self._calls:
             try:
-                results = model.run(dict(zip(call.inputs, fed(known), strict=True)))
+                results = run(dict(zip(call.inputs, fed(known), strict=True)))
             except Refused as error:
                 raise RefusedAtBuild(str(error)) from error
-            known |= {name: results[own] for own, name in call.outputs.items()}
+            known |= {name: results[own] for own, name in call.outputs.items() if own in results}
         return self._last(known)
 
 

@@ -63,6 +63,16 @@ class Merge:
 
 
 @dataclass(frozen=True)
+class Live:
+    """A table that is read from a feature store."""
+
+    name: str
+    fields: tuple[Field, ...]
+    # Whether it is read for the request's rows, which may then bring its columns themselves when scored in process.
+    by_row: bool
+
+
+@dataclass(frozen=True)
 class Contract:
     max_rows: int
     inputs: tuple[Field, ...]
@@ -75,6 +85,7 @@ class Contract:
     item: str | None = None
     # The columns that put a group's rows in order. None if the workflow computes one.
     ordered_by: tuple[str, ...] | None = ()
+    live: tuple[Live, ...] = ()
 
     @property
     def ranked_within(self) -> str | None:

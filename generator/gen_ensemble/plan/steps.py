@@ -11,8 +11,8 @@ from gen_ensemble.columns import DType
 
 # A file's bytes, a file or folder to copy, or a function that writes to the path it is given.
 Content = bytes | Path | Callable[[Path], None]
-# Which settings under `serving` apply to a step.
-Role = Literal["workflow", "model", "top_k"]
+# Which settings under `serving` apply to a step. A live table has its own.
+Role = Literal["workflow", "model", "top_k", "live"]
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,8 @@ class Manifest:
 
 
 def _columns(values: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*values["inputs"], *values["outputs"], *(values.get("merge") or {}).get("contenders", ())]
+    live = (field for table in values.get("live", ()) for field in table["fields"])
+    return [*live, *values["inputs"], *values["outputs"], *(values.get("merge") or {}).get("contenders", ())]
 
 
 def file_hash(path: Path) -> str:

@@ -10,8 +10,8 @@ from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
 from gen_ensemble.repository.config import as_json, read_config, versions
-from gen_ensemble.runtime.runners import open_runner, runner_name
-from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unloadable, declared, fits
+from gen_ensemble.runtime.runners import LIVE, open_runner, runner_name
+from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unavailable, Unloadable, declared, fits
 
 Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
@@ -45,6 +45,7 @@ class Model:
             raise Error("this model has no version folder", "Build again.", where=folder)
         if (runner := runner_name(config)) in _EXTRAS:
             extras.locate(_EXTRAS[runner], _EXTRAS[runner])
+        self.is_live = runner == LIVE
         try:
             self._runner = open_runner(config, Place(versions(folder)[-1], root, constants))
         except Unloadable as error:
@@ -67,6 +68,8 @@ class Model:
             outputs = self._runner.run(admitted)
         except BadRequest as error:
             raise Refused(str(error)) from error
+        except Unavailable as error:
+            raise Error(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
         except Exception as error:  # from a framework, about the user's model
             cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
             raise Crashed(f"{self.folder.name} failed: {cause}") from error
@@ -101,6 +104,8 @@ class Ensemble:
         """`constants` replace those of the same name in every ONNX step."""
         config = read_config(repository / entry)
         self._outputs = [tensor.name for tensor in config.output]
+        # By step: what answers in its place.
+        self.stand_ins: dict[str, Callable[[Tensors], Tensors]] = {}
         # A build writes the steps in running order.
         self._steps = [
             (Model(repository / step.model_name, root, constants), dict(step.input_map), dict(step.output_map))
@@ -112,7 +117,10 @@ class Ensemble:
         tensors = dict(inputs)
         for model, input_map, output_map in self._steps:
             fed = {own: tensors[shared] for own, shared in input_map.items()}
-            outputs = model.run(fed)
+            if model.is_live and inputs.keys() >= output_map.keys():  # the rows bring its columns
+                outputs = {own: inputs[own] for own in output_map}
+            else:
+                outputs = self.stand_ins.get(model.folder.name, model.run)(fed)
             if watch:
                 watch(model.folder.name, fed, outputs)
             tensors.update({shared: outputs[own] for own, shared in output_map.items()})

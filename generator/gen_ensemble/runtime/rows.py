@@ -56,16 +56,19 @@ def raw_columns(rows: Any) -> Mapping[str, Any]:
     return dict(zip(names, columns, strict=True)) if len(set(names)) == len(names) else {}
 
 
+def column_names(rows: Any) -> list[str]:
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return list(rows.schema.names)
+    return (
+        list(_transpose(rows, ())) if isinstance(rows, list) else [str(name) for name in getattr(rows, "columns", rows)]
+    )
+
+
 def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     """`rows` is an Arrow table, a DataFrame, dicts of one row each, or a dict of columns."""
-    if isinstance(rows, pa.Table | pa.RecordBatch):
-        present = rows.schema.names
-    elif hasattr(rows, "columns") or isinstance(rows, Mapping):
-        present = [str(name) for name in getattr(rows, "columns", rows)]
-    else:
+    if not hasattr(rows, "columns") and not isinstance(rows, Mapping):
         rows = _transpose(rows, fields)
-        present = list(rows)
-    require_columns(present, fields)
+    require_columns(column_names(rows), fields)
     problems, columns, raw = Problems(), {}, raw_columns(rows)
     for field in fields:
         with problems.gather():

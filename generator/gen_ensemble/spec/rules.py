@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gen_ensemble.errors import Key, Problem, suggest
+from gen_ensemble.spec.live import table_rules
 from gen_ensemble.spec.model import model_rules
 from gen_ensemble.spec.retrieve import source_rules
 
@@ -37,6 +38,10 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     yield from model_rules(model, ("model",), has_workflow=values.get("workflow") is not None)
     yield from _top_k_rules(top_k)
     yield from _retrieve_rules(values, folder)
+    for name, table in _section(values, "tables").items():
+        if isinstance(table, dict):
+            yield from table_rules(table, ("tables", name))
+            yield from _missing(folder, _section(table, "feast").get("repo"), ("tables", name, "feast", "repo"))
     yield from _serving_rules(_section(values, "serving"))
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
     for place, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gen_ensemble.sections import Columns, ColumnType, Count, Section, Text, matching
+from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.model import ModelSpec
 from gen_ensemble.spec.retrieve import RetrieveSpec
 
@@ -83,8 +84,10 @@ class InputSpec(Section):
 
 
 class TableSpec(Section):
-    path: Text
-    """Its raw rows: a file, folder, glob or URL that `predict` could read."""
+    path: Text | None = None
+    """Its raw rows: a file, folder, glob or URL that `predict` could read. A table has this or `feast`."""
+    feast: FeastSpec | None = None
+    """Read its rows from Feast for each request."""
     key: Text
     """The column that it is looked up by: one of the request, or of another table."""
     columns: Columns | None = None

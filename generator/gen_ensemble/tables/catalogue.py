@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +13,8 @@ from gen_ensemble.errors import SpecError, suggest
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.plan.stages import CATALOGUE
-from gen_ensemble.tables.lookups import Lookups, Offer, supplied
+from gen_ensemble.plan.stages import CANDIDATES, CATALOGUE
+from gen_ensemble.tables.lookups import Lookups, Offer, keyed_by, supplied
 from gen_ensemble.tables.shelf import Shelf
 
 
@@ -34,12 +35,17 @@ class Catalogue(Shelf):
         super().__init__(CATALOGUE, self._offer.location, graph, scratch / "own")
         self.name, self.item = name, self._offer.key
         self._own = [self.item, *supplied(name, self._offer)]
-        # All that the item decides, and the other tables that this takes.
-        self.columns, keyed = list(self._own), dict[str, Offer]()
-        while more := {n: one for n, one in offers.items() if n not in (name, *keyed) and one.key in self.columns}:
-            keyed |= more
-            self.columns += [column for n, one in more.items() for column in supplied(n, one)]
-        self.lookups = Lookups(self, keyed, describe, scratch, precompute, "catalogue's table")
+        # All that the item decides at build time, and the other tables that this takes.
+        keyed, gained = keyed_by(self._own, {n: one for n, one in offers.items() if n != name and not one.store})
+        self.columns = [*self._own, *gained]
+        self.lookups = Lookups(self, keyed, describe, scratch, precompute, CATALOGUE)
+        # What it decides through a live table, which is known only once there are candidates.
+        late, self.late_columns = keyed_by(
+            self.columns, {n: one for n, one in offers.items() if n not in (name, *keyed)}
+        )
+        self.late_lookups = functools.partial(
+            Lookups, offers=late, describe=describe, scratch=scratch / "late", precompute=False, place=CANDIDATES
+        )
         shown = self._offer.shown[self.item]
         # Text may stand for any type. Numbers keep their own, so that no id is rounded.
         self.ids = self.as_sent(self.item, Wanted(None if shown.guessed or shown.type == "string" else shown.type))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.request import converted
 from gen_ensemble.graph.resolver import Space, Wanted
 from gen_ensemble.plan.stages import TABLE
+from gen_ensemble.tables.live import LiveTable, Store
 from gen_ensemble.tables.table import Key, Table
 
 # Keys to put into generated rows.
@@ -30,6 +31,8 @@ class Offer:
     columns: Sequence[str] | None
     refuses: bool
     shown: Mapping[str, Wanted]
+    # Of a live table.
+    store: Store | None = None
 
 
 class Origin(Protocol):
@@ -54,20 +57,32 @@ class Lookups:
         describe: Callable[[str, Wanted, Wanted], Field],
         scratch: Path,
         precompute: bool,
-        kind: str = TABLE,
+        place: str = "",
     ) -> None:
-        """`describe` takes a table's column, what its reader wants, and what its file shows."""
+        """`describe` takes a table's column, what its reader wants, and what its file shows.
+
+        `place` names the rows that the tables are joined to, unless those are the request's.
+        """
         self.graph, self.request, self._offers, self._describe = request.graph, request, offers, describe
         self.tables: dict[str, Table] = {}
+        self.live: dict[str, LiveTable] = {}
+        kind = f"{TABLE} for the {place}:" if place else TABLE
         for number, (name, one) in enumerate(offers.items()):
             key, own = functools.partial(self._key, name), scratch / str(number)
+            if one.store:
+                find = functools.partial(self._key_column, name)
+                self.live[name] = LiveTable(name, one.store, one.refuses, (one.key, find), self.graph, place)
+                continue
             self.tables[name] = Table(name, f"{kind} {name}", one.location, one.refuses, key, self.graph, own)
         self.precomputes = precompute
         self.spaces: Sequence[Space] = [_space_of(table) for table in self.tables.values()] if precompute else []
         # By column: the tables that have it.
         self.suppliers: dict[str, list[str]] = {}
         # By key column: the type that its table shows.
-        self.keys = {offer.key: offer.shown.get(offer.key, Wanted()).type for offer in offers.values()}
+        self.keys = {
+            one.key: one.shown.get(one.key, Wanted()).type
+            for one in sorted(offers.values(), key=lambda one: not one.store)
+        }
         self._resolving: list[str] = []
         problems = Problems()
         for name, offer in offers.items():
@@ -89,7 +104,8 @@ class Lookups:
     @property
     def fields(self) -> dict[str, Field]:
         """The columns that have been read, wherever they come from."""
-        return self.request.fields | {name: one for table in self.tables.values() for name, one in table.fields.items()}
+        tables: list[Table | LiveTable] = [*self.tables.values(), *self.live.values()]
+        return self.request.fields | {name: one for table in tables for name, one in table.fields.items()}
 
     def used(self) -> dict[str, Table]:
         return {name: table for name, table in self.tables.items() if table.is_used}
@@ -99,8 +115,10 @@ class Lookups:
         wanted = replace(wanted, fallback=wanted.fallback or self.keys.get(name))
         if (supplier := self.supplier(name)) is None:
             return self.request.as_sent(name, wanted)
-        table = self.tables[supplier]
-        return table.own(table.fields.get(name) or self._describe(name, wanted, self._offers[supplier].shown[name]))
+        table, shown = self.live.get(supplier) or self.tables[supplier], self._offers[supplier].shown[name]
+        if supplier in self.live:  # the store's values come in its type, whatever their reader wants
+            wanted = replace(wanted, type=shown.type or wanted.type, is_list=wanted.is_list or shown.is_list)
+        return table.own(table.fields.get(name) or self._describe(name, wanted, shown))
 
     def as_sent(self, name: str, wanted: Wanted) -> Column:
         return self.smallest(name, wanted).joined()
@@ -112,7 +130,7 @@ class Lookups:
         return column.joined()
 
     def suggest(self, source: str | None, values: Sequence[Any], longest: int | None = None) -> None:
-        if source not in self.suppliers:
+        if source not in self.suppliers or self.supplier(source) in self.live:
             self.request.suggest(source, values, longest)
 
     def check_keys(self, source: str | None, keys: Array) -> None:
@@ -130,7 +148,7 @@ class Lookups:
             values.shaped(-1, 1)
         ]
 
-    def _key(self, name: str) -> Key:
+    def _key_column(self, name: str) -> Column:
         offer = self._offers[name]
         if name in self._resolving:
             cause = f"the tables {listing(self._resolving)} each get their key from another of them"
@@ -138,11 +156,14 @@ class Lookups:
         self._resolving.append(name)
         try:
             if supplier := self.supplier(offer.key):
-                self.tables[supplier].key  # noqa: B018  (finds a circle before anything is read)
-            shown = offer.shown[offer.key]
-            column = self.smallest(offer.key, Wanted(fallback=shown.type))
+                self._key_column(supplier)  # finds a circle before anything is read
+            return self.smallest(offer.key, Wanted(fallback=offer.shown[offer.key].type))
         finally:
             self._resolving.pop()
+
+    def _key(self, name: str) -> Key:
+        offer, column = self._offers[name], self._key_column(name)
+        shown = offer.shown[offer.key]
         # Text may stand for any type. Numbers keep their own, so that no key is rounded.
         kind = column.type if shown.type in (None, "string") or shown.guessed else shown.type
         return Key(column, Field(offer.key, kind or column.type), functools.partial(self._know_keys, offer.key))
@@ -155,6 +176,15 @@ class Lookups:
 
 def _space_of(table: Table) -> Space:
     return Space(lambda column: column if column.rows is table.rows else None, ahead=True)
+
+
+def keyed_by(columns: Collection[str], offers: Mapping[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
+    """The tables whose key is one of these columns or of such a table, and the columns that they supply."""
+    keyed, gained = dict[str, Offer](), list[str]()
+    while more := {name: one for name, one in offers.items() if name not in keyed and one.key in (*columns, *gained)}:
+        keyed |= more
+        gained += [column for name, one in more.items() for column in supplied(name, one)]
+    return keyed, gained
 
 
 def supplied(name: str, offer: Offer) -> list[str]:

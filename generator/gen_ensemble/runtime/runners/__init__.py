@@ -14,6 +14,8 @@ from .base import Place, Runner, Unloadable
 BACKENDS = ("onnxruntime", "hugectr", "pytorch", "tensorflow")
 # Names the runner of a Python step, for images that lack the native backend.
 RUNNER_PARAMETER = "gen_ensemble_runner"
+# The runner of a live table.
+LIVE = "feast"
 
 
 def runner_name(config: dict[str, Any]) -> str:
@@ -22,7 +24,7 @@ def runner_name(config: dict[str, Any]) -> str:
 
 def open_runner(config: dict[str, Any], place: Place) -> Runner:
     backend = runner_name(config)
-    if backend not in (*BACKENDS, "nvtabular"):
+    if backend not in (*BACKENDS, "nvtabular", LIVE):
         raise Unloadable(f"the backend {backend!r} cannot be run without a server")
     runner: Runner = importlib.import_module(f"{__name__}.{backend}_runner").load(config, place)
     return runner

@@ -22,6 +22,10 @@ class BadRequest(Exception):
     """The request is at fault."""
 
 
+class Unavailable(Exception):
+    """A service that the step needs has failed. Neither the request nor the model is at fault."""
+
+
 @dataclass(frozen=True)
 class Place:
     folder: Path  # the version folder
@@ -29,6 +33,8 @@ class Place:
     root: str | None = None
     # Replacements for constants of an ONNX model. Servers give none.
     constants: Tensors | None = None
+    # Whether it runs in Triton, where requests queue for it.
+    served: bool = False
 
     @property
     def repository(self) -> Path:

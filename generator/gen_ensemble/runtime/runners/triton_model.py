@@ -43,7 +43,8 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        place = Place(Path(args["model_repository"], args["model_version"]), os.environ.get("GEN_ENSEMBLE_ROOT"))
+        folder = Path(args["model_repository"], args["model_version"])
+        place = Place(folder, os.environ.get("GEN_ENSEMBLE_ROOT"), served=True)
         self._runner = runner = open_runner(json.loads(args["model_config"]), place)
         self._text_inputs = [name for name, tensor in runner.inputs.items() if tensor.dtype == object]
         self._text_outputs = [name for name, tensor in runner.outputs.items() if tensor.dtype == object]

@@ -1,0 +1,125 @@
+"""One kept-alive connection to Feast's feature server, with a deadline on each whole call."""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import io
+import json
+import os
+import re
+import socket
+import ssl
+import time
+import urllib.parse
+from typing import Any
+
+_PREFIX = "GEN_ENSEMBLE_FEAST_"
+
+
+class StoreFailure(Exception):
+    """The store gave no usable answer."""
+
+
+class TimedOut(StoreFailure):
+    """Nor will it for those who waited behind this call."""
+
+
+def variable(setting: str, table: str) -> str:
+    return _PREFIX + setting + "_" + re.sub(r"[^A-Z0-9]", "_", table.upper())
+
+
+def _setting(name: str, table: str) -> str:
+    """The table's own, or that of all tables. Compose passes an unset one on as empty."""
+    return os.environ.get(variable(name, table)) or os.environ.get(_PREFIX + name) or ""
+
+
+class _Timed(io.RawIOBase):
+    """A socket's timeout is on each read, which a store that drips its answer would never reach."""
+
+    def __init__(self, connection: socket.socket, deadline: float) -> None:
+        self._connection, self._deadline = connection, deadline
+        # It keeps the socket open for an answer that ends the connection.
+        self._file = connection.makefile("rb", buffering=0)
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int | None:
+        self._connection.settimeout(_left(self._deadline))
+        return self._file.readinto(buffer)
+
+
+def _response(deadline: float, connection: socket.socket, **options: Any) -> http.client.HTTPResponse:
+    return http.client.HTTPResponse(_Timed(connection, deadline), **options)  # type: ignore[arg-type]
+
+
+def _left(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise socket.timeout
+    return left
+
+
+class Client:
+    def __init__(self, table: str, url: str, timeout_ms: int) -> None:
+        """Nothing can fail here, so that the server loads while the store is down."""
+        self._table, self._timeout_ms = table, timeout_ms
+        self._url = _setting("URL", table) or url
+        self._headers = {"Content-Type": "application/json"}
+        if token := _setting("TOKEN", table).strip():
+            self._headers["Authorization"] = f"Bearer {token}"
+        self._connection: http.client.HTTPConnection | None = None
+
+    def _open(self) -> http.client.HTTPConnection:
+        parts = urllib.parse.urlsplit(self._url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise StoreFailure(f"{variable('URL', self._table)} must be like http://HOST:PORT")
+        self._path = parts.path.rstrip("/") + "/get-online-features"
+        if parts.scheme == "http":
+            return http.client.HTTPConnection(parts.hostname, parts.port)
+        context = ssl.create_default_context(cafile=_setting("CA_FILE", self._table) or None)
+        return http.client.HTTPSConnection(parts.hostname, parts.port, context=context)
+
+    def get(self, request: dict[str, Any]) -> Any:
+        body, deadline = json.dumps(request).encode(), time.monotonic() + self._timeout_ms / 1000
+        try:
+            status, answer = self._exchange(body, deadline)
+        except socket.timeout as error:
+            raise TimedOut(f"Feast did not answer within {self._timeout_ms} ms (timeout_ms)") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise StoreFailure(f"Feast cannot be reached: {str(error) or type(error).__name__}") from error
+        except ValueError:  # its text could quote the token
+            raise StoreFailure("the port of its URL, or its token, is not valid") from None
+        if status != 200:
+            raise StoreFailure(
+                f"Feast answered HTTP {status}: {' '.join(answer.decode(errors='replace').split())[:300]}"
+            )
+        try:
+            return json.loads(answer)
+        except ValueError as error:
+            raise StoreFailure("the answer is not JSON, so this is not Feast's feature server") from error
+
+    def _exchange(self, body: bytes, deadline: float) -> tuple[int, bytes]:
+        connection = self._connection = self._connection or self._open()
+        was_open = connection.sock is not None
+        try:
+            connection.timeout = _left(deadline)
+            if was_open:
+                connection.sock.settimeout(connection.timeout)
+            connection.response_class = functools.partial(_response, deadline)  # type: ignore[assignment]
+            connection.request("POST", self._path, body, self._headers)
+            response = connection.getresponse()
+            return response.status, response.read()
+        except BaseException as error:
+            # A late answer on this connection would be taken for the next request's.
+            connection.close()
+            if was_open and isinstance(error, (ConnectionError, ssl.SSLError)):  # the store closes idle ones
+                return self._exchange(body, deadline)
+            raise

@@ -1,0 +1,60 @@
+"""The keys of `tables.NAME.feast`, and the rules that span them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from gen_ensemble.errors import Key, Problem
+from gen_ensemble.sections import ColumnType, Section, Text, matching
+
+
+def _list_type(value: object) -> object:
+    """`list[int64]` may be written as Python does."""
+    return [found[1]] if isinstance(value, str) and (found := re.fullmatch(r"list[\[<](\w+)[\]>]", value)) else value
+
+
+Reference = Annotated[Text, matching(r"[^:]+:[^:]+", "write a feature as VIEW:FEATURE")]
+FeatureType = Annotated[
+    ColumnType | Annotated[list[ColumnType], Field(min_length=1, max_length=1)], BeforeValidator(_list_type)
+]
+
+
+class FeastSpec(Section):
+    url: Text
+    """Feast's feature server, as http://HOST:PORT. `GEN_ENSEMBLE_FEAST_URL_NAME` overrides it when served."""
+    features: list[Reference] = []
+    """The features, each as VIEW:FEATURE. A column is named after its feature."""
+    service: Text | None = None
+    """A feature service, in place of `features`."""
+    repo: Text | None = None
+    """The folder with `feature_store.yaml`, whose registry tells the features' types."""
+    types: dict[Text, FeatureType] = {}
+    """By column: its type, or that in brackets for a list. Default: the registry's, the workflow's or the sample's."""
+    entity: Text | None = None
+    """Feast's join key. Default: the table's `key`."""
+    timeout_ms: Annotated[int, Field(ge=1, le=600_000)] = 200
+    """How long a call may take before it fails its request."""
+    instances: Annotated[int, Field(ge=1, le=1024)] = 4
+    """How many calls run at once, each in a process with a connection of its own."""
+
+
+def table_rules(table: dict[Any, Any], place: Key) -> Iterator[Problem]:
+    feast = table.get("feast")
+    if feast is None and table.get("path") is None:
+        yield Problem("this key is required", "The table's file. Or give `feast` for a live one.", key=(*place, "path"))
+    if not isinstance(feast, dict):
+        return
+    if table.get("path") is not None:
+        yield Problem("a table is either a file or live", "Remove `path` or `feast`.", key=(*place, "path"))
+    if bool(feast.get("features")) == (feast.get("service") is not None):
+        yield Problem("a live table needs either `features` or a `service`", "Give just one.", key=(*place, "feast"))
+    if feast.get("service") is not None and feast.get("repo") is None and not feast.get("types"):
+        yield Problem("nothing tells its features", "Add `repo` or `types`.", key=(*place, "feast", "service"))
+    # The address is not repeated, since it may hold a password.
+    if isinstance(url := feast.get("url"), str) and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+        remedy = "A token goes into the server's environment, as GEN_ENSEMBLE_FEAST_TOKEN."
+        yield Problem("expected http://HOST:PORT or https://HOST:PORT", remedy, key=(*place, "feast", "url"))
