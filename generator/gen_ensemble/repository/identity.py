@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from gen_ensemble.repository.config import CONFIG, as_json, read_config, write_config
-from gen_ensemble.repository.manifest import Manifest, digest, file_hash, files_in
+from gen_ensemble.repository.manifest import Manifest, contract_text, digest, file_hash, files_in
 from gen_ensemble.repository.write import PARAMETER_SERVER
 
-# A parameter of the ensemble's config, which any Triton shows to its clients.
-BUILD_PARAMETER = "gen_ensemble_build"
+# Parameters of the ensemble's config, which any Triton shows to its clients.
+BUILD_PARAMETER, CONTRACT_PARAMETER = "gen_ensemble_build", "gen_ensemble_contract"
 
 
 def seal(repository: Path, manifest: Manifest) -> Manifest:
@@ -22,6 +22,7 @@ def seal(repository: Path, manifest: Manifest) -> Manifest:
     entry = repository / manifest.entry
     config = read_config(entry)
     config.parameters[BUILD_PARAMETER].string_value = build
+    config.parameters[CONTRACT_PARAMETER].string_value = contract_text(manifest.contract)
     write_config(config, entry)
     return replace(manifest, build=build, files=files | {f"{manifest.entry}/{CONFIG}": file_hash(entry / CONFIG)})
 

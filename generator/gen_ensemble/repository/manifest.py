@@ -54,14 +54,39 @@ class Manifest:
         }
         values |= values.pop("contract")
         values["files"] = values.pop("files")
-        for column in _columns(values):
-            column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
-        (repository / MANIFEST).write_bytes(manifest_text(values))
+        (repository / MANIFEST).write_bytes(manifest_text(_for_json(values)))
 
 
 def _columns(values: dict[str, Any]) -> list[dict[str, Any]]:
     live = (field for table in values.get("live", ()) for field in table["fields"])
     return [*live, *values["inputs"], *values["outputs"], *(values.get("merge") or {}).get("contenders", ())]
+
+
+def _for_json(values: dict[str, Any]) -> dict[str, Any]:
+    for column in _columns(values):
+        column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
+    return values
+
+
+def _from_json(values: dict[str, Any]) -> dict[str, Any]:
+    for column in _columns(values):
+        if column["null"] == "NaN" and Field("", column["type"]).dtype.kind == "f":
+            column["null"] = math.nan
+    return values
+
+
+def contract_text(contract: Contract) -> str:
+    return json.dumps(_for_json({"format_version": FORMAT_VERSION, **asdict(contract)}), separators=(",", ":"))
+
+
+def parse_contract(text: str, where: str) -> Contract:
+    try:
+        values = json.loads(text)
+        if values["format_version"] > FORMAT_VERSION:
+            raise Error("a newer gen-ensemble built this model", "Upgrade gen-ensemble.", where=where)
+        return TypeAdapter(Contract).validate_python(_from_json(values))
+    except (ValueError, LookupError, TypeError) as error:
+        raise Error("the contract in this model's config is damaged", "Build it again.", where=where) from error
 
 
 def file_hash(path: Path) -> str:
@@ -101,10 +126,7 @@ def read_manifest(repository: Path) -> Manifest:
                 "Upgrade gen-ensemble, or build again.",
                 where=path,
             )
-        values = migrated(values)
-        for column in _columns(values):
-            if column["null"] == "NaN" and Field("", column["type"]).dtype.kind == "f":
-                column["null"] = math.nan
+        values = _from_json(migrated(values))
         return TypeAdapter(Manifest).validate_python({**values, "contract": values})
     except (ValueError, LookupError, TypeError) as error:
         raise Error("this manifest is damaged", "Build again, with --force.", where=path) from error
