@@ -1,0 +1,154 @@
+"""How one contract differs from another, for a client that was written for the first and sends tensors to Triton."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gen_ensemble.columns import Field, default_marker
+from gen_ensemble.errors import listing
+from gen_ensemble.plan.contract import ROW_INDEX, Cohesion, Contract, Output
+
+
+class _Change(NamedTuple):
+    breaks: bool
+    sentence: str
+
+
+def breaking_changes(old: Contract, new: Contract) -> list[str]:
+    """What would get such a client refused, or have it misread an answer."""
+    return [change.sentence for change in _changes(old, new) if change.breaks]
+
+
+def harmless_changes(old: Contract, new: Contract) -> list[str]:
+    return [change.sentence for change in _changes(old, new) if not change.breaks]
+
+
+def _changes(old: Contract, new: Contract) -> Iterator[_Change]:
+    yield from _inputs(old, new)
+    if old.max_rows != new.max_rows:
+        sentence = f"A request holds at most {new.max_rows:,} rows, where it held {old.max_rows:,}."
+        yield _Change(new.max_rows < old.max_rows, sentence)
+    yield from _cohesion(old.cohesion, new.cohesion, min(old.max_rows, new.max_rows))
+    yield from _outputs(old, new)
+    yield from _ranking(old, new)
+    before, after = ({table.name for table in one.live} for one in (old, new))
+    for name in sorted(before ^ after):
+        yield _Change(False, f"The table {name} is {'now' if name in after else 'no longer'} read from a store.")
+
+
+def _inputs(old: Contract, new: Contract) -> Iterator[_Change]:
+    before, after = ({field.name: field for field in one.inputs} for one in (old, new))
+    for name in before | after:
+        if name not in before:
+            yield _Change(True, f"The input {name} is new, and a request without it is refused.")
+        elif name not in after:
+            yield _Change(True, f"The input {name} is gone, and Triton refuses a request that has it.")
+        else:
+            was, now = before[name], after[name]
+            # Nobody sends the default marker as a value.
+            gained = was.null is None and _same(now.null, default_marker(now.dtype))
+            yield from _column(f"The input {name}", was, now, marker_breaks=not gained)
+            if was.length != now.length and was.is_list and now.is_list:
+                sentence = f"The input {name} has {_length(now)} in a row, where it had {_length(was)}."
+                yield _Change(now.length is not None, sentence)
+
+
+def _outputs(old: Contract, new: Contract) -> Iterator[_Change]:
+    before, after = _sent_back(old), _sent_back(new)
+    for name in before | after:
+        if name not in after:
+            yield _Change(True, f"The output {name} is gone.")
+        elif name == ROW_INDEX and name not in before and not (old.top_k or old.cohesion.grouped_by):
+            yield _Change(True, f"The output {name} is new: results no longer match the request's rows one for one.")
+        elif name not in before:
+            yield _Change(False, f"The output {name} is new.")
+        else:
+            was, now = before[name], after[name]
+            yield from _column(f"The output {name}", was, now, marker_breaks=now.null is not None)
+            if was.length != now.length and was.is_list and now.is_list:
+                sentence = f"The output {name} has {_length(now)} in a row, where it had {_length(was)}."
+                yield _Change(was.length is not None, sentence)
+
+
+def _sent_back(contract: Contract) -> dict[str, Output]:
+    contenders = contract.merge.contenders if contract.merge else ()
+    return {output.name + output.suffix: output for output in (*contract.outputs, *contenders)}
+
+
+def _column(subject: str, old: Field, new: Field, marker_breaks: bool) -> Iterator[_Change]:
+    if old.type != new.type:
+        yield _Change(True, f"{subject} is {new.type}, where it was {old.type}.")
+    elif not _same(old.null, new.null):
+        yield _Change(marker_breaks, f"{subject} has {_marker(new)}, where it had {_marker(old)}.")
+    if _form(old) != _form(new):
+        yield _Change(True, f"{subject} is {_form(new)}, where it was {_form(old)}.")
+
+
+def _same(one: object, other: object) -> bool:
+    return one == other or (one != one and other != other)
+
+
+def _marker(field: Field) -> str:
+    return "no null marker" if field.null is None else f"the null marker {field.null!r}"
+
+
+def _length(field: Field) -> str:
+    return "any number of values" if field.length is None else f"{field.length:,} values"
+
+
+def _form(field: Field) -> str:
+    if field.is_list:
+        return "a list"
+    if isinstance(field, Output) and field.ranked:
+        return "a ranking"
+    if isinstance(field, Output) and not field.scalar and field.shape is None:
+        return "a tensor with several values in a row"
+    return f"a tensor of shape {list(field.shape or (-1, 1))}"
+
+
+def _cohesion(old: Cohesion, new: Cohesion, max_rows: int) -> Iterator[_Change]:
+    if set(old.grouped_by) != set(new.grouped_by):
+        was, now = (f"each {listing(one.grouped_by) or 'row'}" for one in (old, new))
+        yield _Change(True, f"There is a result for {now}, where there was one for {was}.")
+    if old.reach != new.reach:
+        sentence = f"A row reads rows up to {new.reach:,} away, where it read up to {old.reach:,} away."
+        yield _Change(new.reach > old.reach, sentence)
+    if old.reach and new.reach and set(old.partitioned_by) != set(new.partitioned_by):
+        was, now = (listing(one.partitioned_by) or "nothing" for one in (old, new))
+        sentence = f"A row reads neighbours that agree with it in {now}, where they agreed in {was}."
+        yield _Change(not set(old.partitioned_by) <= set(new.partitioned_by), sentence)
+    for name in sorted(set(old.shared) ^ set(new.shared)):
+        need = "must now" if name in new.shared else "need no longer"
+        yield _Change(name in new.shared, f"All the rows of a request {need} have the same {name}.")
+    if old.indivisible != new.indivisible:
+        ending = "now affect each other, so they cannot" if new.indivisible else "can now"
+        yield _Change(new.indivisible, f"Rows {ending} be split into requests.")
+    before, after = (min(one.max_results or max_rows, max_rows) for one in (old, new))
+    if before != after:
+        yield _Change(after < before, f"A request gives at most {after:,} results, where it gave {before:,}.")
+
+
+def _ranking(old: Contract, new: Contract) -> Iterator[_Change]:
+    if old.top_k != new.top_k:
+        was, now = (f"the best of the {one.top_k}" if one.top_k else "not ranked" for one in (old, new))
+        # Either way, a row is answered with items that the client did not send.
+        yield _Change({old.top_k, new.top_k} != {"catalog", "candidates"}, f"Results are {now}, where they were {was}.")
+    if old.top_k and new.top_k:
+        if old.k != new.k:
+            yield _Change(True, f"A ranking holds {new.k:,} items, where it held {old.k:,}.")
+        if old.item != new.item:
+            was, now = (one.item or "no column" for one in (old, new))
+            yield _Change(True, f"Items are named by {now}, where they were named by {was}.")
+    if old.merge and new.merge:
+        if old.ranked_within != new.ranked_within:
+            was, now = (f"within each {one.ranked_within or 'request'}" for one in (old, new))
+            yield _Change(True, f"Rows are ranked {now}, where they were ranked {was}.")
+        if old.merge.caps != new.merge.caps:
+            yield _Change(False, f"`max_per` is {new.merge.caps or 'unset'}, where it was {old.merge.caps or 'unset'}.")
+    if old.cohesion.grouped_by and new.cohesion.grouped_by and old.ordered_by != new.ordered_by:
+        was, now = (
+            "a computed column" if one.ordered_by is None else listing(one.ordered_by) or "their place in the request"
+            for one in (old, new)
+        )
+        yield _Change(False, f"A group's rows are put in order by {now}, where they were by {was}.")
