@@ -61,11 +61,12 @@ def _columns(graph, own):
     return lambda reference: columns.get(own if reference.own else reference.name)
 
 
-def translation(record, own, python=PYTHON):
+def translation(record, own, python=PYTHON, pandas=pd.__version__):
     """The expression, or the `Refusal`."""
+    versions = {"python": python, "pandas": pandas}
     node = Node("UDF", {"f": record, "_param_count": 2}, (), (), (own,), {}, {own: None}, {})
     try:
-        return in_steps(translate(node, own, list(FRAME), python, Compiler(_columns(Graph(), own), True, {})))
+        return in_steps(translate(node, own, list(FRAME), versions, Compiler(_columns(Graph(), own), True, {})))
     except Refusal as refusal:
         return refusal
 

@@ -51,10 +51,11 @@ def test_each_refusal_ends_and_names_its_column_line_and_cause(tmp_path, noteboo
         .fails(2, "functions:", "engine: nvtabular")
         .err
     )
-    causes = [line for line in message.splitlines() if "in features.py at line" in line]
+    causes = [line for line in message.splitlines() if line.lstrip().startswith("for ")]
     assert len(causes) == len(notebook["REFUSED"])
     for cause, (column, _, phrase) in zip(causes, notebook["REFUSED"].values(), strict=True):
         assert f"for {column}: " in cause
+        assert "in features.py at line " in cause
         assert phrase in cause
     assert "replace_text" not in message
     assert not (tmp_path / "mark").exists()

@@ -4,6 +4,7 @@ import functools
 import json
 import lzma
 
+import cloudpickle
 import pyarrow as pa
 import pytest
 
@@ -84,3 +85,14 @@ def test_as_one_workflow(tmp_path):
     answers = predict(repository, pa.Table.from_pandas(FRAME))
     for name, (function, own) in functions.items():
         assert compared(function, own, answers[name].to_pylist()) == (len(FRAME), []), name
+
+
+def test_what_pandas_2_changed_follows_the_saved_version():
+    def translated(body, own, pandas):
+        function = defined(f"def f(col, df):\n    return {body}")
+        return str(translation(read_records(cloudpickle.dumps(function)), own, pandas=pandas))
+
+    for pandas, expected in (("1.5.3", "--"), ("2.1.4", "ab")):
+        answers = served(translated("col.str.replace('[ab]', '-')", "u", pandas), "u")
+        assert answers[FRAME.u.tolist().index("ab")] == expected
+    assert "own unit" in translated("col.astype('int64')", "t", "2.1.4")

@@ -43,7 +43,7 @@ from gen_ensemble.workflow.registry import OPERATORS
 from gen_ensemble.workflow.saved import Traits
 from gen_ensemble.workflow.summary import summarize
 from gen_ensemble.workflow.traits import SAMPLE, traits_of
-from gen_ensemble.workflow.user_code import missing_functions
+from gen_ensemble.workflow.untranslated import missing_functions
 
 
 @dataclass(frozen=True)

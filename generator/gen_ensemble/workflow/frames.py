@@ -30,7 +30,7 @@ def read_frame(record: Record) -> pa.Table:
     return table
 
 
-def _dtype(record: Record) -> np.dtype[Any]:
+def numpy_type(record: Record) -> np.dtype[Any]:
     code = record.args[0]
     if code in ("M8", "m8"):
         return np.dtype(f"{code}[{record.state[-1][1][0].decode()}]")
@@ -45,7 +45,7 @@ def numpy_array(record: Record) -> Array:
         # Objects are listed in C order whatever the array's own.
         order = "F" if fortran and not isinstance(data, list) else "C"
     if not isinstance(data, list):
-        return np.frombuffer(data, _dtype(dtype)).reshape(shape, order=order)
+        return np.frombuffer(data, numpy_type(dtype)).reshape(shape, order=order)
     array = np.empty(len(data), object)
     for position, item in enumerate(map(plain, data)):
         array[position] = _cell(item) if isinstance(item, Record) else item

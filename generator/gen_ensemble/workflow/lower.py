@@ -15,7 +15,8 @@ from gen_ensemble.graph.resolver import Resolver, Space, Wanted
 from gen_ensemble.workflow.pickled import saved_type
 from gen_ensemble.workflow.saved import Era, Node, Traits, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
-from gen_ensemble.workflow.user_code import Untranslated, labels
+from gen_ensemble.workflow.untranslated import Untranslated
+from gen_ensemble.workflow.user_code import labels
 
 T = TypeVar("T")
 Lower = Callable[["Site", str], Column]

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
-from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.errors import listing
 from gen_ensemble.workflow.inert import Record
 from gen_ensemble.workflow.saved import Node, Workflow
 
@@ -30,11 +28,9 @@ def function_name(node: Node) -> tuple[str, str]:
         return "", node.operator.rpartition(".")[2]
     if function.name == "_ufunc_reconstruct":
         return "numpy", str(function.args[1])
-    return (
-        ("", str(_slots(function).get("__name__", function.name)))
-        if function.maker
-        else (function.module, function.name)
-    )
+    if function.maker is None:
+        return function.module, function.name
+    return "", str(_slots(function).get("__name__", function.name))
 
 
 def labels(workflow: Workflow) -> dict[Node, str]:
@@ -69,6 +65,26 @@ def _code(node: Node) -> Any:
     return node.definition.attributes.get("transform") if node.definition else None
 
 
+def source_file(function: Record, in_code: str) -> str:
+    """Newer cloudpickles take the file's name out of the code, and a notebook has none."""
+    module = function.args[1] if function.args[1:] and isinstance(function.args[1], dict) else {}
+    return str(module.get("__file__", "its notebook cell")) if in_code == "<dynamic-code>" else in_code
+
+
+def _constants(values: Iterable[Any]) -> list[Any]:
+    """With those in tuples, and the numbers of inner functions, such as one that is given to `apply`."""
+    found = []
+    for value in values:
+        if isinstance(value, tuple):
+            found += _constants(value)
+        elif isinstance(value, Record):
+            inner = next((one for one in value.args if isinstance(one, tuple)), ())
+            found += [one for one in _constants(inner) if not isinstance(one, str)]
+        else:
+            found += _simple([value])
+    return found
+
+
 def facts(function: Any, depth: int = 0) -> list[str]:
     """Code objects differ between Pythons, but in all of them the tuples, and the texts, keep their order."""
     if not isinstance(function, Record) or not function.args or not isinstance(function.args[0], Record):
@@ -83,13 +99,14 @@ def facts(function: Any, depth: int = 0) -> list[str]:
         zip(tuples[3] if len(tuples) > 3 else (), cells, strict=False)
     )
     shown = {
-        "constants": map(reprlib.repr, _simple(tuples[0])),
+        "constants": map(reprlib.repr, _constants(tuples[0])),
         "names": _simple(tuples[1]),
         "outer values": (f"{name} = {reprlib.repr(value)}" for name, value in outside.items() if _simple([value])),
     }
-    lines = [f"{texts[1]}, in {texts[0]} at line {line}"]
+    lines = [f"{texts[1]}, in {source_file(function, str(texts[0]))} at line {line}"]
     lines += [f"  {title}: {text}" for title, items in shown.items() if (text := listing(items, 20))]
-    return lines + [f"  {line}" for inner in outside.values() if depth < 2 for line in facts(inner, depth + 1)]
+    helpers = [one for one in outside.values() if one is not function and depth < 2]
+    return lines + [f"  {line}" for helper in helpers for line in facts(helper, depth + 1)]
 
 
 def words(node: Node) -> set[str]:
@@ -116,45 +133,3 @@ def describe(node: Node) -> list[str]:
     }
     known = facts(_code(node)) or [f"stored only by name: {f'{module}.{name}' if module else node.operator}"]
     return [*known, f"  attributes: {settings}"] if settings else known
-
-
-@dataclass(frozen=True)
-class Untranslated:
-    label: str
-    # Continues "it ...".
-    cause: str
-    # The file, the function and the line.
-    place: tuple[str, str, int] | None
-
-    def __str__(self) -> str:
-        return "{1}, in {0} at line {2}, {3}".format(*self.place, self.cause) if self.place else f"it {self.cause}"
-
-
-def missing_functions(missing: Mapping[tuple[Node, str], Untranslated]) -> Error:
-    lines, labelled = [], {node: one.label for (node, _), one in missing.items()}
-    for (node, column), one in missing.items():
-        lines.append(f"{one.label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}")
-        lines.append(f"  for {column}: {one}" if column else f"  {one}")
-        lines += [f"  {line}" for line in describe(node)[1:]]
-    lines += [
-        "",
-        "Leave those columns out, or replace each ... with an expression, in which x is the column:",
-        "",
-        "workflow:",
-        "  functions:",
-    ]
-    lines += [
-        f'    {json.dumps(label, ensure_ascii=False) if not label[0].isalpha() else label}: "..."'
-        for label in labelled.values()
-    ]
-    lines += [
-        "",
-        "or run the real NVTabular, which is far slower and executes the pickle:",
-        "",
-        "workflow:",
-        "  engine: nvtabular",
-    ]
-    count = f"{len(labelled)} user function{'s' if len(labelled) > 1 else ''}"
-    return SpecError(
-        f"the outputs need {count} that cannot be translated", "\n".join(lines), key=("workflow", "functions")
-    )

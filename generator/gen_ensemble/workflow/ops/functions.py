@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from gen_ensemble.columns import BOOL, STRING, storage
@@ -14,12 +15,16 @@ from gen_ensemble.expressions.terms import Zoned, cast, truth
 from gen_ensemble.expressions.times import CALENDAR
 from gen_ensemble.expressions.tree import Reference, Tree
 from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.workflow.lower import CUSTOM, Site
+from gen_ensemble.workflow.lower import CUSTOM, Lowering, Site
+from gen_ensemble.workflow.proven import origin
+from gen_ensemble.workflow.python.nulls import spelling_of
 from gen_ensemble.workflow.python.objects import Refusal
 from gen_ensemble.workflow.python.translate import translate
 from gen_ensemble.workflow.registry import operator
+from gen_ensemble.workflow.saved import Node
 from gen_ensemble.workflow.traits import lost_type, zone_of
-from gen_ensemble.workflow.user_code import Untranslated, words
+from gen_ensemble.workflow.untranslated import Untranslated
+from gen_ensemble.workflow.user_code import words
 
 
 def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
@@ -50,13 +55,25 @@ def _translated(op: Site, name: str, own: str | None) -> str | None:
     """As text, so that what is served is just what `inspect` shows."""
     lowering, workflow = op.lowering, op.lowering.workflow
     compiler = Compiler(_finder(op, name, own, makes_times=False), workflow.fitted_on_cpu, {})
+    null_of = functools.partial(_null_of, lowering, op.node)
     try:
-        tree = translate(op.node, name, _available(op), workflow.versions.get("python", ""), compiler)
+        tree = translate(op.node, name, _available(op), workflow.versions, compiler, null_of)
     except Refusal as refusal:
         lowering.missing[op.node, name] = Untranslated(lowering.labels[op.node], str(refusal), refusal.place)
         return None
     lowering.translations[op.node, name] = in_steps(tree)
     return lowering.translations[op.node, name]
+
+
+def _null_of(lowering: Lowering, node: Node, name: str) -> str | None:
+    """How pandas spells a null in an operator's input, if it comes from the request through translated functions."""
+    maker, made = origin(node, name)
+    if maker is None:
+        return "None" if made in lowering.workflow.saved_inputs else None
+    if (maker, made) not in lowering.translations:
+        return None
+    tree = parse(lowering.translations[maker, made], steps=True)
+    return spelling_of(tree, lambda column: _null_of(lowering, maker, made if column.own else column.name))
 
 
 def _available(op: Site) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gen_ensemble.expressions.terms import is_missing
-from gen_ensemble.workflow.python.objects import Builtin, Members, Property, Refusal, across_rows
+from gen_ensemble.workflow.python.objects import Builtin, Members, Pattern, Property, Refusal, across_rows, pattern_text
 from gen_ensemble.workflow.python.scalars import Scalar, indexed
 from gen_ensemble.workflow.python.series import Series
 
@@ -60,13 +60,13 @@ class _Text:
         return result.made("fillna", result, bool(na) if na in (0, 1) else na)
 
     def contains(self, pat: str, case: bool = True, *, na: Any = None, regex: bool = True) -> Series:
-        return self._made("contains", pat, case, regex, na=na)
+        return self._made("contains", pattern_text(pat), case, regex, na=na)
 
     def match(self, pat: str, case: bool = True, *, na: Any = None) -> Series:
-        return self.contains(rf"\A(?:{pat})", case, na=na)
+        return self.contains(rf"\A(?:{pattern_text(pat)})", case, na=na)
 
     def fullmatch(self, pat: str, case: bool = True, *, na: Any = None) -> Series:
-        return self.contains(rf"\A(?:{pat})\Z", case, na=na)
+        return self.contains(rf"\A(?:{pattern_text(pat)})\Z", case, na=na)
 
     def startswith(self, pat: Any, na: Any = None) -> Series:
         return self._made("startswith", pat, na=na)
@@ -79,8 +79,9 @@ class _Text:
 
     def replace(self, pat: str, repl: str, *, regex: bool | None = None) -> Series:
         # Up to pandas 1.5 the default is a pattern, unless it is one character.
-        is_pattern = len(pat) > 1 if regex is None else bool(regex)
-        return self._made("replace_text", pat, repl, regex=is_pattern)
+        by_default = isinstance(pat, Pattern) or (len(pat) > 1 and not self._column.trace.on_pandas_2)
+        is_pattern = by_default if regex is None else bool(regex)
+        return self._made("replace_text", pattern_text(pat), repl, regex=is_pattern)
 
     def split(self, pat: str | None = None, n: int = -1, expand: bool = False, regex: bool | None = None) -> Any:
         pat = _plain("split", pat, len(pat or "") > 1 if regex is None else regex)
@@ -123,6 +124,11 @@ def calendar(column: Series) -> Members:
     def part(function: str) -> Callable[..., Series]:
         return functools.partial(column.made, function, column)
 
+    def floor(freq: str) -> Series:
+        if freq not in ("D", "d", "1D"):
+            raise Refusal(f"uses `dt.floor` to {freq!r}, and only days are translated", True)
+        return part("normalize")()
+
     members: dict[str, Any] = {name: Property(part(function)) for name, function in _TIME_PARTS.items()}
     members["weekday"] = members["dayofweek"]
     week = {"week": members["week"]}
@@ -131,6 +137,7 @@ def calendar(column: Series) -> Members:
         "tz_convert": lambda tz: part("tz_convert")(tz),
         "tz_localize": lambda tz: part("tz_localize")(tz),
         "isocalendar": lambda: Members("`isocalendar()`", week, lambda name: week[name].compute()),
+        "floor": floor,
         "day_name": lambda: column.made("map", part("weekday")(), dict(enumerate(_DAYS))),
         "month_name": lambda: column.made("map", part("month")(), dict(enumerate(_MONTHS, 1))),
     }

@@ -113,6 +113,8 @@ class Frame(Symbol):
             self.columns[key] = value
         else:
             column = Series(self.trace, self._rows.spread(value), self.mask, name=key)
+            if isinstance(old := self.columns.get(key), Series):  # pandas writes a later change of it back
+                old.share_with(column)
             self._rearranged()
             self._hold(key, column)
 

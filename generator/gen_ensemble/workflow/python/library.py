@@ -16,10 +16,12 @@ from gen_ensemble.workflow.python.objects import (
     DType,
     Name,
     Partial,
+    Pattern,
     Quiet,
     Refusal,
     Symbol,
     across_rows,
+    pattern_text,
 )
 from gen_ensemble.workflow.python.scalars import Scalar, chosen
 from gen_ensemble.workflow.python.series import RowList, Rows, Series
@@ -80,6 +82,19 @@ def _frame(trace: Trace, data: Any = None, index: Any = None) -> Frame:
     return frame
 
 
+def _concat(trace: Trace, objs: Any, axis: Any = 0) -> Frame:
+    if axis not in (1, "columns"):
+        raise across_rows("`concat` of rows")
+    columns: dict[str, Any] = {}
+    for place, part in enumerate(listed(objs)):
+        # The name of a computed column is not followed, so it gets one that nothing can ask for.
+        more = part.columns if isinstance(part, Frame) else {f"\0{place}": part}
+        if columns.keys() & more.keys():
+            raise Refusal("gives two columns one name")
+        columns |= more
+    return _frame(trace, columns)
+
+
 def _cut(
     trace: Trace,
     x: Series,
@@ -120,12 +135,12 @@ def _to_numeric(trace: Trace, arg: Series, errors: str = "raise") -> Series:
 
 
 def _substituted(trace: Trace, pattern: str, repl: str, string: Scalar) -> Scalar:
-    return string.made("replace_text", string, pattern, repl, regex=True)
+    return string.made("replace_text", string, pattern_text(pattern), repl, regex=True)
 
 
 def _searched(form: str, trace: Trace, pattern: str, string: Scalar) -> Any:
     """True stands for the match, of which nothing else is translated."""
-    if isinstance(pattern, Symbol):
+    if isinstance(pattern := pattern_text(pattern), Symbol):
         pattern.refuse()
     return chosen(trace, trace.make("contains", string, form.format(pattern)), True, None)
 
@@ -155,6 +170,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "merlin.core.dispatch.get_lib": lambda trace: Name("pandas"),
     "functools.partial": lambda trace, function, /, *arguments, **keywords: Partial(function, arguments, keywords),
     "functools.reduce": _reduce,
+    "re.compile": lambda trace, pattern: Pattern(pattern),
+    "pandas.concat": _concat,
     "re.sub": _substituted,
     "re.search": functools.partial(_searched, "{}"),
     "re.match": functools.partial(_searched, r"\A(?:{})"),

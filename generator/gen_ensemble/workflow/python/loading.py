@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from gen_ensemble.workflow.frames import numpy_array, sequence
+from gen_ensemble.workflow.frames import numpy_array, numpy_type, sequence
 from gen_ensemble.workflow.inert import Record
 from gen_ensemble.workflow.pickled import plain, saved_type
 from gen_ensemble.workflow.python.bytecode import decode
 from gen_ensemble.workflow.python.objects import (
+    Builtin,
     Categories,
     Cell,
     Class,
@@ -23,11 +25,13 @@ from gen_ensemble.workflow.python.objects import (
     Method,
     Name,
     Partial,
+    Pattern,
     Refusal,
     Unknown,
     Wrapped,
 )
 from gen_ensemble.workflow.python.opcodes import VERSIONS
+from gen_ensemble.workflow.user_code import source_file
 
 # cuDF and CuPy follow pandas and NumPy.
 _ALIKE = {
@@ -38,6 +42,8 @@ _ALIKE = {
     "_functools": "functools",
     "_bisect": "bisect",
 }
+# By the number that pandas stores for a time's unit.
+_NANOSECONDS = {7: 10**9, 8: 10**6, 9: 10**3, 10: 1}
 
 
 def library_name(module: str, name: str = "") -> Name:
@@ -93,7 +99,9 @@ class Loader:
         if maker is None:
             return library_name(record.module, record.name)
         if maker.name == "_make_skeleton_class" and maker.maker:
-            return Instance(load(maker), self.lazily(record.attributes))
+            # A named tuple's fields go by their place.
+            fields = {str(place): one for place, one in enumerate(args)}
+            return Instance(load(maker), self.lazily(fields | record.attributes))
         # Older cloudpickles ask for a built-in type by its name, and then call that.
         match maker.args[0] if maker.name == "_builtin_type" and maker.maker else record.name:
             case "CodeType" | "code":
@@ -104,6 +112,10 @@ class Loader:
                 return Cell(load(args[0]))
             case "_make_empty_cell":
                 return Cell(Unknown(Refusal("uses a variable that had no value when it was saved")))
+            case "_compile" if record.module == "re" and args[1] == re.UNICODE:
+                return Pattern(args[0])
+            case "_tuplegetter":
+                return Wrapped("property", Builtin("a field", lambda owner: owner.attributes[str(args[0])]))
             case "SimpleNamespace":
                 return Instance(Class("SimpleNamespace"), self.lazily(record.attributes))
             case "CategoricalDtype":
@@ -140,10 +152,12 @@ class Loader:
                 return sequence(record)
             case "_reconstruct" | "_frombuffer" if record.module.startswith("numpy"):
                 return numpy_array(record)
-            case "_unpickle_timestamp" if args[2] is None and args[3:] in ((), (10,)):
-                return np.datetime64(args[0], "ns")
-            case "_timedelta_unpickle" if args[1] == 10:
-                return np.timedelta64(args[0], "ns")
+            case "_unpickle_timestamp" if args[2] is None:
+                return np.datetime64(args[0] * (_NANOSECONDS[args[3]] if args[3:] else 1), "ns")
+            case "_timedelta_unpickle":
+                return np.timedelta64(args[0] * _NANOSECONDS[args[1]], "ns")
+            case "scalar" if args[0].args[0] in ("M8", "m8"):
+                return np.frombuffer(args[1], numpy_type(args[0]))[0]
             case "timedelta":
                 return np.timedelta64((args[0] * 86400 + args[1]) * 10**6 + args[2], "us")
         if isinstance(value := plain(record), Record):
@@ -164,9 +178,7 @@ class Loader:
         slots, code, module = record.state[1], self.load(record.args[0]), record.args[1]
         if module.get("__name__") == "nvtx.nvtx" and "__wrapped__" in record.attributes:  # `annotate` only profiles
             return self.load(record.attributes["__wrapped__"])
-        # Newer cloudpickles take the file's name out of the code, and a notebook has none.
-        file = module.get("__file__", "its notebook cell") if code.file == "<dynamic-code>" else code.file
-        function = Function(code, self.lazily(slots["__globals__"]), str(file))
+        function = Function(code, self.lazily(slots["__globals__"]), source_file(record, code.file))
         # It may be in its own closure.
         self._done[id(record)] = record, function
         function.closure = tuple(self.load(slots["__closure__"] or ()))

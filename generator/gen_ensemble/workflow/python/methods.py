@@ -162,6 +162,8 @@ def _astype(self: Series, dtype: Any, copy: bool = True) -> Series:
         result = _as_text(self)
     elif name in ("bool", "bool_") and kind in ("bool", "text"):
         result = self.alike(Scalar(self.trace, self.tree).truth())
+    elif kind in ("time", "duration") and self.trace.on_pandas_2 and "[" not in name:
+        raise Refusal("makes a number of a time, which pandas 2 counts in the data's own unit", True)
     elif name[0].isupper():
         raise Refusal(f"casts to pandas' {name}, whose nulls follow other rules", True)
     else:

@@ -5,6 +5,7 @@ A function can see the difference, so it is worked out here from how a value was
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from gen_ensemble.expressions.terms import is_missing
@@ -64,12 +65,27 @@ def is_none(trace: Trace, tree: Tree) -> Test:
 def _of_input(trace: Trace, column: Reference) -> Test:
     if trace.kind(column) not in ("text", "bool"):
         return False
-    if not trace.examined(column).source:
+    spelling = "None" if trace.examined(column).source else trace.null_of(column)  # as Parquet is read
+    if spelling is None:
         raise Refusal(
             "tells None from NaN in a column that an earlier operator made, whose nulls could be either; "
             "`pd.isna` and `fillna` are translated"
         )
-    return is_null(trace, column)  # as Parquet is read
+    return spelling == "None" and is_null(trace, column)
+
+
+def spelling_of(tree: Tree, of_column: Callable[[Reference], str | None]) -> str | None:
+    """Either "None" or "nan", where a finished translation plainly has only that null."""
+    match tree:
+        case Reference():
+            return of_column(tree)
+        case Call("+" | "cut"):
+            return "nan"
+        case Call("map", (_, Entries(entries))) if all(value.value is not None for _, value in entries):
+            return "nan"
+        case Call(function, (first, *_)) if function in _KEEPING and function != ITEM:
+            return spelling_of(first, of_column)
+    return None
 
 
 def _of_table(trace: Trace, key: Tree, table: Entries, otherwise: Test) -> Test:
@@ -114,7 +130,7 @@ def type_varies(trace: Trace, tree: Tree) -> bool:
 
     for node in tree.bottom_up(settled):
         assert isinstance(node, Call)
-        if id(node) in trace.varying:
+        if id(node) in trace.varying or _widens(trace, node):
             return True
         gaps = node.arguments[0] if node.function == "fillna" else node
         if node.function in ("fillna", "map", "cut", "replace") and _has_gaps(trace, gaps):
@@ -125,3 +141,10 @@ def type_varies(trace: Trace, tree: Tree) -> bool:
 def _has_gaps(trace: Trace, tree: Tree) -> bool:
     """Integers among which the function itself put nulls."""
     return isinstance(tree, Call) and trace.kind(tree) == "int" and bool(trace.examined(tree).null)
+
+
+def _widens(trace: Trace, call: Call) -> bool:
+    """Whether it puts floats among integers in only some rows."""
+    if call.function not in ("where", "clip", "replace", "fillna") or trace.kind(call) != "float":
+        return False
+    return any(not isinstance(one, Constant) and trace.kind(one) == "int" for one in call.arguments)

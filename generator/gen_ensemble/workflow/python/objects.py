@@ -108,6 +108,20 @@ class Categories(Symbol):
         self.values = values
 
 
+class Pattern(Symbol):
+    described = "a compiled pattern"
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def attribute(self, name: str) -> Any:
+        return Partial(Name(f"re.{name}"), (self.text,))
+
+
+def pattern_text(pattern: Any) -> Any:
+    return pattern.text if isinstance(pattern, Pattern) else pattern
+
+
 class Quiet(Symbol):
     """A context that changes no answer, such as `np.errstate`."""
 

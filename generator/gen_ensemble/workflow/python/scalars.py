@@ -139,6 +139,11 @@ def _is_numpy(value: Any) -> bool:
 
 def operate(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     """At least one side is a `Scalar`."""
+    if type(right) is int and right > 0 and trace.kind(left) == "int":  # the bits of an integer, by arithmetic
+        if sign == "&" and right & (right + 1) == 0:
+            sign, right = "%", right + 1
+        elif sign in ("<<", ">>") and right < 63:
+            sign, right = "*" if sign == "<<" else "//", 2**right
     kinds = {trace.kind(left), trace.kind(right)}
     is_numpy = _is_numpy(left) or _is_numpy(right)
     if sign in COMPARISONS:

@@ -29,8 +29,16 @@ _NANOSECONDS |= dict.fromkeys(("W", "weeks"), 7 * UNITS["D"])
 
 
 def _to_datetime(
-    trace: Trace, arg: Any, *, unit: str | None = None, utc: bool | None = None, format: str | None = None
+    trace: Trace,
+    arg: Any,
+    *,
+    unit: str | None = None,
+    utc: bool | None = None,
+    format: str | None = None,
+    errors: str = "raise",
 ) -> Any:
+    if errors != "raise" and (unit is None or trace.kind(arg) not in ("int", "float")):
+        raise Refusal(f"reads text as times with errors={errors!r}, which is not translated", True)
     if format not in (None, *_ISO_FORMATS):
         raise Refusal(f"reads times as {format!r}, and only ISO 8601 is translated", True)
     if not isinstance(arg, Symbol):

@@ -12,7 +12,7 @@ import numpy as np
 from gen_ensemble.expressions.compile import Compiler
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.terms import Duration
-from gen_ensemble.expressions.tree import Call, Constant, Entries, Items, Tree
+from gen_ensemble.expressions.tree import Call, Constant, Entries, Items, Reference, Tree
 from gen_ensemble.graph.column import Column
 from gen_ensemble.workflow.python.objects import Name, Refusal, Symbol, Unknown
 
@@ -37,10 +37,16 @@ class Traced(Symbol):
 
 
 class Trace:
-    def __init__(self, compiler: Compiler, anchor: Tree, call: Callable[..., Any]) -> None:
-        """`anchor` is any column of the function's rows. `call` takes this trace, any object, and its arguments."""
+    def __init__(self, compiler: Compiler, anchor: Tree, call: Callable[..., Any], pandas: str) -> None:
+        """`anchor` is any column of the function's rows. `call` takes this trace, any object, and its arguments.
+
+        `pandas` is the version that the function was fitted with.
+        """
+        self.on_pandas_2 = compiler.fitted_on_cpu and not pandas.startswith(("0.", "1.")) and bool(pandas)
         self._examine, self.on_cpu, self.anchor = compiler.compile, compiler.fitted_on_cpu, anchor
         self.call = functools.partial(call, self)
+        # Which null a column has that an earlier operator made, where that is known.
+        self.null_of: Callable[[Reference], str | None] = lambda column: None
         self.path: Path = ()
         self.place = ("", "", 0)
         # The sign or function that the present step is in, as the user spells it.
@@ -78,7 +84,11 @@ class Trace:
     def untranslatable(self, error: Invalid) -> Refusal:
         place, operation = self._origins.get(id(error.node), (self.place, self.operation))
         # Those name the expression's function, which the user never wrote.
-        reason = "" if str(error).startswith(("wrong arguments", "its operands", "`")) else f": {error}"
+        reason = (
+            ""
+            if str(error).startswith(("wrong arguments", "its operands", "`", "there is no function"))
+            else f": {error}"
+        )
         what = f"`{operation}`" if operation else "something"
         refusal = Refusal(f"uses {what} in a way that is not translated{reason}", True)
         refusal.place = place

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gen_ensemble.expressions.compile import Compiler
@@ -20,15 +20,23 @@ from gen_ensemble.workflow.python.tracing import Trace
 from gen_ensemble.workflow.saved import Node
 
 
-def translate(node: Node, output: str, columns: Sequence[str], python: str, compiler: Compiler) -> Tree:
+def translate(
+    node: Node,
+    output: str,
+    columns: Sequence[str],
+    versions: Mapping[str, str],
+    compiler: Compiler,
+    null_of: Callable[[str], str | None] = lambda name: None,
+) -> Tree:
     """`columns` are those of its DataFrame, and `compiler` knows them. A Filter gives its condition."""
     own = output if node.operator in ("UDF", "LambdaOp") else None
     trees: dict[str, Tree] = {name: OWN if name == own else Reference(name) for name in columns}
-    trace = Trace(compiler, trees[own or (node.selected or columns)[0]], call)
+    trace = Trace(compiler, trees[own or (node.selected or columns)[0]], call, str(versions.get("pandas", "")))
+    trace.null_of = lambda column: null_of(output if column.own else column.name)
     frame = Frame(Series(trace, trace.anchor), {name: Series(trace, tree, name=name) for name, tree in trees.items()})
     run = _transformed if "." in node.operator else _called
     try:
-        result = run(node, output, frame, Loader(python))
+        result = run(node, output, frame, Loader(str(versions.get("python", ""))))
         tree = _condition(result, trees) if node.operator == "Filter" else _column(result)
         if trace.kind(tree) == "list" and not isinstance(tree, Reference):
             raise Refusal("computes with whole lists, which pandas does differently for lists and for arrays")
