@@ -207,3 +207,41 @@ def test_the_entrypoint_never_starts_on_a_bad_download(native, storage, tmp_path
     assert phrase in started.stderr
     assert "Traceback" not in started.stderr
     assert contents(root) == before
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"CONTROL": "poll", "POLL_SECONDS": "3"}, ["--model-control-mode=poll", "--repository-poll-secs=3"]),
+        (
+            {"CONTROL": "explicit", "METRICS": "false"},
+            ["--model-control-mode=explicit", "--load-model=*", "--allow-metrics=false"],
+        ),
+    ],
+)
+def test_the_entrypoint_leaves_a_watched_bucket_to_triton(native, tmp_path, variables, expected):
+    variables = {f"GEN_ENSEMBLE_{name}": value for name, value in {"REPOSITORY": "gs://b/a $b/", **variables}.items()}
+    flags = json.loads(start(native, tmp_path, **variables).stdout)
+    assert flags == ["--model-repository=gs://b/a $b", *expected, "--exit-on-error=false"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "phrase"),
+    [
+        ({"GEN_ENSEMBLE_CONTROL": "pol"}, "none, poll or explicit"),
+        ({"GEN_ENSEMBLE_METRICS": "0"}, "true or false"),
+        ({"GEN_ENSEMBLE_POLL_SECONDS": "0.5"}, "a whole number"),
+        ({"AIP_STORAGE_URI": "{native}"}, "Set GEN_ENSEMBLE_REPOSITORY instead"),
+        ({"GEN_ENSEMBLE_CONTROL": "", "GEN_ENSEMBLE_REPOSITORY": "{native}"}, "nothing would watch"),
+        ({}, "Mount the published folder"),
+        ({"GEN_ENSEMBLE_REPOSITORY": "{native.parent}"}, "Mount the model_repository"),
+        ({"GEN_ENSEMBLE_REPOSITORY": "{native}"}, "are for another root"),
+    ],
+)
+def test_the_entrypoint_refuses_what_it_cannot_watch(native, tmp_path, variables, phrase):
+    before = contents(native)
+    variables = {name: value.format(native=native) for name, value in variables.items()}
+    started = start(native, tmp_path, **{"GEN_ENSEMBLE_CONTROL": "poll", **variables})
+    assert started.returncode and not started.stdout
+    assert phrase in started.stderr
+    assert contents(native) == before
