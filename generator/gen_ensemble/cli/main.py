@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import io
 import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -63,7 +66,17 @@ def main() -> None:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8")
-    run(sys.argv[1:])
+    # By default, Python searches the libraries for garbage many times as they load, and again at exit.
+    gc.set_threshold(20_000)
+    try:
+        run(sys.argv[1:])
+    finally:
+        gc.freeze()
+
+
+@functools.cache
+def _command() -> Callable[..., object]:
+    return typer.main.get_command(app)
 
 
 def run(arguments: list[str]) -> None:
@@ -71,7 +84,7 @@ def run(arguments: list[str]) -> None:
     # These belong to the program, but people write them after the command too.
     arguments = sorted(arguments, key=lambda word: word not in ("--quiet", "-q", "--debug"))
     try:
-        app(arguments, prog_name="gen-ensemble")
+        _command()(arguments, prog_name="gen-ensemble")
     except terminal.Interrupted as stop:
         terminal.report(Error("interrupted before the work was finished"))
         sys.exit(128 + stop.signal)

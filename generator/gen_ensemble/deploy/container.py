@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import shlex
@@ -28,8 +29,8 @@ class Recipe:
     needs_wheel: bool
 
 
-def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str, Content]:
-    steps = [wired.step for wired in plan.steps]
+@functools.cache
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
@@ -38,6 +39,11 @@ def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str,
         lstrip_blocks=True,
     )
     environment.filters |= {"shell": _shell, "json": lambda value: json.dumps(value, ensure_ascii=False)}
+    return environment
+
+
+def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str, Content]:
+    steps = [wired.step for wired in plan.steps]
     values = {
         "entry": plan.entry,
         "slug": re.sub(r"[^a-z0-9]+", "-", plan.entry.removesuffix("_ens").lower()).strip("-"),
@@ -50,7 +56,7 @@ def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str,
         "recipe": recipe,
     }
     files: dict[str, Content] = {
-        name: environment.get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in _RENDERED
+        name: _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in _RENDERED
     }
     files["container/startup.py"] = Path(__file__).with_name("startup.py")
     files["container/relocation.py"] = PACKAGE / "repository" / "relocation.py"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import io
 import zipfile
@@ -15,6 +16,7 @@ PACKAGE = Path(__file__).parent.parent
 TEMPLATES = PACKAGE.parent.parent / "templates" if PACKAGE.parent.name == "generator" else PACKAGE / "templates"
 
 
+@functools.cache
 def own_wheel() -> tuple[str, bytes]:
     """Its file name and bytes."""
     members = {

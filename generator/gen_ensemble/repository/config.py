@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -115,10 +117,16 @@ def write_config(config: Config, model: Path) -> None:
     (model / CONFIG).write_text(text, encoding="utf-8")
 
 
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> Config:
+    """The parser is pure Python, and a build reads each config several times."""
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
 def read_config(model: Path) -> Config:
     path = model / CONFIG
     try:
-        return text_format.Parse(path.read_text(encoding="utf-8"), model_config_pb2.ModelConfig())
+        return copy.deepcopy(_parsed(path.read_text(encoding="utf-8")))
     except OSError as error:
         raise Error(f"cannot read this file: {error.strerror}", "Restore it, or build again.", where=path) from error
     except (text_format.ParseError, UnicodeDecodeError) as error:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1", "KERAS_BACKEND": "tensorflow"}
 _MARK = "gen-ensemble refusal: "
@@ -17,20 +19,24 @@ class Refused(Exception):
 
 
 def run(module: str, *arguments: object) -> None:
-    command = [sys.executable, "-m", f"{__package__}.{module}", *map(str, arguments)]
+    command = [sys.executable, "-c", f"from {__name__} import serve; serve()", module, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | _ENVIRONMENT, capture_output=True, text=True, errors="replace")
     if done.returncode:
         _, marked, cause = done.stdout.rpartition(_MARK)
         raise Refused(json.loads(cause) if marked else (done.stderr.strip() or "it was killed").splitlines()[-1])
 
 
-def serve(job: Callable[[], None]) -> None:
-    """The child's side."""
+def serve() -> None:
+    """The child's side: calls the module's `job`."""
+    # Looking for garbage among TensorFlow's modules, as they load and again at exit, would take a third of the time.
+    gc.set_threshold(200_000)
     try:
-        job()
+        importlib.import_module(f"{__package__}.{sys.argv[1]}").job(*sys.argv[2:])
     except Exception as error:  # TensorFlow's and Keras's errors share no narrower base
         print(_MARK + json.dumps(str(error).strip() or repr(error)))
         raise
+    finally:
+        gc.freeze()
 
 
 def output_name(name: str, inputs: Collection[str]) -> str:

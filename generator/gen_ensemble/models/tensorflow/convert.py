@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import logging
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from tf2onnx import handler, optimizer, tf_loader, tfonnx
 from tf2onnx.graph import Node
 
 from gen_ensemble.models.tensorflow import wide
-from gen_ensemble.models.tensorflow.child import Refused, output_name, serve
+from gen_ensemble.models.tensorflow.child import Refused, output_name
 from gen_ensemble.models.tensorflow.site import LOWERINGS
 from gen_ensemble.models.tensorflow.splice import DOMAIN, Splicer, layer_of
 from gen_ensemble.runtime.runners.tensorflow_runner import arguments, tf
@@ -69,7 +69,15 @@ def _assertions(graph: Any) -> dict[str, str]:
     return found
 
 
-def convert(source: str, signature: str, target: str) -> None:
+def _optimized(graph: Any) -> Any:
+    """To survive a pass that fails, tf2onnx copies the graph before each, which takes longer than the passes."""
+    try:
+        return optimizer.optimize_graph(copy.deepcopy(graph), catch_errors=False)
+    except Exception:  # whatever it would have caught
+        return optimizer.optimize_graph(graph)
+
+
+def job(source: str, signature: str, target: str) -> None:
     # tf2onnx keeps nodes in sets, so their addresses would decide which of two equal constants survives.
     Node.__hash__ = lambda node: hash(node.name)
     loaded = tf.saved_model.load(source)
@@ -103,12 +111,8 @@ def convert(source: str, signature: str, target: str) -> None:
             )
         finally:
             failures.refuse(splicer.kinds)
-    model = optimizer.optimize_graph(converted).make_model("converted from TensorFlow")
+    model = _optimized(converted).make_model("converted from TensorFlow")
     splicer.expand(model.graph)
     splicer.enforce(model.graph, checks)
     model.opset_import.remove(helper.make_opsetid(DOMAIN, 1))
     Path(target).write_bytes(model.SerializeToString())
-
-
-if __name__ == "__main__":
-    serve(lambda: convert(*sys.argv[1:]))

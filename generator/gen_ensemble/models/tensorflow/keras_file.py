@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import json
 import re
-import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +48,7 @@ def _lambdas(config: Any) -> Iterator[str]:
         yield from _lambdas(inner)
 
 
-def _export(library: str, path: str, target: str) -> None:
+def job(library: str, path: str, target: str) -> None:
     keras, tf = importlib.import_module(library), importlib.import_module("tensorflow")
     model = keras.models.load_model(path, compile=False, safe_mode=True)
 
@@ -62,7 +61,3 @@ def _export(library: str, path: str, target: str) -> None:
         model.export(target)
     # Nothing needs it, and it differs from run to run.
     Path(target, "fingerprint.pb").unlink(missing_ok=True)
-
-
-if __name__ == "__main__":
-    child.serve(lambda: _export(*sys.argv[1:]))

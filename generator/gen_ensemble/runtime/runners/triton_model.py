@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -45,7 +46,14 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         folder = Path(args["model_repository"], args["model_version"])
         place = Place(folder, os.environ.get("GEN_ENSEMBLE_ROOT"), served=True)
-        self._runner = runner = open_runner(json.loads(args["model_config"]), place)
+        # A framework's modules are never garbage. Searching them slows the start, the odd request and the stop.
+        gc.disable()
+        try:
+            self._runner = runner = open_runner(json.loads(args["model_config"]), place)
+        finally:
+            gc.enable()
+        gc.collect()
+        gc.freeze()
         self._text_inputs = [name for name, tensor in runner.inputs.items() if tensor.dtype == object]
         self._text_outputs = [name for name, tensor in runner.outputs.items() if tensor.dtype == object]
 
