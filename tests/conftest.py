@@ -1,15 +1,24 @@
 """Tests touch loopback only, and in CI they never skip."""
 
+import gc
 import importlib.metadata
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
+
+from gen_ensemble.models.tensorflow import child
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
+# Idle threads of OpenMP and OpenBLAS would spin, on the core that the other worker needs.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4", KMP_BLOCKTIME="0")
+# TensorFlow, PyTorch and NVTabular hold a million objects, which each full collection would search.
+gc.set_threshold(50_000)
+_CASES = Path(__file__).resolve().parent / "cases"
 _LOOPBACK = (None, "", "localhost", "127.0.0.1", "::1")
 
 
@@ -32,6 +41,30 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
     return report
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_case_converted_once(tmp_path_factory):
+    """A conversion starts TensorFlow anew. Each build still holds the result against the SavedModel."""
+    run, converted = child.run, {}
+
+    def remembering(module, *arguments):
+        if module != "convert" or not arguments[0].resolve().is_relative_to(_CASES):
+            run(module, *arguments)
+            return
+        source, signature, target = arguments
+        if (key := (source.resolve(), signature)) not in converted:
+            run(module, *arguments)
+            converted[key] = shutil.copy(target, tmp_path_factory.mktemp("converted"))
+        shutil.copy(converted[key], target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(child, "run", remembering)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pyarrow.parquet as pq
+import pytest
 import tritonclient.grpc
 import tritonclient.http
 import yaml
@@ -53,6 +54,11 @@ def cli(*arguments):
         except SystemExit as stop:
             return Result(stop.code or 0, out.getvalue(), err.getvalue())
     raise AssertionError("the command did not exit")
+
+
+def seeds(count, older):
+    """Older ONNX Runtimes run only the seeds in `older`. The others combine the same operations differently."""
+    return [pytest.param(seed, marks=() if seed in older else pytest.mark.newest) for seed in range(count)]
 
 
 def criteo_spec(case=CRITEO, runtime="onnx", **extra):

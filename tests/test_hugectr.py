@@ -54,6 +54,7 @@ def test_converted(tmp_path, name):
     assert len(predict(repository, rows[:0])) == 0
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("name", NATIVE)
 def test_native_gets_the_backends_own_tensors(tmp_path, name):
     spec, rows, arrays = load(name, "native")
@@ -64,6 +65,7 @@ def test_native_gets_the_backends_own_tensors(tmp_path, name):
         np.testing.assert_array_equal(traced[f"to_model:{tensor}"], arrays[tensor], strict=True)
 
 
+@pytest.mark.newest
 def test_native_multi_hot_tensors_and_limits(tmp_path):
     copy_case(HUGECTR / "multihot_bn", tmp_path)
     # Dropout in place of BatchNorm, which the backend would serve wrongly.
@@ -85,6 +87,7 @@ def test_native_multi_hot_tensors_and_limits(tmp_path):
     try_predict(repository, rows[:1].set_column(5, "s1", pa.array([[1] * 5]))).fails(1, "s1 holds at most 4 ids")
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("name", "phrase"), [("mmoe", "one score per row"), ("multihot_bn", "BatchNorm")])
 def test_native_refuses_what_the_backend_serves_wrongly(tmp_path, name, phrase):
     try_build(tmp_path, load(name, "native")[0]).fails(2, phrase, "runtime: onnx")
@@ -124,6 +127,7 @@ def test_one_of_several_outputs_is_ranked_by_its_label(tmp_path):
     assert result["row_index"] == np.argsort(-expected("mmoe")[:, 1])[:4].tolist()
 
 
+@pytest.mark.newest
 def test_cache_settings_reach_both_files(tmp_path):
     spec = load("wdl", "native")[0]
     repository = build(
@@ -185,6 +189,7 @@ def replace_text(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.newest
 def test_a_fused_layer_turns_mixed_precision_on_and_does_not_load_without_it(tmp_path):
     spec, rows, _ = one_layer(tmp_path, "FusedInnerProduct", "native")
     off = ["--set", "model.parameter_server.use_mixed_precision=false"]
@@ -200,6 +205,7 @@ def test_a_fused_layer_turns_mixed_precision_on_and_does_not_load_without_it(tmp
     try_predict(repository, rows).fails(1, "does not load", "no FusedInnerProduct layer without")
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     "layer",
     [
@@ -221,11 +227,13 @@ def test_layers_that_mixed_precision_lacks(tmp_path, layer):
     try_build(tmp_path, spec).fails(2, "FusedInnerProduct only with", "runtime: onnx")
 
 
+@pytest.mark.newest
 def test_an_image_from_before_the_mlp_layer_is_refused(tmp_path):
     spec, _, _ = one_layer(tmp_path, "MLP", "native")
     try_build(tmp_path, spec, "--set", "target.image=merlin-hugectr:22.10").fails(2, "no MLP layer in release 22.10")
 
 
+@pytest.mark.newest
 def test_an_unknown_key_gets_the_default_where_the_backend_reads_it(tmp_path):
     spec, rows, defined = one_layer(tmp_path, "Sub", "native", default=0.25)
     repository = build(tmp_path, spec, "--set", "model.parameter_server.default_value_for_each_table=[0.25]")
@@ -247,6 +255,7 @@ def test_an_unknown_key_gets_the_default_where_the_backend_reads_it(tmp_path):
         try_build(tmp_path, spec, "--set", flag).fails(2, "one number for each")
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("file", "old", "new", "phrase"),
     [
@@ -348,12 +357,14 @@ def test_a_one_hot_layer_may_have_more_room_than_the_workflow_has_ids(tmp_path, 
     np.testing.assert_allclose(np.ravel(served), summed(slots, ids).ravel(), atol=1e-6)
 
 
+@pytest.mark.newest
 def test_the_graphs_sizes_are_not_taken_where_the_workflows_fit_too(tmp_path, encoded):
     spec, _, _, sizes = encoded
     write_tables(tmp_path / "dump", "LocalizedSlotSparseEmbeddingHash", [[sizes[0] + 1, sizes[1]]], stored=[2, 3])
     try_build(tmp_path, spec).fails(2, "model.slot_size_array", "fit `workflow` as well")
 
 
+@pytest.mark.newest
 def test_the_snapshot_is_named(tmp_path):
     model = copy_case(HUGECTR / "ncf", tmp_path) / "model"
     spec = load("ncf", "native", tmp_path)[0]
@@ -369,6 +380,7 @@ def test_the_snapshot_is_named(tmp_path):
     assert (build(tmp_path, spec, "--set", "model.snapshot=0") / "ncf/1/ncf_dense_0.model").exists()
 
 
+@pytest.mark.newest
 def test_other_json_files_beside_the_graph_do_not_matter(tmp_path):
     case = copy_case(HUGECTR / "dcn", tmp_path)
     graph = next(path for path in case.rglob("*.json") if '"layers"' in path.read_text() and ".ntp" not in path.name)

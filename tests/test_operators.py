@@ -19,7 +19,7 @@ from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.registry import OPERATORS
 from tests.fitting import events, fit, nvt, transform
 from tests.parity import assert_same
-from tests.support import CASES, build, predict, try_build, try_predict
+from tests.support import CASES, build, predict, seeds, try_build, try_predict
 
 pytestmark = pytest.mark.graph
 ops = nvt.ops
@@ -167,7 +167,7 @@ def random_workflow(rng):
     return node[[f"{name}_list" for name in names]] >> ops.ListSlice(rng.choice([-3, 2])) if ending == "lists" else node
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", seeds(16, older=range(6)))
 def test_random_workflows(tmp_path, seed):
     workflow = fit(tmp_path, random_workflow(random.Random(seed)), TRAINING)
     assert_same(predict(serve(tmp_path), pa.table(ROWS)), transform(workflow, ROWS))
@@ -188,6 +188,7 @@ def test_narrow_types_and_lists_hash_their_own_bytes(tmp_path):
         assert served[name].to_pylist() == wanted
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     "cached",
     [
@@ -223,6 +224,7 @@ def test_rows_without_a_group_key_count_as_dropped(tmp_path):
     assert f", {ROWS['city'].isna().sum()} dropped" in try_predict(serve(tmp_path), pa.table(ROWS)).passes().err
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("make", "phrases"),
     [

@@ -9,24 +9,26 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, build, cli, contents, criteo_spec, try_build
+from tests.support import ROOT, build, cli, contents, criteo_spec, save_identity, try_build
 
-# Dies as by `kill -9` at the nth change to the file system.
-KILLED_BUILD = """
+# For each number that it reads, forks a build that dies as by `kill -9` at that change to the file system.
+KILLED_BUILDS = """
 import os, sys
 from gen_ensemble.compiler import build
 from gen_ensemble.cli.main import run
 
-left = int(sys.argv[1])
 def count(event, arguments):
     global left
     writes = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     if (writes or event in ("os.rename", "os.remove", "ctypes.dlsym")) and not (left := left - 1):
         os._exit(137)
 sys.dont_write_bytecode = True
-import gen_ensemble.models.hugectr.connect, gen_ensemble.runtime.runners.onnxruntime_runner
-sys.addaudithook(count)
-run(sys.argv[2:])
+for left in map(int, sys.stdin):
+    if not os.fork():
+        os.dup2(2, 1)
+        sys.addaudithook(count)
+        run(sys.argv[1:])
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
@@ -68,29 +70,25 @@ def test_edited_and_foreign_files_need_force(tmp_path, name):
 
 
 def test_a_build_killed_at_any_point_leaves_a_whole_repository(tmp_path):
-    old = contents(build(tmp_path / "old", criteo_spec(serving={"version": 2})))
-    new = contents(build(tmp_path, criteo_spec()))
-    whole, out, seen = contents(tmp_path / "out"), tmp_path / "out", set()
-    for step in range(1, 200, 3):
-        shutil.rmtree(out)
-        shutil.copytree(tmp_path / "old" / "out", out)
-        command = [
-            sys.executable,
-            "-c",
-            KILLED_BUILD,
-            str(step),
-            "build",
-            tmp_path / "spec.yaml",
-            "--out",
-            out,
-        ]
-        assert subprocess.run(command).returncode == 137
-        left = contents(out / "model_repository")
-        assert left in (old, new)
-        seen.add(left == new)
-        build(tmp_path, criteo_spec())
-        assert contents(out) == whole
-        assert not [name for name in os.listdir(out) if name.startswith(".gen-ensemble-")]
-        if left == new:
-            break
+    # With a ranking, so that the repository has several models.
+    spec = {"name": "m", "model": save_identity(tmp_path), "top_k": {"k": 1, "over": "rows"}}
+    old = contents(build(tmp_path, spec | {"serving": {"version": 2}}))
+    out, seen = tmp_path / "out", set()
+    out.rename(tmp_path / "old")
+    new, whole = contents(build(tmp_path, spec)), contents(out)
+    command = [sys.executable, "-c", KILLED_BUILDS, "-q", "build", tmp_path / "spec.yaml", "--out", out]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as builds:
+        for step in range(1, 200):
+            shutil.rmtree(out)
+            shutil.copytree(tmp_path / "old", out)
+            print(step, file=builds.stdin, flush=True)
+            assert builds.stdout.readline() == "137\n"
+            left = contents(out / "model_repository")
+            assert left in (old, new)
+            seen.add(left == new)
+            build(tmp_path, spec)
+            assert contents(out) == whole
+            assert not [name for name in os.listdir(out) if name.startswith(".gen-ensemble-")]
+            if left == new:
+                break
     assert seen == {False, True}

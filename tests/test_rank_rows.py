@@ -86,11 +86,13 @@ def test_a_sample_tells_the_type_of_an_extra_column(tmp_path):
     assert results["user"].to_pylist() == USERS
 
 
+@pytest.mark.newest
 def test_unknown_columns_are_all_named(tmp_path):
     spec = criteo_spec(top_k={"k": 3, "over": "rows", "item": "c1"}, keep=["lable"])
     try_build(tmp_path, spec).fails(2, "top_k.item", "Did you mean 'C1'", "keep", "Did you mean 'label'")
 
 
+@pytest.mark.newest
 def test_an_input_named_like_an_output_is_refused(tmp_path):
     spec = criteo_spec(inputs={"count": {"dtype": "int64"}}, top_k={"k": 3, "over": "rows", "item": "count"})
     try_build(tmp_path, spec).fails(2, "named like an output")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gen_ensemble.batch import formats
 from gen_ensemble.runtime.server import Server
-from tests.support import build, cli, predict, try_build
+from tests.support import build, cli, predict, seeds, try_build
 
 pytestmark = pytest.mark.graph
 
@@ -83,7 +83,7 @@ SCORES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, older=(0, 3, 5, 6, 11)))
 def test_random_rules_give_the_plain_walk_however_the_rows_are_split(tmp_path, monkeypatch, model, seed):
     rng = np.random.default_rng(seed)
     sent, rows = shop(tmp_path, rng)
@@ -144,6 +144,7 @@ def test_exploring_draws_from_the_softmax_and_a_seed_repeats(tmp_path, model):
     cli("verify", repository).passes()
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("top_k", "phrases"),
     [

@@ -11,7 +11,7 @@ from onnx import parser
 
 import gen_ensemble
 from gen_ensemble.compiler import eligibility
-from tests.support import build, predict, try_build
+from tests.support import build, predict, seeds, try_build
 from tests.test_ranking_rules import walk
 
 pytestmark = pytest.mark.graph
@@ -133,7 +133,7 @@ def proposed(pairs, lists, source):
     return similarity.dropna().sort_values(ascending=False, kind="stable")[: source["k"]]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20, older=range(8)))
 def test_a_random_spec_follows_the_rules(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     shop = Shop(tmp_path, rng, text_ids=seed % 2)
@@ -246,6 +246,7 @@ def mend(shop, change):
     change(shop.embedded.reset_index(drop=True)).to_parquet(shop.folder / "embedded.parquet")
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("change", "phrases"),
     [
@@ -265,6 +266,7 @@ def test_wrong_embeddings_fail_the_build(tmp_path, shop, change, phrases):
     try_build(tmp_path, shop.spec()).fails(2, "retrieve.sources.near.embeddings", *phrases)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("setting", "phrases"),
     [

@@ -207,6 +207,7 @@ def test_few_queries_still_give_others_their_recall(known):
     assert np.mean(shares) >= 0.95
 
 
+@pytest.mark.newest
 def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
     values, queries = data("unequal", 8000, width=48)
     vectors, written = catalogue(values, "dot"), []

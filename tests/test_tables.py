@@ -17,7 +17,7 @@ from gen_ensemble.runtime.server import Server
 from gen_ensemble.tables import table
 from tests.fitting import CITIES, fit, nvt, transform
 from tests.parity import assert_same, through_triton
-from tests.support import CASES, build, cli, contents, predict, try_build, try_predict
+from tests.support import CASES, build, cli, contents, predict, seeds, try_build, try_predict
 
 SHOP = CASES / "multistage"
 SHOP_TABLES = {
@@ -144,7 +144,7 @@ def spec_of(fitted, make=features, **extra):
 
 
 @pytest.mark.graph
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, older=range(6)))
 def test_a_spec_with_tables_equals_one_without_on_the_joined_rows(tmp_path, monkeypatch, fitted, seed):
     rng, make = np.random.default_rng(seed), [features, features, lagged, sessions, features, dated][seed % 6]
     if seed % 2:  # as large tables are stored

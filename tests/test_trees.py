@@ -244,6 +244,7 @@ def test_an_ordered_category_is_found_among_lightgbm_s_numbers(tmp_path):
     np.testing.assert_allclose(served(repository, as_sent(frame)), estimator.predict(frame), atol=1e-6)
 
 
+@pytest.mark.newest
 def test_categories_that_xgboost_cut_off_are_asked_for_and_checked(tmp_path):
     frame, target = shoppers(["oslo", "東京", "京都", "大阪", "奈良"])
     estimator = ESTIMATORS["xgboost"]().fit(frame, target)
@@ -308,6 +309,7 @@ def test_trees_rank_what_is_retrieved(tmp_path, library):
         np.testing.assert_allclose(result["scores"], own.set_index("item")["score"][result["item_ids"]], atol=1e-6)
 
 
+@pytest.mark.newest
 def test_early_stopping_asks_which_rounds(tmp_path):
     spec, rows, best = case("xgboost-early-stopping")
     try_build(tmp_path, spec, "--set", "model.iterations=").fails(2, "model.iterations", "`best`", "`all`")
@@ -322,6 +324,7 @@ def test_early_stopping_asks_which_rounds(tmp_path):
     ).fails(2, "other places")
 
 
+@pytest.mark.newest
 def test_what_cannot_be_served_is_named(tmp_path):
     frame, target = shoppers(["oslo", "lima"])
     numbers = frame[["unit price"]]
@@ -344,6 +347,7 @@ def test_what_cannot_be_served_is_named(tmp_path):
         try_build(tmp_path, {"name": "trees", "model": model}).fails(1, "pickle", line)
 
 
+@pytest.mark.newest
 def test_the_build_holds_the_conversion_against_the_library(tmp_path, monkeypatch):
     monkeypatch.setattr("gen_ensemble.models.trees.xgboost_file._base", lambda score, link: score)
     try_build(tmp_path, case("xgboost-categories")[0]).fails(1, "does not give the installed library's predictions")

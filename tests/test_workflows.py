@@ -215,11 +215,13 @@ def test_a_kept_column_has_each_groups_last_value(tmp_path):
     assert_same(served, pa.Table.from_pandas(last.sort_values("session_id")), ["session_id", "age_days"])
 
 
+@pytest.mark.newest
 def test_a_session_longer_than_a_request_is_named(tmp_path):
     repository = build(tmp_path, spec_for("23.04-t4r-padded", serving={"max_rows": 2}))
     try_predict(repository, rows_of("23.04-t4r-padded")).fails(1, "session_id", "serving.max_rows")
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("name", "phrase"), [("vocabs", "workflowcategories/"), ("single-table", "`single_table`")])
 def test_files_that_nvtabular_fails_to_save_are_explained(tmp_path, name, phrase):
     case = copy_case(WORKFLOWS / f"23.08-categorify-{name}", tmp_path)
