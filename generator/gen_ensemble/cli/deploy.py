@@ -1,9 +1,14 @@
 from __future__ import annotations
 
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
+
+from gen_ensemble.cli import terminal
+from gen_ensemble.errors import SpecError
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Deploy a built repository.")
 
@@ -56,3 +61,52 @@ def vertex(
         api_endpoint=api_endpoint,
     )
     print(deploy(repo, options, dry_run))
+
+
+@app.command()
+def kubernetes(
+    repo: terminal.Repo,
+    image: Annotated[str, Option(metavar="URI", help="The pushed image of Dockerfile.triton.")],
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder for NAME.yaml.")],
+    kserve: Annotated[bool, Option("--kserve", help="Write a KServe InferenceService instead.")] = False,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Default: from the ensemble's name.")] = None,
+    namespace: Annotated[str | None, Option(metavar="NAME", help="Default: that of kubectl.")] = None,
+    source: Annotated[str | None, Option(metavar="URL", help="gs:// or pvc://CLAIM/PATH. Default: the image.")] = None,
+    control: Annotated[str, Option(metavar="MODE", help="none, or poll or explicit to watch --source.")] = "none",
+    metrics: Annotated[bool, Option(help="Prometheus metrics on port 8002.")] = True,
+    min_replicas: Annotated[int | None, Option(metavar="N", min=1, max=10_000, help="Default: 2; explicit: 1.")] = None,
+    max_replicas: Annotated[
+        int | None, Option(metavar="N", min=1, max=10_000, help="Default: 10; explicit: 1.")
+    ] = None,
+    cpu: Annotated[str | None, Option(metavar="CORES", help="To request. Default: an estimate.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Request and limit. Default: an estimate.")] = None,
+    service_account: Annotated[str | None, Option(metavar="NAME", help="The pods' identity.")] = None,
+    feast_url: Annotated[list[str] | None, Option(metavar="[TABLE=]URL", help="Default: the spec's.")] = None,
+    feast_secret: Annotated[str | None, Option(metavar="NAME", help="Holds the token. Default: NAME-feast.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace a file that was edited, or is not ours.")] = False,
+) -> None:
+    """Write a Deployment, a Service and an autoscaler. No cluster is contacted."""
+    from gen_ensemble.deploy.kubernetes import write_manifests
+    from gen_ensemble.deploy.kubernetes_options import Options
+
+    if "://" in out:
+        raise SpecError("the manifests are written to a local folder", "Give one.", where="--out")
+    options = Options(
+        image=image,
+        kserve=kserve,
+        name=name,
+        namespace=namespace,
+        control=control,
+        source=source,
+        metrics=metrics,
+        min_replicas=min_replicas,
+        max_replicas=max_replicas,
+        cpu=cpu,
+        memory=memory,
+        service_account=service_account,
+        feast_url=feast_url or (),
+        feast_secret=feast_secret,
+    )
+    path = write_manifests(Path(repo), options, Path(out), force)
+    print(path)
+    terminal.say(f"Next: kubectl apply -f {shlex.quote(str(path))}")

@@ -1,0 +1,202 @@
+"""A repository's Kubernetes objects: a Deployment with its Service and autoscaler, or KServe's InferenceService."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from gen_ensemble.deploy import storage
+from gen_ensemble.deploy.kubernetes_options import Options, check_options, default_name, feast_urls
+from gen_ensemble.deploy.needs import Needs, measure
+from gen_ensemble.deploy.sealed_yaml import write_sealed
+from gen_ensemble.deploy.vertex_plan import is_loopback
+from gen_ensemble.errors import SpecError
+from gen_ensemble.repository.manifest import find_repository, read_manifest
+from gen_ensemble.runtime.runners.feast_client import variable
+
+log = logging.getLogger(__name__)
+Object = dict[str, Any]
+_HTTP, _GRPC, _METRICS = 8000, 8001, 8002
+_MOUNT = "/published"
+_CPU_PERCENT = 70
+# A stopping pod is sent requests until every proxy has heard of it. Triton then drains for up to 30 seconds.
+_LINGER_SECONDS, _DRAIN_SECONDS = 10, 40
+# The one that serves, the one before it and the one that is loading.
+_WATCHED_RELEASES = 3
+
+
+def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> Path:
+    repository = find_repository(folder)
+    manifest = read_manifest(repository)
+    name = options.name or default_name(manifest.entry)
+    check_options(options, name)
+    storage.verify(repository)
+    if options.watches and "ps.json" in manifest.files:
+        cause = "HugeCTR reads ps.json only as the server starts, so this repository cannot be switched live"
+        raise SpecError(cause, "Leave --control out, or build with `runtime: onnx`.", where="--control")
+    needs = measure(repository, manifest, _WATCHED_RELEASES if options.watches else 1)
+    if options.control == "explicit" and options.replicas[1] > 1:
+        log.warning("`publish --url` tells only one pod to load a release. For several replicas use --control poll.")
+    pod = _pod(manifest.entry, needs, options, _environment(options) + _feast_environment(name, needs, options))
+    objects = [_inference_service(name, pod, options)] if options.kserve else _deployment(name, pod, options)
+    path = out / f"{name}.yaml"
+    write_sealed(objects, path, force)
+    return path
+
+
+def _plain(name: str, value: str) -> Object:
+    # Kubernetes would expand $(NAME).
+    return {"name": name, "value": value.replace("$", "$$")}
+
+
+def _claim(options: Options) -> tuple[str, str] | None:
+    """The volume claim of --source, and the folder in it."""
+    if not options.source or not options.source.startswith("pvc://"):
+        return None
+    claim, _, path = options.source.removeprefix("pvc://").partition("/")
+    return claim, f"{_MOUNT}/{path}".rstrip("/")
+
+
+def _environment(options: Options) -> list[Object]:
+    values = {"GEN_ENSEMBLE_CONTROL": options.control, "GEN_ENSEMBLE_METRICS": str(options.metrics).lower()}
+    if options.source:
+        claim = _claim(options)
+        setting = "GEN_ENSEMBLE_REPOSITORY" if options.watches else "AIP_STORAGE_URI"
+        values[setting] = claim[1] if claim else options.source
+    return [_plain(name, value) for name, value in values.items()]
+
+
+def _feast_environment(name: str, needs: Needs, options: Options) -> list[Object]:
+    if not needs.stores:
+        if options.feast_url or options.feast_secret:
+            flag = "--feast-url" if options.feast_url else "--feast-secret"
+            raise SpecError("this repository has no live table", "Leave the flag out.", where=flag)
+        return []
+    urls = needs.stores | feast_urls(options.feast_url, needs.stores)
+    for table, url in urls.items():
+        if is_loopback(url):
+            log.warning("The live table %s is read from %s, which is the pod itself. Pass --feast-url.", table, url)
+    secret = options.feast_secret or f"{name}-feast"
+    tokens = ["GEN_ENSEMBLE_FEAST_TOKEN", *(variable("TOKEN", table) for table in urls)]
+    return [
+        *(_plain(variable("URL", table), url) for table, url in urls.items()),
+        *(
+            {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}}
+            for key in tokens
+        ),
+    ]
+
+
+def _probe(path: str, period: int, failures: int) -> Object:
+    call = {"path": path, "port": _HTTP}
+    return {"httpGet": call, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+
+def _resources(needs: Needs, options: Options) -> Object:
+    requests = {"cpu": options.cpu or str(needs.cores), "memory": options.memory or f"{needs.memory_mib}Mi"}
+    # An estimate is no ground for killing a server, and a limit on CPU would stall requests.
+    limits = {"memory": options.memory} if options.memory else {}
+    if options.source and not (options.watches and _claim(options)):  # it is copied to the node's disk
+        copies = _WATCHED_RELEASES if options.watches else 2
+        requests["ephemeral-storage"] = f"{1024 + copies * needs.size_mib}Mi"
+    if needs.gpus:
+        requests["nvidia.com/gpu"] = limits["nvidia.com/gpu"] = str(needs.gpus)
+    return _present(requests=requests, limits=limits)
+
+
+def _pod(entry: str, needs: Needs, options: Options, environment: list[Object]) -> Object:
+    volumes: list[Object] = []
+    mounts: list[Object] = []
+    if needs.python or options.watches:  # a later release may bring a Python step
+        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}})
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    if claim := _claim(options):
+        volumes.append({"name": "published", "persistentVolumeClaim": {"claimName": claim[0], "readOnly": True}})
+        mounts.append({"name": "published", "mountPath": _MOUNT, "readOnly": True})
+    # KServe routes to one port.
+    ports = {"http": _HTTP} if options.kserve else _ports(options)
+    container = _present(
+        name="kserve-container" if options.kserve else "triton",
+        image=options.image,
+        env=environment,
+        ports=[{"name": name, "containerPort": port, "protocol": "TCP"} for name, port in ports.items()],
+        resources=_resources(needs, options),
+        # No port opens until the models have loaded: ten minutes, and more at 10 MiB a second.
+        startupProbe=_probe(
+            "/v2/health/live", 5, 120 + needs.size_mib * (_WATCHED_RELEASES if options.watches else 1) // 50
+        ),
+        # A half-written step that nothing uses keeps the server as a whole from being ready.
+        readinessProbe=_probe(f"/v2/models/{entry}/ready", 5, 3),
+        livenessProbe=_probe("/v2/health/live", 10, 6),
+        lifecycle={"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
+        securityContext={
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        volumeMounts=mounts,
+    )
+    return _present(
+        serviceAccountName=options.service_account,
+        terminationGracePeriodSeconds=_LINGER_SECONDS + _DRAIN_SECONDS,
+        tolerations=[{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}] if needs.gpus else [],
+        containers=[container],
+        volumes=volumes,
+    )
+
+
+def _ports(options: Options) -> dict[str, int]:
+    return {"http": _HTTP, "grpc": _GRPC, **({"metrics": _METRICS} if options.metrics else {})}
+
+
+def _present(**values: object) -> Object:
+    return {name: value for name, value in values.items() if value}
+
+
+def _labels(name: str) -> Object:
+    return {"app.kubernetes.io/name": name, "app.kubernetes.io/managed-by": "gen-ensemble"}
+
+
+def _scraping(options: Options) -> Object:
+    return {"prometheus.io/scrape": "true", "prometheus.io/port": str(_METRICS)} if options.metrics else {}
+
+
+def _object(
+    api: str, kind: str, name: str, options: Options, spec: Object, annotations: Object | None = None
+) -> Object:
+    metadata = _present(name=name, namespace=options.namespace, labels=_labels(name), annotations=annotations)
+    return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def _deployment(name: str, pod: Object, options: Options) -> list[Object]:
+    least, most = options.replicas
+    # It has no `replicas`, which each apply would take back from the autoscaler.
+    deployment = {
+        "selector": {"matchLabels": _labels(name)},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "25%"}},
+        "template": {"metadata": _present(labels=_labels(name), annotations=_scraping(options)), "spec": pod},
+    }
+    ports = [{"name": kind, "port": port, "targetPort": kind} for kind, port in _ports(options).items()]
+    target = {"type": "Utilization", "averageUtilization": _CPU_PERCENT}
+    autoscaler = {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},
+        "minReplicas": least,
+        "maxReplicas": most,
+        "metrics": [{"type": "Resource", "resource": {"name": "cpu", "target": target}}],
+    }
+    return [
+        _object("apps/v1", "Deployment", name, options, deployment),
+        _object("v1", "Service", name, options, {"selector": _labels(name), "ports": ports}),
+        _object("autoscaling/v2", "HorizontalPodAutoscaler", name, options, autoscaler),
+    ]
+
+
+def _inference_service(name: str, pod: Object, options: Options) -> Object:
+    least, most = options.replicas
+    predictor = {"minReplicas": least, "maxReplicas": most, "scaleMetric": "cpu", "scaleTarget": _CPU_PERCENT, **pod}
+    # Without Knative, which restricts hooks and volumes. Newer releases read this name as Standard.
+    annotations = {"serving.kserve.io/deploymentMode": "RawDeployment", **_scraping(options)}
+    spec = {"predictor": predictor}
+    return _object("serving.kserve.io/v1beta1", "InferenceService", name, options, spec, annotations)

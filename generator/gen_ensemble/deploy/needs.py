@@ -1,0 +1,49 @@
+"""What one server needs in order to run a repository. Cores and memory are estimates."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from gen_ensemble.repository.config import CONFIG, read_config
+from gen_ensemble.repository.manifest import Manifest
+
+_SERVER_MIB, _PYTHON_INSTANCE_MIB = 1024, 256
+
+
+@dataclass(frozen=True)
+class Needs:
+    size_mib: int
+    memory_mib: int
+    cores: int
+    gpus: int
+    # Python steps pass their tensors through /dev/shm.
+    python: bool
+    # By live table: the address that it was built with.
+    stores: dict[str, str]
+
+
+def measure(repository: Path, manifest: Manifest, releases: int) -> Needs:
+    """`releases` is how many builds of this size are loaded at once."""
+    sizes = {name: (repository / name).stat().st_size / 2**20 for name in manifest.files}
+    live = {table.name for table in manifest.contract.live}
+    memory, cores, gpus, python, stores = 0.0, 1, 0, False, {}
+    for path in sorted(repository.glob(f"*/{CONFIG}")):
+        config, step = read_config(path.parent), path.parent.name
+        groups = config.instance_group
+        instances = sum(group.count or 1 for group in groups) or 1
+        # Each instance holds its weights, and reads them into a second copy as it loads.
+        memory += (instances + 1) * sum(size for name, size in sizes.items() if name.startswith(f"{step}/"))
+        if config.backend == "python":
+            python, memory = True, memory + instances * _PYTHON_INSTANCE_MIB
+        gpus = max([gpus, *(max(group.gpus, default=0) + 1 for group in groups if group.kind == group.KIND_GPU)])
+        file = path.parent / "1" / "settings.json"
+        settings = json.loads(file.read_bytes()) if live and file.is_file() else {}
+        if settings.get("table") in live and "url" in settings:
+            stores[settings["table"]] = settings["url"]
+        else:  # a live table's instances only wait
+            cores = max(cores, instances)
+    memory_mib = 256 * math.ceil((_SERVER_MIB + releases * memory) / 256)
+    return Needs(math.ceil(sum(sizes.values())), memory_mib, cores, gpus, python, stores)
