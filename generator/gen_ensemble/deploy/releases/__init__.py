@@ -1,0 +1,1 @@
+"""Changing what a running server answers with: `publish` and `rollback`."""

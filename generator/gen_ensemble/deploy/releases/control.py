@@ -1,0 +1,112 @@
+"""A Triton's model repository API, in poll mode and in explicit mode."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Collection
+from typing import Any
+
+from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.repository.identity import BUILD_PARAMETER
+
+# Triton says this in its mode `none` too.
+_NOT_EXPLICIT = "not allowed if polling is enabled"
+_PAUSE = 0.05
+
+
+class Control:
+    def __init__(self, url: str, timeout: float) -> None:
+        parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https") or not parts.netloc:
+            raise SpecError(f"{url} is not a server's HTTP address", "Give http://HOST:PORT.", where="--url")
+        self.url, self._timeout = parts.geturl().rstrip("/"), timeout
+        self._index()  # a server that cannot be reached fails now, before anything is written
+
+    def _call(self, path: str, body: bytes | None = None) -> tuple[str | None, Any]:
+        """The server's error, or else its answer."""
+        try:
+            with urllib.request.urlopen(f"{self.url}/v2/{path}", body, timeout=self._timeout) as response:
+                return None, json.loads(response.read() or b"null")
+        except urllib.error.HTTPError as error:
+            text = error.read().decode(errors="replace")
+            try:
+                return str(json.loads(text)["error"]), None
+            except (ValueError, LookupError, TypeError):
+                return f"HTTP {error.code} {text[:200]}".strip(), None
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise Error(f"no answer: {error}", "Check that the server is running, and run this again.", where=self.url) from error
+
+    def _index(self) -> list[dict[str, str]]:
+        failure, models = self._call("repository/index", b"{}")
+        if failure or not isinstance(models, list):
+            remedy = "Give Triton's own HTTP address, or leave out --url."
+            raise Error(f"it does not list its models: {failure}", remedy, where=self.url)
+        return models
+
+    def _command(self, model: str, verb: str) -> str | None:
+        """A server that polls takes no orders, and finds the change by itself."""
+        failure = self._call(f"repository/models/{model}/{verb}", b"{}")[0]
+        return None if failure and _NOT_EXPLICIT in failure else failure
+
+    def _wait(self, done: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not done():
+            if time.monotonic() > deadline:
+                raise Error(
+                    f"after {self._timeout:g} seconds, {what}",
+                    "Check that the server watches this repository in poll or explicit mode, and read its log. "
+                    "For a slow load, raise --timeout.",
+                    where=self.url,
+                )
+            time.sleep(_PAUSE)
+
+    def _unloadable(self, model: str, reason: str) -> Error:
+        cause = " ".join(reason.partition("\n\nAt:")[0].split())
+        return Error(f"the server cannot load {model}: {cause}", where=self.url)
+
+    def load_steps(self, steps: Collection[str]) -> None:
+        for step in steps:
+            if failure := self._command(step, "load"):
+                raise self._unloadable(step, failure)
+
+        def ready() -> bool:
+            own = [one for one in self._index() if one["name"] in steps]
+            for one in own:
+                if one.get("state") == "UNAVAILABLE" and one.get("reason") != "unloaded":
+                    raise self._unloadable(one["name"], one.get("reason", ""))
+            return {one["name"] for one in own if one.get("state") == "READY"} == set(steps)
+
+        self._wait(ready, f"the server has not loaded {listing(steps)}")
+
+    def switch(self, entry: str, number: int, build: str) -> None:
+        """Returns once requests that name no version go to this one."""
+        if failure := self._command(entry, "load"):
+            raise self._unloadable(entry, failure)
+
+        def switched() -> bool:
+            versions = (self._call(f"models/{entry}")[1] or {}).get("versions")
+            parameters = (self._call(f"models/{entry}/config")[1] or {}).get("parameters", {})
+            return versions == [str(number)] and parameters.get(BUILD_PARAMETER, {}).get("string_value", "") == build
+
+        self._wait(switched, f"the server does not answer with release {number}")
+
+    def try_out(self, entry: str, request: bytes) -> None:
+        if failure := self._call(f"models/{entry}/infer", request)[0]:
+            raise Error(f"the release fails its own sample request: {failure}", where=self.url)
+
+    def unload(self, models: Collection[str]) -> None:
+        for model in self._troubling(models):
+            self._command(model, "unload")
+
+    def _troubling(self, models: Collection[str]) -> list[str]:
+        """Those that are loaded or have failed to. The second kind keeps the server from being ready."""
+        states = (one for one in self._index() if one["name"] in models and one.get("state"))
+        return list(dict.fromkeys(one["name"] for one in states if one.get("reason") != "unloaded"))
+
+    def await_gone(self, models: Collection[str]) -> None:
+        self._wait(lambda: not self._troubling(models), f"the server still holds {listing(models)}")
