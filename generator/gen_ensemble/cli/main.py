@@ -14,7 +14,20 @@ from typing import Annotated
 
 import typer
 
-from gen_ensemble.cli import build, check, deploy, evaluate, init, inspect, predict, relocate, serve, terminal, verify
+from gen_ensemble.cli import (
+    build,
+    check,
+    deploy,
+    evaluate,
+    init,
+    inspect,
+    predict,
+    publish,
+    relocate,
+    serve,
+    terminal,
+    verify,
+)
 from gen_ensemble.errors import Error
 from gen_ensemble.version import __version__
 
@@ -26,6 +39,8 @@ app.command()(predict.predict)
 app.command()(serve.serve)
 app.command()(verify.verify)
 app.command()(evaluate.evaluate)
+app.command()(publish.publish)
+app.command()(publish.rollback)
 app.command()(check.check)
 app.command()(relocate.relocate)
 app.command()(init.schema)

@@ -10,9 +10,12 @@ from gen_ensemble.cli import terminal
 if TYPE_CHECKING:
     from gen_ensemble.deploy.releases.publish import Outcome
 
-Destination = Annotated[str, Argument(metavar="DEST", help="The repository that a server watches: a folder or a bucket.")]
+Destination = Annotated[
+    str, Argument(metavar="DEST", help="The repository that a server watches: a folder or a bucket.")
+]
 Urls = Annotated[
-    list[str] | None, Option("--url", metavar="URL", help="Wait until this server answers with it. Repeat it for each replica.")
+    list[str] | None,
+    Option("--url", metavar="URL", help="Wait until this server answers with it. Repeat it for each replica."),
 ]
 Timeout = Annotated[float, Option(min=0.1, metavar="SECONDS", help="How long a server may take to load or switch.")]
 

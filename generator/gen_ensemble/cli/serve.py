@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import enum
 import shlex
 from typing import Annotated
 
@@ -8,20 +9,31 @@ import typer
 from gen_ensemble.cli import terminal
 
 
+class Control(str, enum.Enum):
+    none = "none"
+    poll = "poll"
+    explicit = "explicit"
+
+
 def serve(
     repo: terminal.Repo,
     port: Annotated[int, typer.Option(min=1, max=65534, metavar="N", help="HTTP on N, gRPC on N+1.")] = 8000,
+    control: Annotated[
+        Control, typer.Option(help="Whether it picks up what is published: by itself, or when asked.")
+    ] = Control.none,
+    metrics: Annotated[bool, typer.Option("--metrics", help="Prometheus metrics on N+2.")] = False,
 ) -> None:
     """Run a real Triton on loopback, without Docker."""
     from gen_ensemble.repository.manifest import is_ours, read_manifest
     from gen_ensemble.runtime.server import Server
 
-    server = Server(repo, port)
+    server = Server(repo, port, control=control.value, metrics=metrics)
     try:
         with server:
             for note in server.notes:
                 terminal.note(note)
-            print(f"Ready: HTTP on {server.http}, gRPC on {server.grpc}", flush=True)
+            measured = f", metrics on {server.metrics}" if server.metrics else ""
+            print(f"Ready: HTTP on {server.http}, gRPC on {server.grpc}{measured}", flush=True)
             if is_ours(server.repository):
                 url = f"http://{server.http}/v2/models/{read_manifest(server.repository).entry}/infer"
                 body = shlex.quote(f"@{server.repository / 'request.json'}")

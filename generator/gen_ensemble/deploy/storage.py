@@ -99,6 +99,32 @@ class Location:
                 hashed.update(block)
         return hashed.hexdigest()
 
+    def write(self, content: bytes | Path) -> None:
+        with _reaching(self.url):
+            _make_parent(self)
+            if isinstance(content, bytes):
+                self.store.pipe_file(self.path, content)
+                return
+            self.store.put_file(str(content), self.path)
+        if not ((entry := self.entry()) and entry.matches(content)):
+            raise Error("it was damaged on the way", "Run this again.", where=self.url)
+
+    def create(self, content: bytes) -> bool:
+        """Unless it exists, which the store decides in one step."""
+        with _reaching(self.url):
+            try:
+                _make_parent(self)
+                self.store.pipe_file(self.path, content, mode="create")
+            except FileExistsError:
+                return False
+        return self.read() == content
+
+    def copy_from(self, source: Location) -> None:
+        """Within the store."""
+        with _reaching(self.url):
+            _make_parent(self)
+            self.store.cp_file(source.path, self.path)
+
     def remove(self) -> None:
         with _reaching(self.url):
             try:

@@ -112,9 +112,19 @@ def ensemble_config(plan: Plan) -> Config:
     )
 
 
+def config_bytes(config: Config) -> bytes:
+    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True).encode()
+
+
 def write_config(config: Config, model: Path) -> None:
-    text = text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
-    (model / CONFIG).write_text(text, encoding="utf-8")
+    (model / CONFIG).write_bytes(config_bytes(config))
+
+
+def parse_config(data: bytes, where: object) -> Config:
+    try:
+        return copy.deepcopy(_parsed(data.decode()))
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise Error(f"Triton cannot parse this file: {error}", "Mend that line.", where=where) from error
 
 
 @functools.lru_cache(maxsize=64)
@@ -126,11 +136,9 @@ def _parsed(text: str) -> Config:
 def read_config(model: Path) -> Config:
     path = model / CONFIG
     try:
-        return copy.deepcopy(_parsed(path.read_text(encoding="utf-8")))
+        return parse_config(path.read_bytes(), path)
     except OSError as error:
         raise Error(f"cannot read this file: {error.strerror}", "Restore it, or build again.", where=path) from error
-    except (text_format.ParseError, UnicodeDecodeError) as error:
-        raise Error(f"Triton cannot parse this file: {error}", "Mend that line.", where=path) from error
 
 
 def as_json(config: Config) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unava
 
 Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
-_EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow", "nvtabular": "nvtabular"}
+EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow", "nvtabular": "nvtabular"}
 
 
 class Refused(Error):
@@ -43,8 +43,8 @@ class Model:
         self._inputs, self._outputs = (declared(config, side, reshaped=False) for side in ("input", "output"))
         if not versions(folder):
             raise Error("this model has no version folder", "Build again.", where=folder)
-        if (runner := runner_name(config)) in _EXTRAS:
-            extras.locate(_EXTRAS[runner], _EXTRAS[runner])
+        if (runner := runner_name(config)) in EXTRAS:
+            extras.locate(EXTRAS[runner], EXTRAS[runner])
         self.is_live = runner == LIVE
         try:
             self._runner = open_runner(config, Place(versions(folder)[-1], root, constants))

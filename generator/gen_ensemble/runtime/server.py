@@ -31,6 +31,11 @@ from gen_ensemble.runtime.runners import BACKENDS
 
 HOST = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
+_CONTROL = {
+    "none": [],
+    "poll": ["--model-control-mode=poll", "--repository-poll-secs=1"],
+    "explicit": ["--model-control-mode=explicit", "--load-model=*"],
+}
 _ROUTINE = re.compile(r"I\d{4} |[+|]|$")
 
 
@@ -51,10 +56,18 @@ def write_backends(folder: Path) -> None:
 class Server:
     """Serves for the length of a `with` block. Without a port it takes free ones."""
 
-    def __init__(self, repository: str | os.PathLike[str], port: int | None = None, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        repository: str | os.PathLike[str],
+        port: int | None = None,
+        flags: Sequence[str] = (),
+        control: str = "none",
+        metrics: bool = False,
+    ) -> None:
         self.repository = find_repository(Path(repository)).resolve()
-        self._ports = _claim_ports(port)
-        self.http, self.grpc = (f"{HOST}:{number}" for number in self._ports)
+        self._ports, self._control = _claim_ports(port, 3 if metrics else 2), control
+        self.http, self.grpc = (f"{HOST}:{number}" for number in self._ports[:2])
+        self.metrics = f"{HOST}:{self._ports[2]}" if metrics else None
         self.notes: list[str] = []
         self._flags = flags
         self._startup_lines = 0
@@ -104,7 +117,12 @@ class Server:
             f"--http-port={self._ports[0]}",
             f"--grpc-address={HOST}",
             f"--grpc-port={self._ports[1]}",
-            "--allow-metrics=false",
+            *(
+                [f"--metrics-address={HOST}", f"--metrics-port={self._ports[2]}"]
+                if self.metrics
+                else ["--allow-metrics=false"]
+            ),
+            *_CONTROL[self._control],
             *self._flags,
         ]
         prctl = ctypes.CDLL(None).prctl
@@ -134,7 +152,7 @@ class Server:
             if path.is_dir() and shlex.quote(path.name) != path.name:
                 raise Error("a model's name may hold only letters, digits, `_`, `.` and `-`", "Rename it.", where=path)
         copy = self._scratch / "repository"
-        if not configs and not scripted:
+        if self._control != "none" or not (configs or scripted):  # a copy would not show what is published
             copy.symlink_to(self.repository)
             return copy
         folders = [self.repository, *(path for path in self.repository.iterdir() if path.is_dir()), *scripted]
@@ -186,10 +204,10 @@ class Server:
                 region.unlink(missing_ok=True)
 
 
-def _claim_ports(first: int | None) -> list[int]:
+def _claim_ports(first: int | None, count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         ports = []
-        for port in (first, first + 1) if first else (0, 0):
+        for port in range(first, first + count) if first else [0] * count:
             probe = stack.enter_context(socket.socket())
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(first))
             try:

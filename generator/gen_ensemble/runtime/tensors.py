@@ -6,13 +6,14 @@ import itertools
 import json
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.columns import INT32, Array, Field, blank, is_nan
-from gen_ensemble.plan.contract import CONTENDERS, COUNT, Output
+from gen_ensemble.plan.contract import CONTENDERS, COUNT, Contract, Output
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.rows import arrow_type, contiguous
@@ -135,3 +136,13 @@ def request_json(tensors: Tensors) -> bytes:
     )
     lines = ",\n".join(json.dumps(one, ensure_ascii=False) for one in inputs)
     return f'{{"inputs": [\n{lines}\n]}}\n'.encode()
+
+
+def sample_request(repository: Path, contract: Contract) -> Tensors:
+    dtypes = {
+        name: field.dtype if name == field.tensors()[0] else "int32"
+        for field in contract.inputs
+        for name in field.tensors()
+    }
+    inputs = json.loads((repository / "request.json").read_bytes())["inputs"]
+    return {one["name"]: np.array(one["data"], dtypes[one["name"]]).reshape(one["shape"]) for one in inputs}

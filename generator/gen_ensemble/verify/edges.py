@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -15,8 +14,8 @@ import pyarrow as pa
 from gen_ensemble.columns import Array, Field
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
-from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.rows import arrow_type, nested
+from gen_ensemble.runtime.tensors import sample_request
 from gen_ensemble.workflow.saved import Workflow
 from gen_ensemble.workflow.tables import read_stored
 from gen_ensemble.workflow.user_code import describe, is_user_code
@@ -26,16 +25,6 @@ _MOST_KEYS = 2000
 _NUMBERS = [*range(11), -1, -40, 0.5, 2.25, 100]
 # Only functions read numbers as times, and elsewhere such values would just amplify a model's rounding.
 _SECONDS = [86_400, 1_600_000_000, 1_709_251_199]
-
-
-def sample_request(repository: Path, contract: Contract) -> Tensors:
-    dtypes = {
-        name: field.dtype if name == field.tensors()[0] else "int32"
-        for field in contract.inputs
-        for name in field.tensors()
-    }
-    inputs = json.loads((repository / "request.json").read_bytes())["inputs"]
-    return {one["name"]: np.array(one["data"], dtypes[one["name"]]).reshape(one["shape"]) for one in inputs}
 
 
 def _known_keys(workflow: Workflow | None, name: str) -> list[Any]:

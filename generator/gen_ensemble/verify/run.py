@@ -19,7 +19,8 @@ from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.runtime.remote import Remote
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import requests
-from gen_ensemble.verify.edges import KNOWN, edge_rows, sample_request
+from gen_ensemble.runtime.tensors import sample_request
+from gen_ensemble.verify.edges import KNOWN, edge_rows
 from gen_ensemble.verify.reference import Reference, build_reference
 from gen_ensemble.verify.report import Difference, Options, Report
 from gen_ensemble.verify.retrieval import Retrieved

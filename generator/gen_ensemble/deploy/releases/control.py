@@ -39,7 +39,9 @@ class Control:
             except (ValueError, LookupError, TypeError):
                 return f"HTTP {error.code} {text[:200]}".strip(), None
         except (OSError, http.client.HTTPException, ValueError) as error:
-            raise Error(f"no answer: {error}", "Check that the server is running, and run this again.", where=self.url) from error
+            raise Error(
+                f"no answer: {error}", "Check that the server is running, and run this again.", where=self.url
+            ) from error
 
     def _index(self) -> list[dict[str, str]]:
         failure, models = self._call("repository/index", b"{}")

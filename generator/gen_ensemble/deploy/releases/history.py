@@ -10,13 +10,11 @@ So one file holds all that is decided, and whatever else a killed run left is fi
 
 from __future__ import annotations
 
-import contextlib
 import json
-import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases.places import Place
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.repository.config import CONFIG, Config, config_bytes, parse_config
@@ -86,30 +84,29 @@ class Releases:
 
     def kept(self) -> dict[int, Release]:
         """Those whose copies are whole."""
-        records = (self.place.read(f"{self.entry}/{name}/{_RECORD}") for name in self.place.children(self.entry) if name.isdecimal())
+        records = (
+            self.place.read(f"{self.entry}/{name}/{_RECORD}")
+            for name in self.place.children(self.entry)
+            if name.isdecimal()
+        )
         return {one.number: one for one in (Release(**json.loads(record)) for record in records if record)}
 
     def folder(self, release: Release) -> str:
         return f"{self.entry}/{release.number}/{_COPY}"
 
-    @contextlib.contextmanager
-    def _local_manifest(self, name: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as scratch:
-            (Path(scratch) / MANIFEST).write_bytes(self.place.read(name) or b"")
-            try:
-                yield Path(scratch)
-            except Error as error:
-                raise Error(error.problems[0].cause, where=f"{self.place.location}/{name}") from error
-
     def manifest(self, release: Release | None) -> Manifest:
         """With None, that of a plain build at the top."""
-        with self._local_manifest(f"{self.folder(release)}/{MANIFEST}" if release else MANIFEST) as folder:
+        name = f"{self.folder(release)}/{MANIFEST}" if release else MANIFEST
+        with storage.scratch(f"{self.place.location}/{name}".removesuffix(f"/{MANIFEST}")) as folder:
+            (folder / MANIFEST).write_bytes(self.place.read(name) or b"")
             return read_manifest(folder)
 
     def _config(self, release: Release, model: str) -> Config:
         name = f"{self.folder(release)}/{model}/{CONFIG}"
         if (data := self.place.read(name)) is None:
-            raise Error("this file of a kept release is missing", "Publish a new build.", where=f"{self.place.location}/{name}")
+            raise Error(
+                "this file of a kept release is missing", "Publish a new build.", where=f"{self.place.location}/{name}"
+            )
         return parse_config(data, name)
 
     def steps(self, release: Release) -> dict[str, str]:

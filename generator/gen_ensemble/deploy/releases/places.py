@@ -56,7 +56,9 @@ def open_place(location: str) -> Place:
 
 
 def _busy(location: str) -> Error:
-    return Error("another publish or rollback of this pipeline is running", "Run this again once it has ended.", where=location)
+    return Error(
+        "another publish or rollback of this pipeline is running", "Run this again once it has ended.", where=location
+    )
 
 
 class Folder:

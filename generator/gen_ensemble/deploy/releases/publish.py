@@ -102,7 +102,11 @@ def _adopt(releases: Releases) -> History:
             "Move it away, or give the spec another `name`.",
             where=f"{place.location}/{releases.entry}",
         )
-    number = next(int(name.split("/")[1]) for name in manifest.files if name.startswith(f"{releases.entry}/") and name.count("/") > 1)
+    number = next(
+        int(name.split("/")[1])
+        for name in manifest.files
+        if name.startswith(f"{releases.entry}/") and name.count("/") > 1
+    )
     release = Release(number, build_of(manifest), "")
     if releases.kept().get(number) != release:
         releases.store(release, None, manifest)
@@ -115,7 +119,9 @@ def _refuse_breaking(old: Manifest, new: Manifest) -> None:
     if changes := breaking_changes(old.contract, new.contract):
         raise Error(
             f"this build would break the clients of {new.entry}",
-            "\n".join([*changes, "Nothing was published. Pass --force once the clients are ready, or choose another `name`."]),
+            "\n".join(
+                [*changes, "Nothing was published. Pass --force once the clients are ready, or choose another `name`."]
+            ),
         )
 
 
@@ -139,7 +145,9 @@ class _Switch:
             if after != before:
                 releases.switch(release, after)
             # A live table's store may be down, which is no fault of the release.
-            request = None if manifest.contract.live else releases.place.read(f"{releases.folder(release)}/request.json")
+            request = (
+                None if manifest.contract.live else releases.place.read(f"{releases.folder(release)}/request.json")
+            )
             for server in self.servers:
                 server.switch(releases.entry, release.number, manifest.build)
                 if request:
