@@ -82,9 +82,13 @@ class FakeStorage(Loopback):
             return 200, {"kind": "storage#bucket", "name": bucket}
         if not name:
             return 200, self._list(bucket, query)
+        name, _, copy = name.partition("/rewriteTo/b/")
         key = f"{bucket}/{unquote(name)}"
         if key not in self.objects:
             return failure(404, f"No such object: {key}")
+        if copy:
+            status, written = self._write(unquote(copy.replace("/o/", "/", 1)), self.objects[key])
+            return status, {"done": True, "resource": written} if status == 200 else written
         if method == "DELETE":
             return self._write(key, None)
         return self._download(key, headers) if query.get("alt") == "media" else (200, self._describe(key))
@@ -146,7 +150,10 @@ class FakeStorage(Loopback):
         boundary = re.escape(headers.get_boundary().encode())
         part = rb"--%s\r?\n.*?\r?\n\r?\n(.*?)\n" % boundary
         metadata, content = re.search(part + part + rb"--%s--" % boundary, body, re.DOTALL).groups()
-        return self._write(f"{bucket}/{json.loads(metadata)['name']}", content)
+        key = f"{bucket}/{json.loads(metadata)['name']}"
+        if query.get("ifGenerationMatch") == "0" and key in self.objects:
+            return failure(412, "At least one of the pre-conditions you specified did not hold.")
+        return self._write(key, content)
 
     def _write(self, key, content):
         if self.writes_left is not None:

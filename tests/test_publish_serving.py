@@ -1,0 +1,145 @@
+"""Publishing under traffic, on a real Triton."""
+
+import contextlib
+import json
+import shutil
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gen_ensemble.repository.manifest import file_hash
+from gen_ensemble.runtime.server import Server
+from tests.killing import kills
+from tests.nightly import ITEMS, train
+from tests.support import cli, post
+
+pytestmark = pytest.mark.server
+REQUEST = json.dumps({"inputs": [{"name": "item", "shape": [4, 1], "datatype": "INT64", "data": ITEMS.tolist()}]})
+POLL_SECONDS = 1
+
+
+@pytest.fixture(scope="module")
+def nights(tmp_path_factory):
+    return [train(tmp_path_factory.mktemp("night"), night) for night in range(3)]
+
+
+class Site:
+    """A server that began with a plain build."""
+
+    def __init__(self, server, folder, nights):
+        self.server, self.folder, self.nights = server, folder, nights
+        self.url = f"http://{server.http}"
+
+    def ask(self):
+        """The release that answered, and the night whose scores it gave. Or else what went wrong."""
+        status, answer = post(f"{self.url}/v2/models/shop_ens/infer", REQUEST.encode())
+        for night, (_, scores) in enumerate(self.nights if status == 200 else []):
+            if np.allclose(answer["outputs"][0]["data"], scores, atol=1e-6):
+                return int(answer["model_version"]), night
+        return json.dumps(answer)
+
+    def publish(self, night, *flags):
+        return cli("publish", self.nights[night][0], self.folder, "--url", self.url, "--timeout", 60, *flags)
+
+    def loaded(self):
+        models = post(f"{self.url}/v2/repository/index", b'{"ready": true}')[1]
+        return sorted(one["name"] for one in models)
+
+    def assert_ready(self):
+        assert urllib.request.urlopen(f"{self.url}/v2/health/ready").status == 200
+
+    def memory(self):
+        """In kB, with the processes of the steps."""
+        total = 0
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError, IndexError):
+                if int((process / "stat").read_text().rpartition(")")[2].split()[2]) == self.server.process.pid:
+                    total += int((process / "status").read_text().split("RssAnon:")[1].split()[0])
+        return total
+
+    @contextlib.contextmanager
+    def traffic(self):
+        """Every answer must be one night's, and a release must always mean the same night."""
+        seen, stop = set(), threading.Event()
+
+        def client():
+            while not stop.wait(0.02):
+                try:
+                    seen.add(self.ask())
+                except Exception as error:
+                    seen.add(repr(error))
+
+        clients = [threading.Thread(target=client) for _ in range(8)]
+        for one in clients:
+            one.start()
+        try:
+            yield seen
+        finally:
+            stop.set()
+            for one in clients:
+                one.join()
+        assert seen
+        assert [one for one in seen if isinstance(one, str)] == []
+        assert len(dict(seen)) == len(seen)
+
+
+@pytest.fixture(scope="module", params=["explicit", "poll"])
+def site(request, tmp_path_factory, nights):
+    folder = shutil.copytree(nights[0][0], tmp_path_factory.mktemp("site") / "models")
+    with Server(folder, control=request.param, metrics=True) as server:
+        yield Site(server, folder, nights)
+
+
+def test_twenty_switches_fail_no_request_and_leak_nothing(site):
+    memory = []
+    with site.traffic() as seen:
+        for _ in range(10):
+            printed = site.publish(1).passes().out
+            number, night = site.ask()
+            assert night == 1
+            assert f"release {number}," in printed
+            cli("rollback", site.folder, "--url", site.url).passes()
+            assert site.ask() == (1, 0)
+            memory.append(site.memory())
+    assert {night for _, night in seen} == {0, 1}
+    assert len(site.loaded()) == 3
+    assert max(memory[-3:]) < 1.1 * max(memory[:3])
+    assert b'model="shop_ens"' in urllib.request.urlopen(f"http://{site.server.metrics}/metrics").read()
+
+
+def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
+    def visible():
+        return sorted(site.folder.iterdir()), (site.folder / "shop_ens/config.pbtxt").read_bytes()
+
+    before, writes = visible(), []
+    with site.traffic():
+        for write in kills(site.folder, "publish", site.nights[2][0], site.folder, "--url", site.url, "--keep", 1):
+            writes.append(write)
+            if before != (before := visible()):
+                time.sleep(1.2 * POLL_SECONDS)  # so that the server meets this state
+    assert "os.rename /shop_ens/.config.pbtxt.draft" in writes
+    assert site.ask()[1] == 2
+    assert len(site.loaded()) == len([one for one in site.folder.iterdir() if one.is_dir()]) == 3
+    site.assert_ready()
+
+
+def test_a_release_that_cannot_load_leaves_the_old_one_and_a_ready_server(site, tmp_path):
+    broken = shutil.copytree(site.nights[1][0], tmp_path / "model_repository")
+    manifest, model = json.loads((broken / "manifest.json").read_text()), max(broken.glob("*/*/*.onnx"))
+    # To this machine the file is sound. A server's older runtime can refuse one in the same way.
+    config = model.parent.parent / "config.pbtxt"
+    config.write_text(config.read_text().replace('"onnxruntime"', '"pytorch"') + 'default_model_filename: "model.onnx"')
+    manifest["files"][config.relative_to(broken).as_posix()], manifest["build"] = file_hash(config), "b" * 64
+    (broken / "manifest.json").write_text(json.dumps(manifest))
+    answer, loaded = site.ask(), site.loaded()
+    with site.traffic() as seen:
+        for _ in range(2):
+            cli("publish", broken, site.folder, "--url", site.url).fails(1, "the server cannot load", "is still served")
+            site.assert_ready()
+    assert (seen, site.loaded()) == ({answer}, loaded)
+    site.publish(1).passes()
+    assert site.ask()[1] == 1
