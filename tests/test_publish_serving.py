@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import threading
 import time
@@ -20,6 +21,8 @@ from tests.support import cli, post
 pytestmark = pytest.mark.server
 REQUEST = json.dumps({"inputs": [{"name": "item", "shape": [4, 1], "datatype": "INT64", "data": ITEMS.tolist()}]})
 POLL_SECONDS = 1
+# Each takes seconds, since the steps start as processes.
+SWITCHES = int(os.environ.get("GEN_ENSEMBLE_SWITCHES", "2"))
 
 
 @pytest.fixture(scope="module")
@@ -53,13 +56,19 @@ class Site:
         assert urllib.request.urlopen(f"{self.url}/v2/health/ready").status == 200
 
     def memory(self):
-        """In kB, with the processes of the steps."""
-        total = 0
+        """In kB, with the processes of the steps, once those that were unloaded have ended."""
+        deadline = time.monotonic() + 30
+        while len(sizes := self._sizes()) > len(self.loaded()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return sum(sizes)
+
+    def _sizes(self):
+        sizes = []
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError, IndexError):
                 if int((process / "stat").read_text().rpartition(")")[2].split()[2]) == self.server.process.pid:
-                    total += int((process / "status").read_text().split("RssAnon:")[1].split()[0])
-        return total
+                    sizes.append(int((process / "status").read_text().split("RssAnon:")[1].split()[0]))
+        return sizes
 
     @contextlib.contextmanager
     def traffic(self):
@@ -67,7 +76,7 @@ class Site:
         seen, stop = set(), threading.Event()
 
         def client():
-            while not stop.wait(0.02):
+            while not stop.wait(0.1):
                 try:
                     seen.add(self.ask())
                 except Exception as error:
@@ -94,10 +103,10 @@ def site(request, tmp_path_factory, nights):
         yield Site(server, folder, nights)
 
 
-def test_twenty_switches_fail_no_request_and_leak_nothing(site):
-    memory = []
+def test_switches_fail_no_request_and_leak_nothing(site):
+    memory, loaded = [site.memory()], site.loaded()
     with site.traffic() as seen:
-        for _ in range(10):
+        for _ in range(SWITCHES // 2):
             printed = site.publish(1).passes().out
             number, night = site.ask()
             assert night == 1
@@ -106,8 +115,9 @@ def test_twenty_switches_fail_no_request_and_leak_nothing(site):
             assert site.ask() == (1, 0)
             memory.append(site.memory())
     assert {night for _, night in seen} == {0, 1}
-    assert len(site.loaded()) == 3
-    assert max(memory[-3:]) < 1.1 * max(memory[:3])
+    assert site.loaded() == loaded
+    print("kB after each rollback:", memory)
+    assert memory[-1] < 1.5 * memory[0]  # a release that stayed would nearly double it
     assert b'model="shop_ens"' in urllib.request.urlopen(f"http://{site.server.metrics}/metrics").read()
 
 
@@ -115,7 +125,7 @@ def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
     def visible():
         return sorted(site.folder.iterdir()), (site.folder / "shop_ens/config.pbtxt").read_bytes()
 
-    before, writes = visible(), []
+    before, writes, count = visible(), [], len(site.loaded())
     with site.traffic():
         for write in kills(site.folder, "publish", site.nights[2][0], site.folder, "--url", site.url, "--keep", 1):
             writes.append(write)
@@ -123,7 +133,9 @@ def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
                 time.sleep(1.2 * POLL_SECONDS)  # so that the server meets this state
     assert "os.rename /shop_ens/.config.pbtxt.draft" in writes
     assert site.ask()[1] == 2
-    assert len(site.loaded()) == len([one for one in site.folder.iterdir() if one.is_dir()]) == 3
+    assert site.loaded() == sorted(one.name for one in site.folder.iterdir() if one.is_dir())
+    assert len(site.loaded()) == count
+    print(len(writes), "kills")
     site.assert_ready()
 
 

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gen_ensemble.errors import Error, SpecError, listing
@@ -72,8 +73,10 @@ class Control:
         return Error(f"the server cannot load {model}: {cause}", where=self.url)
 
     def load_steps(self, steps: Collection[str]) -> None:
-        for step in steps:
-            if failure := self._command(step, "load"):
+        with ThreadPoolExecutor() as pool:
+            failures = list(pool.map(lambda step: self._command(step, "load"), steps))
+        for step, failure in zip(steps, failures, strict=True):
+            if failure:
                 raise self._unloadable(step, failure)
 
         def ready() -> bool:

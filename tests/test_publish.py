@@ -1,0 +1,167 @@
+"""What publishing leaves in a folder or a bucket. test_publish_serving.py has the server's side."""
+
+import re
+import shutil
+import threading
+
+import fsspec
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from gen_ensemble.deploy.releases import places
+from gen_ensemble.deploy.releases.publish import publish
+from gen_ensemble.errors import Error
+from gen_ensemble.runtime.ensemble import Ensemble
+from tests.fakes.storage import FakeStorage
+from tests.nightly import ITEMS, train
+from tests.support import CASES, CRITEO, build, cli, contents, criteo_spec, predict
+
+BUCKET = "gs://bucket/models"
+# No server reads these.
+COPIES = re.compile(r"_ens/\d+/")
+
+
+@pytest.fixture(scope="module")
+def nights(tmp_path_factory):
+    return [train(tmp_path_factory.mktemp("night"), night) for night in range(3)]
+
+
+@pytest.fixture
+def storage(monkeypatch):
+    monkeypatch.setattr(places, "RENEWAL_SECONDS", 1.0)
+    with FakeStorage() as fake:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", fake.url)
+        yield fake
+
+
+def scores(folder, entry="shop_ens"):
+    return Ensemble(folder, entry, "/models")({"item": ITEMS[:, None]})["score"].ravel().tolist()
+
+
+def fetched(storage, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, content in storage.objects.items():
+        with fsspec.open(folder / name.removeprefix("bucket/models/"), "wb") as file:
+            file.write(content)
+    return folder
+
+
+def kept(folder):
+    return sorted(one.name for one in (folder / "shop_ens").iterdir() if one.is_dir())
+
+
+def test_releases_past_keep_are_deleted_and_nothing_else(tmp_path, nights):
+    (tmp_path / "theirs/1").mkdir(parents=True)
+    (tmp_path / "theirs/1/model.onnx").write_bytes(b"theirs")
+    (tmp_path / "notes.txt").write_text("mine")
+    theirs = contents(tmp_path)
+    for number, (repository, expected) in enumerate(nights, 1):
+        assert f"release {number}," in cli("publish", repository, tmp_path, "--keep", 2).passes().out
+        assert scores(tmp_path) == expected
+    assert kept(tmp_path) == ["2", "3"]
+    assert theirs.items() <= contents(tmp_path).items()
+    before = contents(tmp_path)
+    cli("publish", nights[2][0], tmp_path, "--keep", 2).passes()
+    assert contents(tmp_path) == before
+    assert "release 2," in cli("rollback", tmp_path).passes().out
+    assert scores(tmp_path) == nights[1][1]
+    cli("rollback", tmp_path).fails(1, "no release of shop_ens before release 2 is kept")
+    assert "release 4," in cli("publish", nights[0][0], tmp_path).passes().out
+
+
+def test_pipelines_share_a_repository(tmp_path, nights):
+    other, expected = train(tmp_path / "other", 1, name="mail")
+    for repository in (nights[0][0], other, nights[2][0]):
+        cli("publish", repository, tmp_path / "models", "--keep", 2).passes()
+    cli("rollback", tmp_path / "models").fails(2, "several pipelines", "--name")
+    cli("rollback", tmp_path / "models", "--name", "shop").passes()
+    assert (scores(tmp_path / "models"), scores(tmp_path / "models", "mail_ens")) == (nights[0][1], expected)
+
+
+def test_a_breaking_change_needs_force(tmp_path, nights):
+    renamed, _ = train(tmp_path / "renamed", 1, column="article")
+    cli("publish", nights[0][0], tmp_path / "models").passes()
+    before = contents(tmp_path / "models")
+    cli("publish", renamed, tmp_path / "models").fails(1, "would break the clients", "article", "--force")
+    assert contents(tmp_path / "models") == before
+    cli("publish", renamed, tmp_path / "models", "--force").passes()
+
+
+def test_what_cannot_be_served_is_not_published(tmp_path, nights):
+    native = build(tmp_path / "native", criteo_spec(runtime="native"))
+    cli("publish", native, tmp_path / "models").fails(1, "ps.json", "runtime: onnx")
+    damaged = shutil.copytree(nights[0][0], tmp_path / "damaged")
+    max(damaged.glob("*/*/*.onnx")).write_bytes(b"cut")
+    cli("publish", damaged, tmp_path / "models").fails(1, "model.onnx")
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_repository_of_the_first_format_is_published(tmp_path):
+    shutil.unpack_archive(CASES / "format-1/repositories.tar.xz", tmp_path / "old")
+    old = next(one for one in sorted((tmp_path / "old").iterdir()) if not (one / "ps.json").exists())
+    cli("publish", old, tmp_path / "models").passes()
+    (copy,) = (tmp_path / "models").glob("*_ens/1/repository")
+    assert contents(copy) == contents(old)
+    served = predict(shutil.copytree(copy, tmp_path / "out/model_repository"), pq.read_table(CRITEO / "input.parquet"))
+    np.testing.assert_allclose(served["OUTPUT0"], np.load(CRITEO / "expected_scores.npy"), atol=1e-5)
+
+
+def test_a_second_publisher_is_turned_away(tmp_path, nights, storage):
+    for location in (str(tmp_path), BUCKET):
+        with places.open_place(location).locked(".shop_ens.lock"):
+            cli("publish", nights[0][0], location).fails(1, "another publish or rollback")
+    assert not (tmp_path / "shop_ens").exists()
+    assert storage.objects == {}
+
+
+def test_publishers_that_race_leave_one_whole_release(tmp_path, nights):
+    won, lost, start = [], [], threading.Barrier(len(nights))
+
+    def race(repository, expected):
+        start.wait()
+        try:
+            won.append((publish(repository, str(tmp_path), (), 3, False, 1).release.number, expected))
+        except Error as error:
+            lost.append(str(error))
+
+    racers = [threading.Thread(target=race, args=night) for night in nights]
+    for one in racers:
+        one.start()
+    for one in racers:
+        one.join()
+    assert scores(tmp_path) == max(won)[1]
+    assert len(won) + sum("another publish" in one for one in lost) == len(nights)
+
+
+def test_a_bucket_holds_a_whole_release_after_each_write(tmp_path, nights, storage, monkeypatch):
+    cli("publish", nights[0][0], BUCKET).passes()
+    write, states = storage._write, []
+
+    def recorded(key, content):
+        answer = write(key, content)
+        states.append({name: one for name, one in storage.objects.items() if not name.endswith(".lock")})
+        return answer
+
+    monkeypatch.setattr(storage, "_write", recorded)
+    cli("publish", nights[1][0], BUCKET).passes()
+    cli("publish", nights[2][0], BUCKET, "--keep", 1).passes()
+    cli("publish", nights[0][0], BUCKET).passes()
+    cli("rollback", BUCKET).passes()
+    monkeypatch.undo()
+    served, read = [], None
+    for storage.objects in states:
+        if read != (read := {name: one for name, one in storage.objects.items() if not COPIES.search(name)}):
+            served.append([expected for _, expected in nights].index(scores(fetched(storage, tmp_path / "models"))))
+    assert [night for place, night in enumerate(served) if served[place - 1 : place] != [night]] == [0, 1, 2, 0, 2]
+
+
+def test_a_publish_to_a_bucket_that_died_is_finished_by_the_next(tmp_path, nights, storage):
+    cli("publish", nights[0][0], BUCKET).passes()
+    storage.writes_left = 13
+    cli("publish", nights[1][0], BUCKET).fails(1, BUCKET)
+    assert "bucket/models/.shop_ens.lock" in storage.objects
+    assert scores(fetched(storage, tmp_path / "models")) == nights[0][1]
+    storage.writes_left = None
+    cli("publish", nights[1][0], BUCKET).passes()
+    assert scores(fetched(storage, tmp_path / "models")) == nights[1][1]
