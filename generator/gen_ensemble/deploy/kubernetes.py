@@ -37,7 +37,7 @@ def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> P
         raise SpecError(cause, "Leave --control out, or build with `runtime: onnx`.", where="--control")
     needs = measure(repository, manifest, _WATCHED_RELEASES if options.watches else 1)
     if options.control == "explicit" and options.replicas[1] > 1:
-        log.warning("`publish --url` tells only one pod to load a release. For several replicas use --control poll.")
+        log.warning("In explicit mode `publish` needs a --url for each pod. With an autoscaler, use --control poll.")
     pod = _pod(manifest.entry, needs, options, _environment(options) + _feast_environment(name, needs, options))
     objects = [_inference_service(name, pod, options)] if options.kserve else _deployment(name, pod, options)
     path = out / f"{name}.yaml"
