@@ -11,9 +11,10 @@ from gen_ensemble.version import __version__
 
 if TYPE_CHECKING:
     from gen_ensemble.compiler.build import Built
+    from gen_ensemble.runtime.client import Client
     from gen_ensemble.runtime.pipeline import Pipeline
 
-__all__ = ["Error", "SpecError", "__version__", "build", "load"]
+__all__ = ["Error", "SpecError", "__version__", "build", "connect", "load"]
 
 # The imports below are deferred so that `--help` loads no numerical library.
 
@@ -37,3 +38,10 @@ def load(repo: str | os.PathLike[str]) -> Pipeline:
     from gen_ensemble.runtime.pipeline import Pipeline
 
     return Pipeline(repo)
+
+
+def connect(url: str, name: str | None = None) -> Client:
+    """Reach a pipeline on a running server, to predict with it there. `name` is needed if the server has several."""
+    from gen_ensemble.runtime.client import Client
+
+    return Client(url, name)

@@ -11,7 +11,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -25,7 +25,6 @@ from gen_ensemble.batch.workers import workers
 from gen_ensemble.batch.writers import choose_writer, writing
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import SpecError
-from gen_ensemble.repository.config import read_config
 from gen_ensemble.runtime.merging import merge_rankings, settle
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.version import __version__
@@ -43,14 +42,13 @@ class Job:
     results: int = 0
     dropped: int = 0
     resumed: int = 0
+    # The numbers of a server's releases that answered, in order.
+    releases: list[str] = field(default_factory=list)
 
     def parts(self, most: int | None = None) -> Iterator[Part]:
         """At least one, so that even no rows give the results' columns."""
         manifest = self.scorer.manifest
-        outputs = read_config(self.scorer.repository / manifest.entry).output
-        cells = sum(abs(math.prod(one.dims)) for one in outputs) + sum(
-            abs(math.prod(one.inner)) for one in self.source.fields
-        )
+        cells = self.scorer.cells() + sum(abs(math.prod(one.inner)) for one in self.source.fields)
         size = max(1, min(formats.ROWS, most or formats.ROWS, _CELLS_PER_PART // cells))
         parts = cut(self.source, manifest.contract, size, self.source.reject if self.source.rejects is None else None)
         yield next(parts, None) or Part(
@@ -74,6 +72,7 @@ class Job:
                     if checkpoints and callable(coming):
                         checkpoints.save(number, part, outcome)
                     self.dropped += outcome.dropped
+                    self.releases += [one for one in outcome.releases if one not in self.releases]
                     self.advance(len(part.own))
                     yield outcome
 
@@ -106,6 +105,7 @@ class Job:
             (
                 __version__,
                 self.scorer.manifest.files,
+                self.scorer.manifest.build,
                 self.scorer.url,
                 self.scorer.tolerant,
                 self.source.files,

@@ -58,9 +58,9 @@ class Checkpoints:
             return None
         self.resumed += 1
         table = pa.ipc.open_stream(pa.py_buffer(stored[:-4])).read_all()
-        dropped, bad, narrowed = json.loads(table.schema.metadata[b"outcome"])
+        dropped, bad, narrowed, *releases = json.loads(table.schema.metadata[b"outcome"])
         columns = [one.cast(pa.int64()) if place in narrowed else one for place, one in enumerate(table.columns)]
-        return Outcome(pa.table(columns, table.column_names), dropped, [BadRow(**row) for row in bad])
+        return Outcome(pa.table(columns, table.column_names), dropped, [BadRow(**row) for row in bad], (*releases,))
 
     def save(self, number: int, part: Part, outcome: Outcome) -> None:
         columns, narrowed = outcome.results.columns, []
@@ -70,7 +70,7 @@ class Checkpoints:
                 with contextlib.suppress(pa.ArrowInvalid):
                     columns[place] = column.cast(pa.int32())
                     narrowed.append(place)
-        notes = {"outcome": json.dumps([outcome.dropped, list(map(vars, outcome.bad)), narrowed])}
+        notes = {"outcome": json.dumps([outcome.dropped, list(map(vars, outcome.bad)), narrowed, *outcome.releases])}
         table = pa.table(columns, names=outcome.results.column_names, metadata=notes)
         with writing(self.path(number)):
             with (self.folder / "writing").open("wb") as file:

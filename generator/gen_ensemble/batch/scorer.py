@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,10 +16,10 @@ from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
 from gen_ensemble.graph import limit
-from gen_ensemble.plan.contract import ROW_INDEX, Cohesion, Contract
+from gen_ensemble.plan.contract import RELEASE, ROW_INDEX, Cohesion, Contract
 from gen_ensemble.plan.stages import WORKFLOW
 from gen_ensemble.repository.config import read_config
-from gen_ensemble.repository.manifest import Manifest, read_manifest
+from gen_ensemble.repository.manifest import Manifest, contract_text, parse_contract, read_manifest
 from gen_ensemble.runtime.division import arrange
 from gen_ensemble.runtime.ensemble import Ensemble, Refused, Tensors, TooLarge, runners
 from gen_ensemble.runtime.merging import merge_rankings
@@ -39,6 +40,8 @@ class Outcome:
     results: pa.Table
     dropped: int
     bad: list[BadRow] = field(default_factory=list)
+    # The numbers of a server's releases that answered.
+    releases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class Scorer:
     def _opened(self) -> _Opened:
         return _open(self.repository, self.url, str(self.manifest.files))
 
+    def cells(self) -> int:
+        """About how many values one result has."""
+        return sum(abs(math.prod(one.dims)) for one in read_config(self.repository / self.manifest.entry).output)
+
     def suits_threads(self) -> bool:
         """Threads gain while a server or ONNX Runtime works. Text is handled by Python, one thread at a time."""
         contract = self.manifest.contract
@@ -69,7 +76,17 @@ class Scorer:
     def __call__(self, part: Part, send: Send | None = None) -> Outcome:
         opened = self._opened()
         contract = replace(self.manifest.contract, max_rows=opened.max_rows)
-        outcome = self._score(part.table, contract, send or opened.send)
+        releases = dict[str, None]()
+
+        def noting(request: Tensors) -> Tensors:
+            response = (send or opened.send)(request)
+            releases.update(dict.fromkeys(map(str, response.get(RELEASE, ()))))
+            return response
+
+        return replace(self._own(part, contract, noting), releases=tuple(releases))
+
+    def _own(self, part: Part, contract: Contract, send: Send) -> Outcome:
+        outcome = self._score(part.table, contract, send)
         results, own = outcome.results, part.own
         if len(own) == len(part.table) or outcome.bad:
             return outcome
@@ -115,6 +132,37 @@ class Scorer:
         return Outcome(results, sum(one.dropped for one in outcomes), [row for one in outcomes for row in one.bad])
 
 
+@dataclass(frozen=True)
+class ServedScorer(Scorer):
+    """Knows only what a server says of its pipeline, and reads no repository."""
+
+    release: int = 1
+    result_cells: int = 1
+
+    @classmethod
+    def at(cls, url: str, name: str | None, tolerant: bool) -> ServedScorer:
+        from gen_ensemble.runtime.client import Client  # its clients are slow to import
+
+        client = Client(url, name)
+        manifest = Manifest(client.entry, "", "", client.release.contract, build=client.release.build)
+        return cls(Path(), manifest, url, tolerant, release=client.release.number, result_cells=client.release.cells)
+
+    def _opened(self) -> _Opened:
+        return _connect(self.url, self.manifest.entry, self.release, contract_text(self.manifest.contract))
+
+    def cells(self) -> int:
+        return self.result_cells
+
+
+@functools.lru_cache(maxsize=1)
+def _connect(url: str, entry: str, release: int, stated: str) -> _Opened:
+    from gen_ensemble.runtime.client import Following
+    from gen_ensemble.runtime.remote import Remote
+
+    contract = parse_contract(stated, url)
+    return _Opened(Following(Remote(url, entry), contract, release), contract.max_rows)
+
+
 @functools.lru_cache(maxsize=1)
 def _open(repository: Path, url: str | None, files: str) -> _Opened:
     if not repository.is_dir():
@@ -126,9 +174,11 @@ def _open(repository: Path, url: str | None, files: str) -> _Opened:
         raise Error("a worker sees another build here", "Run again once it is the same everywhere.", where=repository)
     max_rows = manifest.contract.max_rows
     if url:
-        from gen_ensemble.runtime.remote import Remote  # its clients are slow to import
+        from gen_ensemble.runtime.client import Following  # its clients are slow to import
+        from gen_ensemble.runtime.remote import Remote
 
-        return _Opened(Remote(url, manifest.entry, manifest.build), max_rows)
+        remote = Remote(url, manifest.entry, manifest.build)
+        return _Opened(Following(remote, manifest.contract), max_rows)
     constants = _bulk_constants(repository, manifest)
     return _Opened(
         Ensemble(repository, manifest.entry, manifest.root, constants), _BULK_ROWS if constants else max_rows

@@ -9,27 +9,37 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Context, Option
 
 from gen_ensemble.cli import reading, terminal
-from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.errors import Error, SpecError, listing
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from gen_ensemble.batch.cells import Dialect
     from gen_ensemble.batch.scorer import Scorer
+    from gen_ensemble.runtime.ensemble import Tensors
 
 _SHOWN_ROWS = 40
 
 
 def predict(
-    repo: terminal.Repo,
-    source: reading.Input,
+    context: Context,
+    first: Annotated[
+        str,
+        Argument(
+            metavar="[REPO]", help="A model_repository folder, or its URL. With --url, a name will do, or nothing."
+        ),
+    ],
+    second: Annotated[
+        str | None, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")
+    ] = None,
     output: Annotated[str | None, Option("--output", "-o", help="A .parquet, .csv, .tsv, .jsonl or .npy file.")] = None,
     workers: Annotated[int, Option(min=1, max=256, metavar="N", help="Threads or processes, for a large input.")] = 1,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     url: reading.Url = None,
+    name: Annotated[str | None, Option(help="With --url and no REPO: the pipeline, if there are several.")] = None,
     rejects: reading.Rejects = None,
     names: reading.Names = None,
     delimiter: reading.Delimiter = None,
@@ -42,12 +52,10 @@ def predict(
 ) -> None:
     """Score rows, in process or on a running server. With INPUT -, answer JSON lines one by one."""
     from gen_ensemble.batch.job import Job
-    from gen_ensemble.batch.scorer import Scorer
     from gen_ensemble.batch.source import Source
-    from gen_ensemble.repository.manifest import find_repository, read_manifest
 
-    repository, started = find_repository(Path(repo)).resolve(), time.monotonic()
-    scorer = Scorer(repository, read_manifest(repository), url, rejects is not None)
+    repo, source = (None, first) if second is None else (first, second)
+    scorer, started = _scorer(context, repo, source, url, name, rejects is not None), time.monotonic()
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     if source == "-":
         if output or rejects:
@@ -65,12 +73,40 @@ def predict(
         rows.write_rejects(rejects)
     for note in rows.notes:
         terminal.note(note)
+    if len(job.releases) > 1:
+        terminal.note(f"The pipeline changed during the job, so the results are of releases {listing(job.releases)}.")
+    elif job.releases:
+        terminal.say(f"Release {job.releases[0]} of {scorer.manifest.entry} answered.")
     set_aside = f", {len(rows.rejects or ()):,} rejected to {rejects}" if rejects else ""
     resumed = f" {job.resumed:,} parts came from an earlier run." if job.resumed else ""
     speed = rows.rows / (time.monotonic() - started)
     terminal.say(
         f"{rows.rows:,} rows in, {job.results:,} out, {job.dropped:,} dropped{set_aside}; {speed:,.0f} rows/s.{resumed}"
     )
+
+
+def _scorer(
+    context: Context, repo: str | None, source: str, url: str | None, name: str | None, tolerant: bool
+) -> Scorer:
+    from gen_ensemble.batch.scorer import Scorer, ServedScorer
+    from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, find_repository, read_manifest
+
+    def is_built(word: str) -> bool:
+        return any((Path(word) / inner / MANIFEST).is_file() for inner in ("", REPOSITORY))
+
+    if repo is None and (not url or is_built(source)):
+        raise SpecError("REPO or INPUT is missing", "Give `predict REPO INPUT`, or `predict INPUT --url URL`.")
+    if name and repo:
+        raise SpecError(f"{repo} already says which pipeline to use", "Leave one of them out.", where="--name")
+    # A project's folder is often named after its pipeline.
+    if repo is None or (url and "/" not in repo and repo not in (".", REPOSITORY) and not is_built(repo)):
+        return ServedScorer.at(str(url), repo or name, tolerant)
+    if "://" in repo:
+        from gen_ensemble.deploy.storage import local_copy
+
+        repo = str(context.with_resource(local_copy(repo)))
+    repository = find_repository(Path(repo)).resolve()
+    return Scorer(repository, read_manifest(repository), url, tolerant)
 
 
 def _show(tables: Iterator[pa.Table]) -> None:
@@ -107,13 +143,23 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     """An object is one row, and gets an object. A list is one request, and gets a list."""
     from gen_ensemble.batch.source import json_reader
     from gen_ensemble.batch.writers import json_text, records, writing
+    from gen_ensemble.plan.contract import RELEASE
     from gen_ensemble.runtime.live import with_given
     from gen_ensemble.runtime.rows import column_names
     from gen_ensemble.runtime.scoring import score
 
     contract = scorer.manifest.contract
-    send, reader = scorer.open(), functools.cache(lambda fields: json_reader(fields, dialect))
-    said = set[str]()
+    opened, reader = scorer.open(), functools.cache(lambda fields: json_reader(fields, dialect))
+    said, answering = set[str](), list[str]()
+
+    def send(request: Tensors) -> Tensors:
+        response = opened(request)
+        releases = list(map(str, response.get(RELEASE, ())))
+        if answering and releases and releases != answering:
+            terminal.note(f"From line {number}, release {releases[0]} answers in place of {answering[0]}.")
+        answering[:] = releases
+        return response
+
     for number, line in enumerate(sys.stdin, 1):
         if not line.strip():
             continue

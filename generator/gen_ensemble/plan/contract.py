@@ -20,6 +20,8 @@ ASIDE = "aside:"
 KEPT_ROWS = f"{ASIDE}kept_rows"
 # The request row that each row stands for, where some are dropped or grouped.
 PLACES = f"{ASIDE}places"
+# Added by a client: the number of the release that answered.
+RELEASE = f"{ASIDE}release"
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ _PASSING = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED")
 # Triton caps a request at 64 MiB, a dedicated Vertex AI endpoint at 10 MB and a shared one at 1.5 MB.
 _LIMITS = {"triton": 64 << 20, "dedicated": 10_000_000, "shared": 1_500_000}
 _VERTEX_TYPE = "application/vnd.vertex-ai-triton.binary+json;json-header-size="
+_INDEX = "v2/repository/index"
 _RESOURCE = re.compile(r"projects/[^/]+/locations/([a-z0-9-]+)/endpoints/[^/:]+")
 
 
@@ -58,7 +59,7 @@ class Remote:
                 "Give http://HOST:PORT, grpc://HOST:PORT or a Vertex AI endpoint.",
                 where="--url",
             )
-        self._vertex, self._entry = bool(_RESOURCE.search(parts.path)), entry
+        self._vertex, self.entry = bool(_RESOURCE.search(parts.path)), entry
         # Let go before Python tears its modules down, since a client that closes then prints a traceback.
         self._clients = [tritonclient.grpc.InferenceServerClient(parts.netloc)] if parts.scheme == "grpc" else []
         weakref.finalize(self, self._clients.clear)
@@ -75,46 +76,79 @@ class Remote:
             self._require(build)
 
     def __call__(self, request: Tensors) -> Tensors:
-        send: Callable[[Tensors], Tensors] = self._grpc if self._parts.scheme == "grpc" else self._http
+        return self.answer(request)[0]
+
+    def answer(self, request: Tensors) -> tuple[Tensors, str]:
+        """Also the version of the model that gave it, if the server says."""
+        send = self._grpc if self._parts.scheme == "grpc" else self._http
         return self._retried(lambda: send(request))
 
     def _require(self, build: str) -> None:
-        served = self._retried(self._grpc_build if self._parts.scheme == "grpc" else self._http_build)
+        served = parameter(config, BUILD_PARAMETER) if (config := self.config()) else None
         if served is None:
             logging.getLogger(__name__).warning("%s does not say which build it holds, so that is unchecked.", self.url)
         elif served != build:
             theirs, ours = (one[:12] or "an unnamed one" for one in (served, build))
             raise Error(
-                f"the server holds another build of {self._entry}: it has {theirs}, and this repository is {ours}",
+                f"the server holds another build of {self.entry}: it has {theirs}, and this repository is {ours}",
                 "Give the repository that it serves, or serve this one. `verify --url` compares their answers.",
                 where=self.url,
             )
 
-    def _grpc_build(self) -> str | None:
+    def config(self, version: str = "") -> dict[str, Any] | None:
+        """None where it is not to be had, as behind a gateway that passes only predictions."""
+        route = f"v2/models/{self.entry}{f'/versions/{version}' if version else ''}/config"
+        found = self._ask(route, "get_model_config", self.entry, version)
+        found = found.get("config", found) if isinstance(found, dict) else {}
+        return found if isinstance(found, dict) and "platform" in found else None
+
+    def versions(self) -> list[str]:
+        """Those that answer at this address."""
+        if pinned := re.search(r"/versions/(\d+)/infer$", self.url):
+            return [pinned[1]]
+        found = self._ask(f"v2/models/{self.entry}", "get_model_metadata", self.entry)
+        return list(found.get("versions", ())) if isinstance(found, dict) else []
+
+    def models(self) -> set[str] | None:
+        """Those that are ready. None if the server does not tell."""
+        found = self._ask(_INDEX, "get_model_repository_index")
+        found = found.get("models", []) if self._clients and found is not None else found
+        if not isinstance(found, list):
+            return None
+        return {one["name"] for one in found if isinstance(one, dict) and one.get("state") == "READY"}
+
+    def _ask(self, route: str, method: str, *arguments: str) -> Any:
+        """The JSON answer to a question, which has a route over HTTP and a method over gRPC. None if it is refused."""
+
+        def ask() -> Any:
+            try:
+                return self._ask_grpc(method, *arguments) if self._clients else self._ask_http(route)
+            except _Unavailable as error:
+                # Triton also calls a restricted method unavailable, and a version that it has unloaded.
+                if re.search("restricted|unknown model", str(error)):
+                    return None
+                raise
+
+        return self._retried(ask)
+
+    def _ask_grpc(self, method: str, *arguments: str) -> Any:
         try:
-            config = self._clients[0].get_model_config(self._entry, client_timeout=_TIMEOUT).config
+            return getattr(self._clients[0], method)(*arguments, as_json=True, client_timeout=_TIMEOUT)
         except utils.InferenceServerException as error:
-            # Triton also calls a restricted method unavailable.
-            if error.status() in _PASSING and "restricted" not in error.message():
+            if error.status() in _PASSING:
                 raise _Unavailable(error.message()) from error
             return None
-        return str(config.parameters[BUILD_PARAMETER].string_value)
 
-    def _http_build(self) -> str | None:
-        """None where the config is not to be had, as behind a gateway that passes only predictions."""
+    def _ask_http(self, route: str) -> Any:
         try:
             if self._vertex:  # it has one route, from which Triton leads to its others
-                redirect = {"X-Vertex-Ai-Triton-Redirect": f"v2/models/{self._entry}/config"}
-                answer = self._fetch(self.url, b"{}", {"Content-Type": "application/json", **redirect})
-            else:
-                answer = self._fetch(self.url.removesuffix("infer") + "config", None, {})
-            config = json.loads(answer)
-            if "platform" not in config:
-                return None
-            return str(config.get("parameters", {}).get(BUILD_PARAMETER, {}).get("string_value", ""))
+                headers = {"Content-Type": "application/json", "X-Vertex-Ai-Triton-Redirect": route}
+                return json.loads(self._fetch(self.url, b"{}", headers))
+            root = self.url.rpartition("/v2/models/")[0] or self.url.removesuffix("/infer")
+            return json.loads(self._fetch(f"{root}/{route}", b"{}" if route == _INDEX else None, {}))
         except _Denied:
             raise
-        except (Error, ValueError, TypeError, AttributeError):
+        except (Error, ValueError):
             return None
 
     def _retried(self, call: Callable[[], T]) -> T:
@@ -137,14 +171,14 @@ class Remote:
         return Error(f"the server answered: {message}", "Check that it serves this build.", where=self.url)
 
     def _http_failure(self, status: int, text: str) -> Exception:
-        if status in (429, 502, 503, 504):
-            return _Unavailable(f"HTTP {status}")
         try:
             stated = json.loads(text)["error"]
             # Triton's is a string, and Google's an object.
             message = stated if isinstance(stated, str) else f"HTTP {status} {stated['message']}"
         except (ValueError, LookupError, TypeError):
             message = f"HTTP {status} {text[:300]}"
+        if status in (429, 502, 503, 504):
+            return _Unavailable(f"HTTP {status} {message.removeprefix(f'HTTP {status} ')}".strip())
         # Vertex AI limits answers too, and their size is not known beforehand.
         if status == 413 or re.search(r"size.* (exceeds|too large)|exceeds.* size", message):
             return TooLarge(message)
@@ -154,16 +188,17 @@ class Remote:
             return Error(message, "Give the endpoint's own URL, which `deploy` prints.", where=self.url)
         return self._failure(message)
 
-    def _grpc(self, request: Tensors) -> Tensors:
+    def _grpc(self, request: Tensors) -> tuple[Tensors, str]:
         inputs = _inputs(tritonclient.grpc.InferInput, request)
         try:
-            result = self._clients[0].infer(self._entry, inputs, client_timeout=_TIMEOUT)
+            result = self._clients[0].infer(self.entry, inputs, client_timeout=_TIMEOUT)
         except utils.InferenceServerException as error:
             passing = error.status() in _PASSING
             raise (_Unavailable(error.message()) if passing else self._failure(error.message())) from error
-        return {one.name: _array(result, one.name, one.datatype) for one in result.get_response().outputs}
+        response = result.get_response()
+        return {one.name: _array(result, one.name, one.datatype) for one in response.outputs}, response.model_version
 
-    def _http(self, request: Tensors) -> Tensors:
+    def _http(self, request: Tensors) -> tuple[Tensors, str]:
         inputs = _inputs(tritonclient.http.InferInput, request)
         body, json_size = tritonclient.http.InferenceServerClient.generate_request_body(inputs)
         if len(body) > self._limit:
@@ -200,6 +235,10 @@ class Remote:
         return {"Authorization": f"Bearer {self._credentials.token}"}
 
 
+def parameter(config: dict[str, Any], name: str) -> str:
+    return str(config.get("parameters", {}).get(name, {}).get("string_value", ""))
+
+
 def _inputs(kind: Any, request: Tensors) -> list[Any]:
     return [
         kind(name, list(array.shape), wire_type(array.dtype)).set_data_from_numpy(array)
@@ -216,11 +255,12 @@ def _array(result: Any, name: str, datatype: str) -> Array:
     return np.array(texts, STRING).reshape(array.shape)
 
 
-def _outputs(answer: bytes) -> Tensors:
+def _outputs(answer: bytes) -> tuple[Tensors, str]:
     """JSON, then the tensors' bytes. A proxy may drop the header that says where one ends, so it is not read."""
     head, end = json.JSONDecoder().raw_decode(answer.decode("latin-1"))  # one character for each byte
     start = len(answer) - sum(one.get("parameters", {}).get("binary_data_size", 0) for one in head["outputs"])
     if start < end or answer[end:start].strip():
         raise ValueError("the tensors do not have the stated sizes")
     result = tritonclient.http.InferenceServerClient.parse_response_body(answer, header_length=start)
-    return {one["name"]: _array(result, one["name"], one["datatype"]) for one in result.get_response()["outputs"]}
+    tensors = {one["name"]: _array(result, one["name"], one["datatype"]) for one in result.get_response()["outputs"]}
+    return tensors, str(head.get("model_version", ""))
