@@ -1,6 +1,7 @@
 """Predicting on a server without its repository, while the pipeline is replaced."""
 
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -14,7 +15,7 @@ from gen_ensemble.repository.config import read_config, write_config
 from gen_ensemble.repository.identity import CONTRACT_PARAMETER
 from gen_ensemble.runtime.remote import Remote
 from gen_ensemble.runtime.server import Server
-from tests.support import build, cli, save_identity
+from tests.support import build, cli, post, save_identity
 
 pytestmark = pytest.mark.server
 # By number. The model answers with its input, so a null comes back as NaN only if it was sent as the marker.
@@ -140,3 +141,16 @@ def test_other_pipelines_on_the_server(site):
         with tritonclient.http.InferenceServerClient(site.http) as client:
             for name in ("other_ens", "dated_ens"):
                 client.unload_model(name)
+
+
+def test_inspect_writes_requests_that_the_server_takes(site, tmp_path):
+    request, load, repository = tmp_path / "a b.json", tmp_path / "load.json", site.folder / "1/out"
+    flags = ("--request", request, "--perf-data", load, "--rows", site.folder / "rows.parquet", "--batch", 2)
+    shown = json.loads(cli("inspect", repository, *flags, "--json").passes().out)
+    assert f"@{request}" in shlex.split(shown["curl"])
+    assert shlex.split(shown["perf_analyzer"])[-2:] == ["--input-data", str(load)]
+    status, answer = post(f"http://{site.http}/v2/models/echo_ens/infer", request.read_bytes())
+    assert (status, answer["outputs"][0]["data"]) == (200, [1, 2])
+    steps = [{"x": {"content": values, "shape": [len(values), 1]}} for values in ([1, 2], [3, 4], [5, 6], [7])]
+    assert json.loads(load.read_text()) == {"data": steps}
+    cli("inspect", repository, "--rows", "rows.parquet").fails(2, "--request")

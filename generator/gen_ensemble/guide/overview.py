@@ -50,7 +50,7 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
     inputs, called = _tensors(models[entry], "input"), models[entry].config.ensemble_scheduling.step
     names = [step.model_name for step in called if step.model_name in models] or list(models)
     parts = manifest.lineage if manifest else ()
-    body = f"@{shown_as}/request.json" if manifest else json.dumps(_blank_request(inputs))
+    body = f"@{shown_as}/request.json" if manifest else json.dumps(blank_request(inputs))
     return {
         "entry": entry,
         **({"image": manifest.image, "root": manifest.root, **manifest.summary} if manifest else {}),
@@ -62,12 +62,16 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
         ],
         **draw(models, entry, names, parts),
         "lineage": list(map(asdict, parts)),
-        "curl": shlex.join(["curl", "--data-binary", body, f"http://127.0.0.1:8000/v2/models/{entry}/infer"]),
+        "curl": curl(entry, body),
         "python": _snippet(entry, body),
     }
 
 
-def _blank_request(inputs: list[dict[str, Any]]) -> dict[str, Any]:
+def curl(entry: str, body: str) -> str:
+    return shlex.join(["curl", "--data-binary", body, f"http://127.0.0.1:8000/v2/models/{entry}/infer"])
+
+
+def blank_request(inputs: list[dict[str, Any]]) -> dict[str, Any]:
     def tensor(one: dict[str, Any]) -> dict[str, Any]:
         if one["name"].endswith("__offsets"):
             shape, data = [2], [0, 1]

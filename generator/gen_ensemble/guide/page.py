@@ -85,5 +85,6 @@ _SECTIONS: dict[str, tuple[str, Callable[[Overview, Any], Iterator[str]]]] = {
     "edges": ("Graph", _graph),
     "lineage": ("Columns", _columns),
     "curl": ("Curl", _code),
+    "perf_analyzer": ("Load test", _code),
     "python": ("Python", _code),
 }

@@ -96,7 +96,7 @@ class Following:
     def __call__(self, request: Tensors) -> Tensors:
         for _ in range(_ATTEMPTS):
             response, version = self._remote.answer(request)
-            if version not in self._admitted:
+            if version not in self._admitted and not self._remote.hides_config:
                 config = self._remote.config(version)
                 if self._stated and config is None:  # it has been replaced already
                     continue

@@ -72,6 +72,7 @@ class Remote:
         elif parts.scheme != "grpc" and not parts.path.endswith("/infer"):
             self.url += f"/v2/models/{entry}/infer"
         self._credentials: Any = None
+        self.hides_config = False
         if build is not None:
             self._require(build)
 
@@ -86,6 +87,7 @@ class Remote:
     def _require(self, build: str) -> None:
         served = parameter(config, BUILD_PARAMETER) if (config := self.config()) else None
         if served is None:
+            self.hides_config = True
             logging.getLogger(__name__).warning("%s does not say which build it holds, so that is unchecked.", self.url)
         elif served != build:
             theirs, ours = (one[:12] or "an unnamed one" for one in (served, build))
