@@ -30,7 +30,7 @@ _BULK_ROWS = formats.ROWS
 
 
 @dataclass(frozen=True)
-class _Opened:
+class Opened:
     send: Send
     max_rows: int
 
@@ -59,7 +59,7 @@ class Scorer:
     def open(self) -> Send:
         return self._opened().send
 
-    def _opened(self) -> _Opened:
+    def _opened(self) -> Opened:
         return _open(self.repository, self.url, str(self.manifest.files))
 
     def cells(self) -> int:
@@ -147,7 +147,7 @@ class ServedScorer(Scorer):
         manifest = Manifest(client.entry, "", "", client.release.contract, build=client.release.build)
         return cls(Path(), manifest, url, tolerant, release=client.release.number, result_cells=client.release.cells)
 
-    def _opened(self) -> _Opened:
+    def _opened(self) -> Opened:
         return _connect(self.url, self.manifest.entry, self.release, contract_text(self.manifest.contract))
 
     def cells(self) -> int:
@@ -155,16 +155,16 @@ class ServedScorer(Scorer):
 
 
 @functools.lru_cache(maxsize=1)
-def _connect(url: str, entry: str, release: int, stated: str) -> _Opened:
+def _connect(url: str, entry: str, release: int, stated: str) -> Opened:
     from gen_ensemble.runtime.client import Following
     from gen_ensemble.runtime.remote import Remote
 
     contract = parse_contract(stated, url)
-    return _Opened(Following(Remote(url, entry), contract, release), contract.max_rows)
+    return Opened(Following(Remote(url, entry), contract, release), contract.max_rows)
 
 
 @functools.lru_cache(maxsize=1)
-def _open(repository: Path, url: str | None, files: str) -> _Opened:
+def _open(repository: Path, url: str | None, files: str) -> Opened:
     if not repository.is_dir():
         raise Error(
             "a worker cannot see this folder", "Put the repository on storage that all workers share.", where=repository
@@ -178,11 +178,9 @@ def _open(repository: Path, url: str | None, files: str) -> _Opened:
         from gen_ensemble.runtime.remote import Remote
 
         remote = Remote(url, manifest.entry, manifest.build)
-        return _Opened(Following(remote, manifest.contract), max_rows)
+        return Opened(Following(remote, manifest.contract), max_rows)
     constants = _bulk_constants(repository, manifest)
-    return _Opened(
-        Ensemble(repository, manifest.entry, manifest.root, constants), _BULK_ROWS if constants else max_rows
-    )
+    return Opened(Ensemble(repository, manifest.entry, manifest.root, constants), _BULK_ROWS if constants else max_rows)
 
 
 def _bulk_constants(repository: Path, manifest: Manifest) -> Tensors:

@@ -17,6 +17,7 @@ import typer
 from gen_ensemble.cli import (
     build,
     check,
+    compare,
     deploy,
     evaluate,
     init,
@@ -39,6 +40,7 @@ app.command()(predict.predict)
 app.command()(serve.serve)
 app.command()(verify.verify)
 app.command()(evaluate.evaluate)
+app.command()(compare.compare)
 app.command()(publish.publish)
 app.command()(publish.rollback)
 app.command()(check.check)

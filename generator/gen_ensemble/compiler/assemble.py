@@ -16,10 +16,12 @@ from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import facts
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.lineage import lineage
+from gen_ensemble.pipeline.lookups import visible_lookups
 from gen_ensemble.pipeline.partition import Names, partition
 from gen_ensemble.plan.contract import Contract, Live
 from gen_ensemble.plan.lineage import Part
-from gen_ensemble.plan.stages import Stage
+from gen_ensemble.plan.lookups import Lookup
+from gen_ensemble.plan.stages import Probe, Stage
 from gen_ensemble.plan.steps import Plan, Tensor
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tables.catalogue import Catalogue
@@ -48,6 +50,7 @@ class Assembled:
     contract: Contract
     stages: tuple[Stage, ...]
     lineage: tuple[Part, ...]
+    lookups: tuple[Lookup[Probe], ...]
     image: str
     notes: tuple[str, ...]
     differences: dict[str, list[str]]
@@ -91,6 +94,7 @@ def assemble(spec: Spec, sources: Sources, folder: Path, scratch: Path) -> Assem
         contract,
         cut.stages,
         parts,
+        visible_lookups(sources.graph, cut.probes),
         image,
         tuple(notes),
         differences,

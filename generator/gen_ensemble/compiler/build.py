@@ -115,6 +115,7 @@ def _build(
         sources.summary(contract.inputs, assembled.shelves),
         stages=assembled.stages,
         lineage=assembled.lineage,
+        lookups=assembled.lookups,
     )
 
     with staged(output, force) as stage:

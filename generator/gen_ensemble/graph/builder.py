@@ -21,6 +21,7 @@ from gen_ensemble.columns import BOOL, INT32, INT64, STRING, Array, DType, Scala
 from gen_ensemble.graph.piece import Piece, Table, declare, reads, walk
 from gen_ensemble.graph.shapes import Shape, infer_shapes
 from gen_ensemble.plan.lineage import Stored
+from gen_ensemble.plan.lookups import Lookup
 from gen_ensemble.plan.steps import Step, Tensor
 
 # A failed check reaches the client as the name of its node. The runners look for this prefix.
@@ -223,6 +224,8 @@ class Graph:
         self.watched: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         # By value: what a table says of it. Lineage is told in the names that values had before any substitution.
         self.stored: dict[str, Stored] = {}
+        # Of keys in vocabularies and tables.
+        self.lookups: list[Lookup[str]] = []
         # By substitute: the value that it stands in for.
         self.replaced: dict[str, str] = {}
         # How much memory the tables that cannot be memory-mapped will take in each instance.

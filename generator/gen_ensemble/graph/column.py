@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gen_ensemble.columns import FLOAT64, Array, DType, Field, Scalar, default_marker, is_nan, type_name
+from gen_ensemble.columns import FLOAT64, VALUES, Array, DType, Field, Scalar, default_marker, is_nan, type_name
 from gen_ensemble.errors import Error
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
+from gen_ensemble.plan.lookups import Lookup
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +113,15 @@ class Column:
         """The names of its values, for `Graph.watched`."""
         parts = {"values": self.values, "null": self.null, "offsets": self.offsets}
         return {part: value.name for part, value in parts.items() if value}
+
+    def note_lookup(self, name: str, within: str, ids: Value, known: range, null_id: int | None = None) -> None:
+        """Record that `ids`, cell for cell, are the results of looking this column up."""
+        # Only the request's own tensor can be held against its marker.
+        sent = (self.source or "") + (VALUES if self.offsets else "")
+        is_sent = self.rows.parent is None and self.source and sent in ids.graph.declared
+        null, values = (self.null.name, None) if self.null else (None, self.values.name)
+        values = sent if is_sent else values
+        ids.graph.lookups.append(Lookup(name, within, ids.name, known.start, known.stop, null_id, null, values))
 
     def computed(self, values: Value, null: Value | None = None) -> Column:
         """New values in this column's cells."""

@@ -15,7 +15,8 @@ from gen_ensemble.columns import Field, is_nan
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.plan.lineage import Part
-from gen_ensemble.plan.stages import Stage
+from gen_ensemble.plan.lookups import Lookup
+from gen_ensemble.plan.stages import Probe, Stage
 from gen_ensemble.repository.migrations import migrated
 from gen_ensemble.repository.relocation import digest as digest
 from gen_ensemble.repository.relocation import manifest_text
@@ -45,6 +46,8 @@ class Manifest:
     stages: tuple[Stage, ...] | None = None
     # Where each column comes from. Empty where an earlier release built it.
     lineage: tuple[Part, ...] = ()
+    # Where keys are looked up. None where an earlier release built it.
+    lookups: tuple[Lookup[Probe], ...] | None = None
 
     def write(self, repository: Path) -> None:
         values = {

@@ -110,6 +110,11 @@ class Shelf(ABC):
             read, computed = (column.source,), False
         told = lineage.Stored(self.stage, read, computed, self.key_field.name, index.values.name)
         self.graph.stored |= dict.fromkeys(found.parts().values(), told)
+        self.graph.lookups += [
+            replace(one, ids=found.values.name, null=None, values=None, supplier=self.stage)
+            for one in self.graph.lookups
+            if one.ids == column.values.name
+        ]
         return replace(column, values=found.values, null=found.null, offsets=found.offsets, rows=found.rows)
 
     def _needed(self, computation: Computation) -> list[Field]:

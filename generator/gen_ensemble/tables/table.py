@@ -56,7 +56,9 @@ class Table(Shelf):
             )
         self.key.know(self.keys)
         # Where the key comes from another table, this is looked up at build time too.
-        index = column.computed(find_keys(column, self.keys, 0, unknown, unknown)).joined()
+        found = column.computed(find_keys(column, self.keys, 0, unknown, unknown))
+        column.note_lookup(name, self.stage, found.values, range(unknown))
+        index = found.joined()
         if not self._refuses:
             return index
         message = f"{name} must be a key of the table {self.name}"

@@ -11,6 +11,7 @@ from gen_ensemble.columns import INT64
 from gen_ensemble.errors import Error
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Encoding
+from gen_ensemble.plan.lookups import VOCABULARY
 from gen_ensemble.workflow.joins import match
 from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site
@@ -74,7 +75,20 @@ def categorify(op: Site, name: str) -> Column:
             ids, encoding = _single(op, stored, storage, columns[0], layout, missing)
         if buckets:
             ids = ids.replace(ids < 0, bucket(op, columns, buckets) + layout.unseen)
+        _note(op, name, columns, ids.cast(op.dtype("dtype", INT64)), layout, len(stored.table), encoding)
     return replace(columns[0].computed(ids.cast(op.dtype("dtype", INT64))), encoding=encoding)
+
+
+def _note(
+    op: Site, name: str, columns: list[Column], ids: Value, layout: _Layout, rows: int, encoding: Encoding | None
+) -> None:
+    """Only where an id tells whether its key was found."""
+    if layout.null is None:
+        if encoding:
+            columns[0].note_lookup(name, VOCABULARY, ids, range(encoding.first, layout.first + rows))
+    elif not op.get("single_table"):
+        null = None if columns[0].offsets else layout.null
+        columns[0].note_lookup(name, VOCABULARY, ids, range(layout.first, layout.first + rows), null)
 
 
 def _single(

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from gen_ensemble.cli import reading, terminal
+from gen_ensemble.errors import Error, Problem, SpecError
+
+
+def _share(text: str) -> object:
+    return Option(min=0, max=1, metavar="SHARE", help=text)
+
+
+def compare(
+    context: Context,
+    old: Annotated[str, Argument(metavar="OLD", help="The repository that is served: a folder or its URL.")],
+    new: Annotated[str, Argument(metavar="NEW", help="The one to replace it.")],
+    source: reading.Input,
+    as_json: terminal.Json = False,
+    max_mean_drift: Annotated[float | None, Option(min=0, metavar="X", help="Of a score's absolute change.")] = None,
+    max_drift: Annotated[float | None, Option(min=0, metavar="X", help="The most that any score may change.")] = None,
+    min_overlap: Annotated[float | None, _share("Of the top k, on average.")] = None,
+    max_unknown: Annotated[float | None, _share("Of any column's keys, in NEW.")] = None,
+    max_unknown_rise: Annotated[float | None, _share("NEW's share of unknown keys less OLD's.")] = None,
+    max_null: Annotated[float | None, _share("Of any column's keys, in NEW.")] = None,
+    max_unmatched: Annotated[float | None, _share("Of results that only one of them gives.")] = None,
+    by: Annotated[list[str] | None, Option(metavar="OUTPUT", help="Match results by this output.")] = None,
+    names: reading.Names = None,
+    delimiter: reading.Delimiter = None,
+    unquoted: reading.Unquoted = False,
+    decimal: reading.Decimal = None,
+    date_format: reading.DateFormat = None,
+    hexadecimal: reading.Hex = None,
+    criteo: reading.Criteo = False,
+    keep_empty_rows: reading.KeepEmptyRows = False,
+) -> None:
+    """Say what a release would change for clients. Exit 1 if one would break, or a threshold is passed."""
+    from gen_ensemble.compare.gate import Thresholds, failures
+    from gen_ensemble.compare.page import page
+    from gen_ensemble.compare.report import Report, measure
+    from gen_ensemble.compare.side import Side
+    from gen_ensemble.repository.changes import breaking_changes, harmless_changes
+    from gen_ensemble.repository.manifest import read_manifest
+
+    dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
+    repositories = [_open(context, location) for location in (old, new)]
+    before, after = manifests = list(map(read_manifest, repositories))
+    renamed = [f"Clients must call {after.entry}, where they called {before.entry}."] * (before.entry != after.entry)
+    report: Report = {
+        "builds": {"old": before.build, "new": after.build},
+        "breaking": renamed + breaking_changes(before.contract, after.contract),
+        "harmless": harmless_changes(before.contract, after.contract),
+    }
+    try:
+        with reading.progress() as advance:
+            first, second = (
+                Side(repository, reading.with_live_columns(manifest, source, dialect, None), source, dialect, advance)
+                for repository, manifest in zip(repositories, manifests, strict=True)
+            )
+            report |= measure(first, second, by or ())
+    except Error as error:  # the contract's changes are still worth telling, and may be the cause
+        if isinstance(error, SpecError) and not report["breaking"]:
+            raise
+        report["error"] = str(error)
+    limits = Thresholds(max_mean_drift, max_drift, min_overlap, max_unknown, max_unknown_rise, max_null, max_unmatched)
+    report["failures"] = list(failures(report, limits))
+    print(json.dumps(report, indent=2, ensure_ascii=False) if as_json else "\n".join(page(report)), flush=True)
+    if report["failures"]:
+        raise Error.of(map(Problem, report["failures"]))
+
+
+def _open(context: Context, location: str) -> Path:
+    """The repository that an argument stands for, on this machine until the command ends."""
+    from gen_ensemble.deploy.storage import local_copy
+    from gen_ensemble.repository.manifest import find_repository
+
+    return find_repository(context.with_resource(local_copy(location))).resolve()
