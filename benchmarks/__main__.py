@@ -14,6 +14,7 @@ NAMES = (
     "fused",
     "vocabularies",
     "tables",
+    "live",
     "embeddings",
     "topk",
     "search",

@@ -15,6 +15,7 @@ import jinja2
 from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, own_wheel
 from gen_ensemble.plan.steps import Content, Plan
 from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.runtime.runners.feast_client import variables
 
 _RENDERED = ("Dockerfile.triton", ".dockerignore", "entrypoint.sh", "compose.yaml", "cloudbuild.yaml")
 
@@ -54,6 +55,7 @@ def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str,
         "packages": sorted({package for step in steps for package in step.packages}),
         "python": next((step.python for step in steps if step.python), None),
         "recipe": recipe,
+        "live": variables([table.name for table in manifest.contract.live]),
     }
     files: dict[str, Content] = {
         name: _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in _RENDERED

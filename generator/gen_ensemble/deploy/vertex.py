@@ -18,6 +18,7 @@ from gen_ensemble.deploy.vertex_plan import (
     plan,
     raw_predict_call,
     split_traffic,
+    without_tokens,
 )
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository import images
@@ -38,6 +39,8 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
         lasting = repository if storage.local_path(location) else None
         deployment = plan(repository, options)
         _mention_driver(repository, options)
+        if passed := [one["name"] for one in deployment.model["containerSpec"].get("env", ())]:
+            log.info("The container gets %s. Whoever may view the model can read them.", ", ".join(passed))
         if dry_run:
             return _describe(deployment, lasting)
         api = Api(options)
@@ -67,7 +70,7 @@ def _mention_driver(repository: Path, options: Options) -> None:
 def _describe(deployment: Deployment, repository: Path | None) -> str:
     log.info("Dry run: nothing is uploaded or created. A real run skips whatever exists already.")
     described = {
-        "model": {"name": deployment.model_name, **deployment.model},
+        "model": {"name": deployment.model_name, **without_tokens(deployment.model)},
         "endpoint": {"name": deployment.endpoint_name, **deployment.endpoint},
         "deployedModel": deployment.deployed_model,
         "traffic": deployment.options.traffic,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import ipaddress
 import json
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
@@ -20,11 +21,13 @@ from gen_ensemble.deploy import storage
 from gen_ensemble.errors import Error, Problem, SpecError, listing, suggest
 from gen_ensemble.repository.config import CONFIG, read_config
 from gen_ensemble.repository.manifest import MANIFEST, files_in, read_manifest
+from gen_ensemble.runtime.runners.feast_client import variables
 
 PORT, HEALTH_ROUTE, PREDICT_ROUTE = 8080, "/health", "/predict"
 # In a traffic split, this key stands for the deployment that the request creates.
 NEW = "0"
 _PROBE_SECONDS = 10
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,8 @@ def plan(repository: Path, options: Options) -> Deployment:
             "failureThreshold": -(-options.startup_timeout // _PROBE_SECONDS),
         },
     }
+    if passed := list(_live_settings([table.name for table in manifest.contract.live])):
+        container["env"] = passed
     alias = f"build-{_fingerprint(digest, container)[:20]}"
     model = {
         "displayName": model_id,
@@ -186,6 +191,33 @@ def plan(repository: Path, options: Options) -> Deployment:
     deployed["id"] = str(10**9 + int(_fingerprint(deployed), 16) % 10**9)
     endpoint = {"displayName": endpoint_id, "dedicatedEndpointEnabled": options.dedicated}
     return Deployment(options, model_id, endpoint_id, model, endpoint, deployed)
+
+
+def _live_settings(tables: list[str]) -> Iterator[dict[str, str]]:
+    """From this environment. The container has none of our files, so a CA file travels as its certificates."""
+    for name, setting in variables(tables).items():
+        if not (value := os.environ.get(name)):
+            continue
+        if setting == "URL" and is_loopback(value):
+            raise SpecError("Vertex AI cannot reach this machine's loopback", "Give the store's address.", where=name)
+        if setting == "CA_FILE":
+            try:
+                text = value if "-----BEGIN" in value else Path(value).read_text(errors="replace")
+            except OSError as error:
+                raise SpecError(f"{value} cannot be read: {error.strerror}", "Name a PEM file.", where=name) from error
+            # Such a file may hold a private key too.
+            value = "".join(f"{one}\n" for one in _CERTIFICATE.findall(text))
+            if not value:
+                raise SpecError("it holds no certificate", "Name a PEM file.", where=name)
+        # Vertex AI would expand $(NAME).
+        yield {"name": name, "value": value.replace("$(", "$$(")}
+
+
+def without_tokens(model: dict[str, Any]) -> dict[str, Any]:
+    """For showing."""
+    container = model["containerSpec"]
+    shown = [one | {"value": "(hidden)"} if "_FEAST_TOKEN" in one["name"] else one for one in container.get("env", ())]
+    return model | {"containerSpec": container | {"env": shown}} if shown else model
 
 
 def _fingerprint(*values: object) -> str:

@@ -15,6 +15,7 @@ from gen_ensemble.guide.diagram import draw
 from gen_ensemble.repository.check import read_models
 from gen_ensemble.repository.check.model import Model, type_name
 from gen_ensemble.repository.manifest import is_ours, read_manifest
+from gen_ensemble.runtime.runners.feast_client import variable
 from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.summary import summarize
 from gen_ensemble.workflow.user_code import labels
@@ -50,10 +51,15 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
     inputs, called = _tensors(models[entry], "input"), models[entry].config.ensemble_scheduling.step
     names = [step.model_name for step in called if step.model_name in models] or list(models)
     parts = manifest.lineage if manifest else ()
+    live = [
+        {"name": one.name, "columns": [field.name for field in one.fields], "variable": variable("URL", one.name)}
+        for one in (manifest.contract.live if manifest else ())
+    ]
     body = f"@{shown_as}/request.json" if manifest else json.dumps(blank_request(inputs))
     return {
         "entry": entry,
         **({"image": manifest.image, "root": manifest.root, **manifest.summary} if manifest else {}),
+        **({"live": live} if live else {}),
         "inputs": inputs,
         "outputs": _tensors(models[entry], "output"),
         "steps": [

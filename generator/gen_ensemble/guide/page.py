@@ -46,6 +46,11 @@ def _translations(found: Overview, expressions: dict[str, Any]) -> Iterator[str]
         yield f"  {json.dumps(label, ensure_ascii=False)}: {json.dumps(expression, ensure_ascii=False)}"
 
 
+def _live(found: Overview, tables: list[dict[str, Any]]) -> Iterator[str]:
+    for one in tables:
+        yield f"  {one['name']}: {', '.join(one['columns'])}, from Feast at {one['variable']} or else the spec's url"
+
+
 def _steps(found: Overview, steps: list[dict[str, Any]]) -> Iterator[str]:
     for one in steps:
         batches = f", batches up to {one['max_batch_size']}" if one["max_batch_size"] else ""
@@ -79,6 +84,7 @@ def _code(found: Overview, text: str) -> Iterator[str]:
 _SECTIONS: dict[str, tuple[str, Callable[[Overview, Any], Iterator[str]]]] = {
     "translations": ("Translations", _translations),
     "untranslated": ("Not translated", lambda found, lines: (f"  {line}" for line in lines)),
+    "live": ("Live tables", _live),
     "inputs": ("Inputs", _tensors),
     "outputs": ("Outputs", _tensors),
     "steps": ("Steps", _steps),

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from gen_ensemble import extras
@@ -16,6 +21,7 @@ from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unava
 Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
 EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow", "nvtabular": "nvtabular"}
+_HELD = contextvars.ContextVar[dict[object, Tensors]]("answers of stores")
 
 
 class Refused(Error):
@@ -28,6 +34,22 @@ class TooLarge(Refused):
 
 class Crashed(Refused):
     """A model failed on a request that had passed validation. Other rows may still succeed."""
+
+
+@contextlib.contextmanager
+def stores_held() -> Iterator[None]:
+    """A live step that is asked for the same keys again gives the same answer, in whichever repository."""
+    token = _HELD.set({})
+    try:
+        yield
+    finally:
+        _HELD.reset(token)
+
+
+@functools.cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    """They last, since each keeps its connections. A fork has none of its parent's threads."""
+    return ThreadPoolExecutor(32, "live")
 
 
 def runners(repository: Path, entry: str) -> set[str]:
@@ -57,6 +79,14 @@ class Model:
         self._admitted: list[object] = []
 
     def run(self, inputs: Tensors) -> Tensors:
+        if not self.is_live or (held := _HELD.get(None)) is None:
+            return self._run(inputs)
+        asked = self.folder.name, repr(self._outputs), repr({name: inputs[name].tolist() for name in sorted(inputs)})
+        if asked not in held:
+            held[asked] = self._run(inputs)
+        return held[asked]
+
+    def _run(self, inputs: Tensors) -> Tensors:
         # Most requests of a job look like the one before, and checking each tensor costs a fifth of preprocessing.
         looks: list[object] = [(name, array.dtype, array.shape) for name, array in inputs.items()]
         if looks != self._admitted:
@@ -72,7 +102,8 @@ class Model:
             raise Error(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
         except Exception as error:  # from a framework, about the user's model
             cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
-            raise Crashed(f"{self.folder.name} failed: {cause}") from error
+            # No row is to blame for what a store does.
+            raise (Error if self.is_live else Crashed)(f"{self.folder.name} failed: {cause}") from error
         return _reshape(outputs, self._reshaped_outputs)
 
     def _admit(self, name: str, array: Array) -> None:
@@ -114,18 +145,33 @@ class Ensemble:
 
     def trace(self, inputs: Tensors, watch: Callable[[str, Tensors, Tensors], None] | None = None) -> Tensors:
         """Every tensor of the ensemble. `watch` is shown each step's name, inputs and outputs."""
-        tensors = dict(inputs)
+        tensors, begun = dict(inputs), dict[Model, Future[Tensors]]()
         for model, input_map, output_map in self._steps:
             fed = {own: tensors[shared] for own, shared in input_map.items()}
             if model.is_live and inputs.keys() >= output_map.keys():  # the rows bring its columns
                 outputs = {own: inputs[own] for own in output_map}
+            elif model in begun:
+                outputs = begun[model].result()
             else:
+                if model.is_live and not self.stand_ins:
+                    begun |= self._read_beside([model, *begun], inputs, tensors)
                 outputs = self.stand_ins.get(model.folder.name, model.run)(fed)
             if watch:
                 watch(model.folder.name, fed, outputs)
             tensors.update({shared: outputs[own] for own, shared in output_map.items()})
             tensors.update({name: outputs[name] for name in (KEPT_ROWS, PLACES) if name in outputs})
         return tensors
+
+    def _read_beside(self, running: list[Model], inputs: Tensors, tensors: Tensors) -> dict[Model, Future[Tensors]]:
+        """Starts the other live steps that have their keys and are still to be read."""
+        return {
+            model: _readers(os.getpid()).submit(
+                contextvars.copy_context().run, model.run, {own: tensors[shared] for own, shared in input_map.items()}
+            )
+            for model, input_map, output_map in self._steps
+            if model.is_live and model not in running and tensors.keys() >= set(input_map.values())
+            if not (inputs.keys() >= output_map.keys() or tensors.keys() >= set(output_map.values()))
+        }
 
     def __call__(self, inputs: Tensors) -> Tensors:
         tensors = self.trace(inputs)

@@ -15,7 +15,7 @@ from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS, SPLIT_IT
 from gen_ensemble.repository.manifest import MANIFEST, Manifest, file_hash, files_in, read_manifest
-from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
+from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors, stores_held
 from gen_ensemble.runtime.remote import Remote
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import requests
@@ -41,6 +41,12 @@ def verify(repository: Path, options: Options) -> Report:
         return report
     with contextlib.ExitStack() as stack:
         contract, reference = manifest.contract, build_reference(repository, manifest, options, report, stack)
+        # Otherwise, a value that changes between two reads would be reported as a difference.
+        stack.enter_context(stores_held())
+        for live in contract.live:
+            report.checked.append(f"the live table {live.name} is read from the store, and fits its types")
+            later = " A server or saved answers differ if those change." if options.url or options.expect else ""
+            report.skipped.append(f"The values of the live table {live.name}: only the store has them.{later}")
         remote = Remote(options.url, manifest.entry) if options.url else None
         run = _Run(Stages(repository), reference, remote, report)
         if options.rows is not None:
@@ -56,7 +62,12 @@ def verify(repository: Path, options: Options) -> Report:
             for numbers, request in run.requests(read_all(Source(reference.sample, contract.inputs))):
                 run.compare("the sample", numbers, request)
         sample, first = sample_request(repository, contract), next(one for one in contract.inputs if one.per_row)
-        run.compare("the sample", np.arange(len(sample[first.tensors()[-1]]) - first.is_list), sample)
+        try:
+            run.compare("the sample", np.arange(len(sample[first.tensors()[-1]]) - first.is_list), sample)
+        except Refused as error:  # a build cannot tell which keys a store has
+            if isinstance(error, Crashed) or not (contract.live and run.answers):
+                raise
+            report.skipped.append(f"request.json, which is refused with what the store holds: {error}")
         if reference and reference.retrieved:
             reference.retrieved.conclude(report)
         report.checked.append(f"{len(run.answers)} requests" + (f", also on {options.url}" if remote else ""))

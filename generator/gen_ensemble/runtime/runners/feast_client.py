@@ -12,7 +12,7 @@ import socket
 import ssl
 import time
 import urllib.parse
-from typing import Any
+from typing import Any, Sequence
 
 _PREFIX = "GEN_ENSEMBLE_FEAST_"
 
@@ -27,6 +27,15 @@ class TimedOut(StoreFailure):
 
 def variable(setting: str, table: str) -> str:
     return _PREFIX + setting + "_" + re.sub(r"[^A-Z0-9]", "_", table.upper())
+
+
+def variables(tables: Sequence[str]) -> dict[str, str]:
+    """All that a server with these live tables reads, each with its setting."""
+    return {
+        name: setting
+        for setting in (("URL", "TOKEN", "CA_FILE") if tables else ())
+        for name in (_PREFIX + setting, *(variable(setting, table) for table in tables))
+    }
 
 
 def _setting(name: str, table: str) -> str:
@@ -81,11 +90,21 @@ class Client:
         parts = urllib.parse.urlsplit(self._url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
             raise StoreFailure(f"{variable('URL', self._table)} must be like http://HOST:PORT")
-        self._path = parts.path.rstrip("/") + "/get-online-features"
+        # The Go server leaves out the statuses unless it is asked for them.
+        self._path = parts.path.rstrip("/") + "/get-online-features?status=true"
         if parts.scheme == "http":
             return http.client.HTTPConnection(parts.hostname, parts.port)
-        context = ssl.create_default_context(cafile=_setting("CA_FILE", self._table) or None)
-        return http.client.HTTPSConnection(parts.hostname, parts.port, context=context)
+        return http.client.HTTPSConnection(parts.hostname, parts.port, context=self._trust())
+
+    def _trust(self) -> ssl.SSLContext:
+        """The setting may hold the file's text, for a platform that mounts no files."""
+        authority = _setting("CA_FILE", self._table)
+        try:
+            if "-----BEGIN" in authority:
+                return ssl.create_default_context(cadata=authority)
+            return ssl.create_default_context(cafile=authority or None)
+        except (OSError, TypeError) as error:
+            raise StoreFailure(f"its CA file ({_PREFIX}CA_FILE) cannot be read: {error}") from error
 
     def get(self, request: dict[str, Any]) -> Any:
         body, deadline = json.dumps(request).encode(), time.monotonic() + self._timeout_ms / 1000

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import json
 import math
+import os
 import threading
 import time
 from typing import TYPE_CHECKING, Any, Mapping
@@ -60,7 +61,9 @@ class FeastRunner(Runner):
             return {name: [None] for name in names}, []
         if self._queues and time.monotonic() - self._timed_out[0] < _QUEUED:
             raise StoreFailure(self._timed_out[1])
-        if not hasattr(self._own, "client"):  # in process, threads share a runner
+        # In process, threads share a runner, and a fork would share its connection.
+        if getattr(self._own, "process", None) != os.getpid():
+            self._own.process = os.getpid()
             self._own.client = Client(settings["table"], settings["url"], settings["timeout_ms"])
         try:
             answer = self._own.client.get({**settings["asked"], "entities": {settings["entity"]: keys}})
@@ -117,11 +120,11 @@ def _cell(value: Any, column: Mapping[str, Any]) -> Any:
             return value
     elif kind.startswith("float"):
         if own in (float, int, bool) or (own is str and value in _FLOATS):
-            return _FLOATS.get(value, value)
+            return float(_FLOATS.get(value, value))
     elif kind == "timestamp" and own is str:
         moment = datetime.datetime.fromisoformat(value.replace("Z", "+00:00"))
-        if moment.tzinfo:
-            return _cell(round(moment.timestamp()), column)
+        # The Go server writes times as Arrow does, in UTC with or without a zone.
+        return _cell(round(moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc).timestamp()), column)
     elif own in (int, bool) or (own is float and value.is_integer() and abs(value) <= 2**53):
         number = int(value) * (10**9 if kind == "timestamp" else 1)
         if column["least"] <= number <= column["most"]:
@@ -138,7 +141,7 @@ def _tensors(column: Mapping[str, Any], columns: Mapping[str, list[Any]], rows: 
             if not isinstance(one, (list, type(None))):
                 raise ValueError(one)
         lists = [[_cell(element, column) for element in one or ()] for one in cells]
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         wanted = f"{'a list of ' if column['is_list'] else ''}{column['type']}"
         raise StoreFailure(f"{name} must be {wanted}, and the store has {str(error)[:60]!r}") from error
     values = np.array([element for row in rows for element in lists[row]], dtype)
