@@ -10,7 +10,7 @@ from tests.support import build
 ITEMS = np.array([11, 22, 33, 44])
 
 
-def train(folder, night, name="shop", column="item"):
+def train(folder, night, name="shop", column="item", **serving):
     """The repository, and the scores that NVTabular's codes and the weights give for ITEMS."""
     rng = np.random.default_rng(night)
     training = pd.DataFrame({column: np.repeat(np.roll(ITEMS, night), [8, 6, 4, 2])})
@@ -31,6 +31,6 @@ def train(folder, night, name="shop", column="item"):
         "workflow": {"path": "workflow"},
         "model": {"framework": "onnx", "path": "ranker.onnx"},
         # In one step, two releases could not mix.
-        "serving": {"fuse": False},
+        "serving": {"fuse": False, **serving},
     }
     return build(folder, spec), weights[codes].tolist()

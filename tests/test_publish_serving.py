@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gen_ensemble.repository.manifest import file_hash
+from gen_ensemble.deploy.releases import places
 from gen_ensemble.runtime.server import Server
 from tests.killing import kills
 from tests.nightly import ITEMS, train
@@ -139,19 +139,28 @@ def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
     site.assert_ready()
 
 
-def test_a_release_that_cannot_load_leaves_the_old_one_and_a_ready_server(site, tmp_path):
-    broken = shutil.copytree(site.nights[1][0], tmp_path / "model_repository")
-    manifest, model = json.loads((broken / "manifest.json").read_text()), max(broken.glob("*/*/*.onnx"))
-    # To this machine the file is sound. A server's older runtime can refuse one in the same way.
-    config = model.parent.parent / "config.pbtxt"
-    config.write_text(config.read_text().replace('"onnxruntime"', '"pytorch"') + 'default_model_filename: "model.onnx"')
-    manifest["files"][config.relative_to(broken).as_posix()], manifest["build"] = file_hash(config), "b" * 64
-    (broken / "manifest.json").write_text(json.dumps(manifest))
+def test_a_release_that_cannot_load_leaves_the_old_one_and_a_ready_server(site, monkeypatch):
+    copy = places.Folder.copy
+
+    def damaging(self, source, target):
+        self.write(target, b"damaged") if source.endswith("repository/shop/1/model.onnx") else copy(
+            self, source, target
+        )
+
     answer, loaded = site.ask(), site.loaded()
-    with site.traffic() as seen:
-        for _ in range(2):
-            cli("publish", broken, site.folder, "--url", site.url).fails(1, "the server cannot load", "is still served")
-            site.assert_ready()
+    with site.traffic() as seen, monkeypatch.context() as patch:
+        patch.setattr(places.Folder, "copy", damaging)
+        site.publish(1).fails(1, "the server cannot load shop_", "is still served")
+        site.assert_ready()
     assert (seen, site.loaded()) == ({answer}, loaded)
     site.publish(1).passes()
     assert site.ask()[1] == 1
+    site.assert_ready()
+
+
+def test_a_release_for_a_gpu_that_the_server_lacks_is_taken_back(site, tmp_path):
+    repository, _ = train(tmp_path, 0, model={"device": "gpu"})
+    answer, loaded = site.ask(), site.loaded()
+    cli("publish", repository, site.folder, "--url", site.url, "--timeout", 10).fails(1, "shop_", "is still served")
+    assert (site.ask(), site.loaded()) == (answer, loaded)
+    site.assert_ready()

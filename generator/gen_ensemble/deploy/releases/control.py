@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import logging
 import time
 import urllib.error
 import urllib.parse
@@ -17,7 +18,12 @@ from gen_ensemble.repository.identity import BUILD_PARAMETER
 
 # Triton says this in its mode `none` too.
 _NOT_EXPLICIT = "not allowed if polling is enabled"
-_PAUSE = 0.05
+_PAUSE = 0.1
+log = logging.getLogger(__name__)
+
+
+def _has_failed(entry: dict[str, str]) -> bool:
+    return entry.get("state") == "UNAVAILABLE" and entry.get("reason") != "unloaded"
 
 
 class Control:
@@ -27,6 +33,7 @@ class Control:
             raise SpecError(f"{url} is not a server's HTTP address", "Give http://HOST:PORT.", where="--url")
         self.url, self._timeout = parts.geturl().rstrip("/"), timeout
         self._index()  # a server that cannot be reached fails now, before anything is written
+        self._was_ready = self._call("health/ready")[0] is None
 
     def _call(self, path: str, body: bytes | None = None) -> tuple[str | None, Any]:
         """The server's error, or else its answer."""
@@ -72,19 +79,21 @@ class Control:
         cause = " ".join(reason.partition("\n\nAt:")[0].split())
         return Error(f"the server cannot load {model}: {cause}", where=self.url)
 
-    def load_steps(self, steps: Collection[str]) -> None:
+    def load_steps(self, steps: Collection[str], appeared_whole: bool) -> None:
+        """A server that polls may have failed on a step that was half copied. It then tries again."""
         with ThreadPoolExecutor() as pool:
             failures = list(pool.map(lambda step: self._command(step, "load"), steps))
         for step, failure in zip(steps, failures, strict=True):
             if failure:
                 raise self._unloadable(step, failure)
 
+        stale = [] if appeared_whole else self._index()
+
         def ready() -> bool:
-            own = [one for one in self._index() if one["name"] in steps]
-            for one in own:
-                if one.get("state") == "UNAVAILABLE" and one.get("reason") != "unloaded":
+            for one in self._index():
+                if one["name"] in steps and _has_failed(one) and one not in stale:
                     raise self._unloadable(one["name"], one.get("reason", ""))
-            return {one["name"] for one in own if one.get("state") == "READY"} == set(steps)
+            return self._ready(steps)
 
         self._wait(ready, f"the server has not loaded {listing(steps)}")
 
@@ -104,14 +113,32 @@ class Control:
         if failure := self._call(f"models/{entry}/infer", request)[0]:
             raise Error(f"the release fails its own sample request: {failure}", where=self.url)
 
+    def failed(self, models: Collection[str]) -> dict[str, str]:
+        """The version of each that the server tried to load, and could not."""
+        return {one["name"]: one["version"] for one in self._index() if one["name"] in models and _has_failed(one)}
+
+    def load_again(self, steps: Collection[str]) -> None:
+        """The list goes on showing the earlier failure until the server has looked again."""
+        for step in steps:
+            self._command(step, "load")
+        self._wait(lambda: self._ready(steps), f"the server has not let go of {listing(steps)}")
+
+    def _ready(self, models: Collection[str]) -> bool:
+        return {one["name"] for one in self._index() if one.get("state") == "READY"} >= set(models)
+
     def unload(self, models: Collection[str]) -> None:
-        for model in self._troubling(models):
+        for model in {one["name"] for one in self._index() if one["name"] in models and one.get("state")}:
             self._command(model, "unload")
 
-    def _troubling(self, models: Collection[str]) -> list[str]:
-        """Those that are loaded or have failed to. The second kind keeps the server from being ready."""
-        states = (one for one in self._index() if one["name"] in models and one.get("state"))
-        return list(dict.fromkeys(one["name"] for one in states if one.get("reason") != "unloaded"))
+    def await_unloaded(self, models: Collection[str]) -> None:
+        """The list leaves out a model whose folder is gone. The server is not ready while it unloads one."""
 
-    def await_gone(self, models: Collection[str]) -> None:
-        self._wait(lambda: not self._troubling(models), f"the server still holds {listing(models)}")
+        def done() -> bool:
+            if any(self._call(f"models/{model}/ready")[0] is None for model in models):
+                return False
+            return not self._was_ready or self._call("health/ready")[0] is None
+
+        try:
+            self._wait(done, f"the server is not ready, or still holds {listing(models)}")
+        except Error as error:  # what is served is settled by now, and another pipeline may be the cause
+            log.warning("%s", error)

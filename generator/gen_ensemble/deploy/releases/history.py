@@ -16,6 +16,7 @@ from pathlib import Path
 
 from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases.places import Place
+from gen_ensemble.deploy.releases.stand_in import is_stand_in, stand_in
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.repository.config import CONFIG, Config, config_bytes, parse_config
 from gen_ensemble.repository.identity import BUILD_PARAMETER, CONTRACT_PARAMETER
@@ -125,12 +126,21 @@ class Releases:
     def show_steps(self, release: Release) -> None:
         names = self.manifest(release).files
         for step, built in self.steps(release).items():
-            if self.place.read(f"{step}/{CONFIG}") is None:
+            shown = self.place.read(f"{step}/{CONFIG}")
+            if shown is None or is_stand_in(shown):
+                self.place.hide(step, self._scratch(release))
                 config = self._config(release, built)
                 config.name = step
                 own = (name.removeprefix(f"{built}/") for name in names if name.startswith(f"{built}/"))
                 files = {name: f"{self.folder(release)}/{built}/{name}" for name in own if name != CONFIG}
                 self.place.show(step, files, config_bytes(config), self._scratch(release))
+
+    def show_stand_in(self, release: Release, step: str, version: str) -> None:
+        """A model that any server loads, in place of one that it could not."""
+        graph, config = stand_in(step)
+        self.place.write(source := f"{self.entry}/{release.number}/stand-in.onnx", graph)
+        self.place.hide(step, self._scratch(release))
+        self.place.show(step, {f"{version}/model.onnx": source}, config, self._scratch(release))
 
     def hide_steps(self, release: Release) -> None:
         for step in self.steps(release):

@@ -27,6 +27,8 @@ class Place(Protocol):
     """Names are relative paths."""
 
     location: str
+    # Whether a model appears in one step.
+    shows_whole: bool
 
     def read(self, name: str) -> bytes | None: ...
 
@@ -62,6 +64,8 @@ def _busy(location: str) -> Error:
 
 
 class Folder:
+    shows_whole = True
+
     def __init__(self, path: Path) -> None:
         self._path, self.location = path, str(path)
 
@@ -113,6 +117,8 @@ class Folder:
 
 
 class Bucket:
+    shows_whole = False
+
     def __init__(self, top: storage.Location) -> None:
         self._top, self.location = top, top.url
         self._lost = threading.Event()

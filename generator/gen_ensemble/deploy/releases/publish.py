@@ -141,7 +141,7 @@ class _Switch:
             releases.show_steps(release)
             for server in self.servers:
                 log.info("Waiting for %s to load release %d", server.url, release.number)
-                server.load_steps(releases.steps(release))
+                server.load_steps(releases.steps(release), releases.place.shows_whole)
             if after != before:
                 releases.switch(release, after)
             # A live table's store may be down, which is no fault of the release.
@@ -175,7 +175,18 @@ class _Switch:
         if not before.numbers:
             releases.place.remove(entry)
 
+    def _forget_failures(self, release: Release) -> None:
+        """Triton stays unready over a model that failed, even one that is unloaded or gone, until that name loads."""
+        steps = self.releases.steps(release)
+        failed = {step: version for server in self.servers for step, version in server.failed(steps).items()}
+        for step, version in failed.items():
+            self.releases.show_stand_in(release, step, version)
+        for server in self.servers:
+            server.load_again(failed)
+
     def _retire(self, old: Sequence[Release]) -> None:
+        for release in old:
+            self._forget_failures(release)
         steps = [step for release in old for step in self.releases.steps(release)]
         time.sleep(_DRAIN_SECONDS if steps and self.servers else 0)
         for server in self.servers:
@@ -183,7 +194,7 @@ class _Switch:
         for release in old:
             self.releases.hide_steps(release)
         for server in self.servers:
-            server.await_gone(steps)
+            server.await_unloaded(steps)
 
     def _clear_up(self, history: History) -> None:
         """Unless a server was seen to switch, it may still need the steps of the release that was replaced."""
