@@ -1,6 +1,7 @@
 # Written by gen-ensemble. Change the spec and build again, rather than editing this file.
 #
 # `docker compose up --build` starts the server and sends it the sample request.
+# `GEN_ENSEMBLE_CONTROL=poll PUBLISHED=FOLDER docker compose up --build triton` serves what `publish` writes there.
 name: "deepfm"
 
 services:
@@ -15,11 +16,21 @@ services:
       - "127.0.0.1:${HTTP_PORT:-8000}:8000"
       - "127.0.0.1:${GRPC_PORT:-8001}:8001"
       - "127.0.0.1:${METRICS_PORT:-8002}:8002"
+    volumes:
+      - type: bind
+        source: ${PUBLISHED:-/dev/null}
+        target: /published
+        read_only: true
+    environment:
+      GEN_ENSEMBLE_CONTROL: ${GEN_ENSEMBLE_CONTROL:-none}
+      GEN_ENSEMBLE_REPOSITORY: ${GEN_ENSEMBLE_REPOSITORY:-${PUBLISHED:+/published}}
+      GEN_ENSEMBLE_POLL_SECONDS: ${GEN_ENSEMBLE_POLL_SECONDS:-}
+      GEN_ENSEMBLE_METRICS: ${GEN_ENSEMBLE_METRICS:-true}
     shm_size: 1gb
     # Longer than the 30 seconds for which Triton drains.
     stop_grace_period: 40s
     healthcheck:
-      test: ["CMD", "curl", "-fsS", "http://127.0.0.1:8000/v2/health/ready"]
+      test: ["CMD", "curl", "-fsS", "http://127.0.0.1:8000/v2/models/deepfm_ens/ready"]
       interval: 5s
       timeout: 5s
       retries: 3

@@ -1,6 +1,6 @@
 """Puts the repository in place as the container starts, and prints the name of its entry model.
 
-Usage: startup.py ROOT BAKED_ROOT. It runs in the serving image, with only the standard library of Python 3.8.
+Usage: startup.py ROOT BAKED_ROOT CONTROL. It runs in the serving image, with only the standard library of Python 3.8.
 """
 
 from __future__ import annotations
@@ -164,13 +164,35 @@ def prepare(root: Path, baked: Path) -> str:
         fetch(location, root)
     if relocation.relocate(root, str(root), dry_run=True):
         relocation.relocate(root, str(root))
+    return _entry(root)
+
+
+def watch(location: str) -> str:
+    """What `publish` writes to is only ever read."""
+    if location.startswith("gs://"):
+        return ""
+    root = Path(location)
+    if not root.is_dir() or not os.access(root, os.R_OK | os.X_OK):
+        raise Failure(f"{root} is not a folder that user {os.getuid()} can read.\n  Mount the published folder there.")
+    if (root / "model_repository" / "manifest.json").exists():
+        raise Failure(f"{root} is a build's output folder.\n  Mount the model_repository in it.")
+    # Its paths could lead to the weights of the baked build, which would load without an error.
+    if (root / "ps.json").exists() and relocation.relocate(root, str(root), dry_run=True):
+        raise Failure(
+            f"the paths in {root}/ps.json are for another root, and a watched folder is never changed."
+            f"\n  Run `gen-ensemble relocate` on it with --root {root}, or unset GEN_ENSEMBLE_CONTROL."
+        )
+    return _entry(root)
+
+
+def _entry(root: Path) -> str:
     manifest = root / "manifest.json"
     return str(json.loads(manifest.read_bytes())["entry"]) if manifest.exists() else ""
 
 
 if __name__ == "__main__":
     try:
-        print(prepare(Path(sys.argv[1]), Path(sys.argv[2])))
+        print(prepare(Path(sys.argv[1]), Path(sys.argv[2])) if sys.argv[3] == "none" else watch(sys.argv[1]))
     except (Failure, relocation.Unmovable) as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -42,13 +42,16 @@ def compare(
     from gen_ensemble.compare.page import page
     from gen_ensemble.compare.report import Report, measure
     from gen_ensemble.compare.side import Side
+    from gen_ensemble.deploy.releases.publish import present_release
     from gen_ensemble.repository.changes import breaking_changes, harmless_changes
     from gen_ensemble.repository.manifest import read_manifest
 
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
-    repositories = [_open(context, location) for location in (old, new)]
+    candidate = _open(context, new)
+    repositories = [_open(context, present_release(old, read_manifest(candidate).entry)), candidate]
     before, after = manifests = list(map(read_manifest, repositories))
-    renamed = [f"Clients must call {after.entry}, where they called {before.entry}."] * (before.entry != after.entry)
+    moved = f"Clients must call {after.entry}, where they called {before.entry}."
+    renamed = [moved] if before.entry != after.entry else []
     report: Report = {
         "builds": {"old": before.build, "new": after.build},
         "breaking": renamed + breaking_changes(before.contract, after.contract),

@@ -61,7 +61,7 @@ def only_pipeline(place: Place, name: str | None) -> str:
         raise Error("nothing has been published here", "Give the DEST of `publish`.", where=place.location)
     if not chosen:
         names = [one.removesuffix("_ens") for one in found]
-        raise SpecError(f"{place.location} has no pipeline {name}", suggest(name, names), where="--name")
+        raise SpecError(f"it has no pipeline {name}", suggest(name, names), where=place.location)
     if name is None and len(found) > 1:
         raise SpecError(f"it has several pipelines: {listing(found)}", "Choose one with --name.", where=place.location)
     return chosen[-1]
