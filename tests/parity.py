@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pyarrow as pa
 
-import gen_ensemble
+from gen_ensemble.repository.manifest import read_manifest
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.tensors import Encoded, decode
 from tests.support import infer
@@ -30,10 +30,10 @@ def assert_same(served, expected, names=None, tolerance=1e-6):
 
 
 def request_tensors(repository, rows):
-    fields = gen_ensemble.load(repository).manifest.contract.inputs
+    fields = read_manifest(repository).contract.inputs
     return Encoded(conform(rows, fields), fields).request(0, len(rows))
 
 
 def through_triton(server, repository, rows) -> pa.Table:
-    manifest = gen_ensemble.load(repository).manifest
+    manifest = read_manifest(repository)
     return decode(infer(server.http, manifest.entry, request_tensors(repository, rows)), manifest.contract.outputs)
