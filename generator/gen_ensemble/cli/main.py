@@ -83,12 +83,10 @@ def main() -> None:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8")
-    # By default, Python searches the libraries for garbage many times as they load, and again at exit.
-    gc.set_threshold(20_000)
     try:
         run(sys.argv[1:])
     finally:
-        gc.freeze()
+        gc.freeze()  # or Python would search every library for garbage as it exits
 
 
 @functools.cache
