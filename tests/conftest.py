@@ -19,6 +19,10 @@ os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4", KMP_BL
 # TensorFlow, PyTorch and NVTabular hold a million objects, which each full collection would search.
 gc.set_threshold(50_000)
 _CASES = Path(__file__).resolve().parent / "cases"
+# The files that take longest, which start first so that no worker is left alone with one at the end.
+_LONGEST = (
+    "merlin_models containers keras docs functions publish_serving live pytorch_lists retrieve tables batch pytorch"
+)
 _LOOPBACK = (None, "", "localhost", "127.0.0.1", "::1")
 
 
@@ -41,6 +45,11 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
     return report
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(_LONGEST.split())}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_collection_finish():

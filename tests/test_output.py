@@ -18,11 +18,14 @@ from gen_ensemble.compiler import build
 from gen_ensemble.cli.main import run
 
 def count(event, arguments):
-    global left
+    global left, begun
     writes = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if (writes or event in ("os.rename", "os.remove", "ctypes.dlsym")) and not (left := left - 1):
+    changes = writes or event in ("os.rename", "os.remove", "ctypes.dlsym")
+    # Until it first touches the output, a build changes only temporary files, so all those deaths are alike.
+    begun = begun or ((changes or event == "os.mkdir") and str(arguments[0]).startswith(sys.argv[-1]))
+    if begun and changes and not (left := left - 1):
         os._exit(137)
-sys.dont_write_bytecode = True
+sys.dont_write_bytecode, begun = True, False
 for left in map(int, sys.stdin):
     if not os.fork():
         os.dup2(2, 1)
