@@ -22,19 +22,15 @@ if TYPE_CHECKING:
     from gen_ensemble.runtime.ensemble import Tensors
 
 _SHOWN_ROWS = 40
+_WORDS = (
+    "REPO is a model_repository folder, or its URL. With --url, the pipeline's name will do, or nothing. "
+    "INPUT is Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL."
+)
 
 
 def predict(
     context: Context,
-    first: Annotated[
-        str,
-        Argument(
-            metavar="[REPO]", help="A model_repository folder, or its URL. With --url, a name will do, or nothing."
-        ),
-    ],
-    second: Annotated[
-        str | None, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")
-    ] = None,
+    words: Annotated[list[str], Argument(metavar="[REPO] INPUT", help=_WORDS)],
     output: Annotated[str | None, Option("--output", "-o", help="A .parquet, .csv, .tsv, .jsonl or .npy file.")] = None,
     workers: Annotated[int, Option(min=1, max=256, metavar="N", help="Threads or processes, for a large input.")] = 1,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
@@ -54,7 +50,9 @@ def predict(
     from gen_ensemble.batch.job import Job
     from gen_ensemble.batch.source import Source
 
-    repo, source = (None, first) if second is None else (first, second)
+    if len(words) > 2:
+        raise SpecError(f"there is more than one INPUT: {listing(words[1:])}", "Give a folder, or a glob in quotes.")
+    repo, source = words[0] if len(words) == 2 else None, words[-1]
     scorer, started = _scorer(context, repo, source, url, name, rejects is not None), time.monotonic()
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     if source == "-":
