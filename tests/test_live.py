@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import socket
 import ssl
 import subprocess
 import threading
@@ -483,6 +484,14 @@ def repository(scorer):
     return scorer.repository
 
 
+def test_triton_loads_without_the_store_and_survives_two_tables_that_fail_at_once(scorer, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv(URL, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with serving(scorer.repository) as server, ThreadPoolExecutor(3) as pool:
+            assert all("cannot be reached" in one for one in pool.map(send, [server] * 45, [scorer.rows] * 45))
+
+
 def test_killing_and_restarting_the_store_under_load_gives_only_right_answers_and_clear_errors(
     store, scorer, monkeypatch
 ):
@@ -515,9 +524,6 @@ def test_killing_and_restarting_the_store_under_load_gives_only_right_answers_an
                 until(answered=True)
                 store.kill(name)
                 until(answered=False)
-                if name == "feast":
-                    with serving(scorer.repository) as late:
-                        assert "cannot be reached" in send(late, scorer.rows)
                 store.start(name)
             until(answered=True)
         finally:

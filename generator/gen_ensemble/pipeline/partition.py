@@ -16,6 +16,7 @@ from gen_ensemble.plan.contract import ASIDE
 from gen_ensemble.plan.stages import Probe, Stage
 from gen_ensemble.plan.steps import Role, Tensor, Wired
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.runners.feast_runner import BESIDE_OTHERS
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,19 @@ def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Part
     for depth in range(cutter.placement.depths[-1] + 1):
         if depth in cutter.placement.depths:
             steps.append(cutter.onnx_at(depth))
-        steps += map(cutter.called, cutter.calls_at(depth))
+        called = list(map(cutter.called, cutter.calls_at(depth)))
+        steps += map(_beside_others, called) if len(called) > 1 else called
     # Triton refuses a mapped output that nobody reads.
     read = {name for wired in steps for name in wired.inputs.values()}
     read |= {tensor.name for tensor in graph.outputs if not tensor.name.startswith(ASIDE)}
     steps = [replace(one, outputs={own: name for own, name in one.outputs.items() if name in read}) for one in steps]
     return Partition(tuple(steps), cutter.stages(), cutter.probes)
+
+
+def _beside_others(wired: Wired) -> Wired:
+    if wired.step.role != "live":
+        return wired
+    return replace(wired, step=replace(wired.step, parameters={**wired.step.parameters, BESIDE_OTHERS: "true"}))
 
 
 class _Cutter:

@@ -26,6 +26,9 @@ _NO_TIME = -(2**63)
 _FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # A request that starts so soon after another timed out was queued behind it, and has waited as long.
 _QUEUED = 0.005
+# Triton 24.10 hangs or crashes if a step fails before the steps beside it have been handed their requests.
+# A step with this parameter therefore fails no sooner than so many seconds after it began.
+BESIDE_OTHERS, _EARLIEST_FAILURE = "beside_others", 0.05
 
 
 class FeastRunner(Runner):
@@ -36,8 +39,18 @@ class FeastRunner(Runner):
         self._settings = json.loads((place.folder / "settings.json").read_bytes())
         self._queues, self._own = place.served, threading.local()
         self._timed_out: tuple[float, str] = (-math.inf, "")
+        self._lingers = place.served and BESIDE_OTHERS in config.get("parameters", {})
 
     def run(self, inputs: Tensors) -> Tensors:
+        start = time.monotonic()
+        try:
+            return self._run(inputs)
+        except Exception:
+            if self._lingers:
+                time.sleep(max(0, start + _EARLIEST_FAILURE - time.monotonic()))
+            raise
+
+    def _run(self, inputs: Tensors) -> Tensors:
         settings = self._settings
         sent = [
             None if null else key for key, null in zip(inputs[KEYS].ravel().tolist(), inputs[NULLS].ravel().tolist())
