@@ -389,6 +389,12 @@ def test_a_wrong_spec_is_refused(store, tmp_path, change, phrase):
     try_build(tmp_path, spec).fails(2, phrase)
 
 
+def test_tables_that_the_environment_cannot_tell_apart_are_refused(store, tmp_path):
+    spec = one_feature(tmp_path, store, "f64")
+    spec["tables"]["Kinds"] = one_feature(tmp_path, store, "f32")["tables"]["kinds"]
+    try_build(tmp_path, spec).fails(2, "URL_KINDS", "Kinds")
+
+
 @pytest.mark.parametrize("live", ["users", "stock", "brands", "users stock brands"])
 def test_retrieval_equals_that_from_files(shop, store, live):
     """`where` on a live item's column comes after a source's k, so here each source proposes all that it has."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gen_ensemble
 from gen_ensemble.deploy.releases import places
 from gen_ensemble.runtime.server import Server
 from tests.killing import kills
@@ -105,11 +106,14 @@ def site(request, tmp_path_factory, nights):
 
 def test_switches_fail_no_request_and_leak_nothing(site):
     memory, loaded = [site.memory()], site.loaded()
+    client = gen_ensemble.connect(site.url, "shop")
     with site.traffic() as seen:
         for _ in range(SWITCHES // 2):
             printed = site.publish(1).passes().out
             number, night = site.ask()
             assert night == 1
+            assert client.predict([{"item": 11}])["score"].to_pylist() == site.nights[1][1][:1]
+            assert client.release.number == number
             assert f"release {number}," in printed
             cli("rollback", site.folder, "--url", site.url).passes()
             assert site.ask() == (1, 0)

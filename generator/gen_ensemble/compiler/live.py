@@ -12,6 +12,7 @@ import pyarrow as pa
 from gen_ensemble.columns import Field
 from gen_ensemble.errors import Key, SpecError, suggest
 from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.runtime.runners.feast_client import variable
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -24,6 +25,10 @@ def open_live(name: str, spec: Spec, folder: Path, examples: Callable[[list[Fiel
     table, place = spec.tables[name], ("tables", name, "feast")
     feast = table.feast
     assert feast
+    for other, own in spec.tables.items():
+        if own.feast and other != name and (setting := variable("URL", other)) == variable("URL", name):
+            cause = f"{setting} would send both this table and {other} to one store"
+            raise SpecError(cause, "Give them names that differ in ASCII letters or digits.", key=("tables", name))
     columns = [one.partition(":")[2] for one in feast.features]
     for column, count in Counter([table.key, *columns]).items():
         if count > 1:
