@@ -82,9 +82,9 @@ def test_models_in_a_row_and_side_by_side_through_triton(tmp_path):
 @pytest.mark.parametrize(
     ("fused", "steps"),
     [
-        (["tower", "left", "right", "ranker"], ["tower"]),
+        (["tower", "left", "right", "ranker"], ["ranker"]),
         (["ranker"], ["first", "tower", "left", "right", "ranker"]),
-        (["tower", "left", "right"], ["tower", "ranker", "right"]),
+        (["tower", "left", "right"], ["left", "ranker", "right"]),
     ],
 )
 def test_fusing_means_not_cutting(tmp_path, fused, steps):
