@@ -19,7 +19,8 @@ from tests.fakes.vertex import FakeEndpoint
 from tests.parity import assert_same
 from tests.support import ROOT, cli, contents, post, predict
 
-EXAMPLES = [ROOT / "spec.yaml", *sorted(ROOT.glob("examples/*/*.yaml"))]
+# tests/test_live.py runs the one that needs a feature store.
+EXAMPLES = [ROOT / "spec.yaml", *sorted(set(ROOT.glob("examples/*/*.yaml")) - {ROOT / "examples/shop/live.yaml"})]
 QUIET = ["--allow-grpc=false", "--allow-metrics=false"]
 
 
