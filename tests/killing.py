@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 
@@ -10,7 +11,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["gen_ensemble.cli.main", "gen_ensemble.deploy.releases.publish", __name__])
 
 
-def _run(arguments, folder, spared, report):
+def _run(arguments, folder, wanted, spared, report):
     from gen_ensemble.cli.main import run
 
     def hook(event, details):
@@ -20,7 +21,8 @@ def _run(arguments, folder, spared, report):
             return
         base = -1 if event == "open" else details[_WRITES[event]]
         path = os.path.join(os.readlink(f"/proc/self/fd/{base}") if base >= 0 else "", details[0])
-        if path.startswith(folder) and (write := f"{event} {path.removeprefix(folder)}") not in spared:
+        write = f"{event} {path.removeprefix(folder)}"
+        if path.startswith(folder) and write not in spared and re.search(wanted, write):
             report.send(write)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -28,12 +30,12 @@ def _run(arguments, folder, spared, report):
     run(arguments)
 
 
-def kills(folder, *arguments):
-    """Runs it until it ends, each time up to a write below `folder` that it was not yet killed at. Yields those."""
+def kills(folder, wanted, *arguments):
+    """Runs it until it ends, each time up to a new write below `folder` that matches `wanted`. Yields those."""
     spared = set()
     while True:
         reader, writer = _context.Pipe(duplex=False)
-        process = _context.Process(target=_run, args=([str(one) for one in arguments], str(folder), spared, writer))
+        process = _context.Process(target=_run, args=(list(map(str, arguments)), str(folder), wanted, spared, writer))
         process.start()
         process.join()
         if process.exitcode != -signal.SIGKILL:

@@ -22,8 +22,8 @@ from tests.support import cli, post
 pytestmark = pytest.mark.server
 REQUEST = json.dumps({"inputs": [{"name": "item", "shape": [4, 1], "datatype": "INT64", "data": ITEMS.tolist()}]})
 POLL_SECONDS = 1
-# Each takes seconds, since the steps start as processes.
-SWITCHES = int(os.environ.get("GEN_ENSEMBLE_SWITCHES", "2"))
+# A switch takes seconds, and most writes go to copies that no server reads. A rename completes each file.
+SWITCHES, WRITES = (20, "") if os.environ.get("GEN_ENSEMBLE_THOROUGH") else (2, r"^os.rename|^\S+ /(?!shop_ens/\d)")
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,9 @@ def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
 
     before, writes, count = visible(), [], len(site.loaded())
     with site.traffic():
-        for write in kills(site.folder, "publish", site.nights[2][0], site.folder, "--url", site.url, "--keep", 1):
+        for write in kills(
+            site.folder, WRITES, "publish", site.nights[2][0], site.folder, "--url", site.url, "--keep", 1
+        ):
             writes.append(write)
             if before != (before := visible()):
                 time.sleep(1.2 * POLL_SECONDS)  # so that the server meets this state
