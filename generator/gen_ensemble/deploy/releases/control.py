@@ -26,6 +26,10 @@ def _has_failed(entry: dict[str, str]) -> bool:
     return entry.get("state") == "UNAVAILABLE" and entry.get("reason") != "unloaded"
 
 
+def _all_ready(index: list[dict[str, str]], models: Collection[str]) -> bool:
+    return {one["name"] for one in index if one.get("state") == "READY"} >= set(models)
+
+
 class Control:
     def __init__(self, url: str, timeout: float) -> None:
         parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
@@ -90,10 +94,11 @@ class Control:
         stale = [] if appeared_whole else self._index()
 
         def ready() -> bool:
-            for one in self._index():
+            index = self._index()
+            for one in index:
                 if one["name"] in steps and _has_failed(one) and one not in stale:
                     raise self._unloadable(one["name"], one.get("reason", ""))
-            return self._ready(steps)
+            return _all_ready(index, steps)
 
         self._wait(ready, f"the server has not loaded {listing(steps)}")
 
@@ -121,10 +126,7 @@ class Control:
         """The list goes on showing the earlier failure until the server has looked again."""
         for step in steps:
             self._command(step, "load")
-        self._wait(lambda: self._ready(steps), f"the server has not let go of {listing(steps)}")
-
-    def _ready(self, models: Collection[str]) -> bool:
-        return {one["name"] for one in self._index() if one.get("state") == "READY"} >= set(models)
+        self._wait(lambda: _all_ready(self._index(), steps), f"the server has not let go of {listing(steps)}")
 
     def unload(self, models: Collection[str]) -> None:
         for model in {one["name"] for one in self._index() if one["name"] in models and one.get("state")}:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,11 +78,9 @@ def present_release(location: str, entry: str | None) -> str:
     return f"{location.rstrip('/')}/{releases.folder(_kept(releases, history.numbers[0]))}"
 
 
-@contextlib.contextmanager
-def _locked(releases: Releases) -> Iterator[None]:
+def _locked(releases: Releases) -> contextlib.AbstractContextManager[None]:
     # A file, since Triton would take a folder for a model.
-    with releases.place.locked(f".{releases.entry}.lock"):
-        yield
+    return releases.place.locked(f".{releases.entry}.lock")
 
 
 def _kept(releases: Releases, number: int) -> Release:
