@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 import gen_ensemble
 from gen_ensemble.deploy.releases import places
+from gen_ensemble.deploy.releases.stand_in import stand_in
 from gen_ensemble.runtime.server import Server
 from tests.killing import kills
 from tests.nightly import ITEMS, train
@@ -24,6 +26,24 @@ REQUEST = json.dumps({"inputs": [{"name": "item", "shape": [4, 1], "datatype": "
 POLL_SECONDS = 1
 # A switch takes seconds, and most writes go to copies that no server reads. A rename completes each file.
 SWITCHES, WRITES = (20, "") if os.environ.get("GEN_ENSEMBLE_THOROUGH") else (2, r"^os.rename|^\S+ /(?!shop_ens/\d)")
+_PYTHON_MODEL = """import time
+class TritonPythonModel:
+    def execute(self, requests): pass
+    def {method}(self, *arguments): {body}
+"""
+
+
+def put_python_model(folder, name, method, body):
+    (folder / "1").mkdir(parents=True, exist_ok=True)
+    (folder / "1/model.py").write_text(_PYTHON_MODEL.format(method=method, body=body))
+    (folder / "config.pbtxt").write_bytes(stand_in(name)[1].replace(b"onnxruntime", b"python"))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +73,14 @@ class Site:
         models = post(f"{self.url}/v2/repository/index", b'{"ready": true}')[1]
         return sorted(one["name"] for one in models)
 
+    def is_ready(self):
+        try:
+            return urllib.request.urlopen(f"{self.url}/v2/health/ready").status == 200
+        except urllib.error.HTTPError:
+            return False
+
     def assert_ready(self):
-        assert urllib.request.urlopen(f"{self.url}/v2/health/ready").status == 200
+        assert self.is_ready(), self.server.log[-5000:]
 
     def memory(self):
         """In kB, with the processes of the steps, once those that were unloaded have ended."""
@@ -146,16 +172,25 @@ def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
 
 
 def test_a_release_that_cannot_load_leaves_the_old_one_and_a_ready_server(site, monkeypatch):
-    copy = places.Folder.copy
+    copy, show = places.Folder.copy, places.Folder.show
 
     def damaging(self, source, target):
         self.write(target, b"damaged") if source.endswith("repository/shop/1/model.onnx") else copy(
             self, source, target
         )
 
+    def with_a_later_failure(self, model, files, config, scratch):
+        """The server is still loading this step when it reports the other."""
+        if model.startswith("shop_out") and b"stand_in" not in config:
+            put_python_model(site.folder / scratch, model, "initialize", "time.sleep(2); raise ValueError")
+            (site.folder / scratch).rename(site.folder / model)
+        else:
+            show(self, model, files, config, scratch)
+
     answer, loaded = site.ask(), site.loaded()
     with site.traffic() as seen, monkeypatch.context() as patch:
         patch.setattr(places.Folder, "copy", damaging)
+        patch.setattr(places.Folder, "show", with_a_later_failure)
         site.publish(1).fails(1, "the server cannot load shop_", "is still served")
         site.assert_ready()
     assert (seen, site.loaded()) == ({answer}, loaded)
@@ -169,4 +204,18 @@ def test_a_release_for_a_gpu_that_the_server_lacks_is_taken_back(site, tmp_path)
     answer, loaded = site.ask(), site.loaded()
     cli("publish", repository, site.folder, "--url", site.url, "--timeout", 10).fails(1, "shop_", "is still served")
     assert (site.ask(), site.loaded()) == (answer, loaded)
+    site.assert_ready()
+
+
+def test_a_server_that_was_busy_when_a_publish_began_is_ready_when_it_ends(site, tmp_path):
+    night = site.ask()[1]
+    put_python_model(tmp_path / "slow", "slow", "finalize", "time.sleep(2)")
+    (tmp_path / "slow").rename(site.folder / "slow")
+    # A server that polls refuses both orders, and finds the changes by itself.
+    post(f"{site.url}/v2/repository/models/slow/load", b"{}")
+    wait_until(lambda: "slow" in site.loaded())
+    (site.folder / "slow").rename(tmp_path / "slow")
+    post(f"{site.url}/v2/repository/models/slow/unload", b"{}")
+    wait_until(lambda: not site.is_ready())
+    site.publish(night).passes()
     site.assert_ready()

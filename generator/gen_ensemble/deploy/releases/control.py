@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import http.client
 import json
-import logging
 import time
 import urllib.error
 import urllib.parse
@@ -19,7 +18,8 @@ from gen_ensemble.repository.identity import BUILD_PARAMETER
 # Triton says this in its mode `none` too.
 _NOT_EXPLICIT = "not allowed if polling is enabled"
 _PAUSE = 0.1
-log = logging.getLogger(__name__)
+# As long as Triton itself gives its models to unload when it stops.
+_UNLOAD_SECONDS = 30
 
 
 def _has_failed(entry: dict[str, str]) -> bool:
@@ -30,6 +30,15 @@ def _all_ready(index: list[dict[str, str]], models: Collection[str]) -> bool:
     return {one["name"] for one in index if one.get("state") == "READY"} >= set(models)
 
 
+def _happens(done: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_PAUSE)
+    return True
+
+
 class Control:
     def __init__(self, url: str, timeout: float) -> None:
         parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
@@ -37,7 +46,6 @@ class Control:
             raise SpecError(f"{url} is not a server's HTTP address", "Give http://HOST:PORT.", where="--url")
         self.url, self._timeout = parts.geturl().rstrip("/"), timeout
         self._index()  # a server that cannot be reached fails now, before anything is written
-        self._was_ready = self._call("health/ready")[0] is None
 
     def _call(self, path: str, body: bytes | None = None) -> tuple[str | None, Any]:
         """The server's error, or else its answer."""
@@ -68,16 +76,13 @@ class Control:
         return None if failure and _NOT_EXPLICIT in failure else failure
 
     def _wait(self, done: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + self._timeout
-        while not done():
-            if time.monotonic() > deadline:
-                raise Error(
-                    f"after {self._timeout:g} seconds, {what}",
-                    "Check that the server watches this repository in poll or explicit mode, and read its log. "
-                    "For a slow load, raise --timeout.",
-                    where=self.url,
-                )
-            time.sleep(_PAUSE)
+        if not _happens(done, self._timeout):
+            raise Error(
+                f"after {self._timeout:g} seconds, {what}",
+                "Check that the server watches this repository in poll or explicit mode, and read its log. "
+                "For a slow load, raise --timeout.",
+                where=self.url,
+            )
 
     def _unloadable(self, model: str, reason: str) -> Error:
         cause = " ".join(reason.partition("\n\nAt:")[0].split())
@@ -119,8 +124,15 @@ class Control:
             raise Error(f"the release fails its own sample request: {failure}", where=self.url)
 
     def failed(self, models: Collection[str]) -> dict[str, str]:
-        """The version of each that the server tried to load, and could not."""
-        return {one["name"]: one["version"] for one in self._index() if one["name"] in models and _has_failed(one)}
+        """The version of each that the server could not load. It waits for those that are loading, or being retried."""
+        entries: list[dict[str, str]] = []
+
+        def settled() -> bool:
+            entries[:] = [one for one in self._index() if one["name"] in models]
+            return all(one.get("state") != "LOADING" for one in entries)
+
+        self._wait(settled, f"the server is still loading {listing(models)}")
+        return {one["name"]: one["version"] for one in entries if _has_failed(one)}
 
     def load_again(self, steps: Collection[str]) -> None:
         """The list goes on showing the earlier failure until the server has looked again."""
@@ -133,14 +145,19 @@ class Control:
             self._command(model, "unload")
 
     def await_unloaded(self, models: Collection[str]) -> None:
-        """The list leaves out a model whose folder is gone. The server is not ready while it unloads one."""
+        """The list leaves out a model whose folder is gone, so only the server's readiness tells that it has ended."""
 
-        def done() -> bool:
-            if any(self._call(f"models/{model}/ready")[0] is None for model in models):
-                return False
-            return not self._was_ready or self._call("health/ready")[0] is None
+        def taken_out() -> bool:
+            return all(self._call(f"models/{model}/ready")[0] for model in models)
 
-        try:
-            self._wait(done, f"the server is not ready, or still holds {listing(models)}")
-        except Error as error:  # what is served is settled by now, and another pipeline may be the cause
-            log.warning("%s", error)
+        def ready() -> bool:
+            return self._call("health/ready")[0] is None
+
+        def broken() -> list[str]:
+            return [one["name"] for one in self._index() if _has_failed(one)]
+
+        self._wait(taken_out, f"the server still holds {listing(models)}")
+        if not _happens(lambda: ready() or bool(broken()), min(self._timeout, _UNLOAD_SECONDS)):
+            raise Error("the server does not report ready", "Its log names the model at fault.", where=self.url)
+        if others := broken():
+            raise Error(f"the server is not ready, since it cannot load {listing(others)}", where=self.url)

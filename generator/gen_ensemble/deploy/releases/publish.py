@@ -167,7 +167,11 @@ class _Switch:
                     server.switch(entry, before.numbers[0], releases.manifest(_kept(releases, before.numbers[0])).build)
                 else:
                     server.unload([entry])
-        self._retire([release])
+        try:
+            self._retire([release])
+        except Error as error:  # a step that vanished as it loaded would leave the server unready for good
+            log.warning("Release %d is left for the next publish to load or remove. %s", release.number, error)
+            return
         if release.number not in before.numbers:
             releases.delete(release.number)
         if not before.numbers:
@@ -175,12 +179,14 @@ class _Switch:
 
     def _forget_failures(self, release: Release) -> None:
         """Triton stays unready over a model that failed, even one that is unloaded or gone, until that name loads."""
-        steps = self.releases.steps(release)
-        failed = {step: version for server in self.servers for step, version in server.failed(steps).items()}
-        for step, version in failed.items():
-            self.releases.show_stand_in(release, step, version)
-        for server in self.servers:
-            server.load_again(failed)
+        steps = set(self.releases.steps(release))
+        # A server that polls may meet the release's other steps only as it looks for the stand-ins.
+        while failed := {step: version for server in self.servers for step, version in server.failed(steps).items()}:
+            for step, version in failed.items():
+                self.releases.show_stand_in(release, step, version)
+            for server in self.servers:
+                server.load_again(failed)
+            steps -= set(failed)
 
     def _retire(self, old: Sequence[Release]) -> None:
         for release in old:
@@ -192,7 +198,10 @@ class _Switch:
         for release in old:
             self.releases.hide_steps(release)
         for server in self.servers:
-            server.await_unloaded(steps)
+            try:
+                server.await_unloaded(steps)
+            except Error as error:  # what is served is settled by now, and another pipeline may be the cause
+                log.warning("%s", error)
 
     def _clear_up(self, history: History) -> None:
         """Unless a server was seen to switch, it may still need the steps of the release that was replaced."""
