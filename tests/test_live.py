@@ -22,6 +22,7 @@ import pytest
 
 import gen_ensemble
 from gen_ensemble.errors import Error
+from gen_ensemble.repository.config import read_config
 from gen_ensemble.runtime.server import Server
 from tests.store import Store, ask, feast_environment, free_port, kill, wait_until
 from tests.store.proxy import Proxy
@@ -194,7 +195,7 @@ def test_a_slow_store_fails_the_request_in_time_and_its_late_answer_is_never_use
     failure = score()
     assert time.monotonic() - start < 4
     assert "the live table " in failure and f"did not answer within {BRIEF} ms" in failure
-    time.sleep(0.2)  # for the other table's timeout
+    time.sleep(0.05)  # or the next request would count as queued behind this one
     proxy.reset()
     released.set()
     assert score() == scorer.scores
@@ -495,7 +496,30 @@ def test_triton_loads_without_the_store_and_survives_two_tables_that_fail_at_onc
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv(URL, f"http://127.0.0.1:{closed.getsockname()[1]}")
         with serving(scorer.repository) as server, ThreadPoolExecutor(3) as pool:
-            assert all("cannot be reached" in one for one in pool.map(send, [server] * 45, [scorer.rows] * 45))
+            assert all("cannot be reached" in one for one in pool.map(send, [server] * 600, [scorer.rows] * 600))
+
+
+def test_the_steps_that_start_together_end_in_one_for_all_live_tables(shop, store, tmp_path):
+    """Triton can hang if any but the last fails at once. Here a model starts too, and both tables have one key."""
+    signature = "(int64[rows, 1] user) => (float[rows, 1] base)"
+    tables = {
+        "wallets": {"key": "user", "feast": feast(store, "users:budget")},
+        "kinds": {"key": "user", "feast": feast(store, "kinds:f32", entity="account", instances=2)},
+    }
+    spec = {"name": "beside", "tables": tables, "inputs": {"user": {"dtype": "int64"}}}
+    spec["model"] = onnx_model(tmp_path, "model", signature, "base = Cast<to=1>(user)")
+    spec["top_k"] = {"k": 3, "over": "rows", "item": "user", "score": "base + budget.fillna(0) + f32.fillna(50)"}
+    repository = build(tmp_path, spec | {"serving": {"fuse": False}})
+    steps = [one.model_name for one in read_config(repository / "beside_ens").ensemble_scheduling.step]
+    assert steps[1:-1] == ["beside", "beside_live_wallets_and_others"]
+    assert read_config(repository / steps[2]).instance_group[0].count == 2
+    budgets = shop.users.set_index("user")["budget"].fillna(0)
+    # Of these, only -5 is an account, whose value is 0, and it has no wallet.
+    wanted = sorted([-5, 1 + budgets[1] + 50, 2 + budgets[2] + 50], reverse=True)
+    with serving(repository) as server:
+        for flags in (), ("--url", server.http):
+            scores = predict(repository, pa.table({"user": [-5, 1, 2]}), *flags)["scores"].to_pylist()
+            assert np.ravel(scores) == pytest.approx(wanted)
 
 
 def test_killing_and_restarting_the_store_under_load_gives_only_right_answers_and_clear_errors(

@@ -123,7 +123,7 @@ def _build(
         write_repository(plan, repository)
         _check(repository, manifest)
         ensemble = Ensemble(repository, plan.entry, spec.target.root)
-        ensemble.stand_ins = {table.step_name: table.stand_in for table in assembled.live}
+        ensemble.stand_ins = {table.inputs[0]: table.stand_in for table in assembled.live}
         rows = _try_out(spec, contract, ensemble, sources.rows(contract.inputs))
         rows = sample.finite_rows(rows, len(generated)) or generated
         request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gen_ensemble.repository.config import CONFIG, read_config
 from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.runtime.runners.feast_runner import SETTINGS
 
 _SERVER_MIB, _PYTHON_INSTANCE_MIB = 1024, 256
 
@@ -28,7 +29,6 @@ class Needs:
 def measure(repository: Path, manifest: Manifest, releases: int) -> Needs:
     """`releases` is how many builds of this size are loaded at once."""
     sizes = {name: (repository / name).stat().st_size / 2**20 for name in manifest.files}
-    live = {table.name for table in manifest.contract.live}
     memory, cores, gpus, python, stores = 0.0, 1, 0, False, {}
     for path in sorted(repository.glob(f"*/{CONFIG}")):
         config, step = read_config(path.parent), path.parent.name
@@ -39,9 +39,8 @@ def measure(repository: Path, manifest: Manifest, releases: int) -> Needs:
         if config.backend == "python":
             python, memory = True, memory + instances * _PYTHON_INSTANCE_MIB
         gpus = max([gpus, *(max(group.gpus, default=0) + 1 for group in groups if group.kind == group.KIND_GPU)])
-        file = path.parent / "1" / "settings.json"
-        settings = json.loads(file.read_bytes()) if live and file.is_file() else {}
-        if settings.get("table") in live and "url" in settings:
+        for file in path.parent.glob(f"*/*{SETTINGS}"):
+            settings = json.loads(file.read_bytes())
             stores[settings["table"]] = settings["url"]
         else:  # a live table's instances only wait
             cores = max(cores, instances)

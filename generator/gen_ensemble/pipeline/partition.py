@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 from onnx import NodeProto, helper
 
-from gen_ensemble.graph.builder import Call, Graph
+from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.piece import reads
 from gen_ensemble.pipeline.calls import onnx_step
 from gen_ensemble.pipeline.fuse import fused_step
+from gen_ensemble.pipeline.join import joined
 from gen_ensemble.pipeline.placement import Placement
 from gen_ensemble.plan.contract import ASIDE
 from gen_ensemble.plan.stages import Probe, Stage
 from gen_ensemble.plan.steps import Role, Tensor, Wired
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.runners.feast_runner import BESIDE_OTHERS
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,12 @@ def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Part
     for depth in range(cutter.placement.depths[-1] + 1):
         if depth in cutter.placement.depths:
             steps.append(cutter.onnx_at(depth))
-        called = list(map(cutter.called, cutter.calls_at(depth)))
-        steps += map(_beside_others, called) if len(called) > 1 else called
+        steps += cutter.called_at(depth)
     # Triton refuses a mapped output that nobody reads.
     read = {name for wired in steps for name in wired.inputs.values()}
     read |= {tensor.name for tensor in graph.outputs if not tensor.name.startswith(ASIDE)}
     steps = [replace(one, outputs={own: name for own, name in one.outputs.items() if name in read}) for one in steps]
     return Partition(tuple(steps), cutter.stages(), cutter.probes)
-
-
-def _beside_others(wired: Wired) -> Wired:
-    if wired.step.role != "live":
-        return wired
-    return replace(wired, step=replace(wired.step, parameters={**wired.step.parameters, BESIDE_OTHERS: "true"}))
 
 
 class _Cutter:
@@ -82,14 +75,11 @@ class _Cutter:
         # By value: where it can be seen while the repository runs.
         self.probes: dict[str, Probe] = {one.name: Probe("", one.name) for one in graph.whole().inputs}
 
-    def calls_at(self, depth: int) -> list[Call]:
-        live = {node.name for node in self._nodes if self.placement.is_cut(node)}
-        return [call for name, call in self._graph.calls.items() if name in live and self.placement.home[name] == depth]
-
-    def called(self, call: Call) -> Wired:
-        step = call.step()
-        self.probes |= {name: Probe(step.name, own) for own, name in call.outputs.items()}
-        return Wired(step, call.inputs, call.outputs)
+    def called_at(self, depth: int) -> list[Wired]:
+        cut = {n.name for n in self._nodes if self.placement.is_cut(n) and self.placement.home[n.name] == depth}
+        steps = joined([Wired(one.step(), one.inputs, one.outputs) for n, one in self._graph.calls.items() if n in cut])
+        self.probes |= {name: Probe(one.step.name, own) for one in steps for own, name in one.outputs.items()}
+        return steps
 
     def onnx_at(self, depth: int) -> Wired:
         graph = self._graph

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from gen_ensemble import extras
@@ -15,8 +12,9 @@ from gen_ensemble.columns import Array
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
 from gen_ensemble.repository.config import as_json, read_config, versions
-from gen_ensemble.runtime.runners import LIVE, open_runner, runner_name
+from gen_ensemble.runtime.runners import open_runner, runner_name
 from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unavailable, Unloadable, declared, fits
+from gen_ensemble.runtime.runners.feast_runner import FeastRunner
 
 Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
@@ -46,12 +44,6 @@ def stores_held() -> Iterator[None]:
         _HELD.reset(token)
 
 
-@functools.cache
-def _readers(process: int) -> ThreadPoolExecutor:
-    """They last, since each keeps its connections. A fork has none of its parent's threads."""
-    return ThreadPoolExecutor(32, "live")
-
-
 def runners(repository: Path, entry: str) -> set[str]:
     steps = read_config(repository / entry).ensemble_scheduling.step
     return {runner_name(as_json(read_config(repository / step.model_name))) for step in steps}
@@ -67,19 +59,19 @@ class Model:
             raise Error("this model has no version folder", "Build again.", where=folder)
         if (runner := runner_name(config)) in EXTRAS:
             extras.locate(EXTRAS[runner], EXTRAS[runner])
-        self.is_live = runner == LIVE
         try:
             self._runner = open_runner(config, Place(versions(folder)[-1], root, constants))
         except Unloadable as error:
             raise Error(
                 f"this model does not load: {error}", "Mend that, and build again.", where=folder.name
             ) from error
+        self.live_tables = self._runner.tables if isinstance(self._runner, FeastRunner) else []
         self._reshaped_inputs = _reshapes(self._inputs, self._runner.inputs)
         self._reshaped_outputs = _reshapes(self._runner.outputs, self._outputs)
         self._admitted: list[object] = []
 
     def run(self, inputs: Tensors) -> Tensors:
-        if not self.is_live or (held := _HELD.get(None)) is None:
+        if not self.live_tables or (held := _HELD.get(None)) is None:
             return self._run(inputs)
         asked = self.folder.name, repr(self._outputs), repr({name: inputs[name].tolist() for name in sorted(inputs)})
         if asked not in held:
@@ -103,7 +95,7 @@ class Model:
         except Exception as error:  # from a framework, about the user's model
             cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
             # No row is to blame for what a store does.
-            raise (Error if self.is_live else Crashed)(f"{self.folder.name} failed: {cause}") from error
+            raise (Error if self.live_tables else Crashed)(f"{self.folder.name} failed: {cause}") from error
         return _reshape(outputs, self._reshaped_outputs)
 
     def _admit(self, name: str, array: Array) -> None:
@@ -135,7 +127,7 @@ class Ensemble:
         """`constants` replace those of the same name in every ONNX step."""
         config = read_config(repository / entry)
         self._outputs = [tensor.name for tensor in config.output]
-        # By step: what answers in its place.
+        # By a live table's first input: what answers in the store's place.
         self.stand_ins: dict[str, Callable[[Tensors], Tensors]] = {}
         # A build writes the steps in running order.
         self._steps = [
@@ -145,33 +137,27 @@ class Ensemble:
 
     def trace(self, inputs: Tensors, watch: Callable[[str, Tensors, Tensors], None] | None = None) -> Tensors:
         """Every tensor of the ensemble. `watch` is shown each step's name, inputs and outputs."""
-        tensors, begun = dict(inputs), dict[Model, Future[Tensors]]()
+        tensors = dict(inputs)
         for model, input_map, output_map in self._steps:
             fed = {own: tensors[shared] for own, shared in input_map.items()}
-            if model.is_live and inputs.keys() >= output_map.keys():  # the rows bring its columns
-                outputs = {own: inputs[own] for own in output_map}
-            elif model in begun:
-                outputs = begun[model].result()
-            else:
-                if model.is_live and not self.stand_ins:
-                    begun |= self._read_beside([model, *begun], inputs, tensors)
-                outputs = self.stand_ins.get(model.folder.name, model.run)(fed)
+            outputs = self._read_live(model, fed, inputs) if model.live_tables else model.run(fed)
             if watch:
                 watch(model.folder.name, fed, outputs)
             tensors.update({shared: outputs[own] for own, shared in output_map.items()})
             tensors.update({name: outputs[name] for name in (KEPT_ROWS, PLACES) if name in outputs})
         return tensors
 
-    def _read_beside(self, running: list[Model], inputs: Tensors, tensors: Tensors) -> dict[Model, Future[Tensors]]:
-        """Starts the other live steps that have their keys and are still to be read."""
-        return {
-            model: _readers(os.getpid()).submit(
-                contextvars.copy_context().run, model.run, {own: tensors[shared] for own, shared in input_map.items()}
-            )
-            for model, input_map, output_map in self._steps
-            if model.is_live and model not in running and tensors.keys() >= set(input_map.values())
-            if not (inputs.keys() >= output_map.keys() or tensors.keys() >= set(output_map.values()))
-        }
+    def _read_live(self, model: Model, fed: Tensors, request: Tensors) -> Tensors:
+        """The store is asked only for the tables whose columns the rows do not bring."""
+        outputs, keys = Tensors(), Tensors()
+        for table in model.live_tables:
+            if request.keys() >= set(table.outputs):
+                outputs |= {name: request[name] for name in table.outputs}
+            elif stand_in := self.stand_ins.get(table.inputs[0]):
+                outputs |= stand_in(fed)
+            else:
+                keys |= {name: fed[name] for name in table.inputs}
+        return outputs | model.run(keys)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         tensors = self.trace(inputs)

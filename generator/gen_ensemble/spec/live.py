@@ -39,7 +39,7 @@ class FeastSpec(Section):
     timeout_ms: Annotated[int, Field(ge=1, le=600_000)] = 200
     """How long a call may take before it fails its request."""
     instances: Annotated[int, Field(ge=1, le=1024)] = 4
-    """How many calls run at once, each in a process with a connection of its own."""
+    """How many calls run at once, each in a process of its own. Tables that are read side by side take the largest."""
 
 
 def table_rules(table: dict[Any, Any], place: Key) -> Iterator[Problem]:

@@ -18,7 +18,7 @@ from gen_ensemble.plan.steps import Step, Tensor
 from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.runners import LIVE, RUNNER_PARAMETER
-from gen_ensemble.runtime.runners.feast_runner import KEYS, NULLS
+from gen_ensemble.runtime.runners.feast_runner import SETTINGS
 from gen_ensemble.runtime.tensors import Encoded
 
 
@@ -55,6 +55,11 @@ class LiveTable:
     def step_name(self) -> str:
         return f"{self.store.step}_{self.place}" if self.place else self.store.step
 
+    @property
+    def inputs(self) -> tuple[str, str]:
+        """Its step's names for the keys and their nulls. That step may hold other tables too."""
+        return f"{self.step_name}:keys", f"{self.step_name}:null"
+
     @functools.cached_property
     def key(self) -> Column:
         key = self._key().joined()
@@ -69,11 +74,11 @@ class LiveTable:
 
     @functools.cached_property
     def _call(self) -> Call:
-        key = self.key
+        key, (keys, nulls) = self.key, self.inputs
         call = self.graph.call(f"live {self.name} {self.place}".strip(), self._step)
         self.graph.stand_ins[call.node.name] = self.stand_in
-        call.feed(KEYS, key.values, [-1, 1])
-        call.feed(NULLS, key.null or self.graph.constant([False]).op("Expand", key.rows.count.append([1])), [-1, 1])
+        call.feed(keys, key.values, [-1, 1])
+        call.feed(nulls, key.null or self.graph.constant([False]).op("Expand", key.rows.count.append([1])), [-1, 1])
         return call
 
     def _tensors(self, field: Field) -> list[str]:
@@ -109,7 +114,7 @@ class LiveTable:
         return [one for one in self.fields.values() if any(results[name] in read for name in self._tensors(one))]
 
     def stand_in(self, inputs: Tensors) -> Tensors:
-        fields, count = list(self.fields.values()), len(inputs[KEYS])
+        fields, count = list(self.fields.values()), len(inputs[self.inputs[0]])
         rows = self.store.examples(fields)
         return self._encoded(rows.take(np.arange(count) % len(rows)), fields)
 
@@ -133,6 +138,7 @@ class LiveTable:
         settings = {
             "table": self.name,
             "key": self.key_name,
+            "inputs": self.inputs,
             "refuses": self._refuses,
             "url": store.url,
             "entity": store.entity,
@@ -145,7 +151,7 @@ class LiveTable:
             tuple(Tensor(own, value(shared).dtype, value(shared).shape) for own, shared in side.items())
             for side in (self._call.inputs, given)
         )
-        files = {**runner_files(LIVE), "settings.json": json.dumps(settings, indent=2).encode()}
+        files = {**runner_files(LIVE), self.step_name + SETTINGS: json.dumps(settings, indent=2).encode()}
         parameters = {RUNNER_PARAMETER: LIVE}
         return Step(
             self.step_name,

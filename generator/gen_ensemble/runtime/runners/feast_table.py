@@ -1,0 +1,140 @@
+"""A live table: reads the rows of some keys from Feast, and gives them as a request would carry those columns."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import os
+from typing import TYPE_CHECKING, Any, Mapping
+
+import numpy as np
+
+from .base import BadRequest
+from .feast_client import Client, StoreFailure
+
+if TYPE_CHECKING:
+    from .base import Tensors
+
+_EMPTY = ("NULL_VALUE", "NOT_FOUND", "OUTSIDE_MAX_AGE")
+# Redis reports a key that it lacks as present, with null values that were written at this time.
+_NEVER = "1970-01-01T00:00:00Z"
+_NO_TIME = -(2**63)
+_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+class Table:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        self.name: str = settings["table"]
+        # The keys, and whether each is null.
+        self.inputs: list[str] = settings["inputs"]
+        self.outputs = [name for column in settings["columns"] for name in column["tensors"]]
+        # By process, since a fork would share them. In process, several threads may each hold one.
+        self._idle: dict[int, list[Client]] = {}
+
+    def rows(self, inputs: Tensors) -> Tensors:
+        settings = self._settings
+        given, nulls = (inputs[name].ravel().tolist() for name in self.inputs)
+        sent = [None if null else key for key, null in zip(given, nulls)]
+        keys = [key for key in dict.fromkeys(sent) if key is not None]
+        places = {key: place for place, key in enumerate(keys)}
+        # The row after the last is that of a null key.
+        rows = [places.get(key, len(keys)) for key in sent]
+        columns, known = self._read(keys)
+        if settings["refuses"] and not (all(known) and None not in sent):
+            raise BadRequest(f"{settings['key']} must be a key of the table {self.name}")
+        return {name: array for one in settings["columns"] for name, array in _tensors(one, columns, rows).items()}
+
+    def _get(self, request: dict[str, Any]) -> Any:
+        idle = self._idle.setdefault(os.getpid(), [])
+        try:
+            client = idle.pop()
+        except IndexError:
+            client = Client(self.name, self._settings["url"], self._settings["timeout_ms"])
+        try:
+            return client.get(request)
+        finally:
+            idle.append(client)
+
+    def _read(self, keys: list[Any]) -> tuple[dict[str, list[Any]], list[bool]]:
+        """Each column's values, with one more for null keys, and whether the store knows each key."""
+        settings, names = self._settings, [one["name"] for one in self._settings["columns"]]
+        if not keys:
+            return {name: [None] for name in names}, []
+        answer = self._get({**settings["asked"], "entities": {settings["entity"]: keys}})
+        try:
+            results = _results(answer, settings["entity"], keys)
+            for name in names:
+                if name not in results:
+                    raise StoreFailure(f"the answer has no feature {name}, only {', '.join(results) or 'the keys'}")
+            known = [
+                any(_is_known(one, row) for one in results.values())
+                for row in range(len(keys) if settings["refuses"] else 0)
+            ]
+            return {name: [*_values(name, results[name]), None] for name in names}, known
+        except (LookupError, TypeError, AttributeError) as error:
+            raise StoreFailure("the answer is not that of Feast's feature server") from error
+
+
+def _results(answer: Any, entity: str, keys: list[Any]) -> dict[str, Any]:
+    """By feature. They follow the answer's own list of names, in which the entity may stand anywhere."""
+    names = answer["metadata"]["feature_names"]
+    results = dict(zip(names, answer["results"]))
+    if not len(names) == len(results) == len(answer["results"]):
+        raise StoreFailure("the answer's names do not match its results")
+    if any(not len(keys) == len(one["values"]) == len(one["statuses"]) for one in results.values()):
+        raise StoreFailure(f"the answer does not have a row for each of {len(keys)} keys")
+    # The store gives keys back in its entity's type.
+    if list(map(str, results.pop(entity)["values"])) != list(map(str, keys)):
+        raise StoreFailure("the answer is about other keys than were sent; check the entity's type")
+    return results
+
+
+def _is_known(result: Any, row: int) -> bool:
+    status, times = result["statuses"][row], result.get("event_timestamps")
+    if status != "PRESENT":
+        return bool(status == "NULL_VALUE")
+    return result["values"][row] is not None or bool(times and times[row] != _NEVER)
+
+
+def _values(name: str, result: Any) -> list[Any]:
+    for status in set(result["statuses"]) - {"PRESENT", *_EMPTY}:
+        raise StoreFailure(f"the status of {name} is {status}")
+    return [value if status == "PRESENT" else None for value, status in zip(result["values"], result["statuses"])]
+
+
+def _cell(value: Any, column: Mapping[str, Any]) -> Any:
+    kind, own = column["type"], type(value)
+    if value is None or (kind == "timestamp" and value == _NO_TIME):
+        return math.nan if kind.startswith("float") else column["null"]
+    if kind == "string":
+        if own is str and "\0" not in value:
+            return value
+    elif kind.startswith("float"):
+        if own in (float, int, bool) or (own is str and value in _FLOATS):
+            return float(_FLOATS.get(value, value))
+    elif kind == "timestamp" and own is str:
+        moment = datetime.datetime.fromisoformat(value.replace("Z", "+00:00"))
+        # The Go server writes times as Arrow does, in UTC with or without a zone.
+        return _cell(round(moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc).timestamp()), column)
+    elif own in (int, bool) or (own is float and value.is_integer() and abs(value) <= 2**53):
+        number = int(value) * (10**9 if kind == "timestamp" else 1)
+        if column["least"] <= number <= column["most"]:
+            return number
+    raise ValueError(value)
+
+
+def _tensors(column: Mapping[str, Any], columns: Mapping[str, list[Any]], rows: list[int]) -> Tensors:
+    name, dtype, cells = column["name"], np.dtype(column["dtype"]), columns[column["name"]]
+    try:
+        if not column["is_list"]:
+            return {column["tensors"][0]: np.array([_cell(one, column) for one in cells], dtype)[rows, None]}
+        for one in cells:
+            if not isinstance(one, (list, type(None))):
+                raise ValueError(one)
+        lists = [[_cell(element, column) for element in one or ()] for one in cells]
+    except (ValueError, OverflowError) as error:
+        wanted = f"{'a list of ' if column['is_list'] else ''}{column['type']}"
+        raise StoreFailure(f"{name} must be {wanted}, and the store has {str(error)[:60]!r}") from error
+    values = np.array([element for row in rows for element in lists[row]], dtype)
+    return dict(zip(column["tensors"], (values, np.cumsum([0, *(len(lists[row]) for row in rows)], dtype=np.int32))))
