@@ -154,7 +154,7 @@ def test_a_live_table_gets_its_address_and_an_optional_token(api, live, tmp_path
     flags = ["--feast-url", "my-users=http://feast:80/a=b", "--feast-url", "http://other", "--feast-secret", "s"]
     found = variables(pod_of(applied(api, live, tmp_path, *flags)))
     assert found["GEN_ENSEMBLE_FEAST_URL_MY_USERS"] == "http://feast:80/a=b"
-    for name in ("GEN_ENSEMBLE_FEAST_TOKEN", "GEN_ENSEMBLE_FEAST_TOKEN_MY_USERS"):
+    for name in (f"GEN_ENSEMBLE_FEAST_{one}" for one in ("TOKEN", "TOKEN_MY_USERS", "CA_FILE")):
         assert found[name] == {"secretKeyRef": {"name": "s", "key": name, "optional": True}}
     deploy(live, tmp_path, "--feast-url", "my_users=http://a").fails(2, "Did you mean 'my-users'")
     assert "hunter2" not in deploy(live, tmp_path, "--feast-url", "http://me:hunter2@a").fails(2, "Secret").err

@@ -6,9 +6,11 @@ import threading
 
 import fsspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import gen_ensemble
 from gen_ensemble.deploy.releases import places
 from gen_ensemble.deploy.releases.publish import publish
 from gen_ensemble.errors import Error
@@ -77,6 +79,34 @@ def test_pipelines_share_a_repository(tmp_path, nights):
     cli("rollback", tmp_path / "models").fails(2, "several pipelines", "--name")
     cli("rollback", tmp_path / "models", "--name", "shop").passes()
     assert (scores(tmp_path / "models"), scores(tmp_path / "models", "mail_ens")) == (nights[0][1], expected)
+
+
+def test_a_destination_stands_for_its_present_release(tmp_path, nights, storage, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows, folder = pa.table({"item": ITEMS}), tmp_path / "staging"
+    pq.write_table(rows, "rows.parquet")
+
+    def predicted(location):
+        cli("predict", location, "rows.parquet", "-o", "scores.parquet").passes()
+        return pq.read_table("scores.parquet")["score"].to_pylist()
+
+    for repository, _ in nights:
+        cli("publish", repository, folder).passes()
+    cli("rollback", folder).passes()
+    cli("publish", folder, BUCKET).passes()
+    before = contents(folder)
+    assert predicted(folder) == predicted(BUCKET) == predicted(f"{BUCKET}/shop_ens") == nights[1][1]
+    assert gen_ensemble.load(folder).predict(rows)["score"].to_pylist() == nights[1][1]
+    assert "shop_ens/2/repository" in cli("inspect", folder).passes().out
+    cli("verify", folder).passes()
+    cli("compare", BUCKET, folder, "rows.parquet", "--max-drift", 0).passes()
+    cli("compare", BUCKET, nights[2][0], "rows.parquet", "--max-drift", 0).fails(1, "--max-drift")
+    assert contents(folder) == before
+
+    other, expected = train(tmp_path / "other", 0, name="mail")
+    cli("publish", other, folder).passes()
+    cli("predict", folder, "rows.parquet").fails(2, "several pipelines", "staging/mail_ens")
+    assert (predicted("staging/mail_ens/"), predicted("staging/shop_ens")) == (expected, nights[1][1])
 
 
 def test_a_breaking_change_needs_force(tmp_path, nights):

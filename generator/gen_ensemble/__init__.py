@@ -35,9 +35,10 @@ def build(
 
 def load(repo: str | os.PathLike[str]) -> Pipeline:
     """Open a built `model_repository` folder, to predict with it in this process."""
+    from gen_ensemble.deploy.releases.present import present_release
     from gen_ensemble.runtime.pipeline import Pipeline
 
-    return Pipeline(repo)
+    return Pipeline(present_release(os.fspath(repo)))
 
 
 def connect(url: str, name: str | None = None) -> Client:

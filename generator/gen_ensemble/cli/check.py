@@ -10,7 +10,7 @@ from gen_ensemble.cli import terminal
 
 
 def check(
-    repo: terminal.Repo,
+    repo: terminal.WholeRepo,
     image: Annotated[str | None, typer.Option(help="The image to check against. Default: the manifest's.")] = None,
     root: Annotated[str | None, typer.Option(metavar="PATH", help="The repository's path in the container.")] = None,
     as_json: terminal.Json = False,

@@ -42,12 +42,12 @@ def compare(
     from gen_ensemble.compare.page import page
     from gen_ensemble.compare.report import Report, measure
     from gen_ensemble.compare.side import Side
-    from gen_ensemble.deploy.releases.publish import present_release
+    from gen_ensemble.deploy.releases.present import present_release
     from gen_ensemble.repository.changes import breaking_changes, harmless_changes
     from gen_ensemble.repository.manifest import read_manifest
 
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
-    candidate = _open(context, new)
+    candidate = _open(context, present_release(new))
     repositories = [_open(context, present_release(old, read_manifest(candidate).entry)), candidate]
     before, after = manifests = list(map(read_manifest, repositories))
     moved = f"Clients must call {after.entry}, where they called {before.entry}."

@@ -99,11 +99,7 @@ def _scorer(
     # A project's folder is often named after its pipeline.
     if repo is None or (url and "/" not in repo and repo not in (".", REPOSITORY) and not is_built(repo)):
         return ServedScorer.at(str(url), repo or name, tolerant)
-    if "://" in repo:
-        from gen_ensemble.deploy.storage import local_copy
-
-        repo = str(context.with_resource(local_copy(repo)))
-    repository = find_repository(Path(repo)).resolve()
+    repository = find_repository(Path(terminal.one_build(context, repo))).resolve()
     return Scorer(repository, read_manifest(repository), url, tolerant)
 
 

@@ -16,7 +16,7 @@ class Control(str, enum.Enum):
 
 
 def serve(
-    repo: terminal.Repo,
+    repo: terminal.WholeRepo,
     port: Annotated[int, typer.Option(min=1, max=65534, metavar="N", help="HTTP on N, gRPC on N+1.")] = 8000,
     control: Annotated[
         Control, typer.Option(help="Whether it picks up what is published: by itself, or when asked.")

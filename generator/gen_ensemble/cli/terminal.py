@@ -20,7 +20,16 @@ def _download(context: typer.Context, location: str) -> str:
     return str(context.with_resource(local_copy(location, need_manifest=context.info_name != "check")))
 
 
-Repo = Annotated[str, typer.Argument(metavar="REPO", help="A model_repository folder, or its URL.", callback=_download)]
+def one_build(context: typer.Context, location: str) -> str:
+    """Where releases are published, it is the present one."""
+    from gen_ensemble.deploy.releases.present import present_release
+
+    return location if context.resilient_parsing else _download(context, present_release(location))
+
+
+_REPO = "A model_repository folder, or its URL."
+Repo = Annotated[str, typer.Argument(metavar="REPO", help=_REPO, callback=one_build)]
+WholeRepo = Annotated[str, typer.Argument(metavar="REPO", help=_REPO, callback=_download)]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key, as in top_k.k=20.")
 ]

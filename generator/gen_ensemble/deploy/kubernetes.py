@@ -13,7 +13,7 @@ from gen_ensemble.deploy.sealed_yaml import write_sealed
 from gen_ensemble.deploy.vertex_plan import is_loopback
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.manifest import find_repository, read_manifest
-from gen_ensemble.runtime.runners.feast_client import variable
+from gen_ensemble.runtime.runners.feast_client import variable, variables
 
 log = logging.getLogger(__name__)
 Object = dict[str, Any]
@@ -78,13 +78,11 @@ def _feast_environment(name: str, needs: Needs, options: Options) -> list[Object
         if is_loopback(url):
             log.warning("The live table %s is read from %s, which is the pod itself. Pass --feast-url.", table, url)
     secret = options.feast_secret or f"{name}-feast"
-    tokens = ["GEN_ENSEMBLE_FEAST_TOKEN", *(variable("TOKEN", table) for table in urls)]
+    # The runner takes a CA file's text in place of its path.
+    keys = [key for key, setting in variables(list(urls)).items() if setting != "URL"]
     return [
         *(_plain(variable("URL", table), url) for table, url in urls.items()),
-        *(
-            {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}}
-            for key in tokens
-        ),
+        *({"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}} for key in keys),
     ]
 
 

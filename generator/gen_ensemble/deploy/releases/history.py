@@ -49,9 +49,12 @@ def build_of(manifest: Manifest) -> str:
     return manifest.build or digest(manifest.files)
 
 
+def is_published(place: Place, name: str) -> bool:
+    return name.endswith("_ens") and HISTORY_PARAMETER.encode() in (place.read(f"{name}/{CONFIG}") or b"")
+
+
 def pipelines(place: Place) -> list[str]:
-    configs = {name: place.read(f"{name}/{CONFIG}") for name in place.children("") if name.endswith("_ens")}
-    return [name for name, config in configs.items() if config and HISTORY_PARAMETER.encode() in config]
+    return [name for name in place.children("") if is_published(place, name)]
 
 
 def only_pipeline(place: Place, name: str | None) -> str:
@@ -91,6 +94,12 @@ class Releases:
             if name.isdecimal()
         )
         return {one.number: one for one in (Release(**json.loads(record)) for record in records if record)}
+
+    def numbered(self, number: int) -> Release:
+        if (record := self.place.read(f"{self.entry}/{number}/{_RECORD}")) is None:
+            where = f"{self.place.location}/{self.entry}/{number}"
+            raise Error("the copy of this release is missing", "Publish a build, with --force.", where=where)
+        return Release(**json.loads(record))
 
     def folder(self, release: Release) -> str:
         return f"{self.entry}/{release.number}/{_COPY}"

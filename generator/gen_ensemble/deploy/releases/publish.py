@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases.control import Control
-from gen_ensemble.deploy.releases.history import History, Release, Releases, build_of, only_pipeline, pipelines
+from gen_ensemble.deploy.releases.history import History, Release, Releases, build_of, only_pipeline
 from gen_ensemble.deploy.releases.places import open_place
 from gen_ensemble.deploy.releases.vetting import refuse_unswitchable, rehearse
 from gen_ensemble.errors import Error
@@ -43,7 +43,7 @@ def publish(repository: Path, destination: str, urls: Sequence[str], keep: int, 
         history = releases.history() or _adopt(releases)
         kept, build = releases.kept(), build_of(manifest)
         if history.numbers and not force:
-            _refuse_breaking(releases.manifest(_kept(releases, history.numbers[0])), manifest)
+            _refuse_breaking(releases.manifest(releases.numbered(history.numbers[0])), manifest)
         release = next((one for one in kept.values() if one.build == build), None)
         if release is None:
             release = Release(max([history.highest, *kept]) + 1, build, f"_{build[:10]}")
@@ -62,32 +62,14 @@ def rollback(destination: str, name: str | None, urls: Sequence[str], timeout: f
         if len(history.numbers) < 2:
             cause = f"no release of {releases.entry} before release {history.numbers[0]} is kept"
             raise Error(cause, "Publish an earlier build instead.", where=place.location)
-        release = _kept(releases, history.numbers[1])
+        release = releases.numbered(history.numbers[1])
         _Switch(releases, servers, history).to(release, history.numbers[1:])
     return Outcome(releases.entry, release, bool(servers))
-
-
-def present_release(location: str, entry: str | None) -> str:
-    """Where a published repository keeps its present release as it was built. Any other location stays as it is."""
-    place = open_place(location)
-    if not pipelines(place):
-        return location
-    releases = Releases(place, only_pipeline(place, entry))
-    history = releases.history()
-    assert history
-    return f"{location.rstrip('/')}/{releases.folder(_kept(releases, history.numbers[0]))}"
 
 
 def _locked(releases: Releases) -> contextlib.AbstractContextManager[None]:
     # A file, since Triton would take a folder for a model.
     return releases.place.locked(f".{releases.entry}.lock")
-
-
-def _kept(releases: Releases, number: int) -> Release:
-    if number not in (kept := releases.kept()):
-        where = f"{releases.place.location}/{releases.entry}/{number}"
-        raise Error("the copy of this release is missing", "Publish a build, with --force.", where=where)
-    return kept[number]
 
 
 def _adopt(releases: Releases) -> History:
@@ -164,7 +146,9 @@ class _Switch:
             releases.place.write(f"{entry}/{CONFIG}", config) if config else releases.place.remove(f"{entry}/{CONFIG}")
             for server in self.servers:
                 if before.numbers:
-                    server.switch(entry, before.numbers[0], releases.manifest(_kept(releases, before.numbers[0])).build)
+                    server.switch(
+                        entry, before.numbers[0], releases.manifest(releases.numbered(before.numbers[0])).build
+                    )
                 else:
                     server.unload([entry])
         try:
