@@ -4,12 +4,11 @@ import contextlib
 import http.client
 import json
 import secrets
-import socket
 import ssl
 import subprocess
 import time
 
-from tests.support import ROOT
+from tests.support import ROOT, free_port
 
 
 class Api:
@@ -35,9 +34,7 @@ class Api:
 @contextlib.contextmanager
 def api_server(folder):
     programs = subprocess.check_output([ROOT / "scripts/setup-kubernetes"], text=True).strip()
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        port, client, peer = (probe.getsockname()[1] for probe in probes)
+    port, client, peer = (free_port() for _ in range(3))
     key, certificate, token = folder / "key.pem", folder / "certificate.pem", secrets.token_hex()
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)

@@ -21,11 +21,14 @@ from onnx import helper
 from tritonclient.utils import np_to_triton_dtype
 
 from gen_ensemble.cli.main import run
+from gen_ensemble.errors import Error
+from gen_ensemble.runtime.server import reserve_port
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 CRITEO = CASES / "criteo"
 COMMAND = [sys.executable, "-m", "gen_ensemble"]
+_RESERVED = []
 
 
 @dataclass
@@ -124,6 +127,16 @@ def _text(array, datatype):
     if datatype != "BYTES":
         return array
     return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+
+
+def free_port(count=1):
+    """The first of so many in a row. They stay reserved, or another worker could take one before its server starts."""
+    while True:
+        _RESERVED.append(reserve_port())
+        first = _RESERVED[-1].getsockname()[1]
+        with contextlib.suppress(Error):
+            _RESERVED.extend(map(reserve_port, range(first + 1, first + count)))
+            return first
 
 
 def post(url, body):

@@ -25,6 +25,7 @@ from tests.support import (
     cli,
     contents,
     criteo_spec,
+    free_port,
     infer,
     post,
     predict,
@@ -129,7 +130,7 @@ def test_the_native_runner_reads_ps_json(tmp_path):
 def test_stopping_serve_leaves_nothing_behind(tmp_path, stop):
     repository = build(tmp_path / "mes modèles; (1)", criteo_spec(runtime="native", inputs=INT32))
     before = contents(repository)
-    port = Server(repository).http.split(":")[1]
+    port = str(free_port(2))
     command = [*COMMAND, "serve", repository, "--port", port]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert "Ready" in process.stdout.readline()
@@ -144,6 +145,14 @@ def test_stopping_serve_leaves_nothing_behind(tmp_path, stop):
     assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
     assert not any(name.startswith(prefix) for name in os.listdir("/dev/shm"))
     assert contents(repository) == before
+
+
+def test_a_servers_ports_are_given_to_nobody_else_while_it_starts(repository):
+    servers = [Server(repository) for _ in range(100)]
+    theirs = {int(address.split(":")[1]) for one in servers for address in (one.http, one.grpc)}
+    for _ in range(2000):
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert other.getsockname()[1] not in theirs
 
 
 def test_serve_names_a_busy_port(repository):

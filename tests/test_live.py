@@ -24,9 +24,9 @@ import gen_ensemble
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.config import read_config
 from gen_ensemble.runtime.server import Server
-from tests.store import Store, ask, feast_environment, free_port, kill, wait_until
+from tests.store import Store, ask, feast_environment, kill, wait_until
 from tests.store.proxy import Proxy
-from tests.support import ROOT, build, cli, contents, post, predict, try_build, try_predict
+from tests.support import ROOT, build, cli, contents, free_port, post, predict, try_build, try_predict
 from tests.test_retrieval_rules import Shop, onnx_model, ranker, tower
 from tests.test_vertex import cloud  # noqa: F401
 

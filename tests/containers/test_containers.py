@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import socket
 import subprocess
 import urllib.request
 
@@ -17,16 +16,11 @@ from tests.containers.conftest import wait_for
 from tests.fakes.storage import FakeStorage
 from tests.fakes.vertex import FakeEndpoint
 from tests.parity import assert_same
-from tests.support import ROOT, cli, contents, post, predict
+from tests.support import ROOT, cli, contents, free_port, post, predict
 
 # tests/test_live.py runs the one that needs a feature store.
 EXAMPLES = [ROOT / "spec.yaml", *sorted(set(ROOT.glob("examples/*/*.yaml")) - {ROOT / "examples/shop/live.yaml"})]
 QUIET = ["--allow-grpc=false", "--allow-metrics=false"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def build_example(engine, spec, folder, *flags):

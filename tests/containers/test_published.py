@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from tests.containers.conftest import wait_for
-from tests.containers.test_containers import await_health, free_port
-from tests.support import build, cli, contents, post, save_identity
+from tests.containers.test_containers import await_health
+from tests.support import build, cli, contents, free_port, post, save_identity
 
 IMAGE = "watched-triton"
 REQUEST = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [3]}]}).encode()

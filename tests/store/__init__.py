@@ -14,14 +14,9 @@ from urllib.request import Request
 
 import pyarrow as pa
 
-from tests.support import ROOT, post
+from tests.support import ROOT, free_port, post
 
 HOST = "127.0.0.1"
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def feast_environment(home):

@@ -65,7 +65,8 @@ class Server:
         metrics: bool = False,
     ) -> None:
         self.repository = find_repository(Path(repository)).resolve()
-        self._ports, self._control = _claim_ports(port, 3 if metrics else 2), control
+        self._held = [reserve_port(port + step if port else 0) for step in range(3 if metrics else 2)]
+        self._ports, self._control = [one.getsockname()[1] for one in self._held], control
         self.http, self.grpc = (f"{HOST}:{number}" for number in self._ports[:2])
         self.metrics = f"{HOST}:{self._ports[2]}" if metrics else None
         self.notes: list[str] = []
@@ -74,6 +75,8 @@ class Server:
 
     def __enter__(self) -> Server:
         with contextlib.ExitStack() as stack:
+            for holder in self._held:
+                stack.enter_context(holder)
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gen-ensemble-")))
             self.process = self._start()
             stack.callback(self._stop)
@@ -204,15 +207,13 @@ class Server:
                 region.unlink(missing_ok=True)
 
 
-def _claim_ports(first: int | None, count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        ports = []
-        for port in range(first, first + count) if first else [0] * count:
-            probe = stack.enter_context(socket.socket())
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(first))
-            try:
-                probe.bind((HOST, port))
-            except OSError as error:
-                raise Error(f"cannot listen on port {port}: {error.strerror}", "Choose another with --port.") from error
-            ports.append(probe.getsockname()[1])
-    return ports
+def reserve_port(port: int = 0) -> socket.socket:
+    """While it is open, nobody who asks for a free port is given this one. A server can still listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    try:
+        holder.bind((HOST, port))
+    except OSError as error:
+        holder.close()
+        raise Error(f"cannot listen on port {port}: {error.strerror}", "Choose another with --port.") from error
+    return holder
