@@ -160,6 +160,12 @@ def test_a_live_table_gets_its_address_and_an_optional_token(api, live, tmp_path
     assert "hunter2" not in deploy(live, tmp_path, "--feast-url", "http://me:hunter2@a").fails(2, "Secret").err
 
 
+def test_a_live_tables_instances_ask_for_no_cores(live, tmp_path):
+    (text,) = documents(live, tmp_path, "--kserve")
+    (container,) = yaml.safe_load(text)["spec"]["predictor"]["containers"]
+    assert container["resources"]["requests"]["cpu"] == "1"
+
+
 def test_kserves_predictor_is_a_valid_pod(api, live, tmp_path):
     (text,) = documents(live, tmp_path, "--kserve", "--max-replicas", "1")
     predictor = yaml.safe_load(text)["spec"]["predictor"]

@@ -29,7 +29,7 @@ class Needs:
 def measure(repository: Path, manifest: Manifest, releases: int) -> Needs:
     """`releases` is how many builds of this size are loaded at once."""
     sizes = {name: (repository / name).stat().st_size / 2**20 for name in manifest.files}
-    memory, cores, gpus, python, stores = 0.0, 1, 0, False, {}
+    memory, cores, gpus, python, stores = 0.0, 1, 0, False, dict[str, str]()
     for path in sorted(repository.glob(f"*/{CONFIG}")):
         config, step = read_config(path.parent), path.parent.name
         groups = config.instance_group
@@ -39,10 +39,9 @@ def measure(repository: Path, manifest: Manifest, releases: int) -> Needs:
         if config.backend == "python":
             python, memory = True, memory + instances * _PYTHON_INSTANCE_MIB
         gpus = max([gpus, *(max(group.gpus, default=0) + 1 for group in groups if group.kind == group.KIND_GPU)])
-        for file in path.parent.glob(f"*/*{SETTINGS}"):
-            settings = json.loads(file.read_bytes())
-            stores[settings["table"]] = settings["url"]
-        else:  # a live table's instances only wait
+        tables = [json.loads(file.read_bytes()) for file in path.parent.glob(f"*/*{SETTINGS}")]
+        stores |= {one["table"]: one["url"] for one in tables}
+        if not tables:  # a live table's instances only wait
             cores = max(cores, instances)
     memory_mib = 256 * math.ceil((_SERVER_MIB + releases * memory) / 256)
     return Needs(math.ceil(sum(sizes.values())), memory_mib, cores, gpus, python, stores)
