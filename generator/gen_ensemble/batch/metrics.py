@@ -99,14 +99,56 @@ def last_labels(table: pa.Table, contract: Contract, label: str) -> tuple[pa.Tab
     return table, targets.take(order[cuts[1:] - 1]), len(arrange(table, keys)[1]) - len(cuts)
 
 
-def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
-    """Without a label, each last item is held out. A target that cannot be recommended, or no answer, is a miss."""
-    contract = job.scorer.manifest.contract
-    k, item, keys = k or contract.k, label or str(contract.item), contract.cohesion.grouped_by
-    if k > contract.k:
+def cut_off(contract: Contract, k: int | None) -> int:
+    if k and k > contract.k:
         raise SpecError(
             f"the repository returns only {contract.k} items", "Build it with a larger top_k.k.", where="--k"
         )
+    return k or contract.k
+
+
+@dataclass(frozen=True)
+class Answered:
+    """The sessions of one part."""
+
+    results: pa.Table
+    targets: pa.Table
+    # For each target: its row of the results, if it has one.
+    places: list[int | None]
+    # How many sessions have no target.
+    left_out: int
+
+
+def answered(
+    job: Job,
+    split: Callable[[pa.Table], tuple[pa.Table, pa.Table, int]],
+    most: int | None = None,
+    send: scoring.Send | None = None,
+) -> Iterator[Answered]:
+    """`split` gives what `hold_out` does."""
+    keys = job.scorer.manifest.contract.cohesion.grouped_by
+    for part in job.parts(most):
+        if part.unfinished:  # it is counted with its last rows
+            run_part(job, part.table, send)
+            continue
+        keyed = part.table.filter(has_key(part.table, keys))
+        job.dropped += len(part.table) - len(keyed)
+        history, targets, left_out = split(keyed)
+        results = run_part(job, history, send)
+        if not keys and ROW_INDEX not in results.column_names:
+            raise Error("this workflow groups by a computed key, so a result has no single target")
+        ours, theirs = (
+            zip(*(table[key].to_pylist() for key in keys or [own]), strict=True)
+            for table, own in ((results, ROW_INDEX), (targets, NUMBER))
+        )
+        places = {key: place for place, key in enumerate(ours)}
+        yield Answered(results, targets, list(map(places.get, theirs)), left_out)
+
+
+def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
+    """Without a label, each last item is held out. A target that cannot be recommended, or no answer, is a miss."""
+    contract = job.scorer.manifest.contract
+    k, item = cut_off(contract, k), label or str(contract.item)
     path = job.scorer.repository / CATALOG
     catalog = pa.ipc.open_file(pa.memory_map(str(path))).read_all()[0].combine_chunks() if path.exists() else None
     left_out = "unlabelled" if label else "too_short"
@@ -114,28 +156,14 @@ def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
         collections.Counter[int](),
         dict.fromkeys(("sessions", left_out, "unknown_targets", "unanswered"), 0),
     )
-    for part in job.parts():
-        if part.unfinished:  # it is counted with its last rows
-            run_part(job, part.table)
-            continue
-        keyed = part.table.filter(has_key(part.table, keys))
-        job.dropped += len(part.table) - len(keyed)
-        history, targets, short = last_labels(keyed, contract, label) if label else hold_out(keyed, contract)
-        results = run_part(job, history)
-        if not keys and ROW_INDEX not in results.column_names:
-            raise Error("this workflow groups by a computed key, so a result has no single target")
-        names = (keys, keys) if keys else ([ROW_INDEX], [NUMBER])
-        ours, theirs = (
-            zip(*(table[key].to_pylist() for key in by), strict=True)
-            for table, by in zip((results, targets), names, strict=True)
-        )
-        answers = dict(zip(ours, results[ITEM_IDS].to_pylist(), strict=True))
-        for key, target in zip(theirs, targets[item].to_pylist(), strict=True):
-            counts["unanswered"] += key not in answers
-            best = answers.get(key, [])[:k]
+    for part in answered(job, lambda rows: last_labels(rows, contract, label) if label else hold_out(rows, contract)):
+        targets, answers = part.targets, part.results[ITEM_IDS].to_pylist()
+        for place, target in zip(part.places, targets[item].to_pylist(), strict=True):
+            counts["unanswered"] += place is None
+            best = [] if place is None else answers[place][:k]
             ranks.update([best.index(target) + 1] if target in best else [])
         counts["sessions"] += len(targets)
-        counts[left_out] += short
+        counts[left_out] += part.left_out
         if catalog is not None:
             counts["unknown_targets"] += len(targets) - (
                 pc.sum(pc.is_in(targets[item], catalog.cast(targets[item].type))).as_py() or 0

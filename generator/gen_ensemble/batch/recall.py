@@ -13,13 +13,11 @@ import pyarrow.compute as pc
 from pyarrow import feather
 
 from gen_ensemble.batch.job import Job
-from gen_ensemble.batch.metrics import Evaluation, hold_out, last_labels, nothing_scored, run_part
-from gen_ensemble.batch.source import NUMBER
-from gen_ensemble.errors import Error, SpecError
-from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, ROW_INDEX, Output
+from gen_ensemble.batch.metrics import Evaluation, answered, cut_off, hold_out, last_labels, nothing_scored
+from gen_ensemble.errors import Error
+from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, Output
 from gen_ensemble.plan.stages import CANDIDATES, CATALOGUE, SOURCE, Stage
 from gen_ensemble.repository.manifest import Manifest
-from gen_ensemble.runtime.division import has_key
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors
 from gen_ensemble.runtime.rows import is_list
 from gen_ensemble.runtime.stages import Tracer
@@ -88,53 +86,37 @@ def _gains(best: list[Any], wanted: set[Any], k: int) -> dict[str, float]:
 def by_stage(job: Job, k: int | None, label: str | None) -> Evaluation:
     """Each metric is a mean over users. Without a label, each one's last item is held out."""
     manifest, contract = job.scorer.manifest, job.scorer.manifest.contract
-    k, item, keys = k or contract.k, label or str(contract.item), contract.cohesion.grouped_by
-    if k > contract.k:
-        raise SpecError(
-            f"the repository returns only {contract.k} items", "Build it with a larger top_k.k.", where="--k"
-        )
+    k, item = cut_off(contract, k), label or str(contract.item)
     ids, send = feather.read_table(job.scorer.repository / CATALOG)[0].combine_chunks(), _Watched(job)
     widened = replace(contract, outputs=(*contract.outputs, *send.outputs))
     job = replace(job, scorer=replace(job.scorer, manifest=replace(manifest, contract=widened)))
     left_out = "unlabelled" if label else "too_short"
     counts = dict.fromkeys(("users", left_out, "targets", "unknown_targets", "unanswered"), 0)
     sums = collections.defaultdict[str, float](float)
-    for part in job.parts(_ROWS):
-        if part.unfinished:  # it is counted with its last rows
-            run_part(job, part.table, send)
-            continue
-        keyed = part.table.filter(has_key(part.table, keys))
-        job.dropped += len(part.table) - len(keyed)
-        history, targets, short = (
-            last_labels(_with_empty_as_null(keyed, label), contract, label) if label else hold_out(keyed, contract)
-        )
-        results = run_part(job, history, send)
-        if not keys and ROW_INDEX not in results.column_names:
-            raise Error("this workflow groups by a computed key, so a result has no single target")
-        ours, theirs = (
-            zip(*(table[key].to_pylist() for key in keys or [own]), strict=True)
-            for table, own in ((results, ROW_INDEX), (targets, NUMBER))
-        )
-        places = {key: place for place, key in enumerate(ours)}
-        column = targets[item]
+
+    def split(rows: pa.Table) -> tuple[pa.Table, pa.Table, int]:
+        return last_labels(_with_empty_as_null(rows, label), contract, label) if label else hold_out(rows, contract)
+
+    for part in answered(job, split, _ROWS, send):
+        results, column = part.results, part.targets[item]
         named = (pc.list_flatten(column) if is_list(column.type) else column).drop_null().unique()
         found = pc.index_in(named, ids.cast(named.type)).fill_null(-1).to_pylist()
         rows = dict(zip(named.to_pylist(), found, strict=True))
-        for key, target in zip(theirs, column.to_pylist(), strict=True):
+        for place, target in zip(part.places, column.to_pylist(), strict=True):
             wanted = set(target if isinstance(target, list) else [target]) - {None}
             known = {rows[one] for one in wanted} - {-1}
             counts["targets"] += len(wanted)
             counts["unknown_targets"] += len(wanted) - len(known)
             sums[f"recall_{CATALOGUE}"] += len(known) / len(wanted)
-            if (place := places.get(key)) is None:
+            if place is None:
                 counts["unanswered"] += 1
                 continue
             for name in send.stages:
                 sums[name] += len(known.intersection(results[name][place].values.to_numpy().tolist())) / len(wanted)
             for name, gain in _gains(results[ITEM_IDS][place].as_py(), wanted, k).items():
                 sums[name] += gain
-        counts["users"] += len(targets)
-        counts[left_out] += short
+        counts["users"] += len(column)
+        counts[left_out] += part.left_out
     if not counts["users"]:
         cause = f"{label} holds no target" if label else "no user has two events, so there is nothing to hold out"
         raise nothing_scored(job, Error(cause))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from tritonclient.utils import triton_to_np_dtype
 
 from gen_ensemble.columns import STRING, Array, Field
 from gen_ensemble.errors import Error
@@ -20,6 +18,7 @@ from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.migrations import format_1_stages
 from gen_ensemble.runtime.ensemble import Ensemble, Refused, Tensors
 from gen_ensemble.runtime.stages import Tracer
+from gen_ensemble.runtime.tensors import sample_request
 
 # A column, and what it is looked up in.
 Subject = tuple[str, str]
@@ -106,10 +105,7 @@ def _inferred(repository: Path, manifest: Manifest, ensemble: Ensemble) -> Itera
     if not fields or manifest.contract.cohesion.grouped_by:
         return
     trace = Tracer(repository, ensemble, [Stage("", {one.name: columns[one.name] for one in fields})])
-    request = {
-        one["name"]: np.array(one["data"], triton_to_np_dtype(one["datatype"])).reshape(one["shape"])
-        for one in json.loads((repository / "request.json").read_bytes())["inputs"]
-    }
+    request = sample_request(repository, manifest.contract)
     found: dict[str, set[int]] = defaultdict(set)
     for attempt in range(1, 17):
         made_up = {one.tensors()[0]: _made_up(one, request[one.tensors()[0]].shape, attempt) for one in fields}

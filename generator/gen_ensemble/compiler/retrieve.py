@@ -155,7 +155,7 @@ class Retrieval:
 
     def _queries(self, name: str, vectors: Vectors) -> Array:
         query = self.towers[name].query
-        each = 1 if self._one_at_a_time(self._graph.facts([query.name])) else self._most_users
+        each = 1 if facts.one_at_a_time(self._graph.facts([query.name])) else self._most_users
         queries = np.concatenate([one for (one,) in map(Computation([query]), self.sources.samples(256, each))])
         queries = queries[(np.abs(queries) <= LARGEST).all(axis=1)]
         if vectors.metric == "cosine":
@@ -177,7 +177,7 @@ class Retrieval:
 
     def _sample(self, generated: bool = False) -> Tensors:
         """With made-up candidates, since the filters may leave a sample none."""
-        request = self.sources.sample(generated, 1 if self._one_at_a_time(self._graph.facts()) else self._most_users)
+        request = self.sources.sample(generated, 1 if facts.one_at_a_time(self._graph.facts()) else self._most_users)
         users = int(evaluate([self.users.count], request)[0][0])
         count = min(_SAMPLE_PAIRS, self._most_candidates) if users else 0
         listed = np.flatnonzero(self.eligible.listed)
@@ -187,14 +187,10 @@ class Retrieval:
             self.pairs.items.name: items,
         }
 
-    @staticmethod
-    def _one_at_a_time(noted: Sequence[object]) -> bool:
-        return any(isinstance(fact, facts.Shared) and fact.columns for fact in noted)
-
     def groups(self, rows: Rows, scored: Sequence[Value]) -> Groups:
         """Each user's share of the rows that are ranked. `scored` are the values that they are ranked by."""
         graph, most, why = self._graph, self._most_users, "retrieve.max_candidates"
-        if self._one_at_a_time(graph.facts(one.name for one in (*scored, rows.count))):
+        if facts.one_at_a_time(graph.facts(one.name for one in (*scored, rows.count))):
             most, why = 1, "a model takes one for each call"
         count = self.users.count
         if most < self.sources.request.max_rows:

@@ -44,10 +44,14 @@ _WIDER = {"int8": "int32", "int16": "int32", "uint8": "int32", "uint16": "int32"
 _TEXT = Wanted("string", False, guessed=True)
 
 
+def located(folder: Path, path: str) -> str:
+    return path if storage.is_url(path) else str(resolve(folder, path))
+
+
 def open_table(name: str, spec: TableSpec, folder: Path) -> tuple[Offer, pa.Table]:
     """Also returns its first rows."""
     assert spec.path
-    location = spec.path if storage.is_url(spec.path) else str(resolve(folder, spec.path))
+    location = located(folder, spec.path)
     if not find_files(location):
         raise SpecError(f"{location} holds or matches no file", "Check the path.", key=("tables", name, "path"))
     shown, head = look_at(location, spec.key, spec.columns)

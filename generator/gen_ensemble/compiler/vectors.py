@@ -14,12 +14,11 @@ import pyarrow.parquet as pq
 from gen_ensemble.columns import FLOAT32, STRING, Array
 from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.sources import Sources, View
-from gen_ensemble.compiler.tables import open_table
-from gen_ensemble.deploy import storage
+from gen_ensemble.compiler.tables import located, open_table
 from gen_ensemble.errors import Error, Key, SpecError, listing, suggest
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Encoding
-from gen_ensemble.graph.facts import Shared
+from gen_ensemble.graph.facts import one_at_a_time
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.calls import call_model, without_filler
 from gen_ensemble.pipeline.evaluate import Computation
@@ -28,7 +27,6 @@ from gen_ensemble.retrieval.embeddings import Embeddings, read_embeddings
 from gen_ensemble.retrieval.index import LARGEST, Metric, Vectors
 from gen_ensemble.retrieval.matching import Keyed, catalogue_rows, check_reading, raw_ids
 from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
-from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec, TableSpec
 from gen_ensemble.tables.catalogue import Catalogue
 
@@ -56,7 +54,7 @@ class Items:
         self._spec, self._sources, self._folder, self._scratch = spec, sources, folder, scratch
         self._item, self.notes = retrieve.item, list[str]()
         self._files = {
-            name: read_embeddings(self._located(one.embeddings), retrieve.item)
+            name: read_embeddings(located(folder, one.embeddings), retrieve.item)
             for name, one in retrieve.sources.items()
             if one.embeddings
         }
@@ -65,9 +63,6 @@ class Items:
         listed = self._catalogue(table) if table else None
         self._keyed = {name: self._ids(name, retrieve.sources[name], listed) for name in self._files}
         self.catalogue = listed or self._catalogue(None)
-
-    def _located(self, path: str) -> str:
-        return path if storage.is_url(path) else str(resolve(self._folder, path))
 
     def _catalogue(self, table: str | None) -> Catalogue:
         sources, offers = self._sources, dict(self._sources.offers)
@@ -150,7 +145,7 @@ class Items:
         """For `verify`: ids and their vectors, just as the file or the item model gives them."""
         if not source.embeddings:
             return self.catalogue.keys, self._made[name], source.metric
-        file, keyed = read_embeddings(self._located(source.embeddings), self._item), self._keyed[name]
+        file, keyed = read_embeddings(located(self._folder, source.embeddings), self._item), self._keyed[name]
         return keyed.ids, file.values[keyed.places], _metric(source, file, ("retrieve", "sources", name))
 
     def _count(self, name: str, unlisted: int, unembedded: int) -> None:
@@ -175,8 +170,7 @@ class Items:
         vector = vector_of(
             model, call_model(label, model.step, model.inputs, False, model.sent_shapes), source.output, place
         )
-        facts = vector.graph.facts([vector.name])
-        alone = any(isinstance(fact, Shared) and fact.columns for fact in facts)
+        alone = one_at_a_time(vector.graph.facts([vector.name]))
         values, done = np.empty((len(catalogue.keys), vector.shape[1]), FLOAT32), 0
         for (part,) in catalogue.stream(Computation([vector]), 1 if alone else _ITEMS_AT_A_TIME):
             values[done : done + len(part)] = part

@@ -13,6 +13,7 @@ from gen_ensemble.deploy.sealed_yaml import write_sealed
 from gen_ensemble.deploy.vertex_plan import is_loopback
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.manifest import find_repository, read_manifest
+from gen_ensemble.repository.write import PARAMETER_SERVER
 from gen_ensemble.runtime.runners.feast_client import variable, variables
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> P
     name = options.name or default_name(manifest.entry)
     check_options(options, name)
     storage.verify(repository)
-    if options.watches and "ps.json" in manifest.files:
+    if options.watches and PARAMETER_SERVER in manifest.files:
         cause = "HugeCTR reads ps.json only as the server starts, so this repository cannot be switched live"
         raise SpecError(cause, "Leave --control out, or build with `runtime: onnx`.", where="--control")
     needs = measure(repository, manifest, _WATCHED_RELEASES if options.watches else 1)

@@ -100,11 +100,10 @@ def _select(conditions: list[Term], choices: list[Any], default: Any = 0) -> Col
 def _edges(edges: object) -> list[float]:
     if isinstance(edges, int):
         raise Invalid("a count of bins takes its edges from the other rows; list the edges, as in [0, 10, 100]")
-    if not constants(edges, "the edges") or any(
-        is_missing(one) or isinstance(one, str) for one in constants(edges, "")
-    ):
+    listed = constants(edges, "the edges")
+    if not listed or any(is_missing(one) or isinstance(one, str) for one in listed):
         raise Invalid("the edges must be numbers")
-    return constants(edges, "the edges")
+    return listed
 
 
 def _passed(column: Column, edges: list[float], strictly: bool) -> Value:

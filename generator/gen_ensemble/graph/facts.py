@@ -54,6 +54,11 @@ class Length:
     length: int
 
 
+def one_at_a_time(facts: Iterable[object]) -> bool:
+    """Whether a model takes one user, or one item, for each call."""
+    return any(isinstance(fact, Shared) and fact.columns for fact in facts)
+
+
 def cohesion(facts: Iterable[object], sent: Collection[str]) -> Cohesion:
     def traced(names: Names) -> tuple[str, ...]:
         return tuple(name for name in names if name and name in sent)

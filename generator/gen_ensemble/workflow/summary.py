@@ -21,12 +21,13 @@ def summarize(
     )
     # As `workflow.functions` takes them.
     translated: dict[str, Any] = {}
+    labelled = labels(workflow)
     for (node, column), text in translations.items():
-        label = labels(workflow)[node]
+        label = labelled[node]
         translated[label] = translated.get(label, {}) | {column: text} if column and len(node.outputs) > 1 else text
     return {
         "operators": list(dict.fromkeys(node.operator for node in used if node.operator not in _WIRING)),
-        "functions": [label for node, label in labels(workflow).items() if node in used],
+        "functions": [label for node, label in labelled.items() if node in used],
         "vocabularies": {
             name: saved["embedding_sizes"]["cardinality"] for name, saved in encoded if "embedding_sizes" in saved
         },

@@ -57,8 +57,7 @@ def pipelines(place: Place) -> list[str]:
     return [name for name in place.children("") if is_published(place, name)]
 
 
-def only_pipeline(place: Place, name: str | None) -> str:
-    found = pipelines(place)
+def only_pipeline(place: Place, found: list[str], name: str | None) -> str:
     chosen = [one for one in found if name in (None, one, one.removesuffix("_ens"))]
     if not found:
         raise Error("nothing has been published here", "Give the DEST of `publish`.", where=place.location)

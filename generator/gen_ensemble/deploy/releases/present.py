@@ -17,7 +17,7 @@ def present_release(location: str, entry: str | None = None) -> str:
     if entry is None and len(found) > 1:
         remedy = f"Give one's folder, as in {place.location}/{found[0]}."
         raise SpecError(f"it has several pipelines: {listing(found)}", remedy, where=place.location)
-    return _present(location.rstrip("/"), only_pipeline(place, entry))
+    return _present(location.rstrip("/"), only_pipeline(place, found, entry))
 
 
 def _present(destination: str, entry: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases.control import Control
-from gen_ensemble.deploy.releases.history import History, Release, Releases, build_of, only_pipeline
+from gen_ensemble.deploy.releases.history import History, Release, Releases, build_of, only_pipeline, pipelines
 from gen_ensemble.deploy.releases.places import open_place
 from gen_ensemble.deploy.releases.vetting import refuse_unswitchable, rehearse
 from gen_ensemble.errors import Error
@@ -55,7 +55,7 @@ def publish(repository: Path, destination: str, urls: Sequence[str], keep: int, 
 
 def rollback(destination: str, name: str | None, urls: Sequence[str], timeout: float) -> Outcome:
     place, servers = open_place(destination), [Control(url, timeout) for url in urls]
-    releases = Releases(place, only_pipeline(place, name))
+    releases = Releases(place, only_pipeline(place, pipelines(place), name))
     with _locked(releases):
         history = releases.history()
         assert history

@@ -11,6 +11,7 @@ import numpy as np
 
 from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
+from gen_ensemble.expressions.characters import full_match, literal
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.lookup import find_keys
@@ -142,11 +143,8 @@ class Features:
             )
         unknown = codes.is_nan() & ~column.null if column.null else codes.is_nan()
         for code, one in damaged.items():
-            start = "".join(f"\\x{{{ord(character):x}}}" for character in one.start)
-            pattern = f"(?s){start}.{{{one.length - len(one.start)}}}"
-            codes = codes.replace(
-                unknown & column.values.op("RegexFullMatch", dtype=unknown.dtype, pattern=pattern), code
-            )
+            pattern = f"(?s){literal(one.start)}.{{{one.length - len(one.start)}}}"
+            codes = codes.replace(unknown & full_match(column.values, pattern), code)
         self.notes.append(
             f"XGBoost cut off {len(damaged)} categories of {name} as it saved them, and kept only their length "
             f"({listing(lengths)}). As in XGBoost, text that fits is taken for them. `model.categories` ends that."
