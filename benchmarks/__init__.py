@@ -1,1 +1,1 @@
-"""Benchmarks on a real Triton. The figures and the method are in docs/benchmarks.md."""
+"""Benchmarks on a real Triton. The figures and the method are in docs/reference/benchmarks.md."""

@@ -15,7 +15,7 @@ from docs.generate import DOCS, filled
 from tests.support import ROOT, cli
 
 
-@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(DOCS.rglob("*.md")), ids=lambda page: page.name)
 def test_generated_parts_are_current(page):
     assert filled(page.read_text()) == page.read_text(), "run: python docs/generate.py"
 
@@ -24,7 +24,7 @@ def test_generated_parts_are_current(page):
 ELSEWHERE = re.compile(r"gcloud|gs://|deploy vertex|docker |pip install|scripts/|-m benchmarks|googleapis")
 BLOCKS = [
     (page.name, block)
-    for page in (ROOT / "README.md", *sorted(DOCS.glob("*.md")))
+    for page in (ROOT / "README.md", *sorted(DOCS.rglob("*.md")))
     for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
     if not ELSEWHERE.search(block)
 ]
@@ -60,6 +60,6 @@ def test_the_readme_shows_real_output():
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *DOCS.glob("*.md"), *ROOT.glob("examples/*/README.md")):
+    for page in (ROOT / "README.md", *DOCS.rglob("*.md"), *ROOT.glob("examples/*/README.md")):
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -63,11 +63,11 @@ def merged(spec, more):
 
 
 def test_the_tutorial_shows_the_example_and_its_rules_hold(tmp_path):
-    spec, more, _ = blocks("retrieval.md")
+    spec, more, _ = blocks("guides/retrieval.md")
     assert spec == yaml.safe_load((SHOP / "spec.yaml").read_text())
     rows, items = pd.read_parquet(SHOP / "rows.parquet"), pd.read_parquet(SHOP / "items.parquet").set_index("item_id")
     shown = ", ".join(f'"{one}"' for one in rows["expected"][0][:3])
-    assert all(shown in (ROOT / page).read_text() for page in ("README.md", "docs/retrieval.md"))
+    assert all(shown in (ROOT / page).read_text() for page in ("README.md", "docs/guides/retrieval.md"))
 
     folder = shutil.copytree(SHOP, tmp_path / "shop")
     served = predict(build(folder, merged(spec, more)), SHOP / "rows.parquet").to_pandas()
@@ -92,7 +92,7 @@ def test_the_search_page_finds_the_nearest_of_the_item_tower_s_vectors(tmp_path)
     embeddings = vectors("item_tower.pt", "item_id", "category", "brand")
     items[["item_id"]].assign(embedding=list(embeddings)).to_parquet(folder / "item_vectors.parquet")
     similarity = embeddings @ vectors("query_tower.pt", "user_id", "country", "age")[0]
-    spec = blocks("retrieval.md")[0] | blocks("search.md")[0] | {"model": None, "top_k": {"k": 5, "over": "candidates"}}
+    spec = blocks("guides/retrieval.md")[0] | blocks("search.md")[0] | {"model": None, "top_k": {"k": 5, "over": "candidates"}}
     served = predict(build(folder, spec), SHOP / "rows.parquet")
     assert served["item_ids"][0].as_py() == items["item_id"][(-similarity).argsort()[:5]].tolist()
 
