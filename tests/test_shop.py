@@ -92,7 +92,11 @@ def test_the_search_page_finds_the_nearest_of_the_item_tower_s_vectors(tmp_path)
     embeddings = vectors("item_tower.pt", "item_id", "category", "brand")
     items[["item_id"]].assign(embedding=list(embeddings)).to_parquet(folder / "item_vectors.parquet")
     similarity = embeddings @ vectors("query_tower.pt", "user_id", "country", "age")[0]
-    spec = blocks("guides/retrieval.md")[0] | blocks("search.md")[0] | {"model": None, "top_k": {"k": 5, "over": "candidates"}}
+    spec = (
+        blocks("guides/retrieval.md")[0]
+        | blocks("reference/search.md")[0]
+        | {"model": None, "top_k": {"k": 5, "over": "candidates"}}
+    )
     served = predict(build(folder, spec), SHOP / "rows.parquet")
     assert served["item_ids"][0].as_py() == items["item_id"][(-similarity).argsort()[:5]].tolist()
 
