@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from gen_ensemble.batch import formats
 from gen_ensemble.columns import Field
 from gen_ensemble.compare.matching import match
+from gen_ensemble.data import formats
 from gen_ensemble.plan.contract import Cohesion, Contract, Output
 from gen_ensemble.repository.changes import breaking_changes, harmless_changes
 from tests.fitting import events, fit, nvt, transform

@@ -28,8 +28,8 @@ JOINED = ROWS.merge(ITEMS, "left")
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that groups straddle pieces."""
-    monkeypatch.setattr("gen_ensemble.batch.formats.ROWS", 50)
-    monkeypatch.setattr("gen_ensemble.batch.formats.BYTES", 600)
+    monkeypatch.setattr("gen_ensemble.data.formats.ROWS", 50)
+    monkeypatch.setattr("gen_ensemble.data.formats.BYTES", 600)
 
 
 def built(folder, **top_k):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import gen_ensemble
-from gen_ensemble.batch import formats
 from gen_ensemble.columns import Field
+from gen_ensemble.data import formats
 from gen_ensemble.plan.contract import Cohesion, Contract
 from gen_ensemble.runtime.ensemble import Refused
 from gen_ensemble.runtime.scoring import requests

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from gen_ensemble.batch import formats
+from gen_ensemble.data import formats
 from gen_ensemble.runtime.server import Server
 from tests.support import build, cli, predict, seeds, try_build
 

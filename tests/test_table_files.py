@@ -55,15 +55,15 @@ def test_columns_of_every_kind_come_back_and_are_null_for_an_unknown_key(tmp_pat
 
 @pytest.mark.parametrize("keys", [pd.RangeIndex(10, 40, 10), np.uint64([2**63 + 1, 2**63, 3])], ids=["range", "uint64"])
 def test_an_index_as_the_key(tmp_path, monkeypatch, keys):
-    monkeypatch.setattr("gen_ensemble.batch.formats.ROWS", 2)
+    monkeypatch.setattr("gen_ensemble.data.formats.ROWS", 2)
     path = save(BASE[["x"]].set_axis(pd.Index(keys, name="id")), tmp_path / "t.parquet")
     assert served(tmp_path, path, np.array(keys)[::-1])["y"] == [3, 2, 1]
 
 
 @pytest.mark.parametrize("path", ["parts", "t.csv", "t.jsonl"])
 def test_late_cells_decide_a_type_too(tmp_path, monkeypatch, path):
-    monkeypatch.setattr("gen_ensemble.batch.formats.ROWS", 500)
-    monkeypatch.setattr("gen_ensemble.batch.delimited._BLOCK", 4096)
+    monkeypatch.setattr("gen_ensemble.data.formats.ROWS", 500)
+    monkeypatch.setattr("gen_ensemble.data.delimited._BLOCK", 4096)
     early = pd.DataFrame({"id": list(map(str, range(1500))), "x": 1, "size": 1, "note": None})
     late = pd.DataFrame({"id": ["A1"], "x": 2, "size": 2.5, "note": "new"})
     (tmp_path / "parts").mkdir()

@@ -149,7 +149,7 @@ def test_a_spec_with_tables_equals_one_without_on_the_joined_rows(tmp_path, monk
     rng, make = np.random.default_rng(seed), [features, features, lagged, sessions, features, dated][seed % 6]
     if seed % 2:  # as large tables are stored
         monkeypatch.setattr(lookup, "_fits_inline", lambda *given: False)
-        monkeypatch.setattr("gen_ensemble.batch.formats.ROWS", 7)
+        monkeypatch.setattr("gen_ensemble.data.formats.ROWS", 7)
     items, brands = shop(rng, int(rng.integers(1, 50)))
     rows, tables = requests(rng, items), save(tmp_path / "with", items, brands, "jsonl" if seed % 3 == 1 else "parquet")
     spec = spec_of(fitted, make, serving={"max_rows": int(rng.choice([20, 1024]))})

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.batch.sorting import sort_on_disk
-from gen_ensemble.batch.source import NUMBER
 from gen_ensemble.columns import Array
+from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.division import arrange, has_key
 

@@ -16,13 +16,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gen_ensemble.batch import formats
 from gen_ensemble.batch.parts import Part, cut, sorts_by_group
 from gen_ensemble.batch.progress import Checkpoints, checkpointed
+from gen_ensemble.batch.rejects import write_rejects
 from gen_ensemble.batch.scorer import Outcome, Scorer
-from gen_ensemble.batch.source import NUMBER, Source
 from gen_ensemble.batch.workers import workers
 from gen_ensemble.batch.writers import choose_writer, writing
+from gen_ensemble.data import formats
+from gen_ensemble.data.source import NUMBER, Source
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.runtime.merging import merge_rankings, settle
@@ -120,7 +121,7 @@ class Job:
 
             _write_behind(self.tables(checkpoints), write_draft)
             if rejects:
-                self.source.write_rejects(rejects)
+                write_rejects(self.source, rejects)
             with writing(location):
                 if local:
                     checkpoints.draft.replace(local)

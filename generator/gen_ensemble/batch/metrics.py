@@ -16,8 +16,8 @@ from gen_ensemble.batch.grouped import GROUP, LABEL, SCORE, Grouped
 from gen_ensemble.batch.job import Job
 from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.sorting import sort_on_disk
-from gen_ensemble.batch.source import NUMBER
 from gen_ensemble.columns import Array
+from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, ROW_INDEX, SCORES, Contract
 from gen_ensemble.runtime import scoring

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch import formats
 from gen_ensemble.batch.sorting import sort_on_disk
-from gen_ensemble.batch.source import NUMBER, BadRow
+from gen_ensemble.data import formats
+from gen_ensemble.data.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.runtime.division import arrange, has_key, inseparable, keeps_neighbours, overlong

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from gen_ensemble.batch.parts import Part
 from gen_ensemble.batch.scorer import Outcome
-from gen_ensemble.batch.source import NUMBER, BadRow
 from gen_ensemble.batch.writers import writing
+from gen_ensemble.data.source import NUMBER, BadRow
 from gen_ensemble.repository.output import locked
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.batch import formats
 from gen_ensemble.batch.parts import Part
-from gen_ensemble.batch.source import NUMBER, BadRow
+from gen_ensemble.data import formats
+from gen_ensemble.data.source import NUMBER, BadRow
 from gen_ensemble.errors import Error
 from gen_ensemble.graph import limit
 from gen_ensemble.plan.contract import RELEASE, ROW_INDEX, Cohesion, Contract

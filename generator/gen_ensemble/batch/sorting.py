@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch import formats
 from gen_ensemble.batch.writers import writing
+from gen_ensemble.data import formats
 from gen_ensemble.runtime.division import sort_order
 
 # Merging holds one block of each run.

@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from gen_ensemble.batch.formats import COMPRESSED, KINDS, suffix
 from gen_ensemble.columns import blank, default_marker, is_nan
+from gen_ensemble.data.formats import COMPRESSED, KINDS, suffix
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.plan.contract import ITEM_IDS, ROW_INDEX, Contract
 from gen_ensemble.runtime.rows import is_list

@@ -14,9 +14,9 @@ from gen_ensemble.cli import reading, terminal
 from gen_ensemble.errors import SpecError, suggest
 
 if TYPE_CHECKING:
-    from gen_ensemble.batch.cells import Dialect
     from gen_ensemble.batch.grouped import Grouped
     from gen_ensemble.columns import Field
+    from gen_ensemble.data.cells import Dialect
     from gen_ensemble.plan.contract import Contract
 
 _DEFAULT_K = 10
@@ -57,8 +57,9 @@ def evaluate(
     """Measure the served pipeline's accuracy on labelled rows."""
     from gen_ensemble.batch import metrics, recall
     from gen_ensemble.batch.job import Job
+    from gen_ensemble.batch.rejects import write_rejects
     from gen_ensemble.batch.scorer import Scorer
-    from gen_ensemble.batch.source import Source
+    from gen_ensemble.data.source import Source
     from gen_ensemble.repository.manifest import find_repository, read_manifest
 
     repository = find_repository(Path(repo)).resolve()
@@ -110,7 +111,7 @@ def evaluate(
     for note in rows.notes:
         terminal.note(note)
     if rejects:
-        rows.write_rejects(rejects)
+        write_rejects(rows, rejects)
         found.counts["rejected_rows"] = len(rows.rejects or ())
     if not next_item and "auc" not in found.metrics:
         terminal.note(f"{label} does not hold just 0 and 1, so there is no AUC or log loss.")
@@ -162,10 +163,10 @@ def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped |
 
 def _group_field(name: str, source: str, dialect: Dialect) -> Field:
     """A column that the pipeline does not read, in the type that its file has."""
-    from gen_ensemble.batch.files import find_files
-    from gen_ensemble.batch.source import survey
     from gen_ensemble.columns import Field, default_marker, storage
     from gen_ensemble.compiler.tables import stored_type
+    from gen_ensemble.data.files import find_files
+    from gen_ensemble.data.source import survey
 
     pieces = (piece for file in find_files(source) for piece, _ in survey(file, name, dialect))
     kinds = (stored_type(piece[name]).type if name in piece else "string" for piece in pieces)
@@ -175,8 +176,8 @@ def _group_field(name: str, source: str, dialect: Dialect) -> Field:
 
 def _holds_lists(name: str, source: str, dialect: Dialect) -> bool:
     """By its first cell that is not empty. A text file writes a list in brackets."""
-    from gen_ensemble.batch.files import find_files
-    from gen_ensemble.batch.source import survey
+    from gen_ensemble.data.files import find_files
+    from gen_ensemble.data.source import survey
 
     for piece, is_text in (one for file in find_files(source) for one in survey(file, name, dialect)):
         if name not in piece:

@@ -17,8 +17,8 @@ from gen_ensemble.errors import Error, SpecError, listing
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from gen_ensemble.batch.cells import Dialect
     from gen_ensemble.batch.scorer import Scorer
+    from gen_ensemble.data.cells import Dialect
     from gen_ensemble.runtime.ensemble import Tensors
 
 _SHOWN_ROWS = 40
@@ -48,7 +48,8 @@ def predict(
 ) -> None:
     """Score rows, in process or on a running server. With INPUT -, answer JSON lines one by one."""
     from gen_ensemble.batch.job import Job
-    from gen_ensemble.batch.source import Source
+    from gen_ensemble.batch.rejects import write_rejects
+    from gen_ensemble.data.source import Source
 
     if len(words) > 2:
         raise SpecError(f"there is more than one INPUT: {listing(words[1:])}", "Give a folder, or a glob in quotes.")
@@ -68,7 +69,7 @@ def predict(
         job = Job(rows, scorer, workers, scheduler, advance)
         job.write(output, rejects) if output else _show(job.tables())
     if rejects and not output:
-        rows.write_rejects(rejects)
+        write_rejects(rows, rejects)
     for note in rows.notes:
         terminal.note(note)
     if len(job.releases) > 1:
@@ -135,8 +136,8 @@ def _show(tables: Iterator[pa.Table]) -> None:
 
 def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     """An object is one row, and gets an object. A list is one request, and gets a list."""
-    from gen_ensemble.batch.source import json_reader
     from gen_ensemble.batch.writers import json_text, records, writing
+    from gen_ensemble.data.source import json_reader
     from gen_ensemble.plan.contract import RELEASE
     from gen_ensemble.runtime.live import with_given
     from gen_ensemble.runtime.rows import column_names

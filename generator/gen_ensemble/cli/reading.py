@@ -15,7 +15,7 @@ from gen_ensemble.cli import terminal
 from gen_ensemble.errors import SpecError
 
 if TYPE_CHECKING:
-    from gen_ensemble.batch.cells import Dialect
+    from gen_ensemble.data.cells import Dialect
     from gen_ensemble.plan.contract import Contract
     from gen_ensemble.repository.manifest import Manifest
 
@@ -42,7 +42,7 @@ def dialect(
     criteo: bool,
     keep_empty_rows: bool,
 ) -> Dialect:
-    from gen_ensemble.batch.cells import Dialect
+    from gen_ensemble.data.cells import Dialect
 
     delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter or "", delimiter)
     if decimal not in (None, ".", ",") or len((delimiter or ",").encode()) != 1:
@@ -101,8 +101,8 @@ def progress(shown: bool = True) -> Iterator[Callable[[int], None]]:
 
 def with_live_columns(manifest: Manifest, source: str, dialect: Dialect, url: str | None) -> Manifest:
     """Under which the input brings those of the live tables' columns that it has."""
-    from gen_ensemble.batch.files import find_files
-    from gen_ensemble.batch.source import survey
+    from gen_ensemble.data.files import find_files
+    from gen_ensemble.data.source import survey
     from gen_ensemble.runtime.live import with_given
 
     if not manifest.contract.live:

@@ -33,7 +33,7 @@ def verify(
     as_json: terminal.Json = False,
 ) -> None:
     """Compare the repository with the original artifacts, or with a running server."""
-    from gen_ensemble.batch.source import Source, read_all
+    from gen_ensemble.data.source import Source, read_all
     from gen_ensemble.repository.manifest import find_repository, read_manifest
     from gen_ensemble.verify import run
     from gen_ensemble.verify.report import Options

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gen_ensemble.batch.cells import Dialect
 from gen_ensemble.batch.job import Job
 from gen_ensemble.batch.scorer import Opened, Outcome, Scorer
-from gen_ensemble.batch.source import BadRow, Source
 from gen_ensemble.compare.keys import Counting
+from gen_ensemble.data.cells import Dialect
+from gen_ensemble.data.source import BadRow, Source
 from gen_ensemble.errors import SpecError, listing, suggest
 from gen_ensemble.plan.contract import ROW_INDEX, Contract
 from gen_ensemble.plan.stages import WORKFLOW

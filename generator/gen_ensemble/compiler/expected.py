@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch.source import Source, peek, read_all
 from gen_ensemble.columns import STRING, Array, Field
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.retrieve import Retrieval
+from gen_ensemble.data.source import Source, peek, read_all
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.evaluate import Computation

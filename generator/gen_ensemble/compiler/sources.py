@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
-from gen_ensemble.batch.source import Source, peek, read_all
 from gen_ensemble.columns import Field
 from gen_ensemble.compiler.engine import Engine
 from gen_ensemble.compiler.inputs import Inputs, declared_types
 from gen_ensemble.compiler.live import open_live
 from gen_ensemble.compiler.sample import generate, sample_types
 from gen_ensemble.compiler.tables import open_table
+from gen_ensemble.data.source import Source, peek, read_all
 from gen_ensemble.errors import Error, Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Graph, Value

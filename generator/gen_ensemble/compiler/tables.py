@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.batch.cells import NULLS, parse_list
-from gen_ensemble.batch.files import find_files
-from gen_ensemble.batch.source import survey
 from gen_ensemble.compiler.sample import sample_types
+from gen_ensemble.data.cells import NULLS, parse_list
+from gen_ensemble.data.files import find_files
+from gen_ensemble.data.source import survey
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import Error, SpecError, suggest
 from gen_ensemble.graph.resolver import Wanted

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.batch.files import find_files
 from gen_ensemble.columns import Field
 from gen_ensemble.compiler.tables import UNNAMED, look_at
+from gen_ensemble.data.files import find_files
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.tables.reading import chunks

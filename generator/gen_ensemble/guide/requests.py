@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gen_ensemble.batch.parts import cut
-from gen_ensemble.batch.source import Source
+from gen_ensemble.data.source import Source
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.guide.overview import Overview, blank_request, curl
 from gen_ensemble.plan.contract import Contract

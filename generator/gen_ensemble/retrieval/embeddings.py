@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gen_ensemble.batch.files import fetched, find_files
 from gen_ensemble.columns import Array
+from gen_ensemble.data.files import fetched, find_files
 from gen_ensemble.errors import Error
 from gen_ensemble.retrieval.faiss_files import read_faiss
 from gen_ensemble.retrieval.index import Metric

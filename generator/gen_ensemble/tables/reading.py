@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch.source import Source
 from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
+from gen_ensemble.data.source import Source
 from gen_ensemble.errors import Error, Problem
 from gen_ensemble.runtime.rows import arrow_type, contiguous
 

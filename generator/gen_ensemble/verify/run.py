@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch.source import Source, read_all
 from gen_ensemble.columns import Array
+from gen_ensemble.data.source import Source, read_all
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import KEPT_ROWS, SPLIT_IT
 from gen_ensemble.repository.manifest import MANIFEST, Manifest, file_hash, files_in, read_manifest

@@ -11,18 +11,16 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.batch import delimited, formats
-from gen_ensemble.batch.cells import Dialect, parse_cells, parse_times
-from gen_ensemble.batch.conventions import Ambiguous, Conventions, texts
-from gen_ensemble.batch.files import fetched, find_files
-from gen_ensemble.batch.writers import json_text, writing
 from gen_ensemble.columns import Array, Field
+from gen_ensemble.data import delimited, formats
+from gen_ensemble.data.cells import Dialect, parse_cells, parse_times
+from gen_ensemble.data.conventions import Ambiguous, Conventions, texts
+from gen_ensemble.data.files import fetched, find_files
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.ensemble import Crashed
 from gen_ensemble.runtime.rows import conform
@@ -83,12 +81,6 @@ class Source:
         if self.rejects is None:
             raise self.explain(bad)
         self.rejects.append(bad)
-
-    def write_rejects(self, path: Path) -> None:
-        with writing(path), path.open("w", encoding="utf-8") as file:
-            for bad in sorted(self.rejects or (), key=lambda bad: bad.number):
-                name, row = self.place(bad.number)
-                print(json_text({"file": name, "row": row, "column": bad.column, "error": bad.cause}), file=file)
 
     def __iter__(self) -> Iterator[pa.Table]:
         # One thread for all files, since Arrow's allocator keeps freed memory for the thread that used it.
