@@ -27,6 +27,7 @@ def compare(
     max_unknown_rise: Annotated[float | None, _share("NEW's share of unknown keys less OLD's.")] = None,
     max_null: Annotated[float | None, _share("Of any column's keys, in NEW.")] = None,
     max_unmatched: Annotated[float | None, _share("Of results that only one of them gives.")] = None,
+    max_lost_scores: Annotated[float, _share("Of scores that are finite in OLD, and not in NEW.")] = 0,
     by: Annotated[list[str] | None, Option(metavar="OUTPUT", help="Match results by this output.")] = None,
     names: reading.Names = None,
     delimiter: reading.Delimiter = None,
@@ -69,7 +70,7 @@ def compare(
             raise
         report["error"] = str(error)
     limits = Thresholds(max_mean_drift, max_drift, min_overlap, max_unknown, max_unknown_rise, max_null, max_unmatched)
-    report["failures"] = list(failures(report, limits))
+    report["failures"] = list(failures(report, limits, max_lost_scores))
     print(json.dumps(report, indent=2, ensure_ascii=False) if as_json else "\n".join(page(report)), flush=True)
     if report["failures"]:
         raise Error.of(map(Problem, report["failures"]))

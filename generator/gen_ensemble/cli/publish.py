@@ -25,7 +25,7 @@ def publish(
     destination: Destination,
     urls: Urls = None,
     keep: Annotated[int, Option(min=1, metavar="N", help="How many releases to keep, this one included.")] = 3,
-    force: Annotated[bool, Option("--force", help="Publish although existing clients would break.")] = False,
+    force: Annotated[bool, Option("--force", help="Publish although clients would break or lose scores.")] = False,
     timeout: Timeout = 600,
 ) -> None:
     """Add a build to the repository that a server watches, and switch to it. Safe to run again."""

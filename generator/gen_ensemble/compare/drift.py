@@ -31,6 +31,8 @@ class Drift:
     changed: int = 0
     # Numbers that face a null, NaN or infinity, and lists that face one of another length.
     incomparable: int = 0
+    # Of those, the finite numbers of OLD.
+    lost: int = 0
     finite: int = 0
     old: float = 0
     new: float = 0
@@ -57,6 +59,7 @@ class Drift:
         distances = np.abs(before[finite] - after[finite])
         self.changed += int(changed.sum())
         self.incomparable += int((changed & ~finite).sum())
+        self.lost += int((np.isfinite(before) & ~finite).sum())
         self.finite += len(distances)
         self.old += float(before[finite].sum())
         self.new += float(after[finite].sum())
@@ -73,6 +76,7 @@ class Drift:
         if not self.is_float:
             return found
         return found | {
+            "lost": share(self.lost, self.values),
             "old_mean": share(self.old, self.finite),
             "new_mean": share(self.new, self.finite),
             "mean_drift": share(self.distance, self.finite),
@@ -92,6 +96,8 @@ class Overlap:
     shared: float = 0
     same_first: int = 0
     identical: int = 0
+    # How many of NEW's rankings have an item.
+    new_filled: int = 0
 
     def add(self, old: pa.Table, new: pa.Table) -> None:
         kind = common_type(*(one[self.column].type.value_type for one in (old, new)))
@@ -103,6 +109,7 @@ class Overlap:
         longest = np.maximum(*(np.bincount(one["ranking"].to_numpy(), minlength=len(old)) for one in entries))
         empty = int((longest == 0).sum())  # two empty rankings agree
         self.rankings += len(old)
+        self.new_filled += int(np.count_nonzero(_lengths(new[SCORES].combine_chunks())))
         self.shared += float((np.bincount(rankings, minlength=len(old)) / np.maximum(longest, 1)).sum()) + empty
         self.same_first += int((stays & (places == 0)).sum()) + empty
         self.identical += int((np.bincount(rankings[stays], minlength=len(old)) == longest).sum())
@@ -126,7 +133,7 @@ class Overlap:
         """A ranking that only one side gives shares nothing."""
         total = self.rankings + unmatched
         shares = {"overlap": self.shared, "same_first": self.same_first, "identical": self.identical}
-        return {"k": self.k, "by": self.column, "rankings": total} | {
+        return {"k": self.k, "by": self.column, "rankings": total, "new_filled": self.new_filled} | {
             name: share(count, total) for name, count in shares.items()
         }
 

@@ -22,7 +22,7 @@ class Thresholds:
     max_unmatched: float | None = None
 
 
-def failures(report: Report, thresholds: Thresholds) -> Iterator[str]:
+def failures(report: Report, thresholds: Thresholds, max_lost_scores: float) -> Iterator[str]:
     if report["breaking"]:
         yield "A client of OLD would break."
     if report.get("error"):
@@ -32,6 +32,7 @@ def failures(report: Report, thresholds: Thresholds) -> Iterator[str]:
         yield f"NEW refuses {newly:,} of the rows that OLD takes."
     if not report["results"]["matched"] or report["rows"] in (report["refused"]["old"], report["refused"]["new"]):
         yield "No result of OLD has a counterpart in NEW, so nothing was compared."
+    yield from _lost_scores(report, max_lost_scores)
     measures = _measures(report)
     for name, limit in asdict(thresholds).items():
         if limit is None:
@@ -45,6 +46,23 @@ def failures(report: Report, thresholds: Thresholds) -> Iterator[str]:
         for output in report["scores"] if name.endswith("drift") else ():
             if count := report["outputs"][output]["incomparable"]:
                 yield f"{flag}: {output} has {count:,} values with no finite counterpart."
+
+
+def _lost_scores(report: Report, limit: float) -> Iterator[str]:
+    if report["never_finite"]:
+        yield f"In NEW, {report['never_finite'][0]} is always NaN or infinite."
+        return
+    ranking = report["top_k"]
+    if ranking and report["results"]["matched"] and not ranking["new_filled"]:
+        yield "NEW returns no item for any of the rows."
+    # Scores before a ranking have no counterparts, so only their shares can be compared.
+    if ranking:
+        lost = {name: shares["new"] - shares["old"] for name, shares in report["not_finite"].items()}
+    else:
+        lost = {name: report["outputs"][name]["lost"] or 0 for name in report["scores"]}
+    for name, lost_share in lost.items():
+        if lost_share > limit:
+            yield f"--max-lost-scores {limit:g}: NEW turns a share of {lost_share:.4g} of {name} into NaN or infinity."
 
 
 def _measures(report: Report) -> Mapping[str, Mapping[str, float | None]]:

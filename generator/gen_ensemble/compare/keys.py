@@ -1,4 +1,4 @@
-"""Counts the keys that a repository does not know, by watching its own lookups as it runs."""
+"""Counts the keys that a repository does not know and the scores that are no numbers, by watching it as it runs."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from gen_ensemble.repository.config import read_config
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.migrations import format_1_stages
 from gen_ensemble.runtime.ensemble import Ensemble, Refused, Tensors
+from gen_ensemble.runtime.score_counts import ScoreCounts, count_scores, score_stages
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import sample_request
 
@@ -40,7 +41,10 @@ class Counting:
             str(number): {part: probe for part in ("ids", "null", "values") if (probe := getattr(one, part))}
             for number, one in enumerate(self._lookups)
         }
-        self._trace = Tracer(repository, ensemble, [Stage("", probes)])
+        self._trace = Tracer(repository, ensemble, [Stage("", probes), *score_stages(manifest)])
+        self._contract = manifest.contract
+        self._pending_scores: list[ScoreCounts] = []
+        self.scores: ScoreCounts = defaultdict(Counter)
         self._pending: dict[Subject, Counter[str]] = defaultdict(Counter)
         # Of `keys`, and how many are `unknown` and `null`.
         self.counts: dict[Subject, Counter[str]] = {_subject(one): Counter() for one in self._lookups}
@@ -53,7 +57,9 @@ class Counting:
             traced = self._trace(request)
         except Refused:
             self._pending.clear()
+            self._pending_scores.clear()
             raise
+        self._pending_scores.append(count_scores(self._contract, traced))
         for lookup, seen in zip(self._lookups, traced.stages[""].values(), strict=True):
             ids = seen["ids"].ravel()
             null = self._nulls(lookup, seen).ravel()
@@ -64,7 +70,11 @@ class Counting:
     def commit(self) -> None:
         for subject, counts in self._pending.items():
             self.counts[subject].update(counts)
+        for request_counts in self._pending_scores:
+            for name, counts in request_counts.items():
+                self.scores[name].update(counts)
         self._pending.clear()
+        self._pending_scores.clear()
 
     def _nulls(self, lookup: Lookup[Probe], seen: Tensors) -> Array:
         if lookup.null_id is not None:

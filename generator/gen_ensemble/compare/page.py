@@ -36,6 +36,14 @@ def _rows(report: Report) -> Iterator[str]:
             for name, one in report["outputs"].items()
         ],
     )
+    yield from _table(
+        ["NaN or infinite", "old", "new"],
+        [
+            [name, _percent(shares["old"]), _percent(shares["new"])]
+            for name, shares in report["not_finite"].items()
+            if any(shares.values())
+        ],
+    )
     cells = [(kind, side) for kind in ("unknown", "null") for side in ("old", "new")]
     yield from _table(
         ["Keys", *(f"{side} {kind}" for kind, side in cells)],

@@ -13,6 +13,7 @@ from gen_ensemble.compare.matching import match
 from gen_ensemble.compare.side import Side
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.plan.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.runtime.score_counts import invalid_share, never_finite
 
 Report = dict[str, Any]
 
@@ -38,6 +39,8 @@ def measure(old: Side, new: Side, by: Sequence[str]) -> Report:
         "results": {"matched_by": list(identity), "matched": matched, "only_old": only_old, "only_new": only_new},
         "outputs": {name: drift.summary() for name, drift in drifts.items()},
         "scores": _scores(new.contract, drifts),
+        "never_finite": never_finite(new.counting.scores),
+        "not_finite": _not_finite(old, new),
         "top_k": overlap.summary(only_old + only_new) if overlap else None,
         "keys": [
             {"column": one[0], "in": one[1], "old": _shares(old.counting, one), "new": _shares(new.counting, one)}
@@ -70,6 +73,14 @@ def _scores(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
     """The outputs that thresholds on drift are about: a model's, or else every float."""
     own = [one.name for one in contract.outputs if not one.suffix and one.dtype.kind == "f"]
     return [name for name, drift in drifts.items() if drift.is_float and (name in own or not own)]
+
+
+def _not_finite(old: Side, new: Side) -> dict[str, dict[str, float]]:
+    """The share of each kind of score that is NaN or infinite. A kind that OLD lacks counts as 0 there."""
+    return {
+        name: {"old": invalid_share(old.counting.scores[name]), "new": invalid_share(count)}
+        for name, count in new.counting.scores.items()
+    }
 
 
 def _shares(counting: Counting, subject: Subject) -> dict[str, Any] | None:

@@ -119,9 +119,11 @@ class Control:
 
         self._wait(switched, f"the server does not answer with release {number}")
 
-    def try_out(self, entry: str, request: bytes) -> None:
-        if failure := self._call(f"models/{entry}/infer", request)[0]:
+    def try_out(self, entry: str, request: bytes) -> Any:
+        failure, answer = self._call(f"models/{entry}/infer", request)
+        if failure:
             raise Error(f"the release fails its own sample request: {failure}", where=self.url)
+        return answer
 
     def failed(self, models: Collection[str]) -> dict[str, str]:
         """The version of each that the server could not load. It waits for those that are loading, or being retried."""

@@ -13,7 +13,7 @@ from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases.control import Control
 from gen_ensemble.deploy.releases.history import History, Release, Releases, build_of, only_pipeline, pipelines
 from gen_ensemble.deploy.releases.places import open_place
-from gen_ensemble.deploy.releases.vetting import refuse_unswitchable, rehearse
+from gen_ensemble.deploy.releases.vetting import refuse_unswitchable, rehearse, vet_answer
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.changes import breaking_changes
 from gen_ensemble.repository.config import CONFIG
@@ -36,8 +36,7 @@ def publish(repository: Path, destination: str, urls: Sequence[str], keep: int, 
     storage.verify(repository)
     manifest, servers = read_manifest(repository), [Control(url, timeout) for url in urls]
     refuse_unswitchable(repository, manifest)
-    if not servers:
-        rehearse(repository, manifest)
+    rehearsed = rehearse(repository, manifest, destination, bool(servers), force)
     releases = Releases(open_place(destination), manifest.entry)
     with _locked(releases):
         history = releases.history() or _adopt(releases)
@@ -49,7 +48,7 @@ def publish(repository: Path, destination: str, urls: Sequence[str], keep: int, 
             release = Release(max([history.highest, *kept]) + 1, build, f"_{build[:10]}")
             releases.store(release, repository, manifest)
         numbers = list(dict.fromkeys([release.number, *history.numbers]))[:keep]
-        _Switch(releases, servers, history).to(release, numbers)
+        _Switch(releases, servers, history, vets_answer=not rehearsed).to(release, numbers)
     return Outcome(manifest.entry, release, bool(servers))
 
 
@@ -110,6 +109,7 @@ class _Switch:
     releases: Releases
     servers: Sequence[Control]
     before: History
+    vets_answer: bool = False
 
     def to(self, release: Release, numbers: list[int]) -> None:
         """`numbers` are the releases to keep, this one first."""
@@ -131,7 +131,9 @@ class _Switch:
             for server in self.servers:
                 server.switch(releases.entry, release.number, manifest.build)
                 if request:
-                    server.try_out(releases.entry, request)
+                    answer = server.try_out(releases.entry, request)
+                    if self.vets_answer:
+                        vet_answer(manifest.contract, answer)
         except Error as error:
             if present == release.number:
                 raise

@@ -1,0 +1,69 @@
+"""Counts the scores that are NaN or infinite. A ranking hides those, so they are watched before it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gen_ensemble.columns import Array
+from gen_ensemble.plan.contract import COUNT, SCORES, Contract
+from gen_ensemble.plan.stages import MODEL, QUERY, RANKED, Stage
+from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.stages import Traced
+
+# By what a message calls some scores: how many there are (`all`), and how many are `finite` and `invalid`.
+ScoreCounts = dict[str, Counter[str]]
+
+
+def score_stages(manifest: Manifest) -> list[Stage]:
+    """The stages that `count_scores` reads. Without a ranking, the response shows every score."""
+    stages = []
+    for stage in (manifest.stages or ()) if manifest.contract.top_k else ():
+        if stage.name == MODEL or stage.name.startswith(f"{QUERY} "):
+            stages.append(stage)
+        elif stage.name == RANKED and SCORES in stage.columns:
+            stages.append(Stage(RANKED, {SCORES: stage.columns[SCORES]}))
+    return stages
+
+
+def count_scores(contract: Contract, traced: Traced) -> ScoreCounts:
+    watched = dict(_watched_scores(traced.stages)) or dict(_returned_scores(contract, traced.tensors))
+    counts = {}
+    for name, scores in watched.items():
+        if scores.dtype.kind == "f":
+            finite = int(np.isfinite(scores).sum())
+            # A model that scores every item masks some with -inf, such as its padding.
+            masked = int(np.isneginf(scores).sum()) if contract.top_k == "catalog" else 0
+            counts[name] = Counter(all=scores.size, finite=finite, invalid=scores.size - finite - masked)
+    return counts
+
+
+def never_finite(counts: ScoreCounts) -> list[str]:
+    return [name for name, count in counts.items() if count["all"] and not count["finite"]]
+
+
+def invalid_share(count: Counter[str]) -> float:
+    return count["invalid"] / max(count["all"], 1)
+
+
+def _watched_scores(stages: Mapping[str, Mapping[str, Tensors]]) -> Iterator[tuple[str, Array]]:
+    for stage, columns in stages.items():
+        if stage == RANKED:
+            yield "the ranking's score", columns[SCORES]["values"]
+        elif stage.startswith(f"{QUERY} "):
+            yield f"the {stage}", columns[QUERY]["values"]
+        # With nothing to rank, the model is run on a filler row.
+        elif stage == MODEL and (RANKED not in stages or stages[RANKED][SCORES]["values"].size):
+            yield from ((f"the model's output {name}", parts["values"]) for name, parts in columns.items())
+
+
+def _returned_scores(contract: Contract, response: Tensors) -> Iterator[tuple[str, Array]]:
+    if contract.top_k:
+        yield "the best score", np.where(response[COUNT].ravel() > 0, response[SCORES][:, 0], np.nan)
+        return
+    for output in contract.outputs:
+        if not output.suffix and output.name in response:
+            yield f"the model's output {output.name}", response[output.name]
