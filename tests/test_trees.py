@@ -29,6 +29,8 @@ def served(repository, rows, *flags):
 
 def case(name):
     model = json.loads((TREES / name / "model-spec.json").read_text())
+    if name == "xgboost-categories":  # its file lacks the last of these
+        model["categories"] = {"category": ["books", "toys", "tools", "garden", "音楽", "café"]}
     rows, expected = (pq.read_table(TREES / name / f"{file}.parquet") for file in ("input", "expected"))
     return (
         {"name": "trees", "model": model | {"path": str(TREES / name / model["path"])}},
@@ -256,24 +258,36 @@ def test_categories_that_xgboost_cut_off_are_asked_for_and_checked(tmp_path):
     np.testing.assert_allclose(served(build(tmp_path, spec), as_sent(frame)), estimator.predict(frame), atol=1e-5)
 
 
-def test_text_that_fits_a_cut_off_category_is_taken_for_it_as_in_xgboost_unless_all_are_listed(tmp_path):
-    spec, rows, _ = case("xgboost-categories")
-    rows, booster = rows.to_pandas().assign(category="food"), xgboost.Booster(model_file=spec["model"]["path"])
+@pytest.mark.newest
+def test_an_unknown_text_is_never_taken_for_a_cut_off_category(tmp_path):
+    cities = ["lima", "oslo", "東京"]
+    frame = pd.DataFrame({"city": pd.Categorical([*cities, None] * 50, cities)})
+    estimator = ESTIMATORS["xgboost"]().fit(frame, [0, 1, 2, 9] * 50)
+    spec = save(tmp_path, estimator)
+    try_build(tmp_path, spec).fails(2, "model.categories", "lacks 1 of the 3 values of city")
+    spec["model"]["categories"] = {"city": cities}
+    repository = build(tmp_path, spec)
+    tokyo, missing = estimator.predict(frame[2:4])
+    np.testing.assert_allclose(served(repository, {"city": ["東京", "NY"]}), [tokyo, missing], atol=1e-6)
 
-    def theirs(last):
-        stored = {
-            "country": ["br", "fr", "de", "jp"],
-            "category": ["books", "toys", "tools", "garden", "音楽", last],
-            "device": ["web", "tv", "phone"],
-        }
-        return booster.inplace_predict(
-            rows.assign(**{name: pd.Categorical(rows[name], values) for name, values in stored.items()})
-        )
 
-    assert "cut off 1 categories of category" in try_build(tmp_path, spec).passes().err
-    np.testing.assert_allclose(served(build(tmp_path, spec), rows), theirs("food"), atol=1e-6)
-    spec["model"]["categories"] = {"category": ["books", "toys", "tools", "garden", "音楽", "café"]}
-    np.testing.assert_allclose(served(build(tmp_path, spec), rows), theirs("café"), atol=1e-6)
+@pytest.mark.parametrize(
+    "path", sorted(CASES.glob("xgboost-versions/*/*.case")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_file_means_what_it_did_to_the_xgboost_that_saved_it(tmp_path, path):
+    frozen = json.loads(path.read_bytes())
+    model = frozen["model"] | {"path": str(path.with_name(frozen["model"]["path"]))}
+    repository = build(tmp_path, {"name": "trees", "model": model})
+    np.testing.assert_allclose(served(repository, frozen["rows"]), frozen["expected"], atol=2e-6)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_logistic_model_that_met_one_label(tmp_path, unaided, label):
+    frame = shoppers(["oslo"])[0][["unit price"]]
+    booster = xgboost.train({"objective": "binary:logistic"}, xgboost.DMatrix(frame, [label] * len(frame)), 2)
+    repository = build(tmp_path, save(tmp_path, booster))
+    np.testing.assert_allclose(served(repository, frame), booster.inplace_predict(frame), rtol=5e-7, atol=0)
 
 
 def test_a_merlin_folder_behind_a_workflow(tmp_path):
@@ -349,5 +363,5 @@ def test_what_cannot_be_served_is_named(tmp_path):
 
 @pytest.mark.newest
 def test_the_build_holds_the_conversion_against_the_library(tmp_path, monkeypatch):
-    monkeypatch.setattr("gen_ensemble.models.trees.xgboost_file._base", lambda score, link: score)
+    monkeypatch.setattr("gen_ensemble.models.trees.xgboost_file._base", lambda score, *_: score)
     try_build(tmp_path, case("xgboost-categories")[0]).fails(1, "does not give the installed library's predictions")

@@ -11,6 +11,8 @@ from onnx import helper
 
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.piece import IR_VERSION
+from gen_ensemble.models.onnx.zipmap import remove_zipmaps
+from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.pipeline.tolerance import differ
@@ -21,6 +23,7 @@ from gen_ensemble.runtime.runners.base import Unloadable
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session, signature
 
 _USE_NATIVE = "Use `runtime: native`, or export an ONNX file yourself and give `framework: onnx`."
+_EXPORT = "Export the model to ONNX, as skl2onnx does for scikit-learn, or name its own library in `model.framework`."
 
 
 class OnnxModel(TensorModel):
@@ -31,16 +34,19 @@ class OnnxModel(TensorModel):
         except DecodeError:
             model = onnx.ModelProto()
         if not model.graph.output:
+            refuse_other_format(path, _EXPORT)
             raise Error("this is not a whole ONNX model", "Export or copy it again.", where=path)
         self.files: dict[str, Content] = {"model.onnx": path}
         for name in sorted(external_files(model)):
             if name.startswith("/") or ".." in name.split("/") or not (path.parent / name).is_file():
                 raise Error(f"its data file {name} is not beside it", "Copy it there.", where=path)
             self.files[name] = path.parent / name
-        # The onnx package stamps its newest version on every file, which the images then refuse.
+        # By output, the class that each of its columns is the probability of.
+        self.classes = remove_zipmaps(model)
         loadable = path
-        if model.ir_version > IR_VERSION:
-            model.ir_version = IR_VERSION
+        if self.classes or model.ir_version > IR_VERSION:
+            # The onnx package stamps its newest version on every file, which the images then refuse.
+            model.ir_version = min(model.ir_version, IR_VERSION)
             self.files["model.onnx"], loadable = model.SerializeToString(), scratch / "restamped" / "model.onnx"
             for name, content in self.files.items():
                 write_content(content, loadable.parent / name)
@@ -49,12 +55,11 @@ class OnnxModel(TensorModel):
         except Unloadable as error:
             raise Error(str(error), "Export it again, with opset 21 or lower.", where=path) from error
         self._inputs, self._outputs = signature(self._session.get_inputs()), signature(self._session.get_outputs())
-        if len(self._inputs) < len(self._session.get_inputs()) or not self._outputs:
-            raise Error(
-                "it takes or gives sequences or maps, for which Triton has no type",
-                "Export it with tensors.",
-                where=path,
-            )
+        tensors = {*self._inputs, *self._outputs}
+        ends = (*self._session.get_inputs(), *self._session.get_outputs())
+        if others := [f"{end.name} is a {end.type}" for end in ends if end.name not in tensors]:
+            cause = f"Triton has no type for what it takes or gives: {listing(others)}"
+            raise Error(cause, "Export it with tensors only.", where=path)
         self.arguments = {name: Argument(dtype, tuple(shape) or None) for name, (dtype, shape) in self._inputs.items()}
         self._loadable, self._axes = loadable, RowAxes()
 

@@ -12,10 +12,9 @@ if TYPE_CHECKING:
 
 
 def _connect(context: Context, keys: TensorKeys) -> Connected:
-    from gen_ensemble.models.onnx_file import OnnxModel
-    from gen_ensemble.models.wiring import wire
+    from gen_ensemble.models.onnx.connect import connect
 
-    return wire(context, keys, OnnxModel(context.path, context.scratch))
+    return connect(context, keys)
 
 
 def _download(download: Download, keys: TensorKeys) -> None:

@@ -13,6 +13,7 @@ from gen_ensemble.errors import Error
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.column import common_rows
 from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.trees.convert import FEATURES, PREDICTION, convert
 from gen_ensemble.models.trees.features import Features
 from gen_ensemble.models.trees.forest import Forest
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from gen_ensemble.models.trees.framework import TreeKeys
 
 Reader = Callable[[Path, bytes, str | None], Forest]
-# How pickle, and joblib with zlib or gzip, begin.
-_PICKLES = (b"\x80", b"\x78", b"\x1f\x8b")
 _CHECKED_ROWS = 256
 
 
@@ -34,11 +33,9 @@ def read_forest(path: Path, read: Reader, save: str, iterations: str | None) -> 
     path = path / "model.json" if path.is_dir() else path  # as Merlin's XGBoost wrapper saves it
     if not path.is_file():
         raise Error("this folder has no model.json", f"Give the file that `{save}` wrote.", where=path.parent)
-    data = path.read_bytes()
-    if data.startswith(_PICKLES):
-        raise Error("this is a pickle, which a build never loads", f"Save the model with `{save}`.", where=path)
+    refuse_other_format(path, f"Save the model with `{save}`.")
     try:
-        return read(path, data, iterations)
+        return read(path, path.read_bytes(), iterations)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(path, save) from error
 

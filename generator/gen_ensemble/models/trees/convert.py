@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from gen_ensemble.columns import FLOAT32, FLOAT64, INT64
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.models.trees.copies import MISSING, Copies, Copy, code_set
-from gen_ensemble.models.trees.forest import Forest, Tree
+from gen_ensemble.models.trees.forest import EXPECTILE_GAP, Forest, Tree
 
 FEATURES, PREDICTION = "features", "prediction"
 # Up to this size of a sum, float32 holds it to a millionth.
@@ -25,11 +25,27 @@ def _softmax(sums: Value) -> Value:
     return powers / powers.sum(1, keep=True)
 
 
+def _softplus(sums: Value) -> Value:
+    return sums.at_least(0) + ((sums.op("Abs") * -1).op("Exp") + 1).op("Log")
+
+
+def _sorted(sums: Value) -> Value:
+    return sums.graph.ops("TopK", sums, sums.size(1), dtypes=[None, INT64], largest=0)[0]
+
+
+def _expectiles(sums: Value) -> Value:
+    """Each sum after the first gives the gap to the expectile before it, so that they never cross."""
+    gaps = _softplus(sums.slice(1, axis=1)) + EXPECTILE_GAP
+    return sums.slice(0, 1, axis=1).append(gaps, axis=1).op("CumSum", 1)
+
+
 LINKS: dict[str, Callable[[Value], Value]] = {
     "identity": lambda sums: sums,
     "sigmoid": lambda sums: ((sums * -1).op("Exp") + 1).op("Reciprocal"),
     "exp": lambda sums: sums.op("Exp"),
-    "softplus": lambda sums: sums.at_least(0) + ((sums.op("Abs") * -1).op("Exp") + 1).op("Log"),
+    "softplus": _softplus,
+    "sorted": _sorted,
+    "expectiles": _expectiles,
     "softmax": _softmax,
     "argmax": lambda sums: sums.cast(FLOAT32).op("ArgMax", dtype=INT64, axis=1).cast(sums.dtype),
     "step": lambda sums: (sums > 0).cast(sums.dtype),

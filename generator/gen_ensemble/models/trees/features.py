@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
-from gen_ensemble.expressions.characters import full_match, literal
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.lookup import find_keys
@@ -117,9 +115,15 @@ class Features:
         return self._column(name, Wanted("float64", False)).as_float(FLOAT64)
 
     def _coded(self, name: str, categories: Categories) -> Value:
-        whole = {code: one for code, one in enumerate(categories) if not isinstance(one, Damaged)}
-        is_text = isinstance(categories[0], str | Damaged)
-        keys: Array = np.array(list(whole.values()), STRING if is_text else None)
+        if damaged := sum(isinstance(category, Damaged) for category in categories):
+            raise SpecError(
+                f"XGBoost before 3.4 cuts off text beyond ASCII as it saves: the file lacks {damaged} of the "
+                f"{len(categories)} values of {name}",
+                f"List them all {_ORDER}, as `categories: {{{name!r}: [...]}}`.",
+                key=_CATEGORIES,
+            )
+        is_text = isinstance(categories[0], str)
+        keys: Array = np.array(categories, STRING if is_text else None)
         column = self._column(
             name, Wanted("string" if is_text else "float64" if keys.dtype.kind == "f" else "int64", False)
         )
@@ -128,28 +132,7 @@ class Features:
             raise SpecError(cause, "Feed it the values that it was trained on.", key=self._key)
         self._context.request.suggest(column.source, keys[:64].tolist())
         found = find_keys(column, keys if keys.dtype.kind in "fO" else keys.astype(INT64), 0, -1, -1)
-        codes = found.graph.constant([*whole, math.nan], FLOAT64).take(found)
-        return codes if len(whole) == len(categories) else self._with_damaged(name, column, categories, codes)
-
-    def _with_damaged(self, name: str, column: Column, categories: Categories, codes: Value) -> Value:
-        """As XGBoost itself does, which has no more to go by."""
-        damaged = {code: one for code, one in enumerate(categories) if isinstance(one, Damaged)}
-        lengths = Counter(one.length for one in damaged.values())
-        if -1 in lengths or max(lengths.values()) > 1 or max(lengths) > 1000:
-            raise SpecError(
-                f"XGBoost cuts off text beyond ASCII as it saves: the file lacks {len(damaged)} values of {name}",
-                f"List them all {_ORDER}, as `categories: {{{name!r}: [...]}}`.",
-                key=_CATEGORIES,
-            )
-        unknown = codes.is_nan() & ~column.null if column.null else codes.is_nan()
-        for code, one in damaged.items():
-            pattern = f"(?s){literal(one.start)}.{{{one.length - len(one.start)}}}"
-            codes = codes.replace(unknown & full_match(column.values, pattern), code)
-        self.notes.append(
-            f"XGBoost cut off {len(damaged)} categories of {name} as it saved them, and kept only their length "
-            f"({listing(lengths)}). As in XGBoost, text that fits is taken for them. `model.categories` ends that."
-        )
-        return codes
+        return found.graph.constant([*range(len(keys)), math.nan], FLOAT64).take(found)
 
 
 def _could_be(value: object, stored: object) -> bool:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from gen_ensemble.columns import Array, DType, Scalar
 
+# The least distance that the link `expectiles` keeps between two outputs.
+EXPECTILE_GAP = 1e-6
+
 
 @dataclass(frozen=True)
 class Tree:

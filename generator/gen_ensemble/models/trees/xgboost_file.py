@@ -17,7 +17,7 @@ import numpy as np
 from gen_ensemble.columns import BOOL, FLOAT32, INT64, Array
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.models.trees import ubjson
-from gen_ensemble.models.trees.forest import Categories, Damaged, Forest, Tree
+from gen_ensemble.models.trees.forest import EXPECTILE_GAP, Categories, Damaged, Forest, Tree
 
 SAVE = 'model.save_model("model.json")'
 _LINKS = {
@@ -29,49 +29,78 @@ _LINKS = {
     "binary:hinge": "step",
     "multi:softprob": "softmax",
     "multi:softmax": "argmax",
+    "reg:expectileerror": "expectiles",
 }
+# A file records the release that saved it, and these are the releases that changed what a file means.
+Version = tuple[int, ...]
+_KEEPS_RAW_BASE: Version = (1, 3, 1)
+_RECORDS_PARALLEL_TREES: Version = (1, 6)
+_SORTS_QUANTILES: Version = (3, 4)
+_COUNTS_BYTES: Version = (3, 4)
+# From 3.2 a logistic base score is kept this far from 0 and 1. Earlier releases refuse those two, and keep any other.
+_BOUNDS_PROBABILITY: Version = (3, 2)
+_LEAST_PROBABILITY = np.float32(1e-6)
+# By XGBoost's number for the type of a column's categories: the unsigned ones that UBJSON stores as signed.
+_UNSIGNED = {12: np.uint16, 14: np.uint32}
 
 
 def read_xgboost(path: Path, data: bytes, iterations: str | None) -> Forest:
     if not data.lstrip().startswith(b"{"):
         cause = "this is not XGBoost's JSON or UBJSON; it may be its old binary format, or a dump"
         raise Error(cause, f"Load the model, and save it with `{SAVE}`.", where=path)
-    learner = (ubjson.loads(data) if data[1:2] in b"LlIUi" else json.loads(data))["learner"]
+    document = ubjson.loads(data) if data[1:2] in b"LlIUi" else json.loads(data)
+    learner = document["learner"]
+    version = tuple(int(number) for number in document["version"])
     booster, settings = learner["gradient_booster"], learner["learner_model_param"]
     objective = learner["objective"]["name"]
     if booster["name"] == "gblinear":
         raise _unsupported("the booster gblinear", path)
     if objective not in _LINKS:
         raise _unsupported(f"the objective {objective}", path)
-    if not math.isnan(
-        missing := json.loads(learner["attributes"].get("scikit_learn", "{}")).get("missing") or math.nan
-    ):
+    missing = json.loads(learner["attributes"].get("scikit_learn", "{}")).get("missing")
+    if missing is not None and not math.isnan(missing):
         raise _unsupported(f"`missing={missing}`", path)
-    model, link = booster.get("gbtree", booster)["model"], _LINKS[objective]
+    model = booster.get("gbtree", booster)["model"]
+    link = _link(objective, version)
     outputs = max(int(settings["num_class"]), int(settings.get("num_target", 1)))
-    per_round = outputs * int(model["gbtree_model_param"].get("num_parallel_tree", 1))
+    per_round = outputs * _parallel_trees(model, learner["attributes"])
     ends = list(model.get("iteration_indptr", range(0, len(model["trees"]) + 1, per_round)))
     rounds = _rounds(learner["attributes"].get("best_iteration"), len(ends) - 1, iterations)
-    weights = booster.get("weight_drop", model.get("weight_drop", ()))
-    weights = weights if len(weights) else itertools.repeat(1)
+    # DART's weights lie beside the model until 3.2, and in it from 3.3, where the last trees may have none.
+    weights = itertools.chain(booster.get("weight_drop", model.get("weight_drop", ())), itertools.repeat(1))
     saved = zip(model["trees"][: ends[rounds]], model["tree_info"], weights, strict=False)
     trees = [_tree(tree, int(output), weight, path) for tree, output, weight in saved]
-    stored = {place: _categories(one) for place, one in enumerate(model.get("cats", {}).get("enc", ()))}
+    encodings = model.get("cats", {}).get("enc", ())
+    stored = {place: _categories(encoding, version) for place, encoding in enumerate(encodings)}
+    base_score = np.broadcast_to(np.array(json.loads(settings["base_score"]), FLOAT32), outputs)
     return Forest(
         trees,
         list(learner.get("feature_names", ())),
         int(settings["num_feature"]),
         FLOAT32,
-        _base(np.broadcast_to(np.array(json.loads(settings["base_score"]), FLOAT32), outputs), link),
+        _base(base_score, objective, version),
         link,
         categorical=frozenset(place for place, kind in enumerate(learner.get("feature_types", ())) if kind == "c"),
         categories=lambda texts: {place: values for place, values in stored.items() if values},
-        original=functools.partial(_predict, data, rounds),
+        original=functools.partial(_predict, data, rounds, objective, version),
     )
 
 
 def _unsupported(what: str, path: Path) -> Error:
     return Error(f"{what} is not supported", "Train without it, or export an ONNX file yourself.", where=path)
+
+
+def _link(objective: str, version: Version) -> str:
+    return "sorted" if objective == "reg:quantileerror" and version >= _SORTS_QUANTILES else _LINKS[objective]
+
+
+def _parallel_trees(model: dict[str, Any], attributes: dict[str, str]) -> int:
+    """How many trees a round adds to each output. Before 1.6, only the record of early stopping tells."""
+    if "num_parallel_tree" in model["gbtree_model_param"]:
+        return int(model["gbtree_model_param"]["num_parallel_tree"])
+    if "best_ntree_limit" in attributes and "best_iteration" in attributes:
+        return int(attributes["best_ntree_limit"]) // (int(attributes["best_iteration"]) + 1)
+    return 1
 
 
 def _rounds(best: str | None, trained: int, iterations: str | None) -> int:
@@ -86,10 +115,17 @@ def _rounds(best: str | None, trained: int, iterations: str | None) -> int:
     return int(best) + 1 if iterations == "best" else trained
 
 
-def _base(score: Array, link: str) -> Array:
-    """The file has it on the scale of predictions."""
-    if link == "sigmoid":
+def _base(score: Array, objective: str, version: Version) -> Array:
+    """Where each sum starts. The file has that on the scale of predictions."""
+    link = _LINKS[objective]
+    if link == "sigmoid" or (objective == "binary:logitraw" and version < _KEEPS_RAW_BASE):
+        if version >= _BOUNDS_PROBABILITY:
+            score = np.clip(score, _LEAST_PROBABILITY, np.float32(1) - _LEAST_PROBABILITY)
         return -np.log(np.float32(1) / score - np.float32(1))
+    if link == "expectiles":
+        least = np.float32(EXPECTILE_GAP)
+        gaps = np.maximum(np.diff(score) - least, least)
+        return np.append(score[0], gaps + np.log(-np.expm1(-gaps)))
     return np.log(score) if link == "exp" else score
 
 
@@ -122,10 +158,10 @@ def _tree(tree: dict[str, Any], output: int, weight: float, path: Path) -> Tree:
     )
 
 
-def _categories(stored: dict[str, Any]) -> Categories:
-    """XGBoost counts the texts' characters, and then keeps only that many bytes. So the last ones may be cut off."""
+def _categories(stored: dict[str, Any], version: Version) -> Categories:
+    """Before 3.4, XGBoost counts the texts' characters and keeps only that many bytes, which cuts off the last ones."""
     if "offsets" not in stored:
-        return [int(one) for one in stored["values"]]
+        return list(np.array(stored["values"], INT64).astype(_UNSIGNED.get(stored["type"], INT64)).tolist())
     ends = [int(one) for one in stored["offsets"]]
     data = np.array(stored["values"], INT64).astype(np.uint8).tobytes()
     text = data.decode(errors="ignore")
@@ -134,16 +170,24 @@ def _categories(stored: dict[str, Any]) -> Categories:
     by_characters = [
         text[start:end] if end <= len(text) else Damaged(text[start:], end - start) for start, end in spans
     ]
-    if by_bytes == by_characters or any("\ufffd" in one for one in by_bytes):
+    # This comes first because a later release keeps the old offsets when it saves an older model again.
+    if any("\ufffd" in category for category in by_bytes):
         return by_characters
+    if version >= _COUNTS_BYTES:
+        return by_bytes
     # Arrow and cuDF count bytes. Where no offset falls inside a character, the file does not tell which was done.
     return [one if one == other else Damaged("", -1) for one, other in zip(by_bytes, by_characters, strict=True)]
 
 
-def _predict(data: bytes, rounds: int, rows: Array) -> Array | None:
+def _predict(data: bytes, rounds: int, objective: str, version: Version, rows: Array) -> Array | None:
     if importlib.util.find_spec("xgboost") is None:
         return None
     xgboost = importlib.import_module("xgboost")
+    installed = tuple(int(number) for number in xgboost.__version__.split(".")[:2])
+    # An older release ignores what it does not know in a file, and a newer one reads it by its own rules.
+    reads_otherwise = _link(objective, installed) != _link(objective, version) or version < _RECORDS_PARALLEL_TREES
+    if installed < version[:2] or reads_otherwise:
+        return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         booster = xgboost.Booster(model_file=bytearray(data))
