@@ -19,11 +19,11 @@ NUMBERS = pd.DataFrame(RANDOM.normal(size=(ROWS, 2)).round(2), columns=["price",
 TARGET = NUMBERS["price"] * 2 + NUMBERS["age"] + RANDOM.normal(size=ROWS)
 
 
-def freeze(name, settings, labels, frame=NUMBERS, rounds=2, early_stopping=False):
-    options = {"enable_categorical": True} if VERSION >= (3, 1) else {}
+def freeze(name, settings, labels, frame=NUMBERS, rounds=2, early_stopping=False, **keys):
+    options = {"enable_categorical": True} if VERSION >= (2, 0) else {}
     data = xgboost.DMatrix(frame, labels, **options)
     model = {"framework": "xgboost", "path": f"{name}.ubj" if VERSION >= (1, 6) else f"{name}.json"}
-    model["inputs"] = {"features": list(frame)}
+    model.update(keys, inputs={"features": list(frame)})
     settings = {"max_depth": 2, "nthread": 1, "seed": 0, **settings}
     if early_stopping:
         # Against the opposite labels, the first round is the best.
@@ -50,6 +50,9 @@ def main():
         # Such long steps make the quantiles cross.
         quantiles = {"objective": "reg:quantileerror", "quantile_alpha": [0.45, 0.5, 0.55], "eta": 1}
         freeze("quantiles", quantiles, TARGET)
+    if (2, 0) <= VERSION < (3, 1):
+        stores = pd.Categorical(RANDOM.choice([700, 30, 1], ROWS))
+        freeze("stores", {}, stores.codes, pd.DataFrame({"store": stores}), categories={"store": [1, 30, 700]})
     if VERSION >= (3, 3):
         freeze("dart", {"booster": "dart", "rate_drop": 0.5, "one_drop": 1}, TARGET, rounds=3)
         freeze("expectiles", {"objective": "reg:expectileerror", "expectile_alpha": [0.2, 0.5, 0.8]}, TARGET, rounds=1)

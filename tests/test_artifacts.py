@@ -71,8 +71,8 @@ def test_the_training_list_is_accepted(tmp_path, case):
 def test_the_newest_complete_snapshot_is_served(tmp_path, case):
     model = case / "model"
     dense = (model / "deepfm_dense_0.model").read_bytes()
-    for iteration in (900, 1000):
-        shutil.copytree(model / "deepfm0_sparse_0.model", model / f"deepfm0_sparse_{iteration}.model")
+    shutil.copytree(model / "deepfm0_sparse_0.model", model / "deepfm0_sparse_900.model")
+    (model / "deepfm0_sparse_0.model").rename(model / "deepfm0_sparse_1000.model")
     for iteration in (0, 900, 1000, 1100):
         (model / f"deepfm_dense_{iteration}.model").write_bytes(dense if iteration == 1000 else bytes(len(dense)))
     assert "Snapshot 1100 lacks" in try_build(tmp_path, criteo_spec(case)).passes().err

@@ -184,6 +184,20 @@ def test_layers_that_no_case_covers_follow_their_definition(tmp_path, kind, runt
     np.testing.assert_allclose(scores(build(tmp_path, spec), rows), defined, atol=1e-5)
 
 
+@pytest.mark.newest
+@pytest.mark.parametrize(("name", "runtime"), [("wdl", "onnx"), ("wdl", "native"), ("mmoe", "onnx")])
+def test_a_graph_for_inference_ends_in_sigmoid(tmp_path, name, runtime):
+    def without_loss(layer):
+        return layer | {"type": "Sigmoid", "bottom": layer["bottom"][0]} if "Loss" in layer["type"] else layer
+
+    copy_case(HUGECTR / name, tmp_path)
+    edit_graph(tmp_path, name, lambda layers: [without_loss(layer) for layer in layers])
+    spec, rows, _ = load(name, runtime, tmp_path)
+    np.testing.assert_allclose(scores(build(tmp_path, spec), rows), expected(name), atol=1e-5)
+    edit_graph(tmp_path, name, lambda layers: layers[:-1])
+    try_build(tmp_path, spec).fails(1, "its output is unknown")
+
+
 def replace_text(path, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
@@ -376,7 +390,7 @@ def test_the_snapshot_is_named(tmp_path):
     save(500)
     assert "Snapshot 1000 is served, the newest of 2" in try_build(tmp_path, spec).passes().err
     save(0)
-    assert "`model.snapshot: 0`" in try_build(tmp_path, spec).passes().err
+    try_build(tmp_path, spec).fails(2, "model.snapshot", "snapshot 0 may be newer than snapshot 1000")
     assert (build(tmp_path, spec, "--set", "model.snapshot=0") / "ncf/1/ncf_dense_0.model").exists()
 
 

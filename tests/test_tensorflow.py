@@ -1,5 +1,8 @@
 """Real SavedModels and ONNX files, against their own framework."""
 
+import os
+import subprocess
+
 import keras
 import numpy as np
 import onnx
@@ -12,7 +15,7 @@ import tf_keras
 
 from gen_ensemble.runtime.server import Server
 from tests.parity import through_triton
-from tests.support import CASES, build, predict, try_build
+from tests.support import CASES, COMMAND, build, predict, try_build
 
 CASE = CASES / "workflows/main-mixed"
 ROWS, FEATURES = (pq.read_table(CASE / f"{name}.parquet") for name in ("input", "expected"))
@@ -108,3 +111,37 @@ def test_a_scalar_that_the_backend_would_feed_wrongly(tmp_path):
     tf.saved_model.save(tf.Module(), str(tmp_path / "saved"), score)
     spec = {"name": "m", "model": {"framework": "tensorflow", "path": "saved"}}
     try_build(tmp_path, spec).fails(2, "scalar boost as [1]", "answers differently", "runtime: onnx")
+
+
+def test_the_mean_of_an_empty_list_converts_whichever_kernels_tensorflow_chooses(tmp_path):
+    """Merlin Models pools a multi-hot input so. oneDNN, the default on newer CPUs, gives 0 for the ReLU of its NaN."""
+    random = np.random.default_rng(0)
+    module = tf.Module()
+    module.weights = [tf.Variable(random.normal(size=shape).astype(np.float32)) for shape in ((9, 16), (16, 8), (8,))]
+    table, kernel, bias = module.weights
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)] * 2)
+    def score(tags__values, tags__offsets):
+        pooled = tf.reduce_mean(tf.RaggedTensor.from_row_splits(tf.gather(table, tags__values), tags__offsets), axis=1)
+        return {"score": tf.reduce_sum(tf.nn.relu(tf.nn.bias_add(pooled @ kernel, bias)), axis=1)}
+
+    tf.saved_model.save(module, str(tmp_path / "saved"), score)
+    (tmp_path / "spec.yaml").write_text("{name: m, model: {framework: tensorflow, path: saved, runtime: onnx}}")
+    # TensorFlow reads this once, as it is imported.
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    subprocess.run([*COMMAND, "build", tmp_path / "spec.yaml", "--out", tmp_path / "out"], env=environment, check=True)
+    served = predict(tmp_path / "out/model_repository", pa.table({"tags": [[1, 5], []]}))
+    pooled = table.numpy()[[1, 5]].mean(axis=0)
+    expected = np.maximum(pooled @ kernel.numpy() + bias.numpy(), 0).sum()
+    np.testing.assert_allclose(served["score"].to_numpy(), [expected, np.nan], atol=1e-5)
+
+
+def test_an_error_of_tensorflow_s_keeps_its_reason(tmp_path):
+    @tf.function(input_signature=[tf.TensorSpec([None, 1])])
+    def score(price):
+        # Squeezing takes a lone row's axis away.
+        return {"score": tf.concat([tf.squeeze(tf.tile(price, [1, 2])), price], axis=1)}
+
+    tf.saved_model.save(tf.Module(), str(tmp_path / "saved"), score)
+    spec = {"name": "m", "model": {"framework": "tensorflow", "path": "saved"}}
+    try_build(tmp_path, spec).fails(2, "the model fails on the sample", "Expected concatenating dimensions")

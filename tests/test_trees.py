@@ -282,6 +282,17 @@ def test_a_file_means_what_it_did_to_the_xgboost_that_saved_it(tmp_path, path):
 
 
 @pytest.mark.newest
+def test_numbers_are_not_taken_for_codes_where_an_old_file_cannot_tell(tmp_path):
+    folder = CASES / "xgboost-versions" / "2.1.4"
+    frozen = json.loads((folder / "stores.case").read_bytes())
+    spec = {"name": "trees", "model": {"framework": "xgboost", "path": str(folder / "stores.ubj")}}
+    try_build(tmp_path, spec).fails(2, "model.categories", "the codes of store are unknown")
+    spec["model"]["categories"] = {"store": "codes"}
+    codes = pd.Categorical(frozen["rows"]["store"]).codes
+    np.testing.assert_allclose(served(build(tmp_path, spec), {"store": codes}), frozen["expected"], atol=1e-6)
+
+
+@pytest.mark.newest
 @pytest.mark.parametrize("label", [0, 1])
 def test_a_logistic_model_that_met_one_label(tmp_path, unaided, label):
     frame = shoppers(["oslo"])[0][["unit price"]]

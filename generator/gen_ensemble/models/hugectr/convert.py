@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -45,22 +46,33 @@ def convert(dump: Dump, widths: Sequence[int], embeddings: bool = True) -> Conve
     statistics = read_json(dump.statistics).get("layers", []) if network.has("BatchNorm") else []
     weights = Weights(np.fromfile(dump.dense, "<f4"), iter(statistics))
     labels_only = _label_tensors(network.layers, set(blobs))
+    layers = [layer for layer in network.layers if names(layer.get("top", ""))[0] not in labels_only]
+    final_layers = _final_layers(layers, network.path)
     outputs: list[Value] = []
     labels: list[str] = []
-    for layer in network.layers:
-        if names(layer.get("top", ""))[0] in labels_only:
-            continue
+    for layer in layers:
         results = _apply(dump, layer, blobs, weights)
         blobs.update(zip(names(layer["top"]), results, strict=False))
-        if layer["type"] in LOSSES:
-            label, width = names(layer["bottom"])[-1], results[0].width
+        if layer in final_layers:
+            label = names(layer["bottom" if layer["type"] in LOSSES else "top"])[-1]
+            width = results[0].width
             outputs.append(results[0].value)
             labels += [label] if width == 1 else [f"{label}_{column}" for column in range(width)]
-    if not outputs:
-        raise Error("the graph has no loss layer, so its output is unknown", where=network.path)
     _check_size(dump, weights.used)
     graph.output(OUTPUT, outputs[0].append(*outputs[1:], axis=1), [-1, len(labels)])
     return Converted(graph, tuple(labels))
+
+
+def _final_layers(layers: Sequence[Layer], path: Path) -> list[Layer]:
+    """Those that give the scores. A graph for inference ends in the activation that its loss applied in training."""
+    if losses := [layer for layer in layers if layer["type"] in LOSSES]:
+        return losses
+    read = {name for layer in layers for name in names(layer.get("bottom", []))}
+    ends = [layer for layer in layers if read.isdisjoint(names(layer.get("top", [])))]
+    if not ends or any(layer["type"] not in ("Sigmoid", "Softmax") for layer in ends):
+        cause = "the graph ends in no loss layer, Sigmoid or Softmax, so its output is unknown"
+        raise Error(cause, "Write it with `model.graph_to_json` once all layers are added.", where=path)
+    return ends
 
 
 def _label_tensors(layers: Sequence[Layer], known: set[str]) -> set[str]:

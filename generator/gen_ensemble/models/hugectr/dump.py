@@ -99,6 +99,12 @@ def _newest_complete(network: Network, folder: Path, prefix: str, iterations: li
     if not complete:
         raise Error("the model needs this file, but it is missing", COPY_AGAIN, where=missing[iterations[0]])
     chosen = complete[0]
+    if chosen and 0 in complete:
+        raise SpecError(
+            f"snapshot 0 may be newer than snapshot {chosen}, since `save_params_to_files` writes 0 even after `fit`",
+            f"Set this to 0 for what `save_params_to_files` wrote, or to {chosen} for the last that `fit` wrote.",
+            key=("model", "snapshot"),
+        )
     for table in dumps[chosen].tables:
         _check_sizes(table)
     notes = [
@@ -108,8 +114,6 @@ def _newest_complete(network: Network, folder: Path, prefix: str, iterations: li
     ]
     if len(complete) > 1:
         notes.append(f"Snapshot {chosen} is served, the newest of {len(complete)}. `model.snapshot` chooses another.")
-    if chosen and 0 in complete:
-        notes.append("`save_params_to_files` writes snapshot 0 even after `fit`. `model.snapshot: 0` serves that one.")
     return replace(dumps[chosen], notes=tuple(notes))
 
 

@@ -17,6 +17,11 @@ from gen_ensemble.plan.steps import Step, Tensor
 if TYPE_CHECKING:
     from gen_ensemble.models.tensorflow.framework import TensorFlowKeys
 
+_WHY_UNLOADABLE = (
+    "If a file is missing or damaged, copy the whole folder again. An operation that is not registered comes from\n"
+    "a newer TensorFlow, or from an add-on such as TensorFlow Text, which a build does not load."
+)
+
 
 class SavedModel(TensorModel):
     def __init__(self, context: Context, keys: TensorFlowKeys) -> None:
@@ -33,8 +38,8 @@ class SavedModel(TensorModel):
         try:
             self._loaded = tensorflow_runner.tf.saved_model.load(str(path))
         except Exception as error:  # TensorFlow's errors share no narrower base
-            cause = f"TensorFlow cannot load it: {str(error).strip().splitlines()[0]}"
-            raise Error(cause, "Copy the whole folder again.", where=path) from error
+            cause = f"TensorFlow cannot load it: {tensorflow_runner.reason(error)}"
+            raise Error(cause, _WHY_UNLOADABLE, where=path) from error
         if keys.signature not in self._loaded.signatures:
             remedy = suggest(keys.signature, self._loaded.signatures) or "Save it again with `signatures=`."
             raise SpecError(f"the model has no signature {keys.signature}", remedy, key=("model", "signature"))
@@ -44,7 +49,10 @@ class SavedModel(TensorModel):
         self.arguments = {name: Argument(*inputs[name]) for name in sorted(inputs)}
 
     def run(self, inputs: Tensors) -> Tensors:
-        return dict(sorted(self._runner.call(self._function, inputs).items()))
+        try:
+            return dict(sorted(self._runner.call(self._function, inputs).items()))
+        except self._runner.tf.errors.OpError as error:
+            raise RuntimeError(self._runner.reason(error)) from error
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         if self._keys.runtime == "onnx":
@@ -80,7 +88,7 @@ class SavedModel(TensorModel):
             child.run("convert", self._path, self._keys.signature, path)
         except child.Refused as error:
             raise SpecError(
-                f"the model cannot be converted to ONNX: {str(error).splitlines()[0]}",
+                f"the model cannot be converted to ONNX: {self._runner.reason(error)}",
                 "Use `runtime: native`, or move that work from the model into the workflow.",
                 key=("model", "runtime"),
             ) from error

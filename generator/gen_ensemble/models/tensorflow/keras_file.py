@@ -34,7 +34,8 @@ def export(path: Path, target: Path) -> Path:
         child.run("keras_file", library, path, target)
     except child.Refused as error:
         # Keras wraps a cause in the config of each layer around it.
-        cause = str(error).rpartition("Exception encountered: ")[2].splitlines()[0].partition(" Make sure")[0]
+        cause = str(error).rpartition("Exception encountered: ")[2].partition(" Make sure")[0]
+        cause = " ".join(cause.split())
         raise Error(f"Keras cannot load and export it in safe mode: {cause[:400]}", _EXPORT, where=path) from error
     return target
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,9 +43,19 @@ class Features:
         if categories:
             looked_up = listing(self.names[place] for place in sorted(categories))
             self.notes.append(f"The server looks up the categories of {looked_up}. An unknown one counts as missing.")
-        if coded := [self.names[place] for place in sorted(forest.categorical - set(categories))]:
-            self.notes.append(
-                f"The file lists no categories for {listing(coded)}, so each value is taken as its own code."
+        self._refuse_unknown_codes(keys, categories)
+
+    def _refuse_unknown_codes(self, keys: TreeKeys, categories: Mapping[int, Categories]) -> None:
+        """A column of the numbers 30 and 700 was split as 0 and 1 if it was a pandas category, and else as it is."""
+        stated = {spelled_like(name, self.names) for name in keys.categories}
+        unlisted = [self.names[place] for place in sorted(self._forest.categorical - set(categories))]
+        in_doubt = [name for name in unlisted if name not in stated]
+        if in_doubt and self._forest.may_lack_categories:
+            raise SpecError(
+                f"XGBoost before 3.1 does not save categories, so the codes of {listing(in_doubt)} are unknown",
+                f"List each column's values {_ORDER}, as `categories: {{{in_doubt[0]!r}: [...]}}`.\n"
+                "Write `codes` in place of the list if the column already holds the codes that the model was given.",
+                key=_CATEGORIES,
             )
 
     def _names(self, keys: TreeKeys) -> list[str]:
@@ -75,16 +86,23 @@ class Features:
         return None
 
     def _categories(self, keys: TreeKeys) -> dict[int, Categories]:
+        stated: dict[int, Categories] = {}
+        coded = set()
         for name, values in keys.categories.items():
-            if name not in self.names:
-                raise SpecError("the model has no such feature", suggest(name, self.names), key=(*_CATEGORIES, name))
+            key = (*_CATEGORIES, name)
+            feature = spelled_like(name, self.names)
+            if feature is None:
+                raise SpecError("the model has no such feature", suggest(name, self.names), key=key)
+            if values == "codes":
+                coded.add(self.names.index(feature))
+                continue
             if len(set(values)) < len(values) or len({isinstance(value, str) for value in values}) > 1:
-                raise SpecError("list each value once, and only texts or only numbers", key=(*_CATEGORIES, name))
-        stated: dict[int, Categories] = {self.names.index(name): values for name, values in keys.categories.items()}
+                raise SpecError("list each value once, and only texts or only numbers", key=key)
+            stated[self.names.index(feature)] = values
         try:
             stored = self._forest.categories(list(map(self._is_text, self.names)))
         except SpecError as error:
-            if stated and error.problems[0].key == _CATEGORIES:
+            if keys.categories and error.problems[0].key == _CATEGORIES:
                 return stated
             raise
         for place in stated.keys() & stored.keys():
@@ -92,7 +110,7 @@ class Features:
                 known = listing(repr(one) for one in stored[place] if not isinstance(one, Damaged))
                 cause = f"the file has {len(stored[place])} categories for it, among them, in order, {known}"
                 raise SpecError(cause, f"List them {_ORDER}.", key=(*_CATEGORIES, self.names[place]))
-        return stored | stated
+        return {place: values for place, values in (stored | stated).items() if place not in coded}
 
     def _column(self, name: str, wanted: Wanted) -> Column:
         # Trees often take a context column, such as the hour, that the workflow never saw.

@@ -58,6 +58,8 @@ class Forest:
     # The features that are split by code, and whether -0.5 is the code 0.
     categorical: frozenset[int] = frozenset()
     truncates: bool = False
+    # Whether training may have turned those features' values into codes without recording how.
+    may_lack_categories: bool = False
     # The size up to which a value counts as zero.
     zero: float = 0.0
     # Given whether each feature's column is known to hold text: by feature, the values in the order of their codes.

@@ -24,8 +24,8 @@ class TreeKeys(ModelKeys):
     """Which columns feed a tensor, where its name is not a column's."""
     iterations: Literal["best", "all"] | None = None
     """Trees: which rounds to serve. Needed only if the file records an earlier best one."""
-    categories: dict[Text, list[str] | list[int] | list[float]] = {}
-    """Trees: by column, its values in the order of their codes, where the file lacks them."""
+    categories: dict[Text, list[str] | list[int] | list[float] | Literal["codes"]] = {}
+    """Trees: by column, its values in the order of their codes, or `codes` if it is already coded."""
 
 
 def _rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Problem]:

@@ -35,6 +35,7 @@ _LINKS = {
 Version = tuple[int, ...]
 _KEEPS_RAW_BASE: Version = (1, 3, 1)
 _RECORDS_PARALLEL_TREES: Version = (1, 6)
+_STORES_CATEGORIES: Version = (3, 1)
 _SORTS_QUANTILES: Version = (3, 4)
 _COUNTS_BYTES: Version = (3, 4)
 # From 3.2 a logistic base score is kept this far from 0 and 1. Earlier releases refuse those two, and keep any other.
@@ -81,6 +82,8 @@ def read_xgboost(path: Path, data: bytes, iterations: str | None) -> Forest:
         _base(base_score, objective, version),
         link,
         categorical=frozenset(place for place, kind in enumerate(learner.get("feature_types", ())) if kind == "c"),
+        # Only a data frame has category columns, and it gives the features names.
+        may_lack_categories=version < _STORES_CATEGORIES and bool(learner.get("feature_names")),
         categories=lambda texts: {place: values for place, values in stored.items() if values},
         original=functools.partial(_predict, data, rounds, objective, version),
     )

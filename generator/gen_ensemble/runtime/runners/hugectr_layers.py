@@ -138,4 +138,5 @@ def forward(layers: list[Layer], tensors: dict[str, Array], weights: Array) -> A
         else:
             result = _LAYERS[kind](layer, take, *bottoms)
             tensors.update(zip(_names(layer["top"]), result if isinstance(result, list) else [result]))
-    return np.concatenate(outputs, axis=1).astype(np.float32)
+    # A graph for inference has no loss, and answers with its last tensor.
+    return np.concatenate(outputs or [result], axis=1).astype(np.float32)

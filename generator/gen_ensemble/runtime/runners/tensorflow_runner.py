@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 import numpy as np
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # Read as TensorFlow is imported. Its failures still arrive as exceptions.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 tf: Any = importlib.import_module("tensorflow")
+_AROUND_REASON = re.compile(r'Graph execution error|Detected at node|<stack traces|\s+File "|\s+\[\[')
 
 
 def arguments(function: Any) -> dict[str, Any]:
@@ -49,10 +51,31 @@ def call(function: Any, inputs: Tensors) -> Tensors:
     return feed(function, {**inputs, **{name: inputs[name].reshape(()) for name in scalars(function)}})
 
 
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """On some CPUs TensorFlow fuses a dense layer with its ReLU in oneDNN, where a NaN comes out as 0.
+
+    The mean of an empty list is such a NaN. Without fusing, a model gives the same answer on every machine.
+    """
+    before = tf.config.optimizer.get_experimental_options().get("remapping")
+    tf.config.optimizer.set_experimental_options({"remapping": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"remapping": before})
+
+
+def reason(error: Exception) -> str:
+    """On one line, without the heading, the stack trace and the node's name that TensorFlow puts around it."""
+    lines = [line for line in str(error).splitlines() if line.strip() and not _AROUND_REASON.match(line)]
+    return " ".join(line.strip() for line in lines) or repr(error)
+
+
 def feed(function: Any, inputs: Tensors) -> Tensors:
     specs = arguments(function)
     given = {name: tf.constant(array, specs[name].dtype) for name, array in inputs.items()}
-    outputs = {name: np.asarray(tensor.numpy()) for name, tensor in function(**given).items()}
+    with _unfused():
+        outputs = {name: np.asarray(tensor.numpy()) for name, tensor in function(**given).items()}
     decode = np.vectorize(bytes.decode, otypes=[object])
     return {name: decode(array) if array.dtype == object else array for name, array in outputs.items()}
 
