@@ -22,7 +22,7 @@ from distributed import Client, LocalCluster
 from sklearn import metrics
 
 import gen_ensemble
-from gen_ensemble.batch.metrics import _without_last
+from gen_ensemble.batch.targets import _without_last
 from gen_ensemble.data import formats
 from gen_ensemble.runtime import remote
 from gen_ensemble.runtime.ensemble import Ensemble, Refused

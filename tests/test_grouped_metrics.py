@@ -101,3 +101,12 @@ def test_caps_change_the_ranking_and_hide_no_row_from_auc(tmp_path, group):
     assert capped != expected("user", 3)
     assert found(evaluate(repository, "--group", "user")) == CLICKS | capped
     evaluate(repository, "--group", "user", "-k", 4).fails(2, "only 3 rows")
+
+
+@pytest.mark.parametrize("top_k", [{}, {"group": "user"}])
+def test_auc_of_only_some_rows_meets_no_threshold(tmp_path, top_k):
+    repository = built(tmp_path, **top_k)
+    evaluate(repository, "--threshold", "auc=0.01").passes()
+    rows = ROWS.assign(item=ROWS["item"].mask(ROWS["item"] < 40, 99))
+    result = evaluate(repository, "--threshold", "auc=0.01", rows=rows).fails(1, "scored NaN")
+    assert json.loads(result.out)["counts"]["nan_scores"] == (ROWS["item"] < 40).sum()

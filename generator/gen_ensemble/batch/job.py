@@ -9,7 +9,7 @@ import itertools
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,12 +46,13 @@ class Job:
     # The numbers of a server's releases that answered, in order.
     releases: list[str] = field(default_factory=list)
 
-    def parts(self, most: int | None = None) -> Iterator[Part]:
-        """At least one, so that even no rows give the results' columns."""
+    def parts(self, most: int | None = None, tables: Iterable[pa.Table] | None = None) -> Iterator[Part]:
+        """At least one, so that even no rows give the results' columns. `tables` replace the source's own."""
         manifest = self.scorer.manifest
         cells = self.scorer.cells() + sum(abs(math.prod(one.inner)) for one in self.source.fields)
         size = max(1, min(formats.ROWS, most or formats.ROWS, _CELLS_PER_PART // cells))
-        parts = cut(self.source, manifest.contract, size, self.source.reject if self.source.rejects is None else None)
+        stop = self.source.reject if self.source.rejects is None else None
+        parts = cut(self.source if tables is None else tables, manifest.contract, size, stop)
         yield next(parts, None) or Part(
             conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)
         )

@@ -1,11 +1,10 @@
-"""Accuracy of the served pipeline on labelled rows."""
+"""Accuracy of a pipeline that scores labelled rows, and what every evaluation shares."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,9 +18,8 @@ from gen_ensemble.batch.sorting import sort_on_disk
 from gen_ensemble.columns import Array
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error, SpecError, listing, suggest
-from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.plan.contract import COUNT, ROW_INDEX, SCORES
 from gen_ensemble.runtime import scoring
-from gen_ensemble.runtime.division import arrange, has_key, sort_order
 from gen_ensemble.runtime.merging import settle
 from gen_ensemble.runtime.rows import is_list
 
@@ -48,141 +46,6 @@ def nothing_scored(job: Job, otherwise: Error) -> Error:
     first = job.source.explain(job.source.rejects[0]).problems[0]
     summary = Error(f"too little is left to measure, since {len(job.source.rejects):,} rows were rejected")
     return Error.of([first if job.source.rejects[0].crashed else replace(first, remedy=""), *summary.problems])
-
-
-def _without_last(column: pa.ChunkedArray, events: Array, name: str) -> pa.Array:
-    """A list that is as long as the items' describes the same events, so its last entry would give the target away."""
-    sizes = pc.list_value_length(column).fill_null(0).to_numpy()
-    same = sizes == events
-    if (~same & (sizes > 0)).any():
-        if same.mean() > 0.5:
-            raise Error(
-                f"{name} is as long as the items' list in most sessions but not in all, so its last event is unknown",
-                "Give it one entry for each event.",
-            )
-        return column.combine_chunks()
-    values = pc.list_flatten(column).take(np.delete(np.arange(sizes.sum()), np.cumsum(sizes)[same] - 1))
-    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(sizes - same)), values.combine_chunks())
-
-
-def hold_out(table: pa.Table, contract: Contract) -> tuple[pa.Table, pa.Table, int]:
-    """The histories, a row for each session that has one with its last item, and how many have none."""
-    item, keys = str(contract.item), contract.cohesion.grouped_by
-    if is_list(table[item].type):
-        lengths = pc.list_value_length(table[item]).to_numpy()
-        short, table = int((lengths < 2).sum()), table.filter(lengths > 1)
-        ends = np.cumsum(lengths[lengths > 1])
-        targets = table.set_column(table.column_names.index(item), item, pc.list_flatten(table[item]).take(ends - 1))
-        for place, column in enumerate(table.columns):
-            if is_list(column.type):
-                name = table.column_names[place]
-                table = table.set_column(place, name, _without_last(column, lengths[lengths > 1], name))
-        return table, targets, short
-    if not keys or contract.ordered_by is None:
-        raise Error(
-            f"a session's last item is unknown: {item} is no list, and nothing groups and sorts by request columns"
-        )
-    table = table.take(sort_order(table, [*contract.ordered_by, NUMBER]))
-    order, cuts = arrange(table, keys)
-    last = order[cuts[1:] - 1]
-    history = table.take(np.delete(np.arange(len(table)), last)).sort_by(NUMBER)
-    return history, table.take(last[np.diff(cuts) > 1]), int((np.diff(cuts) == 1).sum())
-
-
-def last_labels(table: pa.Table, contract: Contract, label: str) -> tuple[pa.Table, pa.Table, int]:
-    """The rows, a row for each session that has a label with its last one, and how many have none."""
-    keys, targets = contract.cohesion.grouped_by, table.filter(has_key(table, [label]))
-    if not keys:
-        return table, targets, len(table) - len(targets)
-    targets = targets.take(sort_order(targets, [*(contract.ordered_by or ()), NUMBER]))
-    order, cuts = arrange(targets, keys)
-    return table, targets.take(order[cuts[1:] - 1]), len(arrange(table, keys)[1]) - len(cuts)
-
-
-def cut_off(contract: Contract, k: int | None) -> int:
-    if k and k > contract.k:
-        raise SpecError(
-            f"the repository returns only {contract.k} items", "Build it with a larger top_k.k.", where="--k"
-        )
-    return k or contract.k
-
-
-@dataclass(frozen=True)
-class Answered:
-    """The sessions of one part."""
-
-    results: pa.Table
-    targets: pa.Table
-    # For each target: its row of the results, if it has one.
-    places: list[int | None]
-    # How many sessions have no target.
-    left_out: int
-
-
-def answered(
-    job: Job,
-    split: Callable[[pa.Table], tuple[pa.Table, pa.Table, int]],
-    most: int | None = None,
-    send: scoring.Send | None = None,
-) -> Iterator[Answered]:
-    """`split` gives what `hold_out` does."""
-    keys = job.scorer.manifest.contract.cohesion.grouped_by
-    for part in job.parts(most):
-        if part.unfinished:  # it is counted with its last rows
-            run_part(job, part.table, send)
-            continue
-        keyed = part.table.filter(has_key(part.table, keys))
-        job.dropped += len(part.table) - len(keyed)
-        history, targets, left_out = split(keyed)
-        results = run_part(job, history, send)
-        if not keys and ROW_INDEX not in results.column_names:
-            raise Error("this workflow groups by a computed key, so a result has no single target")
-        ours, theirs = (
-            zip(*(table[key].to_pylist() for key in keys or [own]), strict=True)
-            for table, own in ((results, ROW_INDEX), (targets, NUMBER))
-        )
-        places = {key: place for place, key in enumerate(ours)}
-        yield Answered(results, targets, list(map(places.get, theirs)), left_out)
-
-
-def next_item(job: Job, k: int | None, label: str | None = None) -> Evaluation:
-    """Without a label, each last item is held out. A target that cannot be recommended, or no answer, is a miss."""
-    contract = job.scorer.manifest.contract
-    k, item = cut_off(contract, k), label or str(contract.item)
-    path = job.scorer.repository / CATALOG
-    catalog = pa.ipc.open_file(pa.memory_map(str(path))).read_all()[0].combine_chunks() if path.exists() else None
-    left_out = "unlabelled" if label else "too_short"
-    ranks, counts = (
-        collections.Counter[int](),
-        dict.fromkeys(("sessions", left_out, "unknown_targets", "unanswered"), 0),
-    )
-    for part in answered(job, lambda rows: last_labels(rows, contract, label) if label else hold_out(rows, contract)):
-        targets, answers = part.targets, part.results[ITEM_IDS].to_pylist()
-        for place, target in zip(part.places, targets[item].to_pylist(), strict=True):
-            counts["unanswered"] += place is None
-            best = [] if place is None else answers[place][:k]
-            ranks.update([best.index(target) + 1] if target in best else [])
-        counts["sessions"] += len(targets)
-        counts[left_out] += part.left_out
-        if catalog is not None:
-            counts["unknown_targets"] += len(targets) - (
-                pc.sum(pc.is_in(targets[item], catalog.cast(targets[item].type))).as_py() or 0
-            )
-    if not counts["sessions"]:
-        cause = f"{label} holds no target" if label else "no session has two events, so there is nothing to hold out"
-        raise nothing_scored(job, Error(cause))
-    if counts["unanswered"] == counts["sessions"] and job.source.rejects:
-        raise nothing_scored(job, Error("no session was answered"))
-    gains: dict[str, Callable[[int], float]] = {
-        "recall": lambda rank: 1,
-        "ndcg": lambda rank: 1 / math.log2(rank + 1),
-        "mrr": lambda rank: 1 / rank,
-    }
-    metrics = {
-        f"{name}@{k}": sum(gain(rank) * hits for rank, hits in sorted(ranks.items())) / counts["sessions"]
-        for name, gain in gains.items()
-    }
-    return Evaluation(metrics, {"rows": job.source.rows, **counts, "dropped_rows": job.dropped})
 
 
 def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
@@ -257,15 +120,17 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
     wanted = "must hold no negative number" if grouped else "must hold both 0 and 1, and nothing else"
     wrong_labels = Error(f"{label} {wanted}", "Name another column with --label.")
     losses, graded = [], False
+    without_score = 0
     if grouped and contract.merge and contract.merge.contenders:
         grouped.serve = functools.partial(_winners, job)
 
     def labelled(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        nonlocal graded
+        nonlocal graded, without_score
         for table in tables:
             labels, scores = table[LABEL].to_numpy(), table[SCORE].to_numpy()
             usable = ~np.isnan(labels) & ~np.isnan(scores)
             counts["unlabelled"] += int(np.isnan(labels).sum())
+            without_score += int(np.isnan(scores).sum())
             graded = graded or not np.isin(labels[usable], (0, 1)).all()
             if ((labels < 0) | np.isinf(labels)).any() if grouped else graded:
                 raise wrong_labels
@@ -288,6 +153,9 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
         metrics = {"auc": won / pairs} | ({} if math.isnan(loss) else {"log_loss": loss}) | metrics
     counted = counts["scored"] + counts["unlabelled"] + len(job.source.rejects or ())
     counts |= {"rows": job.source.rows, "dropped_rows": job.source.rows - counted}
+    # A server does not say how many rows its workflow dropped before a ranking.
+    if not (job.scorer.url and contract.top_k):
+        counts["nan_scores"] = max(without_score - job.dropped, 0)
     return Evaluation(metrics, counts | (grouped.counts if grouped else {}))
 
 

@@ -35,7 +35,12 @@ def evaluate(
         ),
     ] = None,
     group: Annotated[
-        str | None, Option(metavar="COLUMN", help="Clicks: add NDCG and MRR within its values. Default: top_k.group.")
+        str | None,
+        Option(
+            metavar="COLUMN",
+            help="Clicks: add NDCG and MRR within its values. Default: top_k.group. "
+            "Items: tell apart users who send the same request.",
+        ),
     ] = None,
     score: Annotated[str | None, Option(metavar="NAME[:N]", help="Clicks: the output, if there are several.")] = None,
     logits: Annotated[bool, Option("--logits", help="Clicks: the scores are logits, not probabilities.")] = False,
@@ -68,23 +73,22 @@ def evaluate(
     contract, next_item = manifest.contract, manifest.contract.top_k in ("catalog", "candidates")
     retrieves = contract.top_k == "candidates"
     grouped = None if next_item else _grouping(group, k, contract)
-    known = [f"{name}@{k or contract.k}" for name in ("recall", "ndcg", "mrr")] if next_item else ["auc", "log_loss"]
-    known = recall.metric_names(manifest, k or contract.k) if retrieves else known
+    known = recall.metric_names(manifest, k or contract.k) if next_item else ["auc", "log_loss"]
     known += [f"ndcg@{grouped.k}", f"mrr@{grouped.k}"] if grouped else []
     limits = dict(_limit(text, known) for text in threshold or ())
     if len(limits) < len(threshold or ()):
         raise SpecError("a metric has two thresholds", "Keep one.", where="--threshold")
+    # The item's own column holds the history too, so its last entry is held out.
+    target = None if label == contract.item else label
+    if retrieves and contract.item not in [one.name for one in contract.inputs]:
+        target = label or contract.item
     for flag, idle in {
-        "--group": group and next_item,
+        "--group": group and next_item and (not target or contract.cohesion.combines_rows),
         "--score": score and contract.top_k,
         "--logits": logits and next_item,
     }.items():
         if idle:
             raise SpecError("this does not apply to this repository", "Leave it out.", where=flag)
-    # The item's own column holds the history too, so its last entry is held out.
-    target = None if label == contract.item else label
-    if retrieves and contract.item not in [one.name for one in contract.inputs]:
-        target = label or contract.item
     label = label or "label"
     extra = _label_fields(target if next_item else label, contract)
     if next_item and not target and contract.item not in [one.name for one in contract.inputs]:
@@ -93,19 +97,20 @@ def evaluate(
             "Name the column of targets with --label.",
             where=repo,
         )
-    if retrieves and extra:
+    if next_item and extra:
         extra = [replace(extra[0], is_list=_holds_lists(extra[0].name, source, dialect))]
-    if grouped and grouped.by == label:
-        raise SpecError(f"{label} is the label", "Name the column that tells requests or users apart.", where="--group")
-    if grouped and grouped.by not in (contract.ranked_within, *(one.name for one in contract.inputs)):
-        extra.append(_group_field(grouped.by, source, dialect))
+    group = grouped.by if grouped else group
+    if group and group == (target if next_item else label):
+        raise SpecError(f"{group} is the label", "Name the column that tells requests or users apart.", where="--group")
+    if group and group not in (contract.ranked_within, *(one.name for one in contract.inputs)):
+        extra.append(_group_field(group, source, dialect))
     rows = Source(source, [*contract.inputs, *extra], dialect, [] if rejects else None)
     if rejects:
         reading.prepare_rejects(rejects, contract, rows.files)
     with reading.progress() as advance:
         job = Job(rows, Scorer(repository, manifest, url, rejects is not None, numbered=True), advance=advance)
         if next_item:
-            found = (recall.by_stage if retrieves else metrics.next_item)(job, k, target)
+            found = recall.evaluate_items(job, k, target, group)
         else:
             found = metrics.clicks(job, label, score, logits, grouped)
     for note in rows.notes:
@@ -117,11 +122,13 @@ def evaluate(
         terminal.note(f"{label} does not hold just 0 and 1, so there is no AUC or log loss.")
     elif not next_item and "log_loss" not in found.metrics:
         terminal.note("the scores are not probabilities, so there is no log loss. If they are logits, pass --logits.")
+    measured = dict(found.metrics)
+    if nan_scores := found.counts.get("nan_scores"):
+        terminal.note(f"{nan_scores:,} rows scored NaN. AUC and log loss leave them out, and so meet no threshold.")
+        measured |= {"auc": math.nan, "log_loss": math.nan}
     # Higher is better, except for a loss. A metric that is missing fails.
     signs = {name: -1 if name == "log_loss" else 1 for name in limits}
-    failed = [
-        name for name, sign in signs.items() if not sign * found.metrics.get(name, math.nan) >= sign * limits[name]
-    ]
+    failed = [name for name, sign in signs.items() if not sign * measured.get(name, math.nan) >= sign * limits[name]]
     if as_json:
         print(
             json.dumps({"ok": not failed, "metrics": found.metrics, "counts": found.counts, "failed": failed}, indent=2)

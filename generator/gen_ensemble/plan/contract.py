@@ -50,6 +50,11 @@ class Cohesion:
     # The most results in a request. 0 is no limit.
     max_results: int = 0
 
+    @property
+    def combines_rows(self) -> bool:
+        """Whether a result may depend on more than one row."""
+        return bool(self.grouped_by or self.reach or self.indivisible)
+
 
 @dataclass(frozen=True)
 class Merge:
