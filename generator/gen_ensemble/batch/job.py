@@ -93,13 +93,13 @@ class Job:
             self.results += len(held)
             yield settle(held, contract)
 
-    def write(self, location: str, rejects: Path | None) -> None:
+    def write(self, location: str, rejects: Path | None, raw_text: bool = False) -> None:
         """The output appears only once it is whole, and the rows that it lacks are listed."""
         local = storage.local_path(location)
         if location.endswith("/") or (local and local.is_dir()):
             remedy = f"Name a file, such as {location.rstrip('/')}/results.parquet."
             raise SpecError("this is a folder, and the output is one file", remedy, where=location)
-        write = choose_writer(location, self.scorer.manifest.contract)
+        write = choose_writer(location, self.scorer.manifest.contract, raw_text)
         if local and any(Path(name).resolve() == local.resolve() for name in self.source.files):
             raise SpecError("the output would replace the input", "Choose another name.", where=location)
         path = local or Path(f"{hashlib.sha256(location.encode()).hexdigest()[:12]}-{Path(location).name}")
@@ -122,7 +122,7 @@ class Job:
 
             _write_behind(self.tables(checkpoints), write_draft)
             if rejects:
-                write_rejects(self.source, rejects)
+                write_rejects(self.source, rejects, raw_text)
             with writing(location):
                 if local:
                     checkpoints.draft.replace(local)

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet as pq
 
+from gen_ensemble.batch.spreadsheet import write_delimited
 from gen_ensemble.columns import blank, default_marker, is_nan
 from gen_ensemble.data.formats import COMPRESSED, KINDS, suffix
 from gen_ensemble.errors import Error, SpecError
@@ -58,7 +58,7 @@ def records(table: pa.Table) -> list[dict[str, Any]]:
     return pa.table(list(columns), table.column_names).to_pylist()
 
 
-def choose_writer(name: str, contract: Contract) -> Writer:
+def choose_writer(name: str, contract: Contract, raw_text: bool = False) -> Writer:
     kind, compression = suffix(name), Path(name).suffix.lower()
     compression = compression if compression in COMPRESSED else ""
     codecs = COMPRESSED[:4] if KINDS.get(kind) in ("text", "json") else ()
@@ -74,18 +74,21 @@ def choose_writer(name: str, contract: Contract) -> Writer:
 
     def write(tables: Iterable[pa.Table], path: Path) -> None:
         with pa.output_stream(str(path), codec) as file:
-            for number, table in enumerate(tables):
-                if KINDS[kind] == "json":
+            if KINDS[kind] == "json":
+                for table in tables:
                     file.write("".join(json_text(record) + "\n" for record in records(table)).encode())
-                    continue
-                flat = [
-                    pa.array(map(json_text, one.to_pylist()), pa.string()) if is_list(one.type) else one
-                    for one in table.columns
-                ]
-                options = pyarrow.csv.WriteOptions(include_header=not number, delimiter="\t" if kind == ".tsv" else ",")
-                pyarrow.csv.write_csv(pa.table(flat, table.column_names), file, options)
+            else:
+                write_delimited(map(_with_lists_as_json, tables), file, kind, raw_text)
 
     return write
+
+
+def _with_lists_as_json(table: pa.Table) -> pa.Table:
+    columns = [
+        pa.array(map(json_text, column.to_pylist()), pa.string()) if is_list(column.type) else column
+        for column in table.columns
+    ]
+    return pa.table(columns, table.column_names)
 
 
 def _write_parquet(tables: Iterable[pa.Table], path: Path, contract: Contract) -> None:

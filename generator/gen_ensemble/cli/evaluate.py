@@ -50,6 +50,7 @@ def evaluate(
     as_json: terminal.Json = False,
     url: reading.Url = None,
     rejects: reading.Rejects = None,
+    raw_text: reading.RawText = False,
     names: reading.Names = None,
     delimiter: reading.Delimiter = None,
     unquoted: reading.Unquoted = False,
@@ -69,7 +70,7 @@ def evaluate(
 
     repository = find_repository(Path(repo)).resolve()
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
-    manifest = reading.with_live_columns(read_manifest(repository), source, dialect, url)
+    manifest = reading.with_live_columns(read_manifest(repository), source, dialect, url, (label or "label", group))
     contract, next_item = manifest.contract, manifest.contract.top_k in ("catalog", "candidates")
     retrieves = contract.top_k == "candidates"
     grouped = None if next_item else _grouping(group, k, contract)
@@ -116,7 +117,7 @@ def evaluate(
     for note in rows.notes:
         terminal.note(note)
     if rejects:
-        write_rejects(rows, rejects)
+        write_rejects(rows, rejects, raw_text)
         found.counts["rejected_rows"] = len(rows.rejects or ())
     if not next_item and "auc" not in found.metrics:
         terminal.note(f"{label} does not hold just 0 and 1, so there is no AUC or log loss.")

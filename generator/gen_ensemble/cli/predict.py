@@ -37,6 +37,7 @@ def predict(
     url: reading.Url = None,
     name: Annotated[str | None, Option(help="With --url and no REPO: the pipeline, if there are several.")] = None,
     rejects: reading.Rejects = None,
+    raw_text: reading.RawText = False,
     names: reading.Names = None,
     delimiter: reading.Delimiter = None,
     unquoted: reading.Unquoted = False,
@@ -67,9 +68,9 @@ def predict(
         reading.prepare_rejects(rejects, scorer.manifest.contract, [*rows.files, output or ""])
     with reading.progress(shown=bool(output)) as advance:
         job = Job(rows, scorer, workers, scheduler, advance)
-        job.write(output, rejects) if output else _show(job.tables())
+        job.write(output, rejects, raw_text) if output else _show(job.tables())
     if rejects and not output:
-        write_rejects(rows, rejects)
+        write_rejects(rows, rejects, raw_text)
     for note in rows.notes:
         terminal.note(note)
     if len(job.releases) > 1:
@@ -140,6 +141,7 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     from gen_ensemble.data.source import json_reader
     from gen_ensemble.plan.contract import RELEASE
     from gen_ensemble.runtime.live import with_given
+    from gen_ensemble.runtime.packaged import ignored_column_notes
     from gen_ensemble.runtime.rows import column_names
     from gen_ensemble.runtime.scoring import score
 
@@ -161,9 +163,10 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
         try:
             request = json.loads(line.removeprefix("\ufeff"))
             rows = [request] if isinstance(request, dict) else request
-            own, notes = with_given(
-                contract, column_names(rows) if contract.live and isinstance(rows, list) else (), bool(scorer.url)
-            )
+            has_tables = contract.live or contract.packaged
+            present = column_names(rows) if has_tables and isinstance(rows, list) else []
+            own, notes = with_given(contract, present, bool(scorer.url))
+            notes += ignored_column_notes(contract, present)
             for note in set(notes) - said:
                 terminal.note(note)
             said.update(notes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")]
 Url = Annotated[str | None, Option(help="Score on a running server: http://, grpc:// or a Vertex AI endpoint.")]
 Rejects = Annotated[Path | None, Option(metavar="FILE", help="List bad rows here, and carry on.")]
+RawText = Annotated[bool, Option("--raw-text", help="In CSV and TSV, put no ' before text that looks like a formula.")]
 Names = Annotated[str | None, Option(metavar="A,B{1..3}", help="The columns of a text file that has no header.")]
 Delimiter = Annotated[str | None, Option(metavar="CHAR", help="Default: recognised from the header.")]
 Unquoted = Annotated[bool, Option("--unquoted", help="Quotes in a text file are plain text.")]
@@ -99,19 +100,26 @@ def progress(shown: bool = True) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def with_live_columns(manifest: Manifest, source: str, dialect: Dialect, url: str | None) -> Manifest:
-    """Under which the input brings those of the live tables' columns that it has."""
+def with_live_columns(
+    manifest: Manifest, source: str, dialect: Dialect, url: str | None, also_read: Collection[str | None] = ()
+) -> Manifest:
+    """Under which the input brings those of the live tables' columns that it has.
+
+    It notes which of the input's columns a table overrides, but for those that the command will `also_read`.
+    """
     from gen_ensemble.data.files import find_files
     from gen_ensemble.data.source import survey
     from gen_ensemble.runtime.live import with_given
+    from gen_ensemble.runtime.packaged import ignored_column_notes
 
-    if not manifest.contract.live:
+    if not (manifest.contract.live or manifest.contract.packaged):
         return manifest
     present = list[str]()
     for file in list(find_files(source))[:1]:
         first = next(survey(file, manifest.contract.inputs[0].name, dialect), None)
         present = [name.strip() for name in first[0]] if first else []
     contract, notes = with_given(manifest.contract, present, bool(url))
+    notes += ignored_column_notes(contract, (name for name in present if name not in also_read))
     for note in notes:
         terminal.note(note)
     return replace(manifest, contract=contract)

@@ -137,4 +137,10 @@ def _contract(work: Compilation) -> tuple[tuple[Tensor, ...], Contract]:
         item=spec.retrieve.item if spec.retrieve else top_k.item if top_k else None,
         ordered_by=facts.ordered_by(noted, names),
         live=tuple(Live(one.name, tuple(one.needed()), not one.place) for one in work.live),
+        packaged={
+            column: shelf.name or shelf.stage
+            for shelf in work.shelves
+            for column in shelf.fields
+            if column != shelf.key_field.name
+        },
     )

@@ -93,6 +93,8 @@ class Contract:
     # The columns that put a group's rows in order. None if the workflow computes one.
     ordered_by: tuple[str, ...] | None = ()
     live: tuple[Live, ...] = ()
+    # By column that the repository holds: the table that it came from. A request cannot override these.
+    packaged: dict[str, str] = field(default_factory=dict)
 
     @property
     def ranked_within(self) -> str | None:

@@ -12,6 +12,12 @@ from gen_ensemble.repository.config import versions
 
 def migrated(values: dict[str, Any]) -> dict[str, Any]:
     """A manifest's values."""
+    if "packaged" not in values:
+        tables = values.get("summary", {}).get("tables", {})
+        packaged = {
+            column: name for name, table in tables.items() for column in table["columns"] if column != table["key"]
+        }
+        values = values | {"packaged": packaged}
     if values["format_version"] < 2 and values.get("top_k") == "rows":
         return values | {"merge": {"k": values["k"], "within": values["ranked_within"]}}
     return values

@@ -18,6 +18,7 @@ from gen_ensemble.repository.changes import breaking_changes
 from gen_ensemble.repository.identity import BUILD_PARAMETER, CONTRACT_PARAMETER
 from gen_ensemble.repository.manifest import parse_contract
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.packaged import warn_of_ignored_columns
 from gen_ensemble.runtime.remote import Remote, parameter
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import score
@@ -52,6 +53,7 @@ class Client:
     def predict(self, rows: Any) -> pa.Table:
         """As `Pipeline.predict`. One release gives all the results, and the table's metadata names it."""
         rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
+        warn_of_ignored_columns(self.release.contract, rows)
         for _ in range(_ATTEMPTS):
             assumed = self.release
             try:

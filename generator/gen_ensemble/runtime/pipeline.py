@@ -13,6 +13,7 @@ from gen_ensemble.repository.manifest import find_repository, read_manifest
 from gen_ensemble.runtime.direct import Direct
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.live import with_given
+from gen_ensemble.runtime.packaged import warn_of_ignored_columns
 from gen_ensemble.runtime.rows import column_names, conform
 from gen_ensemble.runtime.scoring import score
 from gen_ensemble.runtime.tensors import decode
@@ -30,8 +31,9 @@ class Pipeline:
     def predict(self, rows: Any) -> pa.Table:
         """One row per result, from a DataFrame, an Arrow table or any iterable of dicts."""
         contract = self.manifest.contract
+        rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
+        warn_of_ignored_columns(contract, rows)
         if contract.live:
-            rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
             contract = with_given(contract, column_names(rows))[0]
         elif request := self._direct.request(rows):
             return decode(self.ensemble(request), contract.outputs)
