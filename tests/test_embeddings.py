@@ -54,6 +54,7 @@ def test_a_tensor_column(tmp_path):
 
 FRAMES = {
     "column": (lambda: wide().assign(item=IDS), IDS),
+    "sorted by name": (lambda: wide().add_prefix("v").assign(item=IDS).sort_index(axis=1), IDS),
     "stray index": (lambda: wide().assign(item=IDS).set_axis(IDS * 2), IDS),
     "named stray index": (lambda: wide().assign(item=IDS).set_axis(IDS * 2).rename_axis("row"), IDS),
     "reset index": (lambda: wide().assign(item=IDS).reset_index(), IDS),
@@ -141,7 +142,7 @@ def test_ivf_with_its_own_ids(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("HNSW8", "IndexHNSWFlat"), ("IVF4,SQ8", "IndexIVFScalarQuantizer"), ("L2norm,Flat", "IndexPreTransform"), ("IVF4,FlatDedup", "IndexIVFFlatDedup")],
+    [("HNSW8", "IndexHNSWFlat"), ("IVF4,SQ8", "IndexIVFScalarQuantizer"), ("PCA8,L2norm,Flat", "IndexPreTransform"), ("IVF4,FlatDedup", "IndexIVFFlatDedup")],
 )  # fmt: skip
 def test_other_indexes_are_refused_by_name(tmp_path, kind, name):
     assert name in refusal(write_index(tmp_path / "a", kind))

@@ -26,7 +26,7 @@ def init(
         Path | None, Option(metavar="PATH", help="Retrieval: the model that makes the items' vectors.")
     ] = None,
     embeddings: Annotated[
-        Path | None, Option(metavar="PATH", help="Retrieval: those vectors, as Parquet or a Faiss file.")
+        Path | None, Option(metavar="PATH", help="Retrieval: those vectors, as Parquet, Faiss or .npy.")
     ] = None,
     item: Annotated[
         str | None, Option(metavar="COLUMN", help="Retrieval: the item ids. Default: what the artifacts prove.")

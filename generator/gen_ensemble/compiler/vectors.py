@@ -25,7 +25,15 @@ from gen_ensemble.pipeline.evaluate import Computation
 from gen_ensemble.plan.stages import ITEM_FEATURES
 from gen_ensemble.retrieval.embeddings import Embeddings, read_embeddings
 from gen_ensemble.retrieval.index import LARGEST, Metric, Vectors
-from gen_ensemble.retrieval.matching import Keyed, catalogue_rows, check_reading, raw_ids
+from gen_ensemble.retrieval.matching import (
+    Keyed,
+    by_catalogue_row,
+    catalogue_rows,
+    check_positions_are_ids,
+    check_reading,
+    may_hold_row_numbers,
+    raw_ids,
+)
 from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
 from gen_ensemble.spec.schema import Spec, TableSpec
 from gen_ensemble.tables.catalogue import Catalogue
@@ -53,16 +61,16 @@ class Items:
     def __init__(self, spec: Spec, retrieve: RetrieveSpec, sources: Sources, folder: Path, scratch: Path) -> None:
         self._spec, self._sources, self._folder, self._scratch = spec, sources, folder, scratch
         self._item, self.notes = retrieve.item, list[str]()
-        self._files = {
-            name: read_embeddings(located(folder, one.embeddings), retrieve.item)
-            for name, one in retrieve.sources.items()
-            if one.embeddings
-        }
+        self._files = {name: self._read(source) for name, source in retrieve.sources.items() if source.embeddings}
         self._made: dict[str, Array] = {}
         table = next((name for name, one in spec.tables.items() if one.key == retrieve.item and one.path), None)
         listed = self._catalogue(table) if table else None
         self._keyed = {name: self._ids(name, retrieve.sources[name], listed) for name in self._files}
         self.catalogue = listed or self._catalogue(None)
+
+    def _read(self, source: SourceSpec) -> Embeddings:
+        assert source.embeddings
+        return read_embeddings(located(self._folder, source.embeddings), self._item, needs_ids=source.ids != "rows")
 
     def _catalogue(self, table: str | None) -> Catalogue:
         sources, offers = self._sources, dict(self._sources.offers)
@@ -96,16 +104,28 @@ class Items:
 
     def _ids(self, name: str, source: SourceSpec, catalogue: Catalogue | None) -> Keyed:
         file, place = self._files[name], ("retrieve", "sources", name)
+        keys = catalogue.keys if catalogue else None
+        if source.ids == "rows":
+            return by_catalogue_row(file, keys, place)
         encoding = self._encoding if source.ids == "encoded" else None
         if source.ids == "encoded" and encoding is None:
             raise SpecError("without a workflow there are no codes", "Remove this key.", key=(*place, "ids"))
         if encoding is None and pa.types.is_primitive(file.ids.type):
             with contextlib.suppress(Error):  # then the item has no codes to be mistaken for
                 encoding = self._encoding
+        stated = source.ids if "ids" in source.model_fields_set else None
+        if not stated and (file.numbered or (keys is not None and may_hold_row_numbers(file, keys))):
+            for known in [keys] if keys is not None else self._ids_named_elsewhere(encoding):
+                check_positions_are_ids(len(file.values), known, keys is not None, place)
         if encoding:
-            stated = source.ids if "ids" in source.model_fields_set else None
-            check_reading(file, stated, encoding, catalogue.keys if catalogue else None, place)
+            check_reading(file, stated, encoding, keys, place)
         return raw_ids(file, encoding if source.ids == "encoded" else None, place)
+
+    def _ids_named_elsewhere(self, encoding: Encoding | None) -> list[Array]:
+        """Without a table of the items: the workflow's vocabulary, or else the ids of the files that have some."""
+        if encoding:
+            return [encoding.keys]
+        return [file.ids.to_numpy(zero_copy_only=False) for file in self._files.values() if not file.numbered]
 
     def vectors(self, name: str, source: SourceSpec, width: int, listed: Array, codes: Array | None) -> Vectors | None:
         """Of the items that are `listed`, unless there is none. `width` is the query's."""
@@ -145,7 +165,7 @@ class Items:
         """For `verify`: ids and their vectors, just as the file or the item model gives them."""
         if not source.embeddings:
             return self.catalogue.keys, self._made[name], source.metric
-        file, keyed = read_embeddings(located(self._folder, source.embeddings), self._item), self._keyed[name]
+        file, keyed = self._read(source), self._keyed[name]
         return keyed.ids, file.values[keyed.places], _metric(source, file, ("retrieve", "sources", name))
 
     def _count(self, name: str, unlisted: int, unembedded: int) -> None:

@@ -119,6 +119,11 @@ def _retrieve(
     if stages.embeddings:
         other = f"  # or run {relative(stages.item_tower)} as `item_model`" if stages.item_tower else ""
         source.append(f"embeddings: {relative(stages.embeddings)}{other}")
+        if retrieval.lacks_ids:
+            source += [
+                "# This file has no ids. Say which item each vector belongs to:",
+                "# ids: rows  # the nth vector is the catalogue's nth row; raw or encoded if n is its id or its code",
+            ]
     elif stages.item_tower:
         source += tower("item_model", stages.item_tower)
     source += ["k: 100  # candidates for each user", "# metric: dot  # or cosine or l2, as in training"]

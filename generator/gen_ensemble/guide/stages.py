@@ -16,6 +16,7 @@ from gen_ensemble.compiler.tables import UNNAMED, look_at
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.guide.artifacts import framework_of, loose_files, models_in
 from gen_ensemble.guide.keys import Drafted, draft_tables
+from gen_ensemble.retrieval.embeddings import read_embeddings
 from gen_ensemble.workflow.saved import Workflow
 
 # Towers are alike in all but their use, so only their names tell them apart. The first role that fits is taken.
@@ -141,6 +142,15 @@ class Retrieving:
     comment: str
     # By the tower's key in the spec: the other side's ids that it also takes.
     strangers: dict[str, list[str]]
+    # Whether the embeddings have no ids, so that only the user can tell whose vectors they are.
+    lacks_ids: bool = False
+
+
+def _lacks_ids(embeddings: Path, item: str) -> bool:
+    try:
+        return read_embeddings(str(embeddings), item, needs_ids=False).numbered
+    except Error:  # the check of the draft reports it
+        return False
 
 
 def retrieving(stages: Stages, tables: Sequence[Drafted]) -> Retrieving:
@@ -149,7 +159,7 @@ def retrieving(stages: Stages, tables: Sequence[Drafted]) -> Retrieving:
     if not (stages.embeddings or stages.item_tower):
         raise SpecError("retrieval needs the items' vectors", "Give --embeddings or --item-tower.")
     if stages.embeddings and not stages.embeddings.exists():
-        raise SpecError("it does not exist", "Give a Parquet or Faiss file.", where=stages.embeddings)
+        raise SpecError("it does not exist", "Give a Parquet, Faiss or .npy file.", where=stages.embeddings)
     item, comment = _item(stages, tables)
     if item is None:
         return Retrieving(stages, item, comment, {})
@@ -159,4 +169,5 @@ def retrieving(stages: Stages, tables: Sequence[Drafted]) -> Retrieving:
         "model": sorted(_reads(stages.query_tower) & {item}),
         "item_model": [] if stages.embeddings else sorted(_reads(stages.item_tower) & users),
     }
-    return Retrieving(stages, item, comment, {key: names for key, names in strangers.items() if names})
+    lacks_ids = stages.embeddings is not None and _lacks_ids(stages.embeddings, item)
+    return Retrieving(stages, item, comment, {key: names for key, names in strangers.items() if names}, lacks_ids)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.columns import Array
@@ -14,6 +15,10 @@ from gen_ensemble.errors import Error
 from gen_ensemble.retrieval.faiss_files import read_faiss
 from gen_ensemble.retrieval.index import Metric
 from gen_ensemble.retrieval.parquet_files import read_parts
+
+_PARQUET = "Parquet file"
+_FAISS = "Faiss index"
+_NUMPY = "NumPy array"
 
 
 @dataclass(frozen=True)
@@ -28,38 +33,59 @@ class Embeddings:
     numbered: bool = False
 
 
-def read_embeddings(location: str, item: str) -> Embeddings:
-    """`item` names the column of ids."""
+def read_embeddings(location: str, item: str, needs_ids: bool = True) -> Embeddings:
+    """`item` names the column of ids. Parquet must have it if `needs_ids`, since a misnamed one looks like none."""
     with ExitStack() as stack:
         paths = {name: stack.enter_context(fetched(name)) for name in find_files(location)}
         if not paths:
             raise Error("there is no such file, or it matches none", "Check the path.", where=location)
-        indexes = [name for name, path in paths.items() if _is_faiss(name, path)]
-        if not indexes:
-            found = Embeddings(*read_parts(paths, item))
-        elif len(paths) == 1:
-            found = Embeddings(*read_faiss(indexes[0], paths[indexes[0]]))
+        others = {name: kind for name, path in paths.items() if (kind := _format(name, path)) != _PARQUET}
+        if not others:
+            ids, values = read_parts(paths, item, needs_ids)
+            found = _numbered(values) if ids is None else Embeddings(ids, values)
         else:
-            raise Error(f"the Faiss index {indexes[0]} is one of {len(paths)} files", "Name one file.", where=location)
+            name, kind = next(iter(others.items()))
+            if len(paths) > 1:
+                raise Error(f"the {kind} {name} is one of {len(paths)} files", "Name one file.", where=location)
+            path = paths[name]
+            found = Embeddings(*read_faiss(name, path)) if kind == _FAISS else _numbered(_read_array(name, path))
     if not found.values.size:
         raise Error("it holds no vectors", "Export the items' vectors again.", where=location)
     return found
 
 
-def _is_faiss(name: str, path: Path) -> bool:
-    """By content, since Faiss files have no usual suffix. The only other kind is Parquet."""
+def _numbered(values: Array) -> Embeddings:
+    return Embeddings(pa.array(np.arange(len(values))), values, numbered=True)
+
+
+def _read_array(name: str, path: Path) -> Array:
+    remedy = "Save one array of numbers with numpy.save, with a row for each item."
+    try:
+        values = np.load(path, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise Error(f"NumPy cannot read it: {error}", remedy, where=name) from error
+    if values.ndim != 2 or values.dtype.kind not in "fiu":
+        raise Error(f"it holds {values.dtype} in the shape {list(values.shape)}", remedy, where=name)
+    with np.errstate(over="ignore"):  # the build names the items whose vectors are infinite
+        return np.ascontiguousarray(values, np.float32)
+
+
+def _format(name: str, path: Path) -> str:
+    """By content, since Faiss files have no usual suffix."""
     try:
         with path.open("rb") as file:
             start = file.read(8)
     except OSError as error:
         raise Error(f"cannot read it: {error.strerror}", "Check its permissions.", where=name) from error
     if start.startswith(b"PAR1"):
-        return False
+        return _PARQUET
+    if start.startswith(b"\x93NUMPY"):
+        return _NUMPY
     # Four letters for the kind of index, then its width as int32.
     if start.startswith(b"I") and start.endswith(b"\0"):
-        return True
+        return _FAISS
     raise Error(
-        "this is neither Parquet nor a Faiss index" if start else "the file is empty",
+        "this is neither Parquet nor a Faiss index nor a .npy file" if start else "the file is empty",
         "Save the ids and vectors as Parquet, or with faiss.write_index.",
         where=name,
     )

@@ -30,8 +30,7 @@ def read_faiss(name: str, path: Path) -> tuple[pa.Array, Array, Metric, bool]:
     except (RuntimeError, MemoryError) as error:
         cause = str(error).rpartition("failed: ")[2].strip()
         raise Error(f"Faiss cannot read it: {cause}", "Check that the file is whole.", where=name) from error
-    mapped = type(outer).__name__ in _MAPS
-    index = faiss.downcast_index(outer.index) if mapped else outer
+    index, id_map, normalized = _unwrapped(faiss, outer)
     kind = type(index).__name__
     if kind not in (*_FLAT, "IndexIVFFlat"):
         raise Error(f"a Faiss {kind} is not supported", _REMEDY, where=name)
@@ -43,12 +42,34 @@ def read_faiss(name: str, path: Path) -> tuple[pa.Array, Array, Metric, bool]:
         raise Error(f"the Faiss metric {label} is not supported", _REMEDY, where=name)
     positions = np.arange(index.ntotal)
     ids, values = (positions, index.reconstruct_n(0, index.ntotal)) if kind in _FLAT else _listed(faiss, index)
-    numbered = not mapped and np.array_equal(ids, positions)
-    if mapped:
-        if not np.array_equal(ids, positions) or outer.id_map.size() != len(ids):
+    numbered = id_map is None and np.array_equal(ids, positions)
+    if id_map is not None:
+        if not np.array_equal(ids, positions) or len(id_map) != len(ids):
             raise Error("its id map does not match its vectors", "Build the index again.", where=name)
-        ids = faiss.vector_to_array(outer.id_map)
-    return pa.array(ids), values, metrics[index.metric_type], numbered
+        ids = id_map
+    # Between vectors of length 1, both of Faiss's metrics give the order of the cosine.
+    return pa.array(ids), values, "cosine" if normalized else metrics[index.metric_type], numbered
+
+
+def _unwrapped(faiss: Any, index: Any) -> tuple[Any, Array | None, bool]:
+    """The index inside an id map and an `L2norm`, in either order; the map's ids; and whether it has that `L2norm`."""
+    id_map = None
+    normalized = False
+    while True:
+        if type(index).__name__ in _MAPS and id_map is None:
+            id_map = faiss.vector_to_array(index.id_map)
+        elif _only_normalizes(faiss, index):
+            normalized = True
+        else:
+            return index, id_map, normalized
+        index = faiss.downcast_index(index.index)
+
+
+def _only_normalizes(faiss: Any, index: Any) -> bool:
+    if type(index).__name__ != "IndexPreTransform" or not index.chain.size():
+        return False
+    transforms = [faiss.downcast_VectorTransform(index.chain.at(place)) for place in range(index.chain.size())]
+    return all(type(transform).__name__ == "NormalizationTransform" and transform.norm == 2 for transform in transforms)
 
 
 def _listed(faiss: Any, index: Any) -> tuple[Array, Array]:

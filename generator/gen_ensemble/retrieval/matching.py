@@ -111,6 +111,60 @@ def check_reading(
         )
 
 
+def _counts_from_zero(embeddings: Embeddings) -> bool:
+    """Whether its ids are the vectors' positions, as those of a saved row number are."""
+    ids = embeddings.ids
+    return pa.types.is_integer(ids.type) and np.array_equal(ids.to_numpy(zero_copy_only=False), np.arange(len(ids)))
+
+
+def may_hold_row_numbers(embeddings: Embeddings, keys: Array) -> bool:
+    """Whether its ids fit the numbers of the catalogue's rows, and not the catalogue's ids."""
+    count = len(embeddings.values)
+    return len(keys) == count and _counts_from_zero(embeddings) and bool((positions(keys, np.arange(count)) < 0).any())
+
+
+def by_catalogue_row(embeddings: Embeddings, keys: Array | None, place: Key) -> Keyed:
+    """The reading `ids: rows`. `keys` are the catalogue's in its own order, where a table gives them."""
+    key = (*place, "ids")
+    if not _counts_from_zero(embeddings):
+        raise SpecError("this file has ids of its own", "Remove this key, or set `raw` or `encoded`.", key=key)
+    if keys is None:
+        remedy = "Add the table that the vectors were made from, with `retrieve.item` as its key."
+        raise SpecError("no table lists the items, so there are no rows for the vectors to follow", remedy, key=key)
+    if len(keys) != len(embeddings.values):
+        raise SpecError(
+            f"the file has {len(embeddings.values):,} vectors, and the catalogue {len(keys):,} rows",
+            "Give the very table that the vectors were made from, or save them with their ids.",
+            key=key,
+        )
+    return Keyed(keys, np.arange(len(keys)))
+
+
+def check_positions_are_ids(count: int, known: Array, in_row_order: bool, place: Key) -> None:
+    """For a file of `count` vectors without ids, where the spec does not say how to read it.
+
+    `known` are the items' ids: the catalogue's rows if `in_row_order`, and else all that other artifacts name.
+    """
+    numbers = np.arange(count)
+    found = positions(known, numbers)
+    all_found = bool((found >= 0).all())
+    if in_row_order:
+        readings_agree = np.array_equal(found[:count], numbers[: len(found)])
+        # An embedding table has a vector for every number up to the largest id, including those that no item has.
+        is_indexed_by_id = all_found and len(known) < count and found.max() == count - 1
+        if readings_agree or is_indexed_by_id:
+            return
+    elif all_found:
+        return
+    raise SpecError(
+        f"this file has no ids but the positions of its {count:,} vectors, and nothing tells whose each one is: "
+        f"the {len(known):,} items have ids such as {listing(map(repr, known[:3].tolist()))}",
+        "Set `ids: rows` if the nth vector is that of the catalogue's nth row. If a vector's position, from 0, is "
+        "its item's id, set `ids: raw`; if it is the workflow's code, set `ids: encoded`.",
+        key=(*place, "embeddings"),
+    )
+
+
 def catalogue_rows(keyed: Keyed, keys: Array, numbered: bool, place: Key) -> Array:
     """For each id, or -1. `numbered` is for a file that has only positions."""
     rows = positions(keyed.ids, keys)
@@ -119,7 +173,7 @@ def catalogue_rows(keyed: Keyed, keys: Array, numbered: bool, place: Key) -> Arr
         ours, theirs = (listing(map(repr, one[:3].tolist())) for one in (keyed.ids, keys))
         raise SpecError(
             f"only {matched:,} of its {len(rows):,} ids are in the catalogue: it has {ours}, and that has {theirs}",
-            ("It has no ids, so its positions are taken for them; save it with an id map. " if numbered else "")
+            ("It has no ids. If its vectors follow the catalogue's rows, set `ids: rows`. " if numbered else "")
             + "If it is keyed by the workflow's codes, `ids` must be `encoded`, and else `raw`.",
             key=(*place, "embeddings"),
         )

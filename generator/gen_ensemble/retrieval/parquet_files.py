@@ -22,8 +22,8 @@ _LAYOUT = "Keep the item column, and either one list of numbers or one numeric c
 _BATCH = 4096
 
 
-def read_parts(paths: Mapping[str, Path], item: str) -> tuple[pa.Array, Array]:
-    """Ids and vectors. `paths` has each file under the name that the user knows."""
+def read_parts(paths: Mapping[str, Path], item: str, needs_ids: bool) -> tuple[pa.Array | None, Array]:
+    """Ids, unless there are none, and vectors. `paths` has each file under the name that the user knows."""
     sizes = {}
     for name, path in paths.items():
         with _opened(name, path) as file:
@@ -32,7 +32,8 @@ def read_parts(paths: Mapping[str, Path], item: str) -> tuple[pa.Array, Array]:
     columns: list[str] = []
     for name in filter(sizes.get, paths):  # an empty part often has other types
         with _opened(name, paths[name]) as file:
-            ids.append(pa.table({item: _ids(file, item)}))
+            if needs_ids or item in file.schema_arrow.names or _range_named(file, item) is not None:
+                ids.append(pa.table({item: _ids(file, item)}))
             own = _coordinates(file.schema_arrow, item)
             columns = columns or own
             if own != columns:
@@ -46,7 +47,7 @@ def read_parts(paths: Mapping[str, Path], item: str) -> tuple[pa.Array, Array]:
                     values[filled : filled + len(block)] = block
                 filled += len(block)
     if not ids:
-        return pa.nulls(0), values
+        return None, values
     try:
         return pa.concat_tables(ids, promote_options="permissive")[item].combine_chunks(), values
     except pa.ArrowException as error:
@@ -86,17 +87,27 @@ def _pandas_index(schema: pa.Schema) -> list[str | dict[str, Any]]:
     return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
+def _range_named(file: pq.ParquetFile, item: str) -> Array | None:
+    """The ids, where they are a pandas RangeIndex, which no column holds."""
+    for level in _pandas_index(file.schema_arrow):
+        if isinstance(level, dict) and level["name"] == item:
+            ids = np.arange(*(level[key] for key in ("start", "stop", "step")))
+            if len(ids) == file.metadata.num_rows:
+                return ids
+    return None
+
+
 def _ids(file: pq.ParquetFile, item: str) -> pa.Array:
     schema = file.schema_arrow
     if len(set(schema.names)) < len(schema.names):
         raise Error("two of its columns have the same name", _LAYOUT)
     if item not in schema.names:
-        for level in _pandas_index(schema):
-            if isinstance(level, dict) and level["name"] == item:
-                ids = np.arange(*(level[key] for key in ("start", "stop", "step")))
-                if len(ids) == file.metadata.num_rows:
-                    return pa.array(ids)
-        advice = f"If the ids are a pandas index, save it with rename_axis({item!r}).reset_index()."
+        if (ids := _range_named(file, item)) is not None:
+            return pa.array(ids)
+        advice = (
+            f"If the ids are a pandas index, save it with rename_axis({item!r}).reset_index(). "
+            "If it has no ids, and its vectors follow the catalogue's rows, set `ids: rows`."
+        )
         raise Error(f"it has no column {item}", f"{suggest(item, schema.names)}\n{advice}")
     cells = _plain(file.read([item], use_threads=False)[item].combine_chunks())
     if _is_list(cells.type):
@@ -129,6 +140,10 @@ def _coordinates(schema: pa.Schema, item: str) -> list[str]:
     for name, kind in types.items():
         if not _is_number(kind.value_type if lists else kind):
             raise Error(f"the column {name} holds {kind}, which is not a vector or a coordinate", _LAYOUT)
+    # A pivot or a sort by name puts v10 before v2, and the names still tell the coordinates.
+    numbered = [found for name in types if (found := re.fullmatch(r"(.*?)([0-9]+)", name))]
+    if len(numbered) == len(types) and len({found[1] for found in numbered}) == 1:
+        return [found[0] for found in sorted(numbered, key=lambda found: int(found[2]))]
     return list(types)
 
 

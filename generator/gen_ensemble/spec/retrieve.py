@@ -42,13 +42,14 @@ class SourceSpec(Section):
     model: ModelSpec | None = None
     """The model that makes a query of each user, with the keys of the top-level `model`."""
     embeddings: Text | None = None
-    """The items' vectors: Parquet, or a Faiss file."""
+    """The items' vectors: Parquet, a Faiss file, or a NumPy `.npy` file."""
     item_model: ModelSpec | None = None
     """In place of `embeddings`: the model that makes them. It is run over the catalogue at build time."""
     output: Text | None = None
     """The output of these models that is the vector, where one has several."""
-    ids: Literal["raw", "encoded"] = "raw"
-    """Whether `embeddings` is keyed by the items' own ids or by the workflow's codes for them."""
+    ids: Literal["raw", "encoded", "rows"] = "raw"
+    """Whether `embeddings` is keyed by the items' own ids or by the workflow's codes for them. `rows` is for a file
+    without ids, whose nth vector is that of the catalogue's nth row."""
     k: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """How many items to propose. Required with a `model`. Default for a `column`: all."""
     metric: Literal["dot", "cosine", "l2"] = "dot"
@@ -84,5 +85,5 @@ def source_rules(source: dict[Any, Any], place: Key) -> Iterator[Problem]:
             yield Problem("this key is required", "How many items to propose.", key=(*place, "k"))
         if len(given & {"embeddings", "item_model"}) != 1:
             yield Problem("a `model` needs either `embeddings` or an `item_model`", "Give just one.", key=place)
-        if "item_model" in given and source.get("ids") == "encoded":
+        if "item_model" in given and source.get("ids") in ("encoded", "rows"):
             yield Problem("only `embeddings` have ids", "Remove this key.", key=(*place, "ids"))
