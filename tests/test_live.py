@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tritonclient.grpc import model_config_pb2
 
 import gen_ensemble
 from gen_ensemble.errors import Error
@@ -361,6 +362,72 @@ def test_missing_refuse_rejects_unknown_and_null_keys_but_not_null_values(store,
     cli("verify", repository, tmp_path / "known.parquet").passes()
 
 
+# Users 0 to 2 were last written so long ago, and user 3 never.
+AGES = [timedelta(hours=23), timedelta(hours=25), timedelta(days=30)]
+FRESH = {"clicks": [5, None, None, None], "viewed": [["a"], [], [], []], "orders": [2, 2, 2, None]}
+ANY_AGE = FRESH | {"clicks": [5, 5, 5, None], "viewed": [["a"], ["a"], ["a"], []]}
+ACTIVITY = {"clicks": "int64", "viewed": ["string"], "orders": "int64"}
+
+
+@pytest.fixture(scope="module")
+def activity(tmp_path_factory, store):
+    """Makes a spec that hands on the features of `today`, whose ttl is a day, and of `lifetime`, which has none."""
+    for user, age in enumerate(AGES):
+        store.write("today", {"user": [user], "clicks": [5], "viewed": [["a"]]}, age)
+        store.write("lifetime", {"user": [user], "orders": [2]}, age)
+    path, rows = tmp_path_factory.mktemp("activity"), pd.DataFrame(FRESH)[:1].astype({"clicks": int, "orders": int})
+    nvt.Workflow(list(FRESH) >> nvt.ops.AddTags(["any"])).fit(nvt.Dataset(rows, cpu=True)).save(str(path))
+
+    def spec(refuse=False, **keys):
+        live = feast(store, "today:clicks", "today:viewed", "lifetime:orders") | keys
+        table = {"key": "user", "feast": live} | ({"missing": "refuse"} if refuse else {})
+        return {"name": "activity", "workflow": {"path": str(path)}, "tables": {"activity": table}}
+
+    return spec
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, FRESH),
+        ({"features": [], "service": "activity"}, FRESH),
+        ({"max_age": "none"}, ANY_AGE),
+        ({"max_age": {"orders": "2d"}}, FRESH | {"orders": [2, 2, None, None]}),
+        ({"repo": None, "types": ACTIVITY | {"user": "int64"}, "max_age": 86_400}, FRESH | {"orders": [2, None, None, None]}),
+    ],
+)  # fmt: skip
+def test_a_value_older_than_its_ttl_is_null(activity, tmp_path, keys, expected):
+    """As in Feast's training data, whose join reaches back no further than a view's ttl."""
+    repository = build(tmp_path, activity(**keys) | {"inputs": {"user": {"dtype": "int64"}}})
+    assert predict(repository, pa.table({"user": range(4)})).to_pydict() == expected
+
+
+def test_a_key_whose_values_expired_is_still_known(activity, proxy, tmp_path):
+    repository = build(tmp_path, activity(refuse=True, url=proxy.url))
+    users = pa.table({"user": range(3)})
+    assert predict(repository, users)["clicks"].to_pylist() == FRESH["clicks"][:3]
+    proxy.edit = lambda answer: [result.pop("event_timestamps", None) for result in answer["results"]]
+    try_predict(repository, users).fails(1, "does not tell how old")
+
+
+def test_an_age_that_cannot_be_checked_is_reported(activity, store, tmp_path):
+    spec = activity(repo=None, types=ACTIVITY | {"user": "int64"}, max_age={"clicks": "1d", "orders": "none"})
+    assert "Nothing tells when the values of viewed expire" in try_build(tmp_path, spec).passes().err
+    spec = one_feature(tmp_path, store, "twice", key="user") | {"inputs": {}}
+    spec["tables"]["kinds"]["feast"]["features"] = ["derived:twice"]
+    try_build(tmp_path, spec).fails(2, "computes twice on demand from today", "max_age")
+    spec["tables"]["kinds"]["feast"]["max_age"] = {"twice": "none"}
+    assert predict(build(tmp_path, spec), pa.table({"user": [0]}))["same"].to_pylist() == [10]
+
+
+@pytest.mark.parametrize(("reference", "entity", "kind"), [("kinds:f64", "account", "int64"), ("stock:price", "item", "string")])  # fmt: skip
+def test_the_registry_tells_the_keys_type(store, tmp_path, reference, entity, kind):
+    spec = one_feature(tmp_path, store, reference.partition(":")[2], key="id") | {"inputs": {}}
+    spec["tables"]["kinds"]["feast"] |= {"features": [reference], "entity": entity}
+    (sent,) = read_config(build(tmp_path, spec) / "kinds_ens").input
+    assert (sent.name, sent.data_type) == ("id", getattr(model_config_pb2, f"TYPE_{kind.upper()}"))
+
+
 def test_types_stand_in_for_the_registry_and_are_held_to(store, tmp_path):
     spec = one_feature(tmp_path, store, "i64", key="id") | {"inputs": {"id": {"dtype": "int64"}}}
     own = spec["tables"]["kinds"]["feast"]
@@ -381,6 +448,8 @@ def test_types_stand_in_for_the_registry_and_are_held_to(store, tmp_path):
         ({"features": [], "service": "profil"}, "profile"),
         ({"service": "profile"}, "either `features` or a `service`"),
         ({"types": {"f65": "float32"}}, "no such feature"),
+        ({"max_age": "a week"}, "is no age"),
+        ({"max_age": {"f65": "1d"}}, "no such column"),
         ({"url": "http://me:secret@localhost"}, "expected http://HOST:PORT"),
     ],
 )

@@ -11,6 +11,7 @@ tables:
       url: http://127.0.0.1:6566
       features: ["users:country", "users:age", "users:bought"]
       types: {country: string, age: float32, bought: [string]}
+      max_age: none               # the view's ttl, such as 7d
       timeout_ms: 2000
   items: {path: items.parquet, key: item_id, columns: [category, brand, price]}  # the catalogue
   stock:                          # read for the candidates only
@@ -19,6 +20,7 @@ tables:
       url: http://127.0.0.1:6566
       features: ["stock:stock"]
       types: {stock: int64}
+      max_age: none
       timeout_ms: 2000
 
 retrieve:

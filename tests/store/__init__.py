@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.request import Request
 
@@ -105,10 +105,10 @@ class Store:
     def kill(self, name):
         kill(self._running.pop(name))
 
-    def write(self, view, rows):
+    def write(self, view, rows, age=timedelta(0)):
         """Redis keeps a row only if it is newer than the last."""
         columns = pa.table(rows).to_pydict()
-        columns["written"] = [datetime.now(UTC).isoformat()] * len(next(iter(columns.values())))
+        columns["written"] = [(datetime.now(UTC) - age).isoformat()] * len(next(iter(columns.values())))
         status, answer = ask(f"{self.url}/write-to-online-store", {"feature_view_name": view, "df": columns})
         assert status == 200, answer
 

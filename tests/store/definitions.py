@@ -1,20 +1,21 @@
 """The tests' feature repository. It runs in Feast's environment. As a script, it writes files' rows to their views."""
 
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pandas as pd
 import pyarrow.parquet as pq
 from feast import Entity, FeatureService, FeatureStore, FeatureView, Field, FileSource, ValueType
+from feast.on_demand_feature_view import on_demand_feature_view
 from feast.types import Array, Bool, Bytes, Float32, Float64, Int32, Int64, String, UnixTimestamp
 
 
-def view(name, entity, **features):
+def view(name, entity, ttl=timedelta(0), **features):
     source = FileSource(name=name, path="unused.parquet", timestamp_field="written")
     key = Field(name=entity.join_key, dtype=String if entity.value_type == ValueType.STRING else Int64)
     schema = [key, *(Field(name=feature, dtype=kind) for feature, kind in features.items())]
-    return FeatureView(name=name, entities=[entity], schema=schema, source=source)
+    return FeatureView(name=name, entities=[entity], schema=schema, source=source, ttl=ttl)
 
 
 user, brand, account = (Entity(name=name, value_type=ValueType.INT64) for name in ("user", "brand", "account"))
@@ -35,6 +36,15 @@ brands = view("brands", brand, rating=Float64)
 kinds = view("kinds", account, open=Bool, **scalars, **{f"{name}_list": Array(kind) for name, kind in scalars.items()})
 blobs = view("blobs", account, blob=Bytes)
 profile = FeatureService(name="profile", features=[users])
+today = view("today", user, ttl=timedelta(days=1), clicks=Int64, viewed=Array(String))
+lifetime = view("lifetime", user, orders=Int64)
+activity = FeatureService(name="activity", features=[today, lifetime])
+
+
+@on_demand_feature_view(sources=[today], schema=[Field(name="twice", dtype=Int64)], mode="python")
+def derived(inputs):
+    return {"twice": [None if clicks is None else 2 * clicks for clicks in inputs["clicks"]]}
+
 
 if __name__ == "__main__":
     store = FeatureStore(".")

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import feather
 
-from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
+from gen_ensemble.columns import INT64, Array, Field
 from gen_ensemble.compiler.preranked import find_ids, only_scores
 from gen_ensemble.compiler.ranking import Ranking, add_ranking
-from gen_ensemble.compiler.response import Response
+from gen_ensemble.compiler.response import Response, filler_of
 from gen_ensemble.compiler.scores import choose_scores, name_scores
 from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import SpecError
@@ -72,7 +72,7 @@ class Catalog:
         add_ranking(self.response, best, k)
 
         field = self.sources.raw.fields.get(self.item) or Field(self.item, "int64")
-        filler = next(one for one in (field.null, default_marker(field.dtype), blank(field.dtype)) if one is not None)
+        filler = filler_of(field)
         if encoding is None:
             items = best.positions.cast(field.dtype).replace(best.positions < 0, filler)
         else:

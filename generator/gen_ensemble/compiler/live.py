@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import pyarrow as pa
 
 from gen_ensemble.columns import Field
-from gen_ensemble.errors import Key, SpecError, suggest
+from gen_ensemble.errors import Key, SpecError, listing, suggest
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.runtime.runners.feast_client import variable
 from gen_ensemble.spec.live import FeastSpec
@@ -34,7 +34,9 @@ def open_live(name: str, spec: Spec, folder: Path, examples: Callable[[list[Fiel
         if count > 1:
             cause = f"two columns of this table would be named {column}"
             raise SpecError(cause, "Keep one of them.", key=(*place, "features"))
-    found = _registered(feast, folder, place) if feast.repo else dict.fromkeys(columns or feast.types, Wanted())
+    registered = _registered(feast, folder, place) if feast.repo else {}
+    found: dict[str, Wanted | None] = {column: feature.wanted for column, feature in registered.items()}
+    found = found or dict.fromkeys(columns or feast.types, Wanted())
     for column, kind in feast.types.items():
         if column not in (*found, table.key):
             raise SpecError("the table has no such feature", suggest(column, found), key=(*place, "types", column))
@@ -42,13 +44,42 @@ def open_live(name: str, spec: Spec, folder: Path, examples: Callable[[list[Fiel
     for column in columns:
         if found[column] is None:
             raise SpecError(f"Feast's type of {column} has no tensor", "Leave it out.", key=(*place, "features"))
-    shown = {table.key: Wanted(), **{column: one for column, one in found.items() if one}}
+    entity = feast.entity or table.key
+    key_types = (feature.join_keys.get(entity) for feature in registered.values())
+    # A file's own keys tell better how clients send them, and Feast converts those to its entity's type.
+    keys_a_file = any(other.path and other.key == table.key for other in spec.tables.values())
+    key_type = Wanted() if keys_a_file else next(filter(None, key_types), Wanted())
+    shown = {table.key: key_type, **{column: one for column, one in found.items() if one}}
+    max_ages = _max_ages(feast, [column for column in table.columns or shown if column != table.key], registered, place)
     slug = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     step = f"{spec.name}_live_{slug if slug == name else list(spec.tables).index(name)}"
     references = dict(zip(columns, feast.features, strict=True))
-    entity = feast.entity or table.key
-    store = Store(feast.url, entity, references, feast.service, feast.timeout_ms, feast.instances, step, examples)
+    store = Store(
+        feast.url, entity, references, feast.service, max_ages, feast.timeout_ms, feast.instances, step, examples
+    )
     return Offer(f"the live table {name}", table.key, table.columns, table.missing == "refuse", shown, store)
+
+
+def _max_ages(feast: FeastSpec, columns: Collection[str], registered: Features, place: Key) -> dict[str, int | None]:
+    """By column: the spec's, or else the registry's."""
+    if isinstance(feast.max_age, dict):
+        stated = feast.max_age
+    else:
+        stated = {} if feast.max_age is None else dict.fromkeys(columns, feast.max_age)
+    for column in stated:
+        if column not in columns:
+            raise SpecError("the table has no such column", suggest(column, columns), key=(*place, "max_age", column))
+    for column, feature in registered.items():
+        if column in columns and feature.expiring_sources and stated.get(column) != 0:
+            raise SpecError(
+                f"Feast computes {column} on demand from {listing(feature.expiring_sources)}, whose values have a ttl. "
+                "Its Python server uses expired ones too, where training saw null, and does not tell their age",
+                "Read that view's own features, and compute this one in the workflow. If its values never get that "
+                f"old, add `max_age: {{{column!r}: none}}`.",
+                key=place,
+            )
+    ttls = {column: feature.ttl for column, feature in registered.items()}
+    return {column: stated.get(column, ttls.get(column)) for column in columns}
 
 
 def _registered(feast: FeastSpec, folder: Path, place: Key) -> Features:

@@ -11,7 +11,7 @@ from gen_ensemble.compiler.catalog import Catalog
 from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.ranking import Ranking, rank_rows
 from gen_ensemble.compiler.recommend import rank_candidates
-from gen_ensemble.compiler.response import Response, as_kept
+from gen_ensemble.compiler.response import Response, as_kept, with_finite_nulls
 from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.compiler.sources import Sources
@@ -162,7 +162,9 @@ def identify_results(work: Compilation) -> None:
     for name in dict.fromkeys(work.spec.keep):
         with problems.gather():
             if name not in (*work.rows.keys, *of_items):
-                work.response.add_column(name, as_kept(work.sources.original(name, ("keep",), work.rows)))
+                column = as_kept(work.sources.original(name, ("keep",), work.rows))
+                from_table = name not in work.sources.request.fields
+                work.response.add_column(name, with_finite_nulls(column) if work.spec.top_k and from_table else column)
     problems.raise_any()
 
 
@@ -188,6 +190,11 @@ def pack_tables(work: Compilation) -> None:
         work.notes.append(
             f"The live table {live.name} supplies {columns}, by {live.key_name}. The build did not read it."
         )
+        if undated := [field.name for field in live.needed() if live.store.max_ages.get(field.name) is None]:
+            work.notes.append(
+                f"Nothing tells when the values of {listing(undated)} expire, so they are served at any age. "
+                f"Give `tables.{live.name}.feast` a `repo`, or their view's ttl as `max_age`, which may be `none`."
+            )
     for name in work.spec.tables:
         if name not in [*(shelf.name for shelf in work.shelves), *(live.name for live in work.live)]:
             work.notes.append(f"Nothing needs a column of the table {name}, so it is left out.")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from gen_ensemble.columns import FLOAT64, INT32, INT64, OUT, Field, Scalar, blank, default_marker
-from gen_ensemble.compiler.response import Response, as_kept
+from gen_ensemble.columns import FLOAT64, INT32, INT64, OUT, Field, Scalar, default_marker
+from gen_ensemble.compiler.response import Response, as_kept, filler_of, with_finite_nulls
 from gen_ensemble.compiler.scores import Scope
 from gen_ensemble.errors import Problems
 from gen_ensemble.graph.builder import Value
@@ -66,14 +66,15 @@ class Ranker:
 
     def add(self, name: str, column: Column, suffix: str = "", null: Scalar | None = None) -> None:
         """An output that has the column's value for each winner. `null` is the marker that it was sent with."""
-        field, wire = column.for_wire(name, null)
-        self._response.add(field, self.best.pick(wire, _filler(field)), [-1, self._top_k.k], suffix, ranked=True)
+        field, wire = _for_wire(name, column, null)
+        self._response.add(field, self.best.pick(wire, filler_of(field)), [-1, self._top_k.k], suffix, ranked=True)
         self._picked[name] = wire
 
     def add_for_winners(self, name: str, column: Column, suffix: str = "") -> None:
         """The same, from a column that has a row for each place of each result."""
-        field, wire = as_kept(column).for_wire(name)
-        values = wire.reshape(-1, self._top_k.k).replace(self.best.positions < 0, _filler(field))
+        # The catalogue has no null id.
+        field, wire = column.for_wire(name) if name == ITEM_IDS else _for_wire(name, as_kept(column))
+        values = wire.reshape(-1, self._top_k.k).replace(self.best.positions < 0, filler_of(field))
         self._response.add(field, values, [-1, self._top_k.k], suffix, ranked=True)
 
     def merge(self) -> Merge:
@@ -88,7 +89,7 @@ class Ranker:
         listed = {response.outputs[name]: wire for name, wire in {SCORES: self._scores, **self._picked}.items()}
         listed[Output(PRIORITY, self._priority.dtype.name, ranked=True)] = self._priority
         for name, cap in self._caps.items():
-            field, wire = _with_marker(cap.column).for_wire(name)
+            field, wire = _for_wire(name, _with_marker(cap.column))
             listed[Output(CAPPED + name, field.type, null=field.null, ranked=True)] = wire
         for output, values in listed.items():
             response.add_tensor(output.name + CONTENDERS, values.reshape(-1).take(rows), [-1])
@@ -97,8 +98,9 @@ class Ranker:
         return Merge(top_k.k, top_k.group, dict(top_k.max_per), contenders)
 
 
-def _filler(field: Field) -> Scalar:
-    return next(one for one in (field.null, default_marker(field.dtype), blank(field.dtype)) if one is not None)
+def _for_wire(name: str, column: Column, sent_marker: Scalar | None = None) -> tuple[Field, Value]:
+    """A null that the client sent comes back as it was sent."""
+    return (with_finite_nulls(column) if sent_marker is None else column).for_wire(name, sent_marker)
 
 
 def _with_marker(column: Column) -> Column:
@@ -120,7 +122,8 @@ def rank_rows(top_k: TopKSpec, keep: list[str], scope: Scope, sent: dict[str, Fi
         if top_k.group:
             key = as_kept(scope.scalar(top_k.group, ("top_k", "group")))
             groups = Groups.by([key])
-            response.add_column(top_k.group, key.take(groups.arrange().take(groups.offsets.slice(0, -1)), rows))
+            keys = key.take(groups.arrange().take(groups.offsets.slice(0, -1)), rows)
+            response.add_column(top_k.group, keys if top_k.group in sent else with_finite_nulls(keys))
             rows.count.graph.watched[RANKED][top_k.group + OUT] = key.parts()
     ranker = Ranker(top_k, scope, groups, top_k.item, response)
     with problems.gather():
@@ -129,8 +132,8 @@ def rank_rows(top_k: TopKSpec, keep: list[str], scope: Scope, sent: dict[str, Fi
     ranker.add(ROW_INDEX, Column(rows.request_rows(), rows))
     for name, column in rows.keys.items():
         if name not in response.outputs:
-            ranker.add(name, replace(column, rows=rows), OUT)
-    for name in keep:
+            ranker.add(name, replace(column, rows=rows), OUT, sent[name].null if name in sent else None)
+    for name in dict.fromkeys(keep):
         with problems.gather():
             if name != top_k.group and name not in rows.keys:
                 add_raw(name, name, OUT, ("keep",))

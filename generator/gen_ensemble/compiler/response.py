@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from gen_ensemble.columns import BOOL, INT32, OUT, Field
+import numpy as np
+
+from gen_ensemble.columns import BOOL, INT32, OUT, Field, Scalar, blank, default_marker, is_nan
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
@@ -15,6 +18,22 @@ from gen_ensemble.plan.steps import Content, Tensor
 def as_kept(column: Column) -> Column:
     """A raw column for the response. A table's booleans can be null, for which only a wider type has a marker."""
     return column.computed(column.values.cast(INT32), column.null) if column.null and column.dtype == BOOL else column
+
+
+def with_finite_nulls(column: Column) -> Column:
+    """Gives floats a null marker that JSON can spell, unless they have the client's own. Nothing may compute on it."""
+    if column.dtype.kind != "f" or column.marker is not None:
+        return column
+    marker = float(np.finfo(column.dtype).min)
+    return replace(column, values=column.values.replace(column.values.is_nan(), marker), marker=marker)
+
+
+def filler_of(field: Field) -> Scalar:
+    """The value of a ranked output's entries past `count`."""
+    marker = default_marker(field.dtype) if field.null is None else field.null
+    if is_nan(marker):
+        return float(np.finfo(field.dtype).min)
+    return blank(field.dtype) if marker is None else marker
 
 
 class Response:

@@ -46,11 +46,15 @@ def ranks(column: Column, descending: bool = False) -> Value:
 
 def sort_key(column: Column, descending: bool = False) -> Value:
     """A 1-D value whose ascending order is the wanted one. Nulls come last."""
-    if column.dtype.kind != "i":
+    # An integer is its own key, which is cheaper than ranks, provided that a value is left over for the nulls.
+    has_room = column.null is None or column.dtype != INT64 or column.marker == -(2**63)
+    if column.dtype.kind != "i" or not has_room:
         return ranks(column, descending)
-    # Cheaper than ranks. Only a value at the end of int64's range would tie with the nulls.
     key = column.values.cast(INT64)
-    key = key.like(-1) - key if descending else key
+    if descending:
+        key = key.like(-1) - key
+    elif column.null:
+        key = key - 1
     return (key.replace(column.null, 2**63 - 1) if column.null else key).reshape(-1)
 
 

@@ -78,7 +78,9 @@ def _mark(array: pa.Array, field: Field) -> Array:
 
 
 def _unmark(values: Array, field: Field) -> pa.Array:
-    if field.null is not None and not is_nan(field.null):
+    if field.dtype.kind == "f" and field.null == np.finfo(field.dtype).min:  # for NaN, which JSON lacks
+        values = np.where(values == field.null, field.dtype.type(math.nan), values)
+    elif field.null is not None and not is_nan(field.null):
         mask = values == np.array(field.null, field.dtype)
         if np.count_nonzero(mask):
             return pa.array(values, arrow_type(field), mask=mask)

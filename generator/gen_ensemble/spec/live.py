@@ -21,6 +21,29 @@ Reference = Annotated[Text, matching(r"[^:]+:[^:]+", "write a feature as VIEW:FE
 FeatureType = Annotated[
     ColumnType | Annotated[list[ColumnType], Field(min_length=1, max_length=1)], BeforeValidator(_list_type)
 ]
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+# As in Feast, an age of 0 is no limit.
+_NO_LIMIT = 0
+
+
+def _seconds(age: object) -> int:
+    if age == "none":
+        return _NO_LIMIT
+    found = re.fullmatch(r"([0-9]{1,9}) ?([smhd]?)", str(age))
+    if not found:
+        raise ValueError(f"{age!r} is no age: write whole seconds, a time such as 90m, 36h or 7d, or `none`")
+    return int(found[1]) * _SECONDS[found[2] or "s"]
+
+
+def _ages(value: object) -> object:
+    if isinstance(value, dict):
+        return {column: _seconds(age) for column, age in value.items()}
+    return None if value is None else _seconds(value)
+
+
+MaxAge = Annotated[
+    int | dict[str, int] | None, BeforeValidator(_ages, json_schema_input_type=int | str | dict[str, int | str] | None)
+]
 
 
 class FeastSpec(Section):
@@ -31,9 +54,12 @@ class FeastSpec(Section):
     service: Text | None = None
     """A feature service, in place of `features`."""
     repo: Text | None = None
-    """The folder with `feature_store.yaml`, whose registry tells the features' types."""
+    """The folder with `feature_store.yaml`, whose registry tells the features' types and `ttl`."""
     types: dict[Text, FeatureType] = {}
     """By column: its type, or that in brackets for a list. Default: the registry's, the workflow's or the sample's."""
+    max_age: MaxAge = None
+    """An older value is null, as in training: seconds, a time such as `36h` or `7d`, or `none`. It is for all columns,
+    or given by column. Default: the `ttl` of each feature's view in the registry."""
     entity: Text | None = None
     """Feast's join key. Default: the table's `key`."""
     timeout_ms: Annotated[int, Field(ge=1, le=600_000)] = 200

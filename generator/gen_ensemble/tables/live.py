@@ -32,6 +32,8 @@ class Store:
     # By column: its VIEW:FEATURE. Or a feature service, which gives them all.
     references: Mapping[str, str]
     service: str | None
+    # By column: the seconds after which a value is null, or 0 for never. None where nothing tells.
+    max_ages: Mapping[str, int | None]
     timeout_ms: int
     instances: int
     # The name of its step.
@@ -172,6 +174,7 @@ class LiveTable:
             "dtype": field.dtype.name,
             "is_list": field.is_list,
             "tensors": self._tensors(field),
+            "max_age": self.store.max_ages.get(field.name),
             "null": None if is_nan(field.null) else field.null,
             # The least of the type is its marker.
             **({"least": int(np.iinfo(field.dtype).min) + 1, "most": int(np.iinfo(field.dtype).max)} if whole else {}),

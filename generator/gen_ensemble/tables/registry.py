@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
-from google.protobuf import empty_pb2, unknown_fields
+from google.protobuf import duration_pb2, empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
 from gen_ensemble.errors import Error
@@ -22,11 +22,40 @@ _TYPES = {
     **{number: Wanted("string", number > 37) for number in range(36, 42)},
     48: Wanted("timestamp", False),
 }
-# In the message Registry: the field of each kind of view, and that of the features in its spec. Then that of services.
-_VIEWS, _SERVICES = {6: 4, 8: 3, 14: 4}, 7
+# The numbers of fields in the message Registry.
+_ENTITIES = 1
+_ON_DEMAND_VIEWS = 8
+_SERVICES = 7
 _TYPES_INSTEAD = "Or give `types` in place of `repo`."
-# By name. None is a type that has no tensor.
-Features = dict[str, Wanted | None]
+# A message, by the numbers of its fields.
+_Message = dict[int, list[Any]]
+
+
+class _Layout(NamedTuple):
+    """The numbers of fields in the spec of a stored view."""
+
+    features: int
+    join_keys: int
+    ttl: int
+
+
+# Feature views and stream feature views, by their field in the Registry.
+_STORED_VIEWS = {6: _Layout(features=4, join_keys=12, ttl=6), 14: _Layout(features=4, join_keys=5, ttl=9)}
+
+
+@dataclass(frozen=True)
+class Feature:
+    # None if its type has no tensor.
+    wanted: Wanted | None
+    # The types of its view's join keys.
+    join_keys: dict[str, Wanted | None]
+    # The seconds after which a value is null in training data. 0 is never.
+    ttl: int = 0
+    # For a feature that is computed on demand: the views with a ttl that it may read.
+    expiring_sources: tuple[str, ...] = ()
+
+
+Features = dict[str, Feature]
 
 
 @dataclass(frozen=True)
@@ -35,7 +64,7 @@ class Registry:
     services: dict[str, Features]
 
 
-def _fields(data: bytes) -> dict[int, list[Any]]:
+def _fields(data: bytes) -> _Message:
     """A message by the numbers of its fields, which needs none of Feast's classes."""
     found = defaultdict(list)
     for one in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data)):
@@ -43,8 +72,49 @@ def _fields(data: bytes) -> dict[int, list[Any]]:
     return found
 
 
-def _features(messages: list[bytes]) -> Features:
-    return {one[1][0].decode(): _TYPES.get([*one[2], 0][0]) for one in map(_fields, messages)}
+def _name(message: _Message) -> str:
+    return str(message[1][0].decode())
+
+
+def _types(messages: list[bytes]) -> dict[str, Wanted | None]:
+    """Of features or entities, both of which begin with a name and a type."""
+    return {_name(message): _TYPES.get([*message[2], 0][0]) for message in map(_fields, messages)}
+
+
+def _specs(registry: _Message, kind: int, project: bytes, project_field: int = 2) -> dict[str, _Message]:
+    specs = (_fields(_fields(entry)[1][0]) for entry in registry[kind])
+    return {_name(spec): spec for spec in specs if spec[project_field] == [project]}
+
+
+def _stored_view(spec: _Message, layout: _Layout, entities: dict[str, _Message]) -> Features:
+    # A view lists a join key only where its schema or its source showed it. The entity may tell the type too.
+    own_entities = [entities[name.decode()] for name in spec[3] if name.decode() in entities]
+    join_keys = {entity[4][0].decode(): _TYPES.get([*entity[2], 0][0]) for entity in own_entities}
+    join_keys |= _types(spec[layout.join_keys])
+    ttl = duration_pb2.Duration.FromString(b"".join(spec[layout.ttl])).seconds
+    return {name: Feature(wanted, join_keys, ttl) for name, wanted in _types(spec[layout.features]).items()}
+
+
+def _on_demand_view(spec: _Message, views: dict[str, Features]) -> Features:
+    sources = {name: views.get(name, {}).values() for name in (_name(_fields(entry)) for entry in spec[4])}
+    join_keys = {key: kind for read in sources.values() for feature in read for key, kind in feature.join_keys.items()}
+    is_stored = any(spec[12])  # write_to_online_store
+    expiring = tuple(name for name, read in sorted(sources.items()) if any(feature.ttl for feature in read))
+    return {
+        name: Feature(wanted, join_keys, expiring_sources=() if is_stored else expiring)
+        for name, wanted in _types(spec[3]).items()
+    }
+
+
+def _service(spec: _Message, views: dict[str, Features]) -> Features:
+    features = {}
+    for projection in map(_fields, spec[3]):
+        aliases = {_name(entry): entry[2][0].decode() for entry in map(_fields, projection[4])}  # join_key_map
+        for name, wanted in _types(projection[2]).items():
+            feature = views.get(_name(projection), {}).get(name, Feature(wanted, {}))
+            join_keys = {aliases.get(key, key): kind for key, kind in feature.join_keys.items()}
+            features[name] = replace(feature, join_keys=join_keys)
+    return features
 
 
 def read_registry(folder: Path) -> Registry:
@@ -60,16 +130,15 @@ def read_registry(folder: Path) -> Registry:
         raise Error("its registry is not a file here", f"Run `feast apply`. {_TYPES_INSTEAD}", where=settings)
     try:
         registry = _fields(path.read_bytes())
-
-        def specs(kind: int) -> dict[str, dict[int, list[Any]]]:
-            found = (_fields(_fields(one)[1][0]) for one in registry[kind])
-            return {one[1][0].decode(): one for one in found if one[2] == [project]}
-
-        views = {name: _features(one[field]) for kind, field in _VIEWS.items() for name, one in specs(kind).items()}
-        services = {
-            name: _features([feature for view in one[3] for feature in _fields(view)[2]])
-            for name, one in specs(_SERVICES).items()
+        entities = _specs(registry, _ENTITIES, project, project_field=9)
+        views = {
+            name: _stored_view(spec, layout, entities)
+            for kind, layout in _STORED_VIEWS.items()
+            for name, spec in _specs(registry, kind, project).items()
         }
+        for name, spec in _specs(registry, _ON_DEMAND_VIEWS, project).items():
+            views[name] = _on_demand_view(spec, views)
+        services = {name: _service(spec, views) for name, spec in _specs(registry, _SERVICES, project).items()}
     except (DecodeError, LookupError, TypeError, AttributeError, ValueError) as error:
         raise Error("this is not a registry of Feast's", f"Run `feast apply`. {_TYPES_INSTEAD}", where=path) from error
     return Registry(views, services)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import math
 import os
+import time
 from typing import TYPE_CHECKING, Any, Mapping
 
 import numpy as np
@@ -71,7 +72,8 @@ class Table:
                 any(_is_known(one, row) for one in results.values())
                 for row in range(len(keys) if settings["refuses"] else 0)
             ]
-            return {name: [*_values(name, results[name]), None] for name in names}, known
+            columns = {column["name"]: _values(column, results[column["name"]]) for column in settings["columns"]}
+            return {name: [*values, None] for name, values in columns.items()}, known
         except (LookupError, TypeError, AttributeError) as error:
             raise StoreFailure("the answer is not that of Feast's feature server") from error
 
@@ -93,14 +95,24 @@ def _results(answer: Any, entity: str, keys: list[Any]) -> dict[str, Any]:
 def _is_known(result: Any, row: int) -> bool:
     status, times = result["statuses"][row], result.get("event_timestamps")
     if status != "PRESENT":
-        return bool(status == "NULL_VALUE")
+        return status in ("NULL_VALUE", "OUTSIDE_MAX_AGE")
     return result["values"][row] is not None or bool(times and times[row] != _NEVER)
 
 
-def _values(name: str, result: Any) -> list[Any]:
+def _values(column: Mapping[str, Any], result: Any) -> list[Any]:
+    name = column["name"]
     for status in set(result["statuses"]) - {"PRESENT", *_EMPTY}:
         raise StoreFailure(f"the status of {name} is {status}")
-    return [value if status == "PRESENT" else None for value, status in zip(result["values"], result["statuses"])]
+    values = [value if status == "PRESENT" else None for value, status in zip(result["values"], result["statuses"])]
+    if not column.get("max_age") or all(value is None for value in values):
+        return values
+    # Feast's Python server gives a value of any age as present.
+    times = result.get("event_timestamps", ())
+    if len(times) != len(values):
+        raise StoreFailure(f"the answer does not tell how old the values of {name} are, which its max_age needs")
+    # Every server writes these times in UTC and RFC 3339, so their text sorts as they do.
+    oldest = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(max(0, time.time() - column["max_age"])))
+    return [value if written >= oldest else None for value, written in zip(values, times)]
 
 
 def _cell(value: Any, column: Mapping[str, Any]) -> Any:
