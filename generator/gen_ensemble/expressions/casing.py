@@ -8,11 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from gen_ensemble.columns import INT64, STRING
-from gen_ensemble.expressions.characters import characters, from_flat, joined, text_column, those, widened
+from gen_ensemble.expressions.characters import edited, text_column, those
 from gen_ensemble.expressions.terms import Term
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.lookup import gather, lookup
+from gen_ensemble.graph.strings import widened
 
 _SIGMA, _FINAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER FINAL SIGMA}"
 
@@ -25,7 +26,11 @@ def _changes(convert: Callable[[str], str]) -> dict[str, str]:
 def _converted(cells: Value, convert: Callable[[str], str]) -> Value:
     changes = _changes(convert)
     found = lookup(cells, np.array(list(changes), STRING))
-    return cells.replace(found >= 0, gather(np.array(list(changes.values()), STRING), found, ""))
+    changed = found >= 0
+    places = changed.op("NonZero", dtype=INT64).op("Transpose")
+    converted = gather(np.array(list(changes.values()), STRING), found.op("Compress", changed.reshape(-1)), "")
+    # Where is slower, since it copies every cell three times.
+    return cells.op("ScatterND", places, converted)
 
 
 def _continues_word(character: str) -> bool:
@@ -53,18 +58,19 @@ def _ends_word(cells: Value) -> Value:
     return ends.op("Reshape", padded.op("Shape", dtype=INT64), allowzero=1).slice(0, -1, axis=1)
 
 
-def lower(term: Term) -> Column:
-    column = text_column(term)
-    cells = characters(column.values)
-    lowered, sigmas = _converted(cells, str.lower), cells.equals(_SIGMA)
-    (lowered,) = cells.graph.choose(
+def _lowered(cells: Value) -> Value:
+    lowered = _converted(cells, str.lower)
+    sigmas = cells.equals(_SIGMA)
+    return cells.graph.choose(
         sigmas.cast(INT64).op("ReduceSum", keepdims=0) > 0,
         lambda: [lowered.replace(sigmas & _ends_word(cells), _FINAL_SIGMA)],
         lambda: [lowered],
-    )
-    return from_flat(column, joined(lowered))
+    )[0]
+
+
+def lower(term: Term) -> Column:
+    return edited(text_column(term), _lowered)
 
 
 def upper(term: Term) -> Column:
-    column = text_column(term)
-    return from_flat(column, joined(_converted(characters(column.values), str.upper)))
+    return edited(text_column(term), lambda cells: _converted(cells, str.upper))

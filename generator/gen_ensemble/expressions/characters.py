@@ -12,6 +12,7 @@ import numpy as np
 from gen_ensemble.columns import BOOL, INT32, INT64, STRING
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.terms import Term, column_of
+from gen_ensemble.graph import strings
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 
@@ -41,7 +42,10 @@ def _tokenized(text: Value, widest: str, **settings: Any) -> Value:
 
 
 def matches(text: Value, pattern: str, widest: str, pad: str) -> Value:
-    """`[values, matches]`. `widest` has the most matches, so that the width holds for any request."""
+    """`[values, matches]`. `widest` has the most matches, so that the width holds for any request.
+
+    If text can have more matches than that, call it within `strings.by_length`.
+    """
     return _tokenized(text, widest, tokenexp=pattern, pad_value=pad)
 
 
@@ -50,7 +54,7 @@ def full_match(text: Value, pattern: str) -> Value:
 
 
 def characters(text: Value) -> Value:
-    """`[values, longest]`, padded with empty text."""
+    """`[values, longest]`, padded with empty text. Call it within `strings.by_length`, which bounds the padding."""
     return _tokenized(text, "x", separators=[""], pad_value="")
 
 
@@ -63,26 +67,15 @@ def places(cells: Value) -> Value:
     return cells.size(1).arange()
 
 
-def widened(cells: Value, value: str | int) -> Value:
-    """With one more cell at the end of each row."""
-    return cells.append(cells.like(value).op("Expand", cells.size().append([1])), axis=1)
-
-
 def run_starts(mask: Value) -> Value:
     """The cells that are true, and do not follow one that is."""
     before = mask.like(False).op("Expand", mask.size().append([1])).append(mask, axis=1)
     return mask & ~before.slice(0, -1, axis=1)
 
 
-def joined(cells: Value) -> Value:
-    """Each row's cells as one text. Neighbours are joined in pairs, so the rounds are few."""
-
-    def halve(_: Value, parts: Value) -> tuple[Value, list[Value]]:
-        padded = widened(parts, "")
-        left, right = (padded.op("Slice", [start], [end], [1], [2]) for start, end in ((0, -1), (1, 2**62)))
-        return (left.size(1) > 1).op("Squeeze"), [left.op("StringConcat", right)]
-
-    return cells.graph.loop(cells.graph.constant(64, INT64), [cells], halve)[0].shaped(-1, 1).take(0, axis=1)
+def edited(column: Column, edit: Callable[[Value], Value]) -> Column:
+    """A column's text, made of the cells that `edit` gives for its `characters`."""
+    return from_flat(column, strings.rewritten(column.values, lambda text: strings.joined(edit(characters(text)))))
 
 
 @functools.cache

@@ -10,11 +10,10 @@ from gen_ensemble.expressions import casing, patterns, terms, tokens
 from gen_ensemble.expressions.characters import (
     alphabet,
     any_of,
-    characters,
+    edited,
     filled,
     from_flat,
     full_match,
-    joined,
     literal,
     matches,
     places,
@@ -46,13 +45,15 @@ def substring(term: Term, start: int | None, stop: int | None = None) -> Column:
         raise Invalid("the ends of a slice must be whole numbers")
     if not start and stop and 0 < stop <= 1000:
         return prefix(column, stop)
-    cells = characters(column.values)
 
-    def reached(end: int) -> Value:
-        return places(cells) >= (filled(cells).unsqueeze(1) + end if end < 0 else end)
+    def cut(cells: Value) -> Value:
+        def reached(end: int) -> Value:
+            return places(cells) >= (filled(cells).unsqueeze(1) + end if end < 0 else end)
 
-    outside = ~reached(start or 0) if stop is None else ~reached(start or 0) | reached(stop)
-    return from_flat(column, joined(cells.replace(outside, "")))
+        outside = ~reached(start or 0) if stop is None else ~reached(start or 0) | reached(stop)
+        return cells.replace(outside, "")
+
+    return edited(column, cut)
 
 
 def concatenate(left: Term, right: Term) -> Column:
@@ -100,22 +101,29 @@ def _replace_text(term: Term, old: str, new: str, regex: bool = False) -> Column
     text = patterns.plain(old) if regex else quoted(old)
     if text:
         return tokens.join(new, tokens.split(column, text))
-    cells = characters(column.values)
     if text == "":
-        spaced = joined(cells.op("StringConcat", cells.like(new).replace(cells.equals(""), "")))
-        return concatenate(new, from_flat(column, spaced))
+        spaced = edited(column, lambda cells: cells.op("StringConcat", cells.like(new).replace(cells.equals(""), "")))
+        return concatenate(new, spaced)
     members, runs = patterns.one_class(old)
-    hits = full_match(cells, members)
-    return from_flat(column, joined(cells.replace(hits, "").replace(run_starts(hits) if runs else hits, new)))
+
+    def substitute(cells: Value) -> Value:
+        hits = full_match(cells, members)
+        return cells.replace(hits, "").replace(run_starts(hits) if runs else hits, new)
+
+    return edited(column, substitute)
 
 
 def _zfill(term: Term, width: int) -> Column:
     column = text_column(term)
-    cells, width = characters(column.values), tokens.small(width)
-    zeros = cells.like(["0" * count for count in range(width + 1)]).take((filled(cells) * -1 + width).at_least(0))
-    first = cells.take(0, axis=1)
-    start = zeros.op("StringConcat", first).replace(full_match(first, "[+-]"), first.op("StringConcat", zeros))
-    return from_flat(column, joined(start.unsqueeze(1).append(cells.slice(1, axis=1), axis=1)))
+    width = tokens.small(width)
+
+    def fill(cells: Value) -> Value:
+        zeros = cells.like(["0" * count for count in range(width + 1)]).take((filled(cells) * -1 + width).at_least(0))
+        first = cells.take(0, axis=1)
+        start = zeros.op("StringConcat", first).replace(full_match(first, "[+-]"), first.op("StringConcat", zeros))
+        return start.unsqueeze(1).append(cells.slice(1, axis=1), axis=1)
+
+    return edited(column, fill)
 
 
 def to_number(term: Term, dtype: DType) -> Column:

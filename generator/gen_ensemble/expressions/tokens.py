@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gen_ensemble.columns import INT64, STRING
+from gen_ensemble.columns import BOOL, INT64, STRING, DType
 from gen_ensemble.expressions import characters, lists
-from gen_ensemble.expressions.characters import any_of, filled, from_flat, joined, places, quoted, text_column, those
+from gen_ensemble.expressions.characters import any_of, filled, from_flat, places, quoted, text_column, those
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.terms import Term, nulled
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
+from gen_ensemble.graph.strings import by_length, joined
+
+_FEW_CUTS = 32
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ def split(term: Term, separator: str | None = None, n: int = -1) -> Split:
     return Split(text_column(term), separator, None if n == -1 else small(n, 1))
 
 
-def _words(pieces: Split, width: int) -> tuple[Value, Value]:
-    text, spaces = pieces.text.values, those(str.isspace)
+def _words(text: Value, pieces: Split, width: int) -> tuple[Value, Value]:
+    spaces = those(str.isspace)
     words = characters.matches(text, any_of(spaces, negated=True) + "+", "x " * width, "")
     if pieces.cuts is None:
         return words, filled(words)
@@ -53,12 +56,12 @@ def _words(pieces: Split, width: int) -> tuple[Value, Value]:
     return words.replace(places(words).equals(pieces.cuts), rest), filled(words).at_most(pieces.cuts + 1)
 
 
-def cut_up(pieces: Split, most: int | None = None) -> tuple[Value, Value]:
+def _cut_up(text: Value, pieces: Split, most: int | None) -> tuple[Value, Value]:
     """`[values, tokens]`, at least `most` wide and right that far, and how many each value has."""
     if pieces.separator is None:
-        tokens, count = _words(pieces, most or 1)
+        tokens, count = _words(text, pieces, most or 1)
     else:
-        flat = pieces.text.values.reshape(-1).append([pieces.separator.join("x" * (most or 1))])
+        flat = text.reshape(-1).append([pieces.separator.join("x" * (most or 1))])
         cuts = min(filter(None, (most, pieces.cuts)), default=None)
         limit: dict[str, Any] = {"maxsplit": cuts} if cuts else {}
         tokens, count = flat.graph.ops("StringSplit", flat, dtypes=[STRING, INT64], delimiter=pieces.separator, **limit)
@@ -67,16 +70,34 @@ def cut_up(pieces: Split, most: int | None = None) -> tuple[Value, Value]:
     return tokens, count if pieces.limit is None else count.at_most(pieces.limit)
 
 
+def _from_tokens(
+    pieces: Split, most: int | None, compute: Callable[[Value, Value], list[Value]], dtypes: Sequence[DType]
+) -> list[Column]:
+    """A column for each 1-D value that `compute` makes of the results of `_cut_up`."""
+
+    def of(text: Value) -> list[Value]:
+        return compute(*_cut_up(text, pieces, most))
+
+    text = pieces.text.values
+    # With so few cuts, even the longest text has few tokens.
+    cuts = min(filter(None, (most, pieces.cuts)), default=None)
+    few = pieces.separator is not None and cuts is not None and cuts <= _FEW_CUTS
+    return [from_flat(pieces.text, flat) for flat in (of(text) if few else by_length(text, of, dtypes))]
+
+
 def token(pieces: Split, place: int) -> Column:
-    column = pieces.text
-    if small(place, -1000) >= 0:
-        tokens, count = cut_up(pieces, place + 1)
-        chosen, missing = tokens.take(min(place, pieces.cuts or place), axis=1), count <= place
-    else:
-        tokens, count = cut_up(pieces)
+    def from_start(tokens: Value, count: Value) -> list[Value]:
+        return [tokens.take(min(place, pieces.cuts or place), axis=1), count <= place]
+
+    def from_end(tokens: Value, count: Value) -> list[Value]:
         index = count.size().arange() * tokens.size(1) + (count + place).at_least(0)
-        chosen, missing = tokens.reshape(-1).take(index), count < -place
-    return nulled(from_flat(column, chosen), from_flat(column, missing).values)
+        return [tokens.reshape(-1).take(index), count < -place]
+
+    if small(place, -1000) >= 0:
+        chosen, missing = _from_tokens(pieces, place + 1, from_start, [STRING, BOOL])
+    else:
+        chosen, missing = _from_tokens(pieces, None, from_end, [STRING, BOOL])
+    return nulled(chosen, missing.values)
 
 
 def first_tokens(pieces: Split, limit: int) -> Split:
@@ -87,25 +108,30 @@ def join(first: object, second: object) -> Column:
     pieces, separator = (second, first) if isinstance(first, str) else (first, second)
     if not isinstance(pieces, Split) or pieces.limit == 0 or not isinstance(separator, str):
         raise Invalid("join takes split text, as in '_'.join(x.split(' ')[:2])")
-    tokens, count = cut_up(pieces, pieces.limit)
-    if pieces.limit is None:
-        between = tokens.like("").replace(places(tokens) + 1 < count.unsqueeze(1), separator)
-        kept = tokens.replace(places(tokens) >= count.unsqueeze(1), "")
-        return from_flat(pieces.text, joined(kept.op("StringConcat", between)))
-    whole = tokens.take(0, axis=1)
-    for place in range(1, min(pieces.limit, (pieces.cuts or pieces.limit) + 1)):
-        longer = whole.op("StringConcat", whole.like(separator)).op("StringConcat", tokens.take(place, axis=1))
-        whole = whole.replace(count > place, longer)
-    return from_flat(pieces.text, whole)
+    limit = pieces.limit
+
+    def rejoin(tokens: Value, count: Value) -> list[Value]:
+        if limit is None:
+            between = tokens.like("").replace(places(tokens) + 1 < count.unsqueeze(1), separator)
+            kept = tokens.replace(places(tokens) >= count.unsqueeze(1), "")
+            return [joined(kept.op("StringConcat", between))]
+        whole = tokens.take(0, axis=1)
+        for place in range(1, min(limit, (pieces.cuts or limit) + 1)):
+            longer = whole.op("StringConcat", whole.like(separator)).op("StringConcat", tokens.take(place, axis=1))
+            whole = whole.replace(count > place, longer)
+        return [whole]
+
+    return _from_tokens(pieces, limit, rejoin, [STRING])[0]
 
 
 def length(value: object) -> Column:
     if isinstance(value, Split):
-        return from_flat(value.text, cut_up(value)[1])
+        return _from_tokens(value, None, lambda _, count: [count], [INT64])[0]
     if isinstance(value, Column) and value.offsets:
         return lists.lengths(value)
     if isinstance(value, Column) and value.dtype == STRING:
-        return from_flat(value, filled(characters.characters(value.values)))
+        (counts,) = by_length(value.values, lambda text: [filled(characters.characters(text))], [INT64])
+        return from_flat(value, counts)
     raise Invalid("len takes a list, text, or split text")
 
 

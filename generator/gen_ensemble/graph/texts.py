@@ -13,11 +13,16 @@ import pyarrow as pa
 from gen_ensemble.columns import INT64, STRING, Array
 from gen_ensemble.errors import Error
 from gen_ensemble.graph import cuckoo
+from gen_ensemble.graph.batches import in_batches
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.hashing import murmur3
+from gen_ensemble.graph.strings import joined
 
-# Every string costs as much as the widest, so the few longest are kept as ordinary strings instead.
+# Every string costs as much as the table's width, so the few longest are kept as ordinary strings instead.
 _MOST_LONG = 5000
+# The width is at most this many pieces, and this many times the median. Any number of strings may be longer.
+_WIDEST = 64
+_WIDTH_PER_MEDIAN = 4
 # Each instance holds the pieces as strings.
 _MOST_PIECES = 1 << 14
 _LONGEST_RUN = 12
@@ -33,24 +38,38 @@ class Texts:
     codes: Array
     offsets: Array
     width: int
-    # The rows of the strings with more pieces than that, and those strings.
+    # The rows of the strings with more pieces than that, and those strings if they are few.
     long: Array
-    whole: Array
+    whole: Array | None
 
     @classmethod
     def of(cls, strings: Array) -> Texts:
         array = pa.array(strings, pa.large_binary())
         pieces, codes, counts = next(filter(None, (_cut(array, size) for size in (4, 3, 2, 1))))
         longer = len(counts) - np.cumsum(np.bincount(counts))
-        width = max(int(np.argmax(longer <= _MOST_LONG)), 1)
+        affordable = min(max(_WIDTH_PER_MEDIAN * int(np.median(counts)), _LONGEST_RUN), _WIDEST)
+        width = min(max(int(np.argmax(longer <= _MOST_LONG)), 1), affordable)
         long = np.flatnonzero(counts > width)
-        return cls(pieces, codes, np.append(0, np.cumsum(counts)), width, long, strings[long])
+        whole = strings[long] if len(long) <= _MOST_LONG else None
+        return cls(pieces, codes, np.append(0, np.cumsum(counts)), width, long, whole)
 
     def at(self, index: Value) -> Value:
         """The strings at int64 positions, none of them negative."""
         graph, flat = index.graph, index.reshape(-1)
         offsets = graph.constant(self.offsets)
-        starts, ends = (offsets.op("GatherElements", one) for one in (flat, flat + 1))
+        starts, ends = (offsets.op("GatherElements", rows) for rows in (flat, flat + 1))
+        strings = self._heads(starts, ends)
+        if self.whole is None:
+            strings = self._completed(strings, starts, ends)
+        elif len(self.long):
+            rows = cuckoo.find(flat, self.long)
+            # Row -1 is empty, so that no long string is copied for the others.
+            strings = strings.replace(rows >= 0, graph.constant(np.append(self.whole, "")).take(rows))
+        return strings.op("Reshape", index.op("Shape", dtype=INT64), allowzero=1)
+
+    def _heads(self, starts: Value, ends: Value) -> Value:
+        """The strings, right for those that fit the width."""
+        graph, count = starts.graph, starts.size()
         # A run of pieces is joined one by one, and then the runs in pairs, which takes fewer nodes but copies them.
         halvings = ((self.width - 1) // _LONGEST_RUN).bit_length()
         run = -(-self.width >> halvings)
@@ -60,19 +79,34 @@ class Texts:
         # The last code is the empty piece's.
         cells = cells.replace(cells >= ends, -1).reshape(-1)
         codes = graph.constant(self.codes).op("GatherElements", cells).cast(INT64)
-        places = graph.ops("Split", codes, (flat.size() * 2**halvings).op("Tile", [run]), dtypes=[None] * run, axis=0)
+        places = graph.ops("Split", codes, (count * 2**halvings).op("Tile", [run]), dtypes=[None] * run, axis=0)
         pieces, *others = (graph.constant(self.pieces).op("GatherElements", place) for place in places)
         for other in others:
             pieces = pieces.op("StringConcat", other)
         for power in reversed(range(halvings)):
-            first, second = graph.ops(
-                "Split", pieces, (flat.size() * 2**power).op("Tile", [2]), dtypes=[None, None], axis=0
-            )
+            first, second = graph.ops("Split", pieces, (count * 2**power).op("Tile", [2]), dtypes=[None, None], axis=0)
             pieces = first.op("StringConcat", second)
-        if len(self.long):
-            rows = cuckoo.find(flat, self.long)
-            pieces = pieces.replace(rows >= 0, graph.constant(self.whole).take(rows))
-        return pieces.op("Reshape", index.op("Shape", dtype=INT64), allowzero=1)
+        return pieces
+
+    def _completed(self, heads: Value, starts: Value, ends: Value) -> Value:
+        """`heads`, with the strings that do not fit the width joined anew, each at the cost of its own length."""
+        graph = heads.graph
+        is_long = ends - starts > self.width
+        long_starts, long_ends = starts.compress(is_long), ends.compress(is_long)
+        lengths = long_ends - long_starts
+
+        def join(rows: Value) -> list[Value]:
+            widest = lengths.take(rows.slice(0, 1))
+            cells = long_starts.take(rows).unsqueeze(1) + widest.arange()
+            cells = cells.replace(cells >= long_ends.take(rows).unsqueeze(1), -1)
+            codes = graph.constant(self.codes).take(cells).cast(INT64)
+            return [joined(graph.constant(self.pieces).take(codes))]
+
+        def with_long() -> list[Value]:
+            places = starts.size().arange().compress(is_long)
+            return [heads.op("ScatterElements", places, *in_batches(lengths, join, [STRING]))]
+
+        return graph.choose((lengths.size() > 0).op("Squeeze"), with_long, lambda: [heads])[0].shaped(-1)
 
 
 def _cut(strings: pa.Array, size: int) -> tuple[Array, Array, Array] | None:
@@ -115,5 +149,7 @@ def find(values: Value, keys: Array) -> Value:
         fingerprints = _fingerprints(keys, seed)
         if len(np.unique(fingerprints)) == len(keys):
             rows = cuckoo.find(_fingerprint(values, seed), fingerprints).cast(INT64)
-            return rows.replace(~Texts.of(keys).at(rows.at_least(0)).equals(values), -1)
+            # An unknown value is compared with an empty string, since a key could be long.
+            stored = Texts.of(np.append(keys, "")).at(rows.replace(rows < 0, len(keys)))
+            return rows.replace(~stored.equals(values), -1)
     raise Error("these keys collide under every hash that was tried", "Check that no key is stored several times.")
