@@ -40,7 +40,7 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
     passes.identify_results,
     passes.account_for_rows,
     passes.pack_tables,
-    passes.stack_alike_columns,
+    passes.finish_the_request,
 )
 
 

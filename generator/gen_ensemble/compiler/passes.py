@@ -200,5 +200,5 @@ def pack_tables(work: Compilation) -> None:
             work.notes.append(f"Nothing needs a column of the table {name}, so it is left out.")
 
 
-def stack_alike_columns(work: Compilation) -> None:
-    work.sources.request.stack_alike()
+def finish_the_request(work: Compilation) -> None:
+    work.sources.request.finish()

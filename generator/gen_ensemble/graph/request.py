@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import INT32, INT64, Array, DType, Field, Scalar, is_nan, storage
+from gen_ensemble.columns import INT32, INT64, STRING, Array, DType, Field, Scalar, is_nan, storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import REFUSAL, Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.facts import Length, cohesion
-from gen_ensemble.graph.limit import limited
+from gen_ensemble.graph.limit import Lengths, check_lengths, check_rows
 from gen_ensemble.graph.piece import reads
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.graph.stacking import stack_columns
@@ -25,8 +25,15 @@ from gen_ensemble.plan.contract import Cohesion
 class Request:
     """Declares each column when it is first read, so that unread ones never become inputs."""
 
-    def __init__(self, graph: Graph, describe: Callable[[str, Wanted], Field], max_rows: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        describe: Callable[[str, Wanted], Field],
+        max_rows: int,
+        max_lengths: Lengths = Lengths(250_000, 100_000),  # noqa: B008
+    ) -> None:
         self.graph = graph
+        self._max_lengths = max_lengths
         self.max_rows, self._why = max_rows, "serving.max_rows"
         self.fields: dict[str, Field] = {}
         # Realistic values for each column, from which the sample request is made.
@@ -39,6 +46,9 @@ class Request:
         self._scalars: list[Value] = []
         self._rows: Rows | None = None
         self._counted_by = ""
+        self._sent_rows: Value | None = None
+        # By list column: its offsets, once they are known to be in order.
+        self._offsets: dict[str, Value] = {}
 
     @property
     def cohesion(self) -> Cohesion:
@@ -88,15 +98,28 @@ class Request:
             # A workflow has cut or moved it, so other lengths may be valid too.
             self.lengths[column.source or name] = length
 
-    def stack_alike(self) -> None:
-        """Call once the graph has all its outputs."""
-        if self._rows:
+    def finish(self) -> None:
+        """Call once the graph has all its outputs, and so knows which columns it reads."""
+        if self._rows and self._sent_rows:
             stack_columns(self.graph, self._scalars, self._rows.count)
+            self._check_lengths(self._sent_rows)
+
+    def _check_lengths(self, sent_rows: Value) -> None:
+        """Every column waits for the check of the rows, so that check is made to wait for this one."""
+        read = {name for node in self.graph.live_nodes() for name in reads(node)}
+        fields = {name: field for name, field in self.fields.items() if read.intersection(field.tensors())}
+        texts = {name: self.graph.value(field.tensors()[0]) for name, field in fields.items() if field.dtype == STRING}
+        offsets = {name: column for name, column in self._offsets.items() if name in fields}
+        if passed := check_lengths(texts, offsets, self._max_lengths):
+            rows_alone = check_rows(sent_rows, self.max_rows, self._why)
+            self.graph.substitute({rows_alone.name: check_rows(sent_rows, self.max_rows, self._why, passed)})
 
     def count_rows(self, name: str, count: Value) -> Rows:
         """The request's rows. The first tensor to ask decides how many there are."""
         if self._rows is None:
-            self._rows, self._counted_by = Rows(limited(count, self.max_rows, self._why), self.max_rows), name
+            self._rows = Rows(count + check_rows(count, self.max_rows, self._why), self.max_rows)
+            self._counted_by = name
+            self._sent_rows = count
         return self._rows
 
     def with_rows(self, name: str, values: Value, shape: Value) -> Value:
@@ -159,6 +182,7 @@ class Request:
             (gaps < 0).append(loose_ends, offsets.size() < 1),
             f"{offsets_name} must start at 0, never decrease, and end at the length of {values_name}",
         )
+        self._offsets[field.name] = offsets
         rows = self.count_rows(offsets_name, offsets.size() - 1)
         offsets = self.with_rows(offsets_name, offsets, rows.count + 1)
         # Tied to the offsets, so that the checks run even where only the values are used.
