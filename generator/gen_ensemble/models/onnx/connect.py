@@ -14,7 +14,7 @@ from gen_ensemble.models.wiring import wire
 def connect(context: Context, keys: TensorKeys) -> Connected:
     model = OnnxModel(context.path, context.scratch)
     connected = wire(context, keys, model)
-    labels = {}
+    labels: dict[str, tuple[str, int]] = {}
     notes = list(connected.notes)
     for output, classes in model.classes.items():
         labels |= {f"{output}_{label}": (output, place) for place, label in enumerate(classes)}
