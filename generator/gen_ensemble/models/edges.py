@@ -12,8 +12,9 @@ import numpy as np
 
 from gen_ensemble.errors import Error, Problems, SpecError, listing
 from gen_ensemble.models.lists import Fit
-from gen_ensemble.models.probe import Failed, Trial
+from gen_ensemble.models.probe import Trial
 from gen_ensemble.models.signature import Tensors
+from gen_ensemble.models.worker import Crashed, Failed
 
 _MANY_ROWS = 67
 # For a list that nothing limits.
@@ -143,26 +144,52 @@ def _spoilt_when_empty(trial: Trial, names: list[str]) -> bool:
     return False
 
 
+def _crashes(trial: Trial, names: list[str], *lengths: int) -> bool:
+    """Return whether lists of these lengths crash the model's library, in several rows or in one."""
+    resized = _with_lengths(trial, names, *lengths)
+    for rows in (trial.rows, [0]):
+        try:
+            resized.run(rows)
+        except Crashed:
+            return True
+        except (Error, Failed):
+            continue
+    return False
+
+
 def _fails_when_empty(trial: Trial, names: list[str]) -> bool:
-    """Some models crash only if every list is empty, and otherwise answer with NaN."""
-    if not _takes_lengths(trial, names, 0, 1):
+    """Some models fail only if every list is empty, and otherwise answer with NaN."""
+    if not _takes_lengths(trial, names, 0, 1) or _crashes(trial, names, 0):
         return True
     return not _takes_lengths(trial, names, 0) and _spoilt_when_empty(trial, names)
 
 
+def may_be_empty(trial: Trial) -> list[str]:
+    """Return the lists that a request can leave empty."""
+    lists = _lists(trial)
+    return [name for name, fits in lists.items() if fits[0].may_be_empty and not trial.columns[name].of_events]
+
+
+def refuse_empty(trial: Trial, names: list[str]) -> tuple[Trial, list[str]]:
+    """Make it a bad request to leave one of these lists empty. Also return a note for the user."""
+    note = f"The model fails on an empty {listing(names)}, so such a request is refused."
+    return _refitted(trial, names, lambda fit: replace(fit, may_be_empty=False)), [note]
+
+
 def guard_empty_lists(trial: Trial) -> tuple[Trial, list[str]]:
-    """A list that would crash the model, and with it the other requests of its batch, becomes a bad request."""
-    names = [name for name in _lists(trial) if not trial.columns[name].of_events]
-    if not names or not _takes_lengths(trial, names, 1):
+    """A list that would fail the model, and with it the other requests of its batch, becomes a bad request."""
+    names = may_be_empty(trial)
+    if not names:
         return trial, []
     ones = _with_lengths(trial, names, 1)
-    if not _fails_when_empty(ones, names):
-        if _spoilt_when_empty(ones, names):
-            return trial, [f"The model answers with NaN or infinity for an empty {listing(names)}."]
-        return trial, []
-    guarded = [name for name in names if _fails_when_empty(ones, [name])] or names
-    note = f"The model fails on an empty {listing(guarded)}, so such a request is refused."
-    return _refitted(trial, guarded, lambda fit: replace(fit, may_be_empty=False)), [note]
+    if _takes_lengths(trial, names, 1) and _fails_when_empty(ones, names):
+        return refuse_empty(trial, [name for name in names if _fails_when_empty(ones, [name])] or names)
+    # One list may crash the model only beside the elements of another.
+    if crashing := [name for name in names if _crashes(trial, [name], 0)]:
+        return refuse_empty(trial, crashing)
+    if _spoilt_when_empty(ones, names):
+        return trial, [f"The model answers with NaN or infinity for an empty {listing(names)}."]
+    return trial, []
 
 
 def edge_inputs(trial: Trial) -> Iterator[Tensors]:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gen_ensemble.errors import SpecError, listing
+from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.models.glue import GUESSES
-from gen_ensemble.models.probe import Failed, Trial
+from gen_ensemble.models.probe import Trial
 from gen_ensemble.models.signature import Tensors
+from gen_ensemble.models.worker import Failed
 from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Tensor
+
+_USUAL_BATCH_SIZES = (*range(1, 11), 16, 32, 64, 100, 128, 256)
 
 
 def output_shapes(trial: Trial) -> dict[str, Tensor]:
@@ -59,6 +63,23 @@ def working(trial: Trial) -> list[Trial]:
     if not found and not any(map(trial.model.learn, failures)):
         raise failures[0]
     return found
+
+
+def fixed_batch_size(trial: Trial) -> int | None:
+    """Return the only number of rows that the model answers, if there is such a number."""
+    sizes = {*_USUAL_BATCH_SIZES, trial.model.example_rows or 1}
+    for reading in readings(trial):
+        answered = [size for size in sizes if _answers_each_row(reading, size)]
+        if len(answered) == 1:
+            return answered[0]
+    return None
+
+
+def _answers_each_row(trial: Trial, size: int) -> bool:
+    """The rows are all the same, so that only their number can be at fault."""
+    with contextlib.suppress(Error, Failed):
+        return any(array.shape[:1] == (size,) for array in trial.run([0] * size).values())
+    return False
 
 
 def difference(trial: Trial, other: Trial) -> dict[str, dict[str, object]]:

@@ -31,6 +31,9 @@ class OneRow(TensorModel):
         answers = [self._model.run(row) for row in _rows(inputs)]
         return {name: np.concatenate([np.atleast_1d(one[name]) for one in answers]) for name in answers[0]}
 
+    def why_it_varies(self) -> str | None:
+        return self._model.why_it_varies()
+
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         inputs, outputs = ([replace(one, shape=(1, *one.shape[1:])) for one in side] for side in (inputs, outputs))
         single = [pair for given, expected in checks for pair in zip(_rows(given), _rows(expected), strict=True)]

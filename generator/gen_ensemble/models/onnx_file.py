@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,11 +12,13 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.graph.piece import IR_VERSION
+from gen_ensemble.graph.piece import IR_VERSION, walk
 from gen_ensemble.models.onnx.zipmap import remove_zipmaps
 from gen_ensemble.models.other_formats import refuse_other_format
-from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.signature import Argument, Checks, ConversionCrashed, Packaged, TensorModel, Tensors
 from gen_ensemble.models.squeezed import RowAxes
+from gen_ensemble.models.stability import DRAWS_NUMBERS, TRAINING_MODE
+from gen_ensemble.models.worker import Crashed, Worker
 from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.backends import external_files
@@ -23,6 +27,7 @@ from gen_ensemble.runtime.runners.base import Unloadable
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session, signature
 
 _USE_NATIVE = "Use `runtime: native`, or export an ONNX file yourself and give `framework: onnx`."
+_RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial")
 _EXPORT = "Export the model to ONNX, as skl2onnx does for scikit-learn, or name its own library in `model.framework`."
 
 
@@ -51,7 +56,7 @@ class OnnxModel(TensorModel):
             for name, content in self.files.items():
                 write_content(content, loadable.parent / name)
         try:
-            self._session = open_session(str(loadable.resolve()))
+            self._session = open_session(str(loadable.resolve()), threads=1)
         except Unloadable as error:
             raise Error(str(error), "Export it again, with opset 21 or lower.", where=path) from error
         self._inputs, self._outputs = signature(self._session.get_inputs()), signature(self._session.get_outputs())
@@ -62,10 +67,20 @@ class OnnxModel(TensorModel):
             raise Error(cause, "Export it with tensors only.", where=path)
         self.arguments = {name: Argument(dtype, tuple(shape) or None) for name, (dtype, shape) in self._inputs.items()}
         self._loadable, self._axes = loadable, RowAxes()
+        self._worker = Worker(functools.partial(run_session, self._session, list(self._outputs)))
+        self._operators = {node.op_type for node in walk(model.graph.node)}
 
     def run(self, inputs: Tensors) -> Tensors:
         fed = {name: inputs[name] for name in self._inputs}
-        return self._axes.restore(fed, run_session(self._session, list(self._outputs), fed))
+        return self._axes.restore(fed, self._worker(fed))
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    def why_it_varies(self) -> str | None:
+        if draws := sorted(name for name in self._operators if name.startswith(_RANDOM_PREFIXES)):
+            return DRAWS_NUMBERS.format(listing(draws))
+        return TRAINING_MODE if "Dropout" in self._operators else None
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         taken = tuple(tensor for tensor in inputs if tensor.name in self._inputs)
@@ -101,21 +116,25 @@ def package_converted(
 ) -> Packaged:
     """A conversion, once it has given the original's answers. `own` maps `in:NAME` and `out:NAME` to its names."""
     converted = OnnxModel(path, path.parent)
-    for given, expected in checks:
-        try:
-            answers = converted.run({own[f"in:{key}"]: array for key, array in given.items()})
-            wrong = [t.name for t in outputs if differ(expected[t.name], answers[own[f"out:{t.name}"]])]
-        except Exception as error:  # from the runtime
-            raise unconvertible(f"the result fails on {_looks(given)}: {error}", remedy) from error
-        if wrong:
-            raise unconvertible(f"the result's {wrong[0]} differs from the original's on {_looks(given)}", remedy)
+    with contextlib.closing(converted):
+        for given, expected in checks:
+            try:
+                answers = converted.run({own[f"in:{key}"]: array for key, array in given.items()})
+                wrong = [t.name for t in outputs if differ(expected[t.name], answers[own[f"out:{t.name}"]])]
+            except Exception as error:  # from the runtime
+                refusal = unconvertible(f"the result fails on {_looks(given)}: {error}", remedy)
+                raise (ConversionCrashed.of(refusal.problems) if isinstance(error, Crashed) else refusal) from error
+            if wrong:
+                cause = f"the result's {wrong[0]} differs from the original's on {_looks(given)}"
+                raise unconvertible(cause, remedy)
     renamed = [
         [Tensor(own[f"{side}:{t.name}"], t.dtype, t.shape) for t in tensors]
         for side, tensors in (("in", inputs), ("out", outputs))
     ]
     packaged = converted.package(name, renamed[0], renamed[1], checks)
     taken = {t.name: own[f"in:{t.name}"] for t in inputs if own[f"in:{t.name}"] in packaged.inputs}
-    return Packaged(packaged.step, taken, {t.name: packaged.outputs[own[f"out:{t.name}"]] for t in outputs})
+    results = {t.name: packaged.outputs[own[f"out:{t.name}"]] for t in outputs}
+    return Packaged(packaged.step, taken, results, converted=True)
 
 
 def _looks(inputs: Tensors) -> str:

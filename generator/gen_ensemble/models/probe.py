@@ -14,6 +14,7 @@ from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.glue import Glue, Guess
 from gen_ensemble.models.signature import TensorModel, Tensors
+from gen_ensemble.models.worker import Crashed, Failed
 from gen_ensemble.pipeline.evaluate import evaluate
 
 MOST_ROWS = 16
@@ -56,10 +57,6 @@ class Sample:
             for name, (values, null, offsets) in parts.items()
         }
         return cls(cells, {name: arrays[value] for name, value in shared.items()}, int(arrays[rows.count][0]))
-
-
-class Failed(Exception):
-    """The model raised, or gave nothing for each row."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +113,7 @@ class Trial:
     def call(self, inputs: Tensors) -> Tensors:
         try:
             return self.model.run(inputs)
-        except Error:
+        except (Error, Crashed):
             raise
         except Exception as error:  # from the user's model
             raise Failed((str(error).strip() or repr(error)).splitlines()[-1]) from error

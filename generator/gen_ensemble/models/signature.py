@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gen_ensemble.columns import Array, DType
+from gen_ensemble.errors import SpecError
 from gen_ensemble.plan.steps import Step, Tensor
 
 Tensors = dict[str, Array]
@@ -37,11 +38,19 @@ class Packaged:
     outputs: Mapping[str, str]
     # Whether the backend gives each request of a batch its own answers.
     joins: bool = True
+    # Whether the step is a conversion to ONNX.
+    converted: bool = False
+
+
+class ConversionCrashed(SpecError):
+    """The converted model crashed its runtime on an input that the original takes."""
 
 
 class TensorModel(ABC):
     arguments: dict[str, Argument]
     notes: tuple[str, ...] = ()
+    # The number of rows that it was traced with, where its file tells.
+    example_rows: int | None = None
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:
@@ -54,3 +63,10 @@ class TensorModel(ABC):
     def learn(self, failure: Exception) -> bool:
         """Whether a failed run has revealed another argument."""
         return False
+
+    def why_it_varies(self) -> str | None:
+        """Return advice for a model that has just given two answers to one input, if the cause can be told."""
+        return None
+
+    def close(self) -> None:  # noqa: B027  (most models hold nothing)
+        """End the process that runs the model, if there is one. A later run starts another."""

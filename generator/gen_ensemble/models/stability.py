@@ -10,6 +10,20 @@ from gen_ensemble.models.probe import Trial
 from gen_ensemble.pipeline.tolerance import differ
 
 _PATH = ("model", "path")
+# Advice for a model whose answers vary.
+TRAINING_MODE = "Its dropout is active, as in training mode. Call `model.eval()` and export it again."
+DRAWS_NUMBERS = (
+    "It draws random numbers ({}), which eval mode does not stop.\n"
+    "Draw them once and keep them in the model, or leave them out, and export it again."
+)
+KEEPS_STATE = (
+    "It changes its own state when it is called, so one request would affect the next.\n"
+    "Export it again without the code that writes to its weights, buffers or attributes."
+)
+_ANY_CAUSE = (
+    "Its dropout is active, or it draws random numbers, or it changes its own state when it is called.\n"
+    "Export it again for inference, without those."
+)
 
 
 def refuse_noise(trial: Trial, names: Sequence[str]) -> None:
@@ -18,8 +32,8 @@ def refuse_noise(trial: Trial, names: Sequence[str]) -> None:
     for name in names:
         if any(differ(first[name], again[name]) for again in later):
             raise SpecError(
-                f"the model's {name} varies between calls with the same input, as when dropout is active",
-                "It was probably traced or exported in training mode. Call `model.eval()` and export it again.",
+                f"the model's {name} varies between calls with the same input",
+                trial.model.why_it_varies() or _ANY_CAUSE,
                 key=_PATH,
             )
 

@@ -13,8 +13,9 @@ from gen_ensemble.errors import Error
 from gen_ensemble.graph.column import Rows
 from gen_ensemble.models import guesses
 from gen_ensemble.models.binding import fitted
-from gen_ensemble.models.probe import Failed, Sample, Trial
+from gen_ensemble.models.probe import Sample, Trial
 from gen_ensemble.models.signature import Tensors
+from gen_ensemble.models.worker import Failed
 
 # Keys under `model.inputs`, by input.
 Change = Mapping[str, Mapping[str, Any]]

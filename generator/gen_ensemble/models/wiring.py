@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gen_ensemble.errors import Error, SpecError, listing
@@ -14,16 +14,23 @@ from gen_ensemble.models import edges, guesses, stability
 from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.binding import Binding, bind
 from gen_ensemble.models.framework import TensorKeys
-from gen_ensemble.models.glue import GUESSES, Glue
+from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
+from gen_ensemble.models.lookups import finish_lookups
 from gen_ensemble.models.one_row import OneRow, takes_one_row
-from gen_ensemble.models.probe import Failed, Sample, Trial
-from gen_ensemble.models.signature import Checks, TensorModel
+from gen_ensemble.models.probe import Sample, Trial
+from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
 from gen_ensemble.models.suspects import suspects
+from gen_ensemble.models.worker import Crashed, Failed
 from gen_ensemble.plan.steps import Tensor
 
 
 def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
+    with contextlib.closing(model):
+        return _wire(context, keys, model)
+
+
+def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
     if context.is_tower and takes_one_row(model):
         model = OneRow(model)
     rows, trials = _first_run(context, keys, model)
@@ -43,15 +50,20 @@ def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
         trial, guards = edges.guard_empty_lists(trial)
         notes += [*_decisions(trial), *guards, *edges.check_vocabularies(trial)]
         outputs, checks = guesses.output_shapes(trial), _checks(trial)
+        try:
+            feeds, packaged = _package(context, trial, rows, outputs, checks)
+        except ConversionCrashed:
+            # ONNX Runtime can crash on an empty list that the original takes.
+            if not (lists := edges.may_be_empty(trial)):
+                raise
+            trial, guards = edges.refuse_empty(trial, lists)
+            notes += guards
+            feeds, packaged = _package(context, trial, rows, outputs, _checks(trial))
     except Failed as failure:
         raise _explain(context, failure, trial) from failure
     if left_out := [name for name in checks[0][1] if name not in outputs]:
         notes.append(f"The model's {listing(left_out)} has no entry for each row, and is left out.")
 
-    stretch = rows.count.graph.constant([True]) if trial.padded else None
-    feeds = {one.name: Glue(rows, trial.guess, trial.bounds, stretch).feed(one) for one in trial.bindings}
-    inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
-    packaged = model.package(context.name, inputs, list(outputs.values()), checks)
     # An id that nothing has validated could fail the other requests of its batch.
     unchecked = {
         name: column
@@ -77,6 +89,28 @@ def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
         answers=checks[0][1],
         raw_ids=tuple(column.source for column in unchecked.values() if column.source),
     )
+
+
+def _package(
+    context: Context, trial: Trial, rows: Rows, outputs: Mapping[str, Tensor], checks: Checks
+) -> tuple[dict[str, Feed], Packaged]:
+    stretch = rows.count.graph.constant([True]) if trial.padded else None
+    glue = Glue(rows, trial.guess, trial.bounds, stretch)
+    feeds = {binding.name: glue.feed(binding) for binding in trial.bindings}
+    inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
+    packaged = trial.model.package(context.name, inputs, list(outputs.values()), checks)
+    if not packaged.converted:
+        return feeds, packaged
+    input_names = {own: name for name, own in packaged.inputs.items()}
+    encoded = [binding.name for binding in trial.bindings if _holds_only_codes(binding)]
+    never_negative = [own for own, name in input_names.items() if name in encoded]
+    return feeds, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
+
+
+def _holds_only_codes(binding: Binding) -> bool:
+    """Lists are left out, since their padding may be negative."""
+    columns = binding.columns.values()
+    return bool(columns) and all(column.encoding and not column.offsets and not column.null for column in columns)
 
 
 def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[Rows, list[Trial]]:
@@ -135,8 +169,16 @@ def _generated(context: Context, trial: Trial, rows: Rows) -> Iterator[Trial]:
 def _checks(trial: Trial) -> Checks:
     checks = [(inputs, trial.call(inputs)) for inputs in map(trial.inputs, [*trial.batches, [0]])]
     for inputs in edges.edge_inputs(trial):
-        with contextlib.suppress(Failed):
+        try:
             checks.append((inputs, trial.call(inputs)))
+        except Crashed as crash:
+            raise SpecError(
+                f"the model would take a server down: {crash} on a valid request",
+                f"It was given: {_describe(inputs)}.\nIf a list was too long for it, set `pad` under `model.inputs`.",
+                key=("model", "path"),
+            ) from crash
+        except Failed:
+            continue
     return checks
 
 
@@ -164,9 +206,19 @@ def _decisions(trial: Trial) -> list[str]:
     return guesses.decided(trial) + [text.format(listing(names, 6)) for text, names in notes.items() if names]
 
 
+def _describe(inputs: Tensors) -> str:
+    return listing((f"{name} {array.dtype} {list(array.shape)}" for name, array in inputs.items()), 40)
+
+
 def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
-    fed = trial.inputs(trial.rows)
-    given = listing((f"{name} {array.dtype} {list(array.shape)}" for name, array in fed.items()), 40)
+    if batch_size := guesses.fixed_batch_size(trial):
+        return SpecError(
+            f"the model answers only a batch of {batch_size}, as when a trace has recorded its example's size",
+            "In `forward`, avoid `len(x)`, `int(x.shape[0])` and Python loops over the rows, which a trace turns into\n"
+            "constants, and export it again. `torch.jit.script` keeps such code as it is.",
+            key=("model", "path"),
+        )
+    given = _describe(trial.inputs(trial.rows))
     remedy = "Check `model.inputs`, which can also set an input's `dtype` and `shape`"
     if any(one.part == "offsets" for one in trial.bindings):
         remedy += ", or `part: starts` for offsets that leave out the end, as EmbeddingBag's do"

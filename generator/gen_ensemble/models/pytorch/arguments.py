@@ -77,8 +77,9 @@ def read_parameters(module: Any) -> list[Parameter]:
     return parameters
 
 
-def traced_arguments(path: Path, parameters: list[Parameter]) -> dict[str, Argument]:
-    """A trace of plain tensors remembers its example's types and sizes."""
+def traced_arguments(path: Path, parameters: list[Parameter]) -> tuple[dict[str, Argument], int | None]:
+    """A trace of plain tensors remembers its example's types and sizes. Also returns the example's number of rows."""
+    example_rows = None
     found = {one.name: Argument(STRING, (-1,)) for one in parameters if one.type == TEXTS}
     with zipfile.ZipFile(path) as archive:
         has_example = any(name.endswith("/traced_inputs.pkl") for name in archive.namelist())
@@ -86,10 +87,11 @@ def traced_arguments(path: Path, parameters: list[Parameter]) -> dict[str, Argum
         values = list(torch.jit.load(path, "cpu", _restore_shapes=True).graph.inputs())[1:]
         for parameter, value in zip(parameters, values, strict=True):
             if value.type().sizes():
+                example_rows = example_rows or value.type().sizes()[0]
                 found[parameter.name] = Argument(
                     numpy_type(value.type().dtype()), (-1, *value.type().sizes()[1:]), traced=True
                 )
-    return found
+    return found, example_rows
 
 
 def described_arguments(path: Path, metadata: bytes) -> dict[str, Argument]:

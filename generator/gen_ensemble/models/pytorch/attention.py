@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from gen_ensemble.models.signature import Tensors
+from gen_ensemble.models.worker import Failed
 
 
 def _has_nan(outputs: Tensors) -> bool:
@@ -29,7 +30,7 @@ def unfuse_if_nan(module: Any, outputs: Tensors, run: Callable[[], Tensors]) -> 
         return None
     for layer, _ in layers:
         setattr(layer, flag, 0)
-    with contextlib.suppress(RuntimeError, torch.jit.Error):
+    with contextlib.suppress(Failed):
         if not _has_nan(mended := run()):
             return mended
     for layer, value in layers:

@@ -20,11 +20,14 @@ from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import numpy_type, read_twice
 from gen_ensemble.models.pytorch.attention import exported_attention
 from gen_ensemble.models.pytorch.bags import exported_bags
-from gen_ensemble.models.pytorch.results import leaves
-from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
-from gen_ensemble.models.squeezed import RowAxes
+from gen_ensemble.models.pytorch.foreign import refuse_foreign_operators
+from gen_ensemble.models.pytorch.graphs import exported_nodes
+from gen_ensemble.models.pytorch.ids import guard_exported
+from gen_ensemble.models.pytorch.max_norm import apply_limits, drop_from_exported
+from gen_ensemble.models.pytorch.model import TorchModel
+from gen_ensemble.models.signature import Argument, Checks, Packaged, Tensors
 from gen_ensemble.plan.steps import Tensor
-from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
+from gen_ensemble.runtime.runners.pytorch_runner import to_torch
 
 _REMEDY = (
     "An archive is served only through ONNX. Save the model with `torch.jit.script` or `torch.jit.trace` instead,\n"
@@ -78,13 +81,15 @@ def _forget_derived_sizes(program: Any) -> None:
                     del ranges[derived]
 
 
-class Exported(TensorModel):
+class Exported(TorchModel):
     def __init__(self, context: Context, inputs: Collection[str]) -> None:
+        super().__init__()
         self._scratch = context.scratch
         try:
             with _quiet(), context.path.open("rb") as file:
                 self._program = program = torch.export.load(file)
         except Exception as error:  # its errors share no narrower base
+            refuse_foreign_operators(context.path)
             remedy = "Export it again with this version of PyTorch. A compiled AOTInductor package cannot be served."
             raise Error(f"PyTorch cannot load this archive: {error}", remedy, where=context.path) from error
         self._module = _unguarded(program)
@@ -104,16 +109,14 @@ class Exported(TensorModel):
             if name:
                 shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
                 self.arguments[name] = Argument(numpy_type(value.dtype), shape)
-        self._outputs: list[str] = []
-        self._axes = RowAxes()
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def _forward(self, inputs: Tensors) -> Any:
         flat = [to_torch(inputs[name]) if name else constant for name, constant in self._flat]
         arguments, keywords = pytree.tree_unflatten(flat, self._program.call_spec.in_spec)
-        with torch.inference_mode():
-            found = leaves(self._module(*arguments, **keywords))
-        self._outputs = list(found)
-        return self._axes.restore(inputs, {name: from_torch(value) for name, (_, value) in found.items()})
+        return self._module(*arguments, **keywords)
+
+    def _operators(self) -> set[str]:
+        return {name for _, name in exported_nodes(self._program.graph_module)}
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         extras.locate("onnxscript", "torch")
@@ -121,9 +124,12 @@ class Exported(TensorModel):
 
         sides = {
             side: {f"{side}:{key}": f"{side}put_{number}" for number, key in enumerate(names)}
-            for side, names in (("in", self.arguments), ("out", self._outputs))
+            for side, names in (("in", self.arguments), ("out", self._leaves))
         }
         path = self._scratch / "model.onnx"
+        apply_limits(self._module, self._check_state(checks))
+        drop_from_exported(self._program.graph_module)
+        guard_exported(self._program.graph_module)
         _forget_derived_sizes(self._program)
         try:
             with _quiet():

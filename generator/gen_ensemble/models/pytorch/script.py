@@ -28,12 +28,16 @@ from gen_ensemble.models.pytorch.arguments import (
 )
 from gen_ensemble.models.pytorch.attention import unfuse_if_nan
 from gen_ensemble.models.pytorch.bags import script_bags
-from gen_ensemble.models.pytorch.results import Leaf, leaves
+from gen_ensemble.models.pytorch.foreign import refuse_foreign_operators
+from gen_ensemble.models.pytorch.graphs import script_nodes
+from gen_ensemble.models.pytorch.ids import guard_script
+from gen_ensemble.models.pytorch.max_norm import apply_limits, declared_limits, drop_from_script
+from gen_ensemble.models.pytorch.model import TorchModel
+from gen_ensemble.models.pytorch.results import Leaf
 from gen_ensemble.models.pytorch.wrapper import wrap
-from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
-from gen_ensemble.models.squeezed import RowAxes
+from gen_ensemble.models.signature import Argument, Checks, Packaged, Tensors
 from gen_ensemble.plan.steps import Step, Tensor
-from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
+from gen_ensemble.runtime.runners.pytorch_runner import to_torch
 
 _OPSET = 18
 # Otherwise the first calls, and each new shape, wait for the optimiser.
@@ -44,13 +48,19 @@ _REMEDY = (
 )
 
 
-class Script(TensorModel):
+def _types(inputs: Tensors) -> tuple[Tensor, ...]:
+    return tuple(Tensor(name, array.dtype, ()) for name, array in inputs.items())
+
+
+class Script(TorchModel):
     def __init__(self, context: Context, spec: TensorKeys) -> None:
+        super().__init__()
         self._context, self._spec, path, extra = context, spec, context.path, {"metadata.json": b""}
         try:
             self._module = torch.jit.load(path, "cpu", extra)
             self._parameters = read_parameters(self._module)
         except (RuntimeError, AttributeError) as error:
+            refuse_foreign_operators(path)
             cause = f"PyTorch cannot load it, or it has no `forward`: {str(error).strip().splitlines()[0]}"
             raise Error(cause, "Copy or export it again.", where=path) from error
         # Whether the module now differs from its file.
@@ -58,11 +68,15 @@ class Script(TensorModel):
         self._module.eval()
         if self._changed:
             self.notes = ("The model was saved in training mode, and is served in eval mode.",)
+        self._declared_limits = declared_limits(self._module)
+        if self._declared_limits:
+            apply_limits(self._module, self._declared_limits)
+            self._changed = True
+            self.notes += ("Scripting has dropped the model's `max_norm`, which is applied again, as in training.",)
         self._wrappers: dict[tuple[Tensor, ...], Any] = {}
-        self._leaves: dict[str, Leaf] = {}
-        self._axes = RowAxes()
         self._dicts = [one for one in self._parameters if one.type == DICT and one.used]
-        known = traced_arguments(path, self._parameters) | described_arguments(path, extra["metadata.json"])
+        traced, self.example_rows = traced_arguments(path, self._parameters)
+        known = traced | described_arguments(path, extra["metadata.json"])
         self.arguments = {}
         for one in self._parameters:
             if one.is_tensor:
@@ -142,22 +156,34 @@ class Script(TensorModel):
         return wrap(self._module, f"def forward({declared}):\n    result = {call}\n    return ({returned})\n", texts)
 
     def run(self, inputs: Tensors) -> Tensors:
-        first, outputs = not self._leaves, self._run(inputs)
-        if first and (unfused := unfuse_if_nan(self._module, outputs, lambda: self._run(inputs))):
+        fed = _types(inputs)
+        if fed not in self._wrappers:
+            self._wrappers[fed] = self._wrap(list(fed))
+            self.close()  # a running worker would not have this wrapper
+        is_first = not self._leaves
+        outputs = super().run(inputs)
+        if is_first and (unfused := unfuse_if_nan(self._module, outputs, lambda: self._run_apart(inputs))):
             self._changed, outputs = True, unfused
             self.notes += ("The model's fused transformer layers answer NaN, so they are served as in training.",)
         return outputs
 
-    def _run(self, inputs: Tensors) -> Tensors:
-        fed = tuple(Tensor(name, array.dtype, ()) for name, array in inputs.items())
-        if fed not in self._wrappers:
-            self._wrappers[fed] = self._wrap(list(fed))
-        with torch.inference_mode(), torch.jit.optimized_execution(False):
-            found = leaves(self._wrappers[fed].forward(*map(to_torch, inputs.values())))
-        self._leaves = {name: leaf for name, (leaf, _) in found.items()}
-        return self._axes.restore(inputs, {name: from_torch(value) for name, (_, value) in found.items()})
+    def _run_apart(self, inputs: Tensors) -> Tensors:
+        """Run the module as it is now, in a worker that serves no other call."""
+        self.close()
+        try:
+            return super().run(inputs)
+        finally:
+            self.close()
+
+    def _forward(self, inputs: Tensors) -> Any:
+        return self._wrappers[_types(inputs)].forward(*map(to_torch, inputs.values()))
+
+    def _operators(self) -> set[str]:
+        graph = self._module.inlined_graph
+        return {name for _, name in script_nodes(graph)}
 
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
+        limits = self._check_state(checks)
         reshapes = self._axes.reshapes(outputs)
         wanted = [replace(self._leaves[tensor.name], shape=reshapes.get(tensor.name)) for tensor in outputs]
         path = self._context.scratch / "model.pt"
@@ -166,7 +192,8 @@ class Script(TensorModel):
         own_inputs = {key: f"input_{number}" for number, key in enumerate(names)}
         if self._spec.runtime == "onnx":
             own = {f"in:{k}": v for k, v in own_inputs.items()} | {f"out:{k}": v for k, v in own_outputs.items()}
-            path = self._export(self._wrap(inputs, wanted), inputs, outputs, checks[0][0], own)
+            apply_limits(self._module, limits)
+            path = self._export(self._wrap(inputs, wanted), inputs, outputs, checks[0], own)
             return package_converted(path, name, inputs, outputs, checks, own, _REMEDY)
         if self._servable(inputs, wanted) and not reshapes:
             path, own_inputs = self._context.path, {key: key for key in names}
@@ -191,7 +218,12 @@ class Script(TensorModel):
         return (positional or sole_dict) and flat and not self._changed
 
     def _export(
-        self, wrapper: Any, inputs: list[Tensor], outputs: list[Tensor], sample: Tensors, own: dict[str, str]
+        self,
+        wrapper: Any,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        check: tuple[Tensors, Tensors],
+        own: dict[str, str],
     ) -> Path:
         path = self._context.scratch / "model.onnx"
         sides = [
@@ -201,12 +233,17 @@ class Script(TensorModel):
             key: {n: f"{key}_{n}" for n, size in enumerate(shape) if size < 0}
             for key, shape in (sides[0] | sides[1]).items()
         }
+        sample, answers = check
         arguments = tuple(map(to_torch, sample.values()))
+        # The exporter calls the model to learn its outputs' types, which could change the weights that it then saves.
+        wrapper._call_impl = lambda *_: tuple(to_torch(answers[tensor.name]) for tensor in outputs)
         # On a failure, the exporter would print the whole graph.
         unlogged = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
         try:
             with warnings.catch_warnings(), torch.no_grad(), unlogged, script_bags(_OPSET):
                 warnings.simplefilter("ignore")
+                guard_script(wrapper.graph)
+                drop_from_script(wrapper.graph)
                 torch.onnx.export(
                     wrapper, arguments, str(path), input_names=list(sides[0]), output_names=list(sides[1]),
                     dynamic_axes=axes, opset_version=_OPSET, dynamo=False,

@@ -1,0 +1,96 @@
+"""Finishes the lookups of a converted model, whose ids may come straight from a request.
+
+ONNX reads a negative id from the end of a table. Where the original would fail instead, its converter has put in a
+guard, `Where(Less(ids, 0), BEYOND_ANY_TABLE, ids)`, so that the lookup fails too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from gen_ensemble.errors import listing
+from gen_ensemble.graph.builder import REFUSAL
+from gen_ensemble.graph.piece import reads, walk
+from gen_ensemble.plan.steps import Step
+
+# It fits an int32, as ids often must.
+BEYOND_ANY_TABLE = 2**31 - 1
+
+# Each takes its ids second, and fails if one is out of range.
+_LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+# Each gives only elements of its first input.
+_SELECTIONS = (
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
+
+
+def finish_lookups(step: Step, input_names: Mapping[str, str], never_negative: Collection[str]) -> Step:
+    """Make a failed lookup a bad request, and drop the guards of inputs that are `never_negative`.
+
+    `input_names` maps the step's name for each input to the user's.
+    """
+    content = step.files["model.onnx"]
+    assert isinstance(content, Path | bytes)
+    model = onnx.ModelProto.FromString(content.read_bytes() if isinstance(content, Path) else content)
+    _drop_needless_guards(model.graph, set(never_negative))
+    _name_lookups(model.graph, input_names)
+    return replace(step, files={**step.files, "model.onnx": model.SerializeToString()})
+
+
+def _name_lookups(graph: onnx.GraphProto, input_names: Mapping[str, str]) -> None:
+    """A runtime's error quotes the name of the node that failed, which is how a refusal reaches the client."""
+    origins = {own: {name} for own, name in input_names.items()}
+    taken = {node.name for node in walk(graph.node)}
+    for node in walk(graph.node):
+        if node.op_type in _LOOKUPS and origins.get(node.input[1]) and not node.name.startswith(REFUSAL):
+            inputs = listing(sorted(origins[node.input[1]]), 4)
+            node.name = f"{REFUSAL}an id in {inputs} is outside the model's table"
+            while node.name in taken:
+                node.name += " "
+            taken.add(node.name)
+        if node.op_type not in ("Shape", "Size"):
+            sources = set().union(*(origins.get(name, ()) for name in reads(node)))
+            origins.update(dict.fromkeys(node.output, sources))
+
+
+def _drop_needless_guards(graph: onnx.GraphProto, never_negative: set[str]) -> None:
+    scalars = _integer_scalars(graph)
+    # The comparisons that are never true, each with the ids that it tests.
+    tested_ids: dict[str, str] = {}
+    for node in graph.node:
+        if node.op_type == "Less" and node.input[0] in never_negative and scalars.get(node.input[1]) == 0:
+            tested_ids[node.output[0]] = node.input[0]
+        if node.op_type == "Where" and tested_ids.get(node.input[0]) == node.input[2] and node.input[1] in scalars:
+            node.CopyFrom(helper.make_node("Identity", [node.input[2]], node.output, node.name))
+        widens = node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == onnx.TensorProto.INT64
+        if (node.op_type in _SELECTIONS or widens) and node.input[0] in never_negative:
+            never_negative.update(node.output)
+    used = {name for node in graph.node for name in reads(node)} | {output.name for output in graph.output}
+    unused = tested_ids.keys() - used
+    for position in reversed(range(len(graph.node))):
+        if unused.intersection(graph.node[position].output):
+            del graph.node[position]
+
+
+def _integer_scalars(graph: onnx.GraphProto) -> dict[str, int]:
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    tensors |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    return {
+        name: int(numpy_helper.to_array(tensor))
+        for name, tensor in tensors.items()
+        if tensor.data_type == onnx.TensorProto.INT64 and not tensor.dims and not tensor.external_data
+    }
