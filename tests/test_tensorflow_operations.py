@@ -79,7 +79,13 @@ def everything(number, item, tags__values, tags__offsets):
     tags = tf.RaggedTensor.from_row_splits(tags__values, tags__offsets)
     small, pair = tags % 11, tf.stack([number, number // 3], 1)
     parts = embeddings(tags, small), counts(small, pair), hashes(tags, small, pair, number), integers(pair, number)
-    return {"embedded": tf.gather(TABLE, item), **{name: value for part in parts for name, value in part}}
+    # TensorFlow fails on an item of -1 in the first lookup, on 11 in the second, and on 12 in the third.
+    lookups = {
+        "embedded": tf.gather(TABLE, tf.minimum(item, 10)),
+        "cells": tf.gather_nd(TABLE, tf.where(item == 11, 10 - item, item % 11)[:, None]),
+        "batched": tf.gather(pair, tf.where(item == 12, 11 - item, item % 2), batch_dims=1),
+    }
+    return {**lookups, **{name: value for part in parts for name, value in part}}
 
 
 @pytest.fixture(scope="module")
@@ -104,5 +110,9 @@ def test_operations(repository, lists):
             np.testing.assert_allclose(ours, tensor, atol=1e-5, rtol=1e-6, err_msg=name)
 
 
-def test_a_negative_id_fails_as_in_tensorflow(repository):
-    try_predict(repository, pa.table({"number": [1], "item": [-1], "tags": [[1]]})).fails(1, "out of data bounds")
+@pytest.mark.parametrize("item", [-1, 11, 12])
+def test_a_negative_id_fails_as_in_tensorflow(repository, item):
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        everything([1], [item], [1], [0, 1])
+    rows = pa.table({"number": [1], "item": [item], "tags": [[1]]})
+    try_predict(repository, rows).fails(1, "an id in item is outside the model's table")

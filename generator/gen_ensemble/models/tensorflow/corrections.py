@@ -55,15 +55,31 @@ def floor_division(op: Site) -> list[Value]:
     return [(quotient - rounded_up).replace(divisor.equals(-1), number * -1)]
 
 
+def _strict(index: Value) -> Value:
+    """ONNX would read a negative id from the table's end. Moved far past it, it fails as in TensorFlow."""
+    return index.replace(index < 0, np.iinfo(index.dtype).max)
+
+
 @lowers("GatherV2")
 def gather(op: Site) -> list[Value]:
-    """ONNX would read a negative id from the table's end. Moved far past it, it fails as in TensorFlow."""
-    axis = op.constant(2)
-    if axis is None or op.constant(1) is not None or op.attributes.get("batch_dims"):
+    axis, batch_dims = op.constant(2), op.attributes.get("batch_dims") or 0
+    if axis is None or op.constant(1) is not None:
         raise Declined
     (index,) = op.integers(1)
-    index = index.wide
-    return [op.inputs[0].take(index.replace(index < 0, np.iinfo(index.dtype).max), axis=int(axis))]
+    if not batch_dims:
+        return [op.inputs[0].take(_strict(index.wide), axis=int(axis))]
+    if batch_dims < 0:
+        batch_dims += op.rank(1)
+    if int(axis) % op.rank(0) != batch_dims:
+        raise Declined
+    return [op.inputs[0].op("GatherND", _strict(index.cast(INT64)).unsqueeze(-1), batch_dims=batch_dims)]
+
+
+@lowers("GatherNd")
+def gather_cells(op: Site) -> list[Value]:
+    if op.constant(1) is not None:
+        raise Declined
+    return [op.inputs[0].op("GatherND", _strict(op.inputs[1].cast(INT64)))]
 
 
 @lowers("Reshape")
