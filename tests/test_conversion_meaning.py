@@ -104,7 +104,11 @@ def test_a_tower_refuses_a_negative_id(tmp_path):
     vectors = pa.table({"item": [1, 2, 3], "vector": np.eye(3, dtype=np.float32).tolist()})
     pq.write_table(vectors, tmp_path / "vectors.parquet")
     source = {"model": save(tmp_path, Lookup(), "trace"), "embeddings": "vectors.parquet", "k": 2}
-    spec = {"name": "m", "retrieve": {"item": "item", "sources": {"near": source}}, "top_k": {"k": 2, "over": "candidates"}}
+    spec = {
+        "name": "m",
+        "retrieve": {"item": "item", "sources": {"near": source}},
+        "top_k": {"k": 2, "over": "candidates"},
+    }
     repository = build(tmp_path, spec)
     assert len(predict(repository, pa.table({"ids": [49]}))) == 1
     try_predict(repository, pa.table({"ids": [-1]})).fails(1, "an id in ids is outside")
