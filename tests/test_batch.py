@@ -306,7 +306,8 @@ def test_standard_input_is_answered_line_by_line(criteo):
 
 
 def test_standard_input_is_read_as_a_file_is(echo, tmp_path, monkeypatch):
-    text = '{"SKU": "007", "id": 1, "price": 1.5, "when": "01/02/2024"}\n{"SKU": "a", "id": 2, "when": "03/04/2024"}\n'
+    text = '{"SKU": "007", "id": 1, "price": 1.5, "when": "01/02/2024"}\n'
+    text += '{"SKU": "a", "id": 2, "price": null, "when": "03/04/2024"}\n'
     flags = "--date-format", "%d/%m/%Y"
     monkeypatch.setattr("sys.stdin", io.StringIO(text))
     answers = cli("predict", echo, "-", *flags).passes().out

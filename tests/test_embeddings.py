@@ -90,17 +90,16 @@ def test_nulls_become_nan(tmp_path):
     ("parts", "message"),
     [
         ([{"item": [1, 2], "v": [[1.0, 2.0], [1.0]]}], "row 2 has 1 numbers, but earlier ones have 2"),
-        ([{"item": [1], "v": [[1.0]]}, {"item": [2], "v": [[1.0, 2.0]]}], "1.parquet: the vector in row 1 has 2"),
-        ([{"item": [1, 2], "v": [[], [1.0]]}], "row 1 has 0 numbers"),
-        ([{"item": [1], "a": [1.0], "b": [2.0]}, {"item": [2], "a": [1.0]}], "earlier parts have a, b"),
-        ([{"item": [1], "a": [1.0]}, {"item": ["x"], "a": [1.0]}], "int64, string"),
+        ([{"item": [1], "v": [[1.0]]}, {"item": [2], "v": [[1.0, 2.0]]}], "the vector in row 2 has 2"),
+        ([{"item": [1], "a": [1.0], "b": [2.0]}, {"item": [2], "a": [1.0]}], "1.parquet: the input lacks the column b"),
+        ([{"item": [1], "a": [1.0]}, {"item": ["x"], "a": [1.0]}], "1.parquet, row 1: the column item must hold int64"),
         ([{"items": [1], "a": [1.0]}], "Did you mean 'items'"),
         ([{"item": [[1, 2]], "a": [1.0]}], "not of one id"),
         ([{"item": [1]}], "no vectors"),
-        ([{"item": [], "v": []}], "no vectors"),
+        ([{"item": [], "v": []}], "no rows"),
         ([{"item": [1], "v": [[1.0]], "bias": [1.0]}], "beside the list v it has bias"),
         ([{"item": [1], "a": [1.0], "title": ["x"]}], "title holds string"),
-        ([{"item": [1], "v": [[[1.0]]]}], "v holds list"),
+        ([{"item": [1], "v": [[[1.0]]]}], "v must hold lists of float32"),
         ([], "no such file"),
     ],
 )
@@ -111,7 +110,7 @@ def test_other_layouts_are_refused(tmp_path, parts, message):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"", "empty"), (b"Item,a\n1,2\n", "neither"), (b"PAR1 cut", "whole")]
+    ("content", "message"), [(b"", "empty"), (b"\x80\x04pickle", "not UTF-8"), (b"PAR1 cut", "whole")]
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)

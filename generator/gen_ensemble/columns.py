@@ -69,6 +69,8 @@ class Field:
     shape: tuple[int, ...] | None = None
     # Of a list that is a vector, and so has no other.
     length: int | None = field(default=None, kw_only=True)
+    # What divides a text cell into this list's elements. Rows may be written so; tensors never are.
+    separator: str | None = field(default=None, kw_only=True)
 
     @property
     def per_row(self) -> bool:

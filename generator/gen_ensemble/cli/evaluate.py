@@ -172,29 +172,18 @@ def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped |
 def _group_field(name: str, source: str, dialect: Dialect) -> Field:
     """A column that the pipeline does not read, in the type that its file has."""
     from gen_ensemble.columns import Field, default_marker, storage
-    from gen_ensemble.compiler.tables import stored_type
-    from gen_ensemble.data.files import find_files
-    from gen_ensemble.data.source import survey
+    from gen_ensemble.data.inference import input_types
 
-    pieces = (piece for file in find_files(source) for piece, _ in survey(file, name, dialect))
-    kinds = (stored_type(piece[name]).type if name in piece else "string" for piece in pieces)
-    kind = next(filter(None, kinds), "string")
+    column = input_types(source, [name], dialect, typed=[name]).get(name)
+    kind = column.type if column and column.type and not column.guessed else "string"
     return Field(name, kind, null=default_marker(storage(kind)))
 
 
 def _holds_lists(name: str, source: str, dialect: Dialect) -> bool:
-    """By its first cell that is not empty. A text file writes a list in brackets."""
-    from gen_ensemble.data.files import find_files
-    from gen_ensemble.data.source import survey
+    from gen_ensemble.data.inference import input_types
 
-    for piece, is_text in (one for file in find_files(source) for one in survey(file, name, dialect)):
-        if name not in piece:
-            break
-        for cell in piece[name]:
-            value = cell.as_py() if hasattr(cell, "as_py") else cell
-            if value not in (None, ""):
-                return isinstance(value, list) or (is_text and str(value).lstrip().startswith("["))
-    return False
+    column = input_types(source, [name], dialect, typed=[name]).get(name)
+    return bool(column and column.is_list)
 
 
 def _label_fields(label: str | None, contract: Contract) -> list[Field]:

@@ -107,17 +107,14 @@ def with_live_columns(
 
     It notes which of the input's columns a table overrides, but for those that the command will `also_read`.
     """
-    from gen_ensemble.data.files import find_files
-    from gen_ensemble.data.source import survey
+    from gen_ensemble.data.inference import input_types
     from gen_ensemble.runtime.live import with_given
     from gen_ensemble.runtime.packaged import ignored_column_notes
 
     if not (manifest.contract.live or manifest.contract.packaged):
         return manifest
-    present = list[str]()
-    for file in list(find_files(source))[:1]:
-        first = next(survey(file, manifest.contract.inputs[0].name, dialect), None)
-        present = [name.strip() for name in first[0]] if first else []
+    live = [field for table in manifest.contract.live for field in table.fields]
+    present = list(input_types(source, [field.name for field in (*manifest.contract.inputs, *live)], dialect))
     contract, notes = with_given(manifest.contract, present, bool(url))
     notes += ignored_column_notes(contract, (name for name in present if name not in also_read))
     for note in notes:

@@ -19,6 +19,7 @@ from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.remote import local_artifacts, local_output
 from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.compiler.tables import located
 from gen_ensemble.compiler.warmup import add_warmup
 from gen_ensemble.deploy.container import Recipe, container_files
 from gen_ensemble.errors import Error, SpecError
@@ -36,7 +37,6 @@ from gen_ensemble.runtime.scoring import first_request, score
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec
-from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tables.table import Table
 
@@ -110,7 +110,7 @@ def _build(
         spec.target.root,
         assembled.image,
         contract,
-        (*assembled.notes, *_type_notes(sources, contract)),
+        (*assembled.notes, *_type_notes(sources, contract), *sources.inputs.notes.values()),
         assembled.differences,
         sources.summary(contract.inputs, assembled.shelves),
         stages=assembled.stages,
@@ -136,7 +136,7 @@ def _build(
                 given = with_given(contract, sources.inputs.sampled)[0]
                 whole = sources.rows(given.inputs, whole=True)
                 scored = score_rows(whole, given, Tracer(repository, ensemble, assembled.stages), assembled.model)
-            proof = reproduce(str(resolve(folder, spec.expected)), scored, contract, assembled.model, assembled.ranking)
+            proof = reproduce(located(folder, spec.expected), scored, contract, assembled.model, assembled.ranking)
             manifest = replace(manifest, notes=(*manifest.notes, proof))
         for wired in plan.steps if spec.serving.model.warmup else ():
             if wired.step.role == "model":

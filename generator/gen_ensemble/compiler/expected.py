@@ -12,7 +12,9 @@ import pyarrow as pa
 from gen_ensemble.columns import STRING, Array, Field
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.retrieve import Retrieval
-from gen_ensemble.data.source import Source, peek, read_all
+from gen_ensemble.data.cells import IN_SPEC
+from gen_ensemble.data.inference import UNNAMED, infer_types
+from gen_ensemble.data.source import Source, read_all
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.evaluate import Computation
@@ -27,8 +29,6 @@ from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.tables.live import LiveTable
 
 _KEY = ("expected",)
-# Written by pandas beside the data.
-_INDEXES = ("", "Unnamed: 0", "__index_level_0__")
 
 
 class Unreproduced(SpecError):
@@ -142,19 +142,21 @@ def _read(location: str, outputs: Tensors, ranking: Ranking | None, sent: list[s
         except (ValueError, EOFError) as error:
             raise Error("this is not an array from `numpy.save`", "Save it again.", where=location) from error
         return {_lone_output(outputs, ranking, Path(location).name): scores.reshape(len(np.atleast_1d(scores)), -1)}
-    head = peek(location)
-    columns = {name: name for name in head.column_names if name in outputs}
+    present = infer_types(location, [*outputs, *sent], only=(), most_rows=1).types
+    columns = {name: name for name in present if name in outputs}
     if not columns:
-        others = [name for name in head.column_names if name not in (*_INDEXES, *sent)]
+        others = [
+            name for name, column in present.items() if not (name in sent or column.is_label or UNNAMED.fullmatch(name))
+        ]
         if len(others) != 1:
-            cause = f"none of its columns ({listing(head.column_names)}) is named like an output of the model"
+            cause = f"none of its columns ({listing(present)}) is named like an output of the model"
             raise SpecError(cause, f"Name them after {listing(outputs)}, or keep only the scores.", key=_KEY)
         columns = {others[0]: _lone_output(outputs, ranking, others[0])}
     fields = []
     for column, name in columns.items():
         kind = {"f": "float64", STRING.kind: "string"}.get(outputs[name].dtype.kind, "int64")
         fields.append(Field(column, kind, shape=(-1, outputs[name].shape[1])))
-    table = read_all(Source(location, fields))
+    table = read_all(Source(location, fields, IN_SPEC))
     return {columns[name]: array for name, array in Encoded(table, fields).request(0, len(table)).items()}
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 from gen_ensemble.columns import STRING, Field, Scalar, default_marker, storage
+from gen_ensemble.data.inference import Inferred
 from gen_ensemble.errors import Key, Problems, SpecError, suggest
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.zones import named_zone
@@ -28,7 +29,9 @@ def declared_types(workflow: Workflow, sampled: Mapping[str, Wanted]) -> dict[st
     """Where the schema lost a type, the sample's wins over the stored keys', provided that it can match them."""
     declared = {}
     for name, column in workflow.inputs.items():
-        kind, seen = column.type, sampled.get(name, Wanted()).type
+        kind, shown = column.type, sampled.get(name, Wanted())
+        # Text does not tell floats from the integers of a column that has nulls.
+        seen = None if shown.guessed and shown.type == "float64" else shown.type
         if name in workflow.proven and workflow.saved_inputs[name].type is None and seen:
             clash = (seen == "string") != (kind == "string") or seen == "timestamp"
             kind = kind if clash else seen
@@ -44,6 +47,10 @@ class Inputs:
     sampled: Mapping[str, Wanted]
     # The tables' columns, which a misspelt name may mean.
     stored: Collection[str] = ()
+    # The columns whose values leave as they came, so that no float may round their integers.
+    exact: Collection[str] = ()
+    # By column: how a guess at its type changed the way that it is written.
+    notes: dict[str, str] = field(default_factory=dict)
 
     def _chosen(self, name: str, setting: str) -> tuple[Any, Key]:
         for pattern, rule in reversed(list(self.rules.items())):
@@ -51,10 +58,32 @@ class Inputs:
                 return getattr(rule, setting), ("inputs", pattern, setting)
         return None, ()
 
+    def separator(self, name: str) -> str | None:
+        chosen: str | None = self._chosen(name, "separator")[0]
+        return chosen
+
+    def _type(self, name: str, wanted: Wanted) -> str | None:
+        if chosen := self._chosen(name, "dtype")[0]:
+            return str(chosen)
+        shown = self.sampled.get(name, Wanted())
+        if taken := wanted.type or self.declared.get(name, Wanted()).type:
+            return shown.type if name in self.exact and _would_round(shown, taken) else taken
+        # Digits that are matched with text keys are text.
+        if shown.guessed and wanted.fallback == "string":
+            return "string"
+        if isinstance(shown, Inferred) and shown.respelled and shown.type != "string":
+            self.notes[name] = (
+                f"{name} is read as {shown.type}, since its cells are like {shown.respelled!r}. "
+                f"To keep them as they are written, add `inputs: {{{name!r}: {{dtype: string}}}}`."
+            )
+        return shown.type or wanted.fallback
+
     def describe(self, name: str, wanted: Wanted) -> Field:
         known = [wanted, self.declared.get(name, Wanted()), self.sampled.get(name, Wanted())]
-        kind = self._chosen(name, "dtype")[0] or next((one.type for one in known if one.type), None)
-        kind = kind or wanted.fallback
+        kind = self._type(name, wanted)
+        separator, separator_key = self._chosen(name, "separator")
+        if kind is None and separator:
+            kind = "string"
         if kind is None and self._chosen(name, "timezone")[0]:
             kind = "timestamp"
         if kind is None and name in self.declared:
@@ -70,6 +99,10 @@ class Inputs:
                 f"{near}\nTo send such a column, add `inputs: {{{name!r}: {{dtype: int64}}}}`, with its type.".strip(),
             )
         is_list, key = self._chosen(name, "list")
+        if separator and is_list is False:
+            raise SpecError(f"{name} has a `separator`, so it is a list", "Remove one of these keys.", key=key)
+        if separator:
+            is_list, key = True, separator_key
         needed = next((one.is_list for one in known[:2] if one.is_list is not None), None)
         if None not in (is_list, needed) and is_list != needed:
             raise SpecError(f"{name} is {'' if needed else 'not '}a list where it is used", "Remove this key.", key=key)
@@ -77,11 +110,12 @@ class Inputs:
             own = Field(name, kind if wanted.shape[:1] == (-1,) else wanted.type or kind, shape=wanted.shape)
             return replace(own, null=_marker(name, kind, *self._chosen(name, "null_value"))) if own.per_row else own
         is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
-        return Field(name, kind, is_list, _marker(name, kind, *self._chosen(name, "null_value")))
+        marker = _marker(name, kind, *self._chosen(name, "null_value"))
+        return Field(name, kind, is_list, marker, separator=separator)
 
     def says_list(self, name: str, default: bool) -> bool:
         chosen = self._chosen(name, "list")[0]
-        return default if chosen is None else bool(chosen)
+        return bool(self.separator(name)) or (default if chosen is None else bool(chosen))
 
     def describe_stored(self, name: str, wanted: Wanted, shown: Wanted) -> Field:
         """A table's column. Globs are about what clients send, so only a rule with its very name applies."""
@@ -89,9 +123,11 @@ class Inputs:
             {key: rule for key, rule in self.rules.items() if key == name},
             self.declared,
             {name: shown if shown.type else self.sampled.get(name, shown)},
+            exact=[name],
+            notes=self.notes,
         )
-        field = own.describe(name, wanted)
-        return field if own._chosen(name, "null_value")[0] not in (None, "none") else replace(field, null=None)
+        column = own.describe(name, wanted)
+        return column if own._chosen(name, "null_value")[0] not in (None, "none") else replace(column, null=None)
 
     def traits(self, name: str) -> Traits:
         (zone, key), order = self._chosen(name, "timezone"), self._chosen(name, "order")[0]
@@ -109,6 +145,12 @@ class Inputs:
                 key = ("inputs", pattern)
                 problems.add(SpecError("this matches no request column", suggest(pattern, names), key=key))
         problems.raise_any()
+
+
+def _would_round(shown: Wanted, kind: str) -> bool:
+    if not isinstance(shown, Inferred) or "int" not in str(shown.type) or not kind.startswith("float"):
+        return False
+    return bool(shown.largest > 2 ** (np.finfo(kind).nmant + 1))
 
 
 def _marker(name: str, kind: str, chosen: Scalar | None, key: Key) -> Scalar | None:

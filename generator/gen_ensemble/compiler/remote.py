@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from gen_ensemble.data.files import is_glob
 from gen_ensemble.deploy import storage
 from gen_ensemble.errors import Key, SpecError
 from gen_ensemble.models.framework import Download
@@ -22,14 +22,17 @@ from gen_ensemble.spec.schema import Spec
 def local_artifacts(spec: Spec) -> Iterator[Spec]:
     """The spec with the path of a download in place of each URL."""
     models = {(*place, "path"): model for place, model in spec.models().items()}
-    locations: dict[Any, str | None] = {
+    files: dict[Any, str | None] = {
         ("sample",): spec.sample,
         ("expected",): spec.expected,
+        **spec.embeddings(),
+        **{("tables", name, "path"): table.path for name, table in spec.tables.items()},
+    }
+    locations: dict[Any, str | None] = {
+        # A glob is read where it lies.
+        **{key: location for key, location in files.items() if not is_glob(location or "")},
         ("workflow", "path"): spec.workflow.path if spec.workflow else None,
         **{key: model.path for key, model in models.items()},
-        **spec.embeddings(),
-        # A glob is read where it lies.
-        **{("tables", n, "path"): one.path for n, one in spec.tables.items() if not glob.has_magic(one.path or "")},
     }
     with ExitStack() as stack:
         for key, location in locations.items():

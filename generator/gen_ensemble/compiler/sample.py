@@ -12,27 +12,12 @@ import pyarrow as pa
 
 from gen_ensemble.columns import Field
 from gen_ensemble.graph.request import Request
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.runtime.rows import arrow_type, conform, is_list, nested
-from gen_ensemble.workflow.saved import column_type
+from gen_ensemble.runtime.rows import arrow_type, conform, nested
 
 ROWS = 8
 # Of unequal lengths, which shows up a model whose answers depend on the longest.
 _SESSIONS = [0, 0, 1, 0, 2, 0, 1, 0]
 _NEW_YEAR_2024 = 1_704_067_200 * 10**9
-
-
-def sample_types(table: pa.Table) -> dict[str, Wanted]:
-    found = {}
-    for column in table.schema:
-        kind = column.type
-        while is_list(kind):
-            kind = kind.value_type
-        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-        kind = pa.int64() if pa.types.is_duration(kind) else kind
-        name = "datetime64" if pa.types.is_temporal(kind) else str(kind).removeprefix("large_")
-        found[column.name] = Wanted(column_type({"float": "float32"}.get(name, name)), is_list(column.type))
-    return found
 
 
 def generate(request: Request, fields: Sequence[Field], most: int | None = None) -> pa.Table:

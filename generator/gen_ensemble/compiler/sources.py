@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +17,12 @@ from gen_ensemble.columns import Field
 from gen_ensemble.compiler.engine import Engine
 from gen_ensemble.compiler.inputs import Inputs, declared_types
 from gen_ensemble.compiler.live import open_live
-from gen_ensemble.compiler.sample import generate, sample_types
-from gen_ensemble.compiler.tables import open_table
-from gen_ensemble.data.source import Source, peek, read_all
+from gen_ensemble.compiler.names import asked_columns, formula_columns, returned_columns
+from gen_ensemble.compiler.sample import generate
+from gen_ensemble.compiler.tables import Reading, located, open_table
+from gen_ensemble.data.cells import IN_SPEC
+from gen_ensemble.data.inference import FIRST_ROWS, Contents, infer_types
+from gen_ensemble.data.source import Source, read_all
 from gen_ensemble.errors import Error, Key, Problems, SpecError, listing, suggest
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Graph, Value
@@ -63,20 +67,29 @@ class View:
 class Sources:
     def __init__(self, spec: Spec, folder: Path, scratch: Path, precompute: bool = True) -> None:
         """Without `precompute`, a table holds its raw columns, and the workflow runs on them for each request."""
-        self._sample, chosen = spec.sample and str(resolve(folder, spec.sample)), spec.workflow
+        self.sample_location = located(folder, spec.sample) if spec.sample else None
+        chosen = spec.workflow
         workflow = read_workflow(resolve(folder, chosen.path)) if chosen else None
-        self._head = peek(self._sample) if self._sample else pa.table({})
-        sampled = sample_types(self._head)
-        opened = {name: open_table(name, table, folder) for name, table in spec.tables.items() if table.path}
+        has_files = spec.sample or any(table.path for table in spec.tables.values())
+        asked = {*asked_columns(spec, folder), *(workflow.inputs if workflow else ())} if has_files else ()
+        reading = Reading(asked, formula_columns(spec), spec.inputs)
+        sample = Contents({}, pa.table({}))
+        if self.sample_location:
+            separator = Inputs(spec.inputs, {}, {}).separator
+            # Without `expected`, only the first rows are used.
+            most_rows = math.inf if spec.expected else FIRST_ROWS
+            sample = reading.settled(infer_types(self.sample_location, asked, None, separator, most_rows))
+        opened = {name: open_table(name, table, folder, reading) for name, table in spec.tables.items() if table.path}
         self.offers = {
             name: opened[name][0] if name in opened else open_live(name, spec, folder, self._live_rows)
             for name in spec.tables
         }
         stored = [column for offer in self.offers.values() for column in offer.shown]
-        self.inputs = Inputs(spec.inputs, declared_types(workflow, sampled) if workflow else {}, sampled, stored)
+        declared = declared_types(workflow, sample.types) if workflow else {}
+        self.inputs = Inputs(spec.inputs, declared, sample.types, stored, returned_columns(spec))
         self.graph = Graph()
         self.request = Request(self.graph, self.inputs.describe, spec.serving.max_rows)
-        self._heads = [*(head for _, head in opened.values()), self._head]
+        self._heads = [*(head for _, head in opened.values()), sample.head]
         real, feeds_model = bool(chosen and chosen.engine == "nvtabular"), bool(spec.model or spec.retrieve)
         self.raw = Lookups(
             self.request, self.offers, self.inputs.describe_stored, scratch / "tables", precompute and not real
@@ -161,18 +174,16 @@ class Sources:
 
     def rows(self, fields: Sequence[Field], whole: bool = False) -> pa.Table:
         """The sample, or unless `whole` as much of it as a request holds."""
-        if not self._sample:
+        if not self.sample_location:
             return generate(self.request, fields)
         try:
-            return read_all(Source(self._sample, fields), None if whole else self.request.max_rows)
+            return read_all(Source(self.sample_location, fields, IN_SPEC), None if whole else self.request.max_rows)
         except Error as error:
-            raise SpecError.of(
-                replace(one, remedy=one.remedy.partition(", or set such")[0]) for one in error.problems
-            ) from error
+            raise SpecError.of(error.problems) from error
 
     def _live_rows(self, fields: list[Field]) -> pa.Table:
         """For a live table: the sample's columns where it has them, and else generated ones."""
-        sampled = [field for field in fields if field.name in self._head.column_names]
+        sampled = [field for field in fields if field.name in self.inputs.sampled]
         rows = self.rows(sampled) if sampled else pa.table({})
         made = generate(self.request, [field for field in fields if field not in sampled])
         for name in made.column_names if len(rows) else ():
@@ -193,7 +204,7 @@ class Sources:
         """Up to `most` rows, in requests of `each`. Generated ones are as many as there are known keys."""
         self.check_functions()
         fields = with_lengths(self.request.fields.values(), self.graph.facts())
-        rows = self.rows(fields)[:most] if self._sample else generate(self.request, fields, most)
+        rows = self.rows(fields)[:most] if self.sample_location else generate(self.request, fields, most)
         encoded = Encoded(rows, fields)
         return [encoded.request(start, min(start + each, len(rows))) for start in range(0, len(rows), each)]
 

@@ -42,18 +42,28 @@ class Dialect:
     day_first: bool = False
     # Whether a line of empty cells is a row of nulls, as from pandas, or a gap, as from a spreadsheet.
     keep_empty_rows: bool = False
+    # Whether the user can give the flags that set all this. A file that a spec names has none.
+    has_flags: bool = True
+
+    def advice(self, with_flags: str, without: str) -> str:
+        return with_flags if self.has_flags else without
 
     def is_hexadecimal(self, column: str) -> bool:
         return any(fnmatchcase(column, pattern) for pattern in self.hexadecimal)
 
 
+IN_SPEC = Dialect(has_flags=False)
+
+
 def parse_cells(cells: pa.Array, field: Field, dialect: Dialect) -> object:
     """Raises ValueError. What is left as text, `conform` then casts."""
-    if field.type == "string" and not field.is_list and field.inner == (1,):
+    if field.type == "string" and (field.separator or not field.is_list) and field.inner == (1,):
         return cells
     cells = pc.utf8_trim_whitespace(cells)
     lower = pc.utf8_lower(cells)
     cells = pc.if_else(pc.is_in(lower, NULLS), None, cells)
+    if field.separator:
+        return cells
     if field.is_list or field.inner != (1,):
         return [None if cell is None else parse_list(cell) for cell in cells.to_pylist()]
     if dialect.is_hexadecimal(field.name):
@@ -68,9 +78,7 @@ def parse_cells(cells: pa.Array, field: Field, dialect: Dialect) -> object:
     # As a boolean column of a Parquet file is read.
     if (truths := pc.index_in(lower, _TRUTHS)).null_count < len(cells):
         cells = pc.coalesce(truths.cast(pa.string()), cells)
-    cells = _plain_numbers(cells, dialect.decimal) if dialect.decimal else cells
-    # pandas writes an integer column that has nulls as 3.0.
-    return cells if field.dtype.kind == "f" else pc.replace_substring_regex(cells, r"^\+?(-?\d+)(\.0*)?$", r"\1")
+    return _plain_numbers(cells, dialect.decimal) if dialect.decimal else cells
 
 
 def parse_list(cell: str) -> Any:
@@ -83,7 +91,7 @@ def parse_list(cell: str) -> Any:
     with contextlib.suppress(ValueError, SyntaxError):
         if elements:
             return [float(one) if one in ("nan", "inf", "-inf") else ast.literal_eval(one) for one in elements]
-    raise ValueError("write a list as JSON, such as [1, 2]")
+    raise ValueError("write a list as JSON, such as [1, 2], or give the column a `separator` under `inputs`")
 
 
 def _plain_numbers(cells: pa.Array, decimal: str) -> pa.Array:
@@ -108,7 +116,8 @@ def parse_times(cells: pa.Array, dialect: Dialect) -> pa.Array:
         _formatted(
             pc.if_else(iso, None, cells),
             [date + time for date in dates for time in _TIMES],
-            "this is no known way to write a time; give --date-format, such as '%d/%m/%Y %H:%M'",
+            "this is no known way to write a time; "
+            + dialect.advice("give --date-format, such as '%d/%m/%Y %H:%M'", "write it as 2024-03-15 10:30"),
         ),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -30,6 +30,7 @@ class _Question:
     proofs: dict[object, str]
     doubt: str
     remedy: str
+    remedy_without_flags: str
 
 
 def _decimal_mark(mark: str, other: str) -> str:
@@ -43,12 +44,16 @@ _DECIMAL = _Question(
     {".": _decimal_mark(".", ","), ",": _decimal_mark(",", ".")},
     "a point or a comma could mark decimals or thousands",
     "Say which marks decimals, with --decimal . or --decimal ,",
+    "Write numbers as 1234.5, or save the file as Parquet. If the column is text, say so under `inputs`, with a "
+    "`dtype` of string or a `separator`.",
 )
 _ORDER = _Question(
     "day_first",
     {True: rf"^\s*{_PAST_TWELVE}[/-]\d\d?[/-]\d{{4}}", False: rf"^\s*\d\d?[/-]{_PAST_TWELVE}[/-]\d{{4}}"},
     "the day and the month could be either way round",
     "Give --date-format, such as '%d/%m/%Y %H:%M'.",
+    "Write dates as 2024-03-15, or save the file as Parquet. If the column is text, give it a `dtype` of string "
+    "under `inputs`.",
 )
 
 
@@ -82,9 +87,15 @@ class Conventions:
     """The file is read a second time only if some cell is in doubt."""
 
     def __init__(
-        self, dialect: Dialect, fields: Sequence[Field], delimiter: str | None, reread: Callable[[], Iterator[Columns]]
+        self,
+        dialect: Dialect,
+        fields: Sequence[Field],
+        delimiter: str | None,
+        reread: Callable[[], Iterator[Columns]],
+        partitions: Collection[str] = (),
     ) -> None:
         self.delimiter, self._dialect, self._reread = delimiter, dialect, reread
+        self._partitions = partitions
         self._questions: dict[str, _Question] = {}
         for one in fields:
             if one.is_list or one.inner != (1,) or one.type in ("string", "bool") or dialect.is_hexadecimal(one.name):
@@ -93,6 +104,10 @@ class Conventions:
                 self._questions[one.name] = _ORDER
             elif one.type != "timestamp" and delimiter and not dialect.decimal:
                 self._questions[one.name] = _DECIMAL
+
+    def is_text(self, name: str) -> bool:
+        """Whether the column's cells are text only because the format has nothing else."""
+        return bool(self.delimiter) or name in self._partitions
 
     def dialect(self, name: str, piece: Columns) -> Dialect:
         """How to read this column of this piece."""
@@ -111,7 +126,7 @@ class Conventions:
             return self._dialect
         both = f", since it holds both {' and '.join(map(repr, answers.values()))}" if answers else ""
         cause = f"in the column {name}, {question.doubt}{both or f' (found {cells[row].as_py()[:60]!r})'}"
-        raise Ambiguous(cause, question.remedy, row)
+        raise Ambiguous(cause, self._dialect.advice(question.remedy, question.remedy_without_flags), row)
 
     @functools.cached_property
     def _survey(self) -> tuple[dict[str, dict[object, str]], set[str]]:

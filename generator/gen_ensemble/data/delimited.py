@@ -8,7 +8,7 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gen_ensemble.columns import Field
+from gen_ensemble.data import totals
 from gen_ensemble.data.cells import Dialect
 from gen_ensemble.data.formats import Columns, Complain, fold, match_names, open_bytes
 from gen_ensemble.errors import Error, listing
@@ -34,32 +35,67 @@ class Layout:
     skip: int
     delimiter: str
     names: list[str]
-    quoted: bool
     has_rows: bool
-    keep_empty_rows: bool
+    dialect: Dialect
 
 
-def find_layout(path: Path, fields: Sequence[Field] | None, dialect: Dialect, hint: str | None = None) -> Layout:
-    """The header is the first line with the most wanted columns. `hint` is one that it probably has."""
+@dataclass(frozen=True)
+class _Line:
+    """One of the first lines, as some delimiter would split it."""
+
+    number: int
+    delimiter: str
+    cells: list[str]
+
+
+def find_layout(path: Path, needed: Collection[str], dialect: Dialect, hints: Collection[str] = ()) -> Layout:
+    """The header is the first line with the most names among `needed` and `hints`, or else the one atop a table."""
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig") as file:
-        lines = [file.readline(1 << 20) for _ in range(_MOST_TITLE_LINES + 1)]
-    if not any(lines) and not dialect.names:
-        raise Error("the file is empty")
-    wanted = {fold(field.name) for field in fields or ()} | ({fold(hint)} if hint else set())
-    found = [
-        (number + 1, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-        for number, line in enumerate(lines[:1] if dialect.names else lines[:-1])
+        texts = [file.readline(1 << 20) for _ in range(_MOST_TITLE_LINES + 1)]
+    if not any(map(str.strip, texts)) and not dialect.names:
+        raise Error("the file is empty", "Check that this is the right file.")
+    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK))
+    lines = [
+        _Line(number, delimiter, next(csv.reader([text.replace("\0", "")], delimiter=delimiter), []))
+        for number, text in enumerate(texts[:1] if dialect.names else texts[:-1], 1)
         for delimiter in dialect.delimiter or ",;\t|"
     ]
-    most = max(len(wanted.intersection(map(fold, one[2]))) for one in found)
-    found = [one for one in found if len(wanted.intersection(map(fold, one[2]))) == most]
-    skip, delimiter, names = max(found, key=lambda one: (-one[0] if most else 0, len(one[2])))
-    if fields and not most and not dialect.names:
-        raise Error(
-            "no line near the top names the columns that are needed", "If the file has no header, give --names."
-        )
-    skip, names = (0, list(dialect.names)) if dialect.names else (skip, names)
-    return Layout(skip, delimiter, names, dialect.quoted, any(lines[skip:]), dialect.keep_empty_rows)
+    if dialect.names:
+        delimiter = max(lines, key=lambda line: len(line.cells)).delimiter
+        return Layout(0, delimiter, list(dialect.names), any(texts), dialect)
+    wanted = {fold(name) for name in (*needed, *hints)}
+    scores = [len(wanted.intersection(map(fold, line.cells))) for line in lines]
+    if needed and not max(scores):
+        remedy = dialect.advice("If the file has no header, give --names.", "Give the file a header.")
+        raise Error(f"no line near the top names the columns that are needed: {listing(needed)}", remedy)
+    named = [line for line, score in zip(lines, scores, strict=True) if score == max(scores) > 0]
+    header = max(named, key=lambda line: (-line.number, len(line.cells))) if named else _top_of_table(lines)
+    return Layout(header.number, header.delimiter, header.cells, any(texts[header.number :]), dialect)
+
+
+def _top_of_table(lines: list[_Line]) -> _Line:
+    """A table is a header of distinct names, and below it lines of as many cells."""
+    lines = [line for line in lines if any(map(str.strip, line.cells))] or lines
+
+    def rows_under(header: _Line) -> float:
+        names = [cell.strip() for cell in header.cells]
+        # A title is padded with empty cells, while pandas leaves only the first name empty.
+        named = [name for name in names[1:] if name]
+        if not named or 2 * len(named) < len(names) - 1 or any(re.fullmatch(r"-?\d*\.\d+", name) for name in names):
+            return 0
+        below = [line for line in lines if line.delimiter == header.delimiter and line.number >= header.number]
+        alike = sum(len(line.cells) == len(names) for line in below)
+        # Under a lone name, `A|B` and `0,5` are more likely cells than a header.
+        if header.number > lines[0].number and (header.delimiter == "|" or all(map(str.isdigit, names))):
+            return 0
+        return alike if 2 * alike > len(below) else 0
+
+    header = max(lines, key=lambda line: (rows_under(line), -line.number, len(line.cells)))
+    if rows_under(header):
+        return header
+    # The first line is the header, and no delimiter should split its rows more than it does.
+    first = [line for line in lines if line.number == lines[0].number]
+    return max(first, key=lambda line: len(line.cells))
 
 
 def read_text(
@@ -70,14 +106,36 @@ def read_text(
     if not layout.has_rows:
         return
     skipped: collections.deque[tuple[int, str]] = collections.deque()
-    for batch, gaps in _numbered(_batches(path, layout, skipped), skipped, complain, layout.keep_empty_rows):
+    find_totals = functools.cache(functools.partial(_find_totals, path, layout))
+    rows = 0
+    for batch, gaps in _numbered(_batches(path, layout, skipped), skipped, complain, layout.dialect.keep_empty_rows):
         empty += gaps
+        for edge in {0, len(batch) - 1} if len(batch) else ():
+            cells = [column[edge].as_py() or "" for column in batch.columns]
+            if totals.has_label(cells) and (line := find_totals().get(tuple(cells))):
+                complain(rows + edge, f"line {line} holds a spreadsheet's totals rather than data: {listing(cells, 4)}")
+        rows += len(batch)
         yield {
             ours: _unspaced(batch[layout.names.index(theirs)], theirs, layout.delimiter)
             for ours, theirs in names.items()
         }
     if empty and note:
         note(_describe_empty(path, layout, empty))
+
+
+def _find_totals(path: Path, layout: Layout) -> dict[tuple[str, ...], int]:
+    """Returns the line of the first or the last row, by its cells, if it sums up the others."""
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        return ((line, cells) for line, _, cells in _records(path, layout) if any(cells))
+
+    decimal = layout.dialect.decimal or ("," if layout.delimiter == ";" else ".")
+    edges = [*itertools.islice(rows(), 1), *collections.deque(rows(), 1)]
+    return {
+        tuple(cells): line
+        for line, cells in edges
+        if totals.is_total(cells, (other for number, other in rows() if number != line), decimal)
+    }
 
 
 def _describe_empty(path: Path, layout: Layout, count: int) -> str:
@@ -111,8 +169,8 @@ def _batches(path: Path, layout: Layout, skipped: collections.deque[tuple[int, s
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=layout.delimiter,
-                    quote_char=layout.quoted and '"',
-                    newlines_in_values=layout.quoted,
+                    quote_char=layout.dialect.quoted and '"',
+                    newlines_in_values=layout.dialect.quoted,
                     # With one column, an empty line is a row whose cell is empty.
                     ignore_empty_lines=len(places) > 1,
                     invalid_row_handler=ragged,
@@ -140,7 +198,6 @@ def _has_line_break(cells: pa.Array) -> bool:
 
 def _records(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each row's first line number, its lines and its cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK))
     held: list[str] = []
     line = layout.skip + 1
 
@@ -151,22 +208,24 @@ def _records(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], list[
 
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig", newline="") as file:
         try:
-            for cells in csv.reader(lines(file), delimiter=layout.delimiter, quotechar='"' if layout.quoted else None):
+            for cells in csv.reader(
+                lines(file), delimiter=layout.delimiter, quotechar='"' if layout.dialect.quoted else None
+            ):
                 yield line, held, cells
                 line += len(held)
                 held.clear()
         except csv.Error as error:
-            raise _stray_quote(line) from error
+            raise _stray_quote(line, layout) from error
 
 
-def _stray_quote(line: int) -> Error:
-    remedy = "Close it. If quotes are plain text in this file, give --unquoted."
+def _stray_quote(line: int, layout: Layout) -> Error:
+    remedy = layout.dialect.advice("Close it. If quotes are plain text in this file, give --unquoted.", "Close it.")
     return Error(f"a quote opens on line {line} and takes in the rows after it", remedy)
 
 
 def _check_quotes(path: Path, layout: Layout) -> None:
     """Arrow lets a stray quote swallow the rows up to the next one, so a row of several lines must be well formed."""
-    if not layout.quoted:
+    if not layout.dialect.quoted:
         return
     for line, texts, cells in _records(path, layout):
         if len(texts) == 1:
@@ -174,10 +233,10 @@ def _check_quotes(path: Path, layout: Layout) -> None:
         try:
             next(csv.reader(texts, delimiter=layout.delimiter, strict=True))
         except csv.Error as error:
-            raise _stray_quote(line) from error
+            raise _stray_quote(line, layout) from error
         # Two stray quotes can pair up. Unlike commas, tabs in the right number are no accident.
         if len(cells) > 1 and all(text.count("\t") == len(layout.names) - 1 for text in texts):
-            raise _stray_quote(line)
+            raise _stray_quote(line, layout)
 
 
 def _numbered(

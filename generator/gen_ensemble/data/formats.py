@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from gen_ensemble.columns import Field
 from gen_ensemble.errors import Error
-from gen_ensemble.runtime.rows import require_columns
+from gen_ensemble.runtime.rows import refuse_misspelt_keys, require_columns
 
 # A piece ends at whichever comes first.
 ROWS, BYTES = 32_768, 16 << 20
@@ -42,6 +42,13 @@ Complain = Callable[[int, str], None]
 def suffix(name: str) -> str:
     """The format's suffix, under any compression's."""
     return next((one for one in reversed(Path(name.lower()).suffixes) if one not in COMPRESSED), "")
+
+
+def kind_of(path: Path) -> str:
+    if kind := KINDS.get(suffix(path.name)):
+        return kind
+    with path.open("rb") as file:
+        return "parquet" if file.read(4) == b"PAR1" else "text"
 
 
 def open_bytes(path: Path) -> Any:
@@ -75,6 +82,8 @@ def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[
 def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) -> Iterator[Columns]:
     """Each piece is decoded while the one before it is scored."""
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        if not file.metadata.num_rows:  # an empty part often lacks columns
+            return
         ranges = _range_index(file)
         names = match_names([*file.schema_arrow.names, *ranges], fields)
         # Batches of no column would not tell their rows.
@@ -89,10 +98,23 @@ def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) 
                     for name, one in ranges.items()
                     if name in names.values()
                 }
-                yield {ours: index[theirs] if theirs in index else batch[theirs] for ours, theirs in names.items()}
+                yield {
+                    ours: index[theirs] if theirs in index else _plain(batch[theirs]) for ours, theirs in names.items()
+                }
                 start += len(batch)
         finally:
             wait([coming])
+
+
+def _plain(cells: pa.Array) -> pa.Array:
+    """An extension type, such as a tensor, is read as the type that stores it."""
+    return cells.storage if isinstance(cells, pa.ExtensionArray) else cells
+
+
+def index_columns(path: Path) -> list[str]:
+    """The columns of a Parquet file that were a pandas index."""
+    described = (pq.read_schema(path).pandas_metadata or {}).get("index_columns", ())
+    return [one.get("name") if isinstance(one, dict) else one for one in described]
 
 
 def _range_index(file: pq.ParquetFile) -> dict[str, range]:
@@ -135,12 +157,16 @@ class Records:
     def meet(self, records: Iterable[dict[str, Any]]) -> None:
         self._met |= {name: None for record in records for name in record}
 
+    def has_keys(self) -> bool:
+        return bool(self._met)
+
     def lacks_keys(self) -> bool:
         return not {fold(field.name) for field in self._fields or ()} <= set(map(fold, self._met))
 
     def columns(self, records: Sequence[dict[str, Any]]) -> Columns:
         self.meet(records)
         names = match_names(list(self._met), self._fields)
+        refuse_misspelt_keys(records, names.values())
         columns = {ours: [record.get(theirs) for record in records] for ours, theirs in names.items()}
         taken = {fold(theirs): ours for ours, theirs in names.items()}
         for spelling in sorted(self._met.keys() - names.values()):
@@ -156,6 +182,8 @@ def read_json(path: Path, fields: Sequence[Field] | None, complain: Complain) ->
         objects.meet(records)
         if objects.lacks_keys():  # how far a key is looked for must not depend on how wide the rows are
             objects.meet(itertools.islice(itertools.chain.from_iterable(_json_pieces(path, lambda *_: None)), ROWS))
+        if not objects.has_keys():  # such as one list of all the rows, or objects that span lines
+            raise Error("no line of it is a JSON object with keys", "Write one object on each line.")
         yield objects.columns(records)
 
 
@@ -168,7 +196,7 @@ def _json_pieces(path: Path, complain: Complain) -> Iterator[list[dict[str, Any]
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):
-                complain(number, "this line is not one JSON object")
+                complain(number, "this line is not one JSON object; write one object on each line")
             records.append(record if isinstance(record, dict) else {})
             size += len(line)
             # Python's objects take several times the room of their text.

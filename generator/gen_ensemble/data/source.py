@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
-import functools
-import lzma
-import zipfile
-import zlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -16,14 +12,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import Array, Field
-from gen_ensemble.data import delimited, formats
-from gen_ensemble.data.cells import Dialect, parse_cells, parse_times
+from gen_ensemble.columns import Array, Field, default_marker
+from gen_ensemble.data import formats
+from gen_ensemble.data.cells import IN_SPEC, Dialect, parse_cells, parse_times
 from gen_ensemble.data.conventions import Ambiguous, Conventions, texts
-from gen_ensemble.data.files import fetched, find_files
+from gen_ensemble.data.files import find_files, partitions
+from gen_ensemble.data.pieces import DataFile
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.ensemble import Crashed
-from gen_ensemble.runtime.rows import conform
+from gen_ensemble.runtime.rows import conform, contiguous
 
 # Each row's number in the whole input, from 0.
 NUMBER = "__gen_ensemble_row__"
@@ -75,7 +72,8 @@ class Source:
                 f"It was scoring {self._where(bad.number)}, which had passed validation.\n"
                 "Check that the model was trained with this workflow. --rejects FILE sets aside the rows it fails on.",
             )
-        return Error(bad.cause, "Mend it, or set such rows aside with --rejects FILE.", where=self._where(bad.number))
+        remedy = self.dialect.advice("Mend it, or set such rows aside with --rejects FILE.", "Mend it.")
+        return Error(bad.cause, remedy, where=self._where(bad.number))
 
     def reject(self, bad: BadRow) -> None:
         if self.rejects is None:
@@ -91,11 +89,18 @@ class Source:
     def _file(self, name: str, decoder: Executor) -> Iterator[pa.Table]:
         self._starts.append(self.rows)
         found: list[BadRow] = []
-        for columns, conventions in _read(name, self.fields, self.dialect, self.rows, found, decoder, self.notes):
+        first = self.rows
+        pieces = DataFile(name, self.dialect, decoder, partitions(self.location, name)).pieces(
+            self.fields,
+            lambda row, cause: found.append(BadRow(first + row, cause)),
+            lambda text: self.notes.append(f"{name}: {text}"),
+        )
+        for piece in pieces:
+            columns = piece.columns
             count = len(next(iter(columns.values())))
             good = np.setdiff1d(np.arange(count), [one.number - self.rows for one in found], assume_unique=True)
             self._drain(found)
-            yield from self._conformed(columns, good, count, conventions)
+            yield from self._conformed(columns, good, count, piece.conventions)
             self.rows += count
         self._drain(found)
 
@@ -115,7 +120,7 @@ class Source:
             cells = columns[one.name]
             if len(rows) < count:
                 cells = [cells[row] for row in rows] if isinstance(cells, list) else cells.take(rows)
-            return _convert(cells, one, dialects[one.name], bool(conventions.delimiter))
+            return _convert(cells, one, dialects[one.name], conventions.is_text(one.name))
 
         bad: set[int] = set()
 
@@ -163,15 +168,14 @@ def _convert(cells: Any, one: Field, dialect: Dialect, as_text: bool) -> pa.Chun
 
 
 def json_reader(fields: Sequence[Field], dialect: Dialect) -> Callable[[Any], pa.Table]:
-    """For objects that arrive a few at a time. They are read as those of a file are."""
-    objects = formats.Records(fields)
+    """For objects that arrive a few at a time. Each call reads them as a file of their own."""
 
     def read(records: Any) -> pa.Table:
         if not isinstance(records, list) or not all(isinstance(one, dict) for one in records):
             raise Error("this is neither a JSON object nor a list of them")
         if not records:
             return conform([], fields)
-        columns = objects.columns(records)
+        columns = formats.Records(fields).columns(records)
         conventions = Conventions(dialect, fields, None, lambda: iter([columns]))
         return pa.table(
             {
@@ -183,78 +187,16 @@ def json_reader(fields: Sequence[Field], dialect: Dialect) -> Callable[[Any], pa
     return read
 
 
-def _read(
-    name: str,
-    fields: Sequence[Field] | None,
-    dialect: Dialect,
-    first: int,
-    bad: list[BadRow],
-    decoder: Executor,
-    notes: list[str],
-    header_has: str | None = None,
-) -> Iterator[tuple[formats.Columns, Conventions]]:
-    """Pieces of a file, with how to read its text."""
-    with fetched(name) as path:
-        kind, delimiter = formats.KINDS.get(formats.suffix(path.name)), None
-        with _explained(name, bad):
-            if kind is None:
-                with path.open("rb") as file:
-                    kind = "parquet" if file.read(4) == b"PAR1" else "text"
-            if kind == "text":
-                layout = delimited.find_layout(path, fields, dialect, header_has)
-                delimiter = layout.delimiter
-
-        def pieces(complain: formats.Complain, note: Callable[[str], None] | None = None) -> Iterator[formats.Columns]:
-            with _explained(name, bad):
-                if kind == "text":
-                    yield from delimited.read_text(path, fields, layout, complain, note)
-                elif kind == "json":
-                    yield from formats.read_json(path, fields, complain)
-                else:
-                    yield from formats.read_parquet(path, fields, decoder)
-
-        conventions = Conventions(dialect, fields or (), delimiter, functools.partial(pieces, lambda row, cause: None))
-        for columns in pieces(
-            lambda row, cause: bad.append(BadRow(first + row, cause)), lambda text: notes.append(f"{name}: {text}")
-        ):
-            yield columns, conventions
+def stored_chunks(location: str, fields: Sequence[Field]) -> Iterator[dict[str, pa.Array]]:
+    """Reads a table that a spec names. Unlike a request, it may hold nulls in any type."""
+    for table in Source(location, list(map(_nullable, fields)), IN_SPEC):
+        yield {one.name: contiguous(table[one.name]) for one in fields}
 
 
-@contextlib.contextmanager
-def _explained(name: str, bad: list[BadRow]) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        if bad:  # the likelier cause
-            raise Error(bad[0].cause, "Write one object on each line.", where=name) from error
-        raise Error.of(replace(one, where=name) for one in error.problems) from error
-    except UnicodeDecodeError as error:
-        raise Error("this is not UTF-8 text", "Save it as UTF-8.", where=name) from error
-    except (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
-        raise Error(
-            f"cannot read it: {error}", "Check that it is whole, and that text is UTF-8.", where=name
-        ) from error
-
-
-def peek(location: str) -> pa.Table:
-    """The first rows, in whatever types the file has."""
-    with ThreadPoolExecutor(1) as decoder:
-        for columns, _ in _read(location, None, Dialect(), 0, [], decoder, []):
-            with contextlib.suppress(pa.ArrowException):
-                return pa.table({name: cells[:1000] for name, cells in columns.items()})
-            return pa.table({name: pa.nulls(0) for name in columns})
-    raise Error("it has no rows", where=location)
-
-
-def survey(name: str, header_has: str | None, dialect: Dialect | None = None) -> Iterator[tuple[formats.Columns, bool]]:
-    """All the columns of a file, piece by piece, and whether they are a text file's cells. Bad rows are passed over."""
-    bad: list[BadRow] = []
-    with ThreadPoolExecutor(1) as decoder:
-        for columns, conventions in _read(name, None, dialect or Dialect(), 0, bad, decoder, [], header_has):
-            if bad and not columns:
-                raise Error(bad[0].cause, "Write one object on each line.", where=name)
-            bad.clear()
-            yield columns, bool(conventions.delimiter)
+def _nullable(column: Field) -> Field:
+    """Where the type has no marker for nulls, NaN takes no value's place."""
+    marker = next(one for one in (column.null, default_marker(column.dtype), math.nan) if one is not None)
+    return replace(column, null=marker)
 
 
 def read_all(source: Source, most: int | None = None) -> pa.Table:

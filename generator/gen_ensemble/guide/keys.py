@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.columns import Field
-from gen_ensemble.compiler.tables import UNNAMED, look_at
+from gen_ensemble.compiler.tables import look_at
 from gen_ensemble.data.files import find_files
+from gen_ensemble.data.inference import UNNAMED
+from gen_ensemble.data.source import stored_chunks
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.tables.reading import chunks
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Drafted:
 def draft_tables(given: Sequence[str], encoded: Collection[str]) -> list[Drafted]:
     """Each is `PATH` or `PATH:KEY`. `encoded` are the columns that the workflow has a vocabulary of."""
     named = list(map(_split, given))
-    looks = [look_at(location, key) for location, key in named]
+    looks = [look_at(location, [*encoded, *filter(None, [key])]) for location, key in named]
     drafted: list[Drafted] = []
     for (location, key), (shown, head) in zip(named, looks, strict=True):
         name = _name(location, [one.name for one in drafted])
@@ -68,7 +69,7 @@ def _could_be_key(location: str, head: pa.Table, name: str, kind: Wanted) -> boo
     if name in head.column_names and not _is_distinct(head[name]):
         return False
     try:
-        cells = [chunk[name] for chunk in chunks(location, [Field(name, str(kind.type))])]
+        cells = [chunk[name] for chunk in stored_chunks(location, [Field(name, str(kind.type))])]
     except Error:  # the build reports it, if the column is needed
         return False
     return _is_distinct(pa.chunked_array(cells))

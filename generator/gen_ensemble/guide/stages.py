@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gen_ensemble.columns import OFFSETS, VALUES
-from gen_ensemble.compiler.tables import UNNAMED, look_at
+from gen_ensemble.compiler.tables import look_at
+from gen_ensemble.data.inference import UNNAMED
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.guide.artifacts import framework_of, loose_files, models_in
 from gen_ensemble.guide.keys import Drafted, draft_tables

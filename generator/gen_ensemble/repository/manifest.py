@@ -68,6 +68,8 @@ def _columns(values: dict[str, Any]) -> list[dict[str, Any]]:
 def _for_json(values: dict[str, Any]) -> dict[str, Any]:
     for column in _columns(values):
         column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
+        if column["separator"] is None:
+            del column["separator"]
     return values
 
 

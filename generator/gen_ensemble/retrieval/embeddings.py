@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from gen_ensemble.data.files import fetched, find_files
 from gen_ensemble.errors import Error
 from gen_ensemble.retrieval.faiss_files import read_faiss
 from gen_ensemble.retrieval.index import Metric
-from gen_ensemble.retrieval.parquet_files import read_parts
+from gen_ensemble.retrieval.vector_tables import read_vector_table
 
-_PARQUET = "Parquet file"
+_TABLE = "table"
 _FAISS = "Faiss index"
 _NUMPY = "NumPy array"
 
@@ -34,21 +33,21 @@ class Embeddings:
 
 
 def read_embeddings(location: str, item: str, needs_ids: bool = True) -> Embeddings:
-    """`item` names the column of ids. Parquet must have it if `needs_ids`, since a misnamed one looks like none."""
-    with ExitStack() as stack:
-        paths = {name: stack.enter_context(fetched(name)) for name in find_files(location)}
-        if not paths:
-            raise Error("there is no such file, or it matches none", "Check the path.", where=location)
-        others = {name: kind for name, path in paths.items() if (kind := _format(name, path)) != _PARQUET}
-        if not others:
-            ids, values = read_parts(paths, item, needs_ids)
+    """`item` names the column of ids. A table must have it if `needs_ids`, since a misnamed one looks like none."""
+    names = list(find_files(location))
+    if not names:
+        raise Error("there is no such file, or it matches none", "Check the path.", where=location)
+    with fetched(names[0]) as path:
+        kind = _format(names[0], path)
+        if kind == _TABLE:
+            ids, values = read_vector_table(location, item, needs_ids)
             found = _numbered(values) if ids is None else Embeddings(ids, values)
+        elif len(names) > 1:
+            raise Error(f"the {kind} {names[0]} is one of {len(names)} files", "Name one file.", where=location)
+        elif kind == _FAISS:
+            found = Embeddings(*read_faiss(names[0], path))
         else:
-            name, kind = next(iter(others.items()))
-            if len(paths) > 1:
-                raise Error(f"the {kind} {name} is one of {len(paths)} files", "Name one file.", where=location)
-            path = paths[name]
-            found = Embeddings(*read_faiss(name, path)) if kind == _FAISS else _numbered(_read_array(name, path))
+            found = _numbered(_read_array(names[0], path))
     if not found.values.size:
         raise Error("it holds no vectors", "Export the items' vectors again.", where=location)
     return found
@@ -77,15 +76,9 @@ def _format(name: str, path: Path) -> str:
             start = file.read(8)
     except OSError as error:
         raise Error(f"cannot read it: {error.strerror}", "Check its permissions.", where=name) from error
-    if start.startswith(b"PAR1"):
-        return _PARQUET
     if start.startswith(b"\x93NUMPY"):
         return _NUMPY
     # Four letters for the kind of index, then its width as int32.
     if start.startswith(b"I") and start.endswith(b"\0"):
         return _FAISS
-    raise Error(
-        "this is neither Parquet nor a Faiss index nor a .npy file" if start else "the file is empty",
-        "Save the ids and vectors as Parquet, or with faiss.write_index.",
-        where=name,
-    )
+    return _TABLE

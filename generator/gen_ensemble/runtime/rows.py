@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import difflib
 import functools
+import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,16 +89,64 @@ def _transpose(rows: Any, fields: Sequence[Field]) -> dict[str, list[Any]]:
     if not all(isinstance(record, Mapping) for record in records):
         raise Error(f"cannot read rows from this {type(rows).__name__}", "Pass a DataFrame, an Arrow table or dicts.")
     names = {name: None for record in records for name in record} if records else [field.name for field in fields]
+    refuse_misspelt_keys(records, [field.name for field in fields])
     return {name: [record.get(name) for record in records] for name in names}
+
+
+def refuse_misspelt_keys(records: Sequence[Mapping[str, Any]], names: Collection[str]) -> None:
+    """A key that a row leaves out is null, but not if the row has a near miss of it that no row has beside it."""
+    shapes = {frozenset(record) for record in records}
+    for keys in shapes:
+        unknown = {str(key).strip().casefold(): key for key in keys - set(names)}
+        for name in sorted(set(names) - keys) if unknown else ():
+            for near in difflib.get_close_matches(name.casefold(), unknown, 1, cutoff=0.8):
+                key = unknown[near]
+                # I12 is no slip for I13, and another case is the same key.
+                is_slip = re.sub(r"\d", "", near) != re.sub(r"\d", "", name.casefold())
+                if (
+                    is_slip
+                    and any(name in other for other in shapes)
+                    and not any({key, name} <= other for other in shapes)
+                ):
+                    remedy = f"Mend the key. If it is another column, give {name} too, as null."
+                    raise Error(f"a row lacks the key {name}, and has {key}", remedy)
+
+
+def split_cells(cells: Any, separator: str) -> pa.Array | None:
+    """Returns lists of text, or None if the cells already are lists or nulls. Blank elements are dropped."""
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        if is_list(cells.type) or pa.types.is_null(cells.type):
+            return None
+        cells = cells.to_pylist()
+    elif hasattr(cells, "isna"):
+        cells = cells.astype(object).where(~cells.isna(), None)
+    if all(cell is None or isinstance(cell, list | tuple | np.ndarray) for cell in cells):
+        return None
+    return pa.array([_split(cell, separator) for cell in cells], pa.list_(pa.string()))
+
+
+def _split(cell: Any, separator: str) -> list[str | None]:
+    if isinstance(cell, str) and cell.startswith("["):  # as `predict` writes a list
+        with contextlib.suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if cell is None or is_nan(cell):
+        return []
+    if isinstance(cell, list | tuple | np.ndarray):
+        return [None if element is None else str(element) for element in cell]
+    # A column in which no cell has a separator may have been saved as numbers.
+    text = cell.decode() if isinstance(cell, bytes) else str(cell)
+    return [element.strip() for element in text.split(separator) if element.strip()]
 
 
 def _conform(values: Any, field: Field) -> pa.Array:
     try:
-        array = _as_array(values, field)
+        lists = split_cells(values, field.separator) if field.separator else None
+        array = _as_array(values, field) if lists is None else lists
         if not field.is_list:
             return _tensors(array, field) if field.shape is not None else _cast(array, field)
         if not is_list(array.type) and array.null_count < len(array):
-            raise ValueError(f"it holds {array.type}")
+            hint = "; to split text, give the column a `separator` under `inputs`"
+            raise ValueError(f"it holds {array.type}{hint if 'string' in str(array.type) else ''}")
         if not is_list(array.type):
             array = pa.nulls(len(array), pa.list_(arrow_type(field)))
         lengths = pc.list_value_length(array).fill_null(0).cast(pa.int64())
@@ -177,6 +229,11 @@ def _cast(array: pa.Array, field: Field) -> pa.Array:
             raise ValueError(f"it holds {kind}")
         if text and field.type == "timestamp":
             require_era(array.cast(pa.large_string()))
+        if text and field.dtype.kind in "iu" and field.type != "timestamp":
+            # pandas writes an integer column that has nulls as 3.0.
+            array = pc.replace_substring_regex(array.cast(pa.large_string()), r"^\+?(-?\d+)(\.0*)?$", r"\1")
+        if pa.types.is_decimal(kind) and field.dtype.kind not in "iu":
+            array = decimals_as_floats(array)
         if pa.types.is_floating(kind) and field.dtype.kind != "f":
             array = _whole(array)
         if field.type == "bool" and not text and (pc.max(array).as_py() > 1 or pc.min(array).as_py() < 0):
@@ -187,6 +244,19 @@ def _cast(array: pa.Array, field: Field) -> pa.Array:
     if field.type == "string" and pc.any(pc.match_substring(array, "\0")).as_py():
         raise ValueError("it has a NUL character, at which Triton cuts strings short")
     return _without_marker(array, field)
+
+
+def whole_decimals(decimals: pa.Array) -> bool:
+    try:
+        decimals.cast(pa.decimal256(76, 0))
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def decimals_as_floats(decimals: pa.Array) -> pa.Array:
+    """Arrow's own cast misses the nearest float, so that a NUMERIC 7 is not 7.0. Its parser of text does not."""
+    return decimals.cast(pa.string()).cast(pa.float64())
 
 
 def _without_marker(array: pa.Array, field: Field) -> pa.Array:

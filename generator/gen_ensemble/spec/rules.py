@@ -48,7 +48,8 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
         yield from _missing(folder, module, ("workflow", "modules", place))
     yield from _missing(folder, model.get("path"), ("model", "path"))
     for name in ("sample", "expected"):
-        yield from _missing(folder, values.get(name), (name,))
+        if not glob.has_magic(str(values.get(name))):
+            yield from _missing(folder, values.get(name), (name,))
     for name in ("sample", "model"):
         if values.get("expected") is not None and values.get(name) is None:
             yield Problem(f"these scores need the `{name}` that gave them", "Add it.", key=("expected",))

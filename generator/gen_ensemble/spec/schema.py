@@ -77,6 +77,8 @@ class InputSpec(Section):
     """The value that stands for null, or `none`."""
     list: bool | None = None
     """Whether each row holds a list, where no workflow says so."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """What divides a text cell into a list, as `|` does in `Action|Comedy`."""
     timezone: Text | None = None
     """The zone that a time had in training, such as `UTC` or `Asia/Tokyo`. Default: its vocabulary's or sample's."""
     order: Annotated[Order, BeforeValidator(_order)] | None = None
@@ -188,6 +190,11 @@ class Spec(Section):
     """How Triton runs the steps."""
     target: TargetSpec = TargetSpec()
     """The container."""
+
+    def formulas(self) -> list[str]:
+        """The expressions that read raw columns."""
+        texts = [self.top_k and self.top_k.score, self.retrieve and self.retrieve.where]
+        return [text for text in texts if isinstance(text, str)]
 
     def models(self) -> dict[tuple[str, ...], ModelSpec]:
         """By the key at which each stands."""

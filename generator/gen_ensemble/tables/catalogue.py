@@ -46,9 +46,8 @@ class Catalogue(Shelf):
         self.late_lookups = functools.partial(
             Lookups, offers=late, describe=describe, scratch=scratch / "late", precompute=False, place=CANDIDATES
         )
-        shown = self._offer.shown[self.item]
-        # Text may stand for any type. Numbers keep their own, so that no id is rounded.
-        self.ids = self.as_sent(self.item, Wanted(None if shown.guessed or shown.type == "string" else shown.type))
+        taken = describe(self.item, Wanted(), self._offer.shown[self.item]).type
+        self.ids = self.as_sent(self.item, Wanted(self._offer.key_type(taken)))
         self.ids = replace(self.ids, null=None)
         if self.ids.offsets:
             raise SpecError(f"{self.item} is a list", "Name the items' id.", key=("retrieve", "item"))

@@ -34,6 +34,15 @@ class Offer:
     # Of a live table.
     store: Store | None = None
 
+    def key_type(self, taken: str) -> str:
+        """The type to read its keys in, where whatever uses them takes the type `taken`."""
+        shown = self.shown[self.key]
+        if shown.type is None or shown.type == "string":
+            return taken
+        # A guess may give way to any type but one that would round the keys.
+        would_round = shown.type == "int64" and taken.startswith("float")
+        return taken if shown.guessed and not would_round else shown.type
+
 
 class Origin(Protocol):
     """The rows that tables are joined to."""
@@ -163,10 +172,8 @@ class Lookups:
 
     def _key(self, name: str) -> Key:
         offer, column = self._offers[name], self._key_column(name)
-        shown = offer.shown[offer.key]
-        # Text may stand for any type. Numbers keep their own, so that no key is rounded.
-        kind = column.type if shown.type in (None, "string") or shown.guessed else shown.type
-        return Key(column, Field(offer.key, kind or column.type), functools.partial(self._know_keys, offer.key))
+        field = Field(offer.key, offer.key_type(column.type))
+        return Key(column, field, functools.partial(self._know_keys, offer.key))
 
     def _know_keys(self, name: str, keys: Array) -> None:
         self.check_keys(name, keys)

@@ -2,42 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import INT64, Array, Field, blank, default_marker
-from gen_ensemble.data.source import Source
-from gen_ensemble.errors import Error, Problem
-from gen_ensemble.runtime.rows import arrow_type, contiguous
+from gen_ensemble.columns import INT64, Array, Field, blank
+from gen_ensemble.data.source import stored_chunks
+from gen_ensemble.runtime.rows import arrow_type
 
-
-def _nullable(field: Field) -> Field:
-    """A table may hold nulls in any type. Where the type has no marker for them, NaN takes no value's place."""
-    marker = next(one for one in (field.null, default_marker(field.dtype), math.nan) if one is not None)
-    return replace(field, null=marker)
-
-
-def chunks(location: str, fields: Sequence[Field]) -> Iterator[dict[str, pa.Array]]:
-    """In the fields' own types."""
-    try:
-        for table in Source(location, [_nullable(field) for field in fields]):
-            yield {field.name: contiguous(table[field.name]) for field in fields}
-    except Error as error:
-        raise Error.of(map(_without_flags, error.problems)) from error
-
-
-def _without_flags(problem: Problem) -> Problem:
-    """A table has none of the flags that tell `predict` how to read a file."""
-    remedy = problem.remedy.replace(", or set such rows aside with --rejects FILE", "")
-    if "--" in remedy:
-        remedy = "Save the table as Parquet, or as pandas writes CSV: a header, decimal points and ISO dates."
-    return replace(
-        problem, cause=problem.cause.replace("; give --date-format, such as '%d/%m/%Y %H:%M'", ""), remedy=remedy
-    )
+chunks = stored_chunks
 
 
 def row_of_nulls(fields: Sequence[Field]) -> dict[str, pa.Array]:

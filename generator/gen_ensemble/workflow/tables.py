@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gen_ensemble.data.files import find_files
 from gen_ensemble.errors import Error
 
 COPY_AGAIN = "Copy the whole folder again, or save the fitted workflow again with `Workflow.save`."
@@ -52,7 +52,7 @@ def _opened(folder: Path, relative: str, hint: str) -> Iterator[list[pq.ParquetF
     path = _inside(folder, folder / relative)
     if not path.exists():
         raise Error("the workflow needs this file, but it is missing", hint or COPY_AGAIN, where=path)
-    paths = sorted(path.glob("*.parquet"), key=_natural) if path.is_dir() else [path]
+    paths = [Path(name) for name in find_files(str(path)) if name.endswith(".parquet")] if path.is_dir() else [path]
     try:
         parts = [pq.ParquetFile(_inside(folder, part)) for part in paths]
         yield [part for part in parts if part.metadata.num_rows] or parts[:1]
@@ -68,10 +68,6 @@ def _inside(folder: Path, path: Path) -> Path:
             where=folder,
         )
     return path
-
-
-def _natural(path: Path) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", path.name)]
 
 
 def _start(table: pa.Table) -> int:

@@ -78,9 +78,9 @@ class Features:
         if name in self._context.outputs:
             return bool(self._context.column(name, Wanted(), self._key).dtype == STRING)
         with contextlib.suppress(SpecError):
-            # A text sample shows everything as text.
+            # With this fallback, a text file's digits count as text, which they may be.
             if (
-                is_text := self._context.request.describe(name, Wanted()).dtype == STRING
+                is_text := self._context.request.describe(name, Wanted(fallback="string")).dtype == STRING
             ) is False or name in self._context.described:
                 return is_text
         return None
