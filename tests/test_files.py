@@ -124,7 +124,7 @@ def test_delimited_ids_are_split_or_refused(tmp_path, ids, text, separator, use)
     rules = {"exclude": {"exclude": ["seen"]}, "column": {"sources": {"again": {"column": "seen"}}}, "in": {"where": "item in seen"}}  # fmt: skip
     spec = retrieving(tmp_path, ids, tables, **rules[use])
     if use == "column":
-        pq.write_table(pa.table({"item": ids}), tmp_path / "items.parquet")
+        pq.write_table(pa.table({"item": ids, "x": [4, 3, 2, 1]}), tmp_path / "items.parquet")
         tables["items"] = {"path": "items.parquet", "key": "item"}
         spec["model"] = save_identity(tmp_path)
     try_build(tmp_path, spec).fails(2, "separator")
@@ -155,7 +155,7 @@ def test_a_separator_splits_a_sample_and_all_input(tmp_path, monkeypatch):
 def test_a_separator_reaches_a_client_that_has_only_the_server(tmp_path):
     rules = {"seen": {"separator": "|", "dtype": "int64"}}
     with Server(build(tmp_path, scoring(tmp_path, keep=["seen"], inputs=rules))) as server:
-        results = gen_ensemble.connect(f"http://{server.http}").predict([{"x": 1, "seen": "7|8"}, {"x": 1, "seen": 9}])
+        results = gen_ensemble.connect(server.http).predict([{"x": 1, "seen": "7|8"}, {"x": 1, "seen": 9}])
     assert results["seen"].to_pylist() == [[7, 8], [9]]
 
 

@@ -71,7 +71,11 @@ class Inputs:
         # Digits that are matched with text keys are text.
         if shown.guessed and wanted.fallback == "string":
             return "string"
-        if isinstance(shown, Inferred) and shown.respelled and shown.type != "string":
+        if not isinstance(shown, Inferred):
+            return shown.type or wanted.fallback
+        if shown.doubtful and wanted.fallback:
+            return wanted.fallback
+        if shown.respelled and shown.type != "string":
             self.notes[name] = (
                 f"{name} is read as {shown.type}, since its cells are like {shown.respelled!r}. "
                 f"To keep them as they are written, add `inputs: {{{name!r}: {{dtype: string}}}}`."

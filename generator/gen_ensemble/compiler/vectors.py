@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from gen_ensemble.columns import FLOAT32, STRING, Array
 from gen_ensemble.compiler.connect import connect_model
+from gen_ensemble.compiler.delimited_ids import check_lists
 from gen_ensemble.compiler.sources import Sources, View
 from gen_ensemble.compiler.tables import located, open_table
 from gen_ensemble.errors import Error, Key, SpecError, listing, suggest
@@ -67,6 +68,7 @@ class Items:
         listed = self._catalogue(table) if table else None
         self._keyed = {name: self._ids(name, retrieve.sources[name], listed) for name in self._files}
         self.catalogue = listed or self._catalogue(None)
+        check_lists(retrieve, sources, self.catalogue.keys)
 
     def _read(self, source: SourceSpec) -> Embeddings:
         assert source.embeddings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -74,15 +75,26 @@ class Features:
             raise SpecError(cause, "List them in that order, or remove this key.", key=_LISTED)
         return given
 
+    @functools.cached_property
+    def _text_features(self) -> set[str]:
+        """The features that the model's file alone shows to have text categories."""
+        try:
+            stored = self._forest.categories([None] * len(self.names))
+        except SpecError:
+            return set()
+        return {self.names[place] for place, values in stored.items() if any(isinstance(one, str) for one in values)}
+
     def _is_text(self, name: str) -> bool | None:
+        # The fallback decides for a text file's cells that could be either.
+        wanted = Wanted(fallback="string" if name in self._text_features else "float64")
         if name in self._context.outputs:
-            return bool(self._context.column(name, Wanted(), self._key).dtype == STRING)
+            return bool(self._context.column(name, wanted, self._key).dtype == STRING)
         with contextlib.suppress(SpecError):
-            # With this fallback, a text file's digits count as text, which they may be.
-            if (
-                is_text := self._context.request.describe(name, Wanted(fallback="string")).dtype == STRING
-            ) is False or name in self._context.described:
-                return is_text
+            self._context.request.describe(name, Wanted())  # raises if nothing tells of the column
+            is_text = self._context.request.describe(name, wanted).dtype == STRING
+            # A text sample shows a column of numbers as text if one cell is bad.
+            if not is_text or name in self._context.described:
+                return bool(is_text)
         return None
 
     def _categories(self, keys: TreeKeys) -> dict[int, Categories]:
