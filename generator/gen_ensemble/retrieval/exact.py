@@ -11,8 +11,10 @@ import math
 
 from gen_ensemble.columns import INT32, INT64, Array
 from gen_ensemble.graph.builder import Value
+from gen_ensemble.graph.topk import without
 from gen_ensemble.retrieval.ceilings import Ceilings, Floats, byte_ceilings
-from gen_ensemble.retrieval.index import Allows, Metric, Vectors
+from gen_ensemble.retrieval.index import Allows, Excluded, Metric, Vectors
+from gen_ensemble.retrieval.pairs import ROWS_END
 from gen_ensemble.retrieval.rescoring import pick, top
 
 # The most that a part holds.
@@ -28,7 +30,16 @@ class Exact:
     def __init__(self, vectors: Vectors) -> None:
         self._vectors = vectors
 
-    def nearest(self, queries: Value, count: Value, allows: Allows | None) -> tuple[Value, Value]:
+    def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
+        if excluded is None:
+            return self._nearest(queries, queries.graph.constant([k]), allows)
+        # Finding some more and dropping them is cheaper than a mask over all the items.
+        scores, rows = self._nearest(queries, excluded.longest + k, allows)
+        scores = without(scores, rows, excluded.queries, excluded.rows, ROWS_END)
+        scores, places = top(scores, scores.size(1).at_most(k))
+        return scores, pick(rows, places)
+
+    def _nearest(self, queries: Value, count: Value, allows: Allows | None) -> tuple[Value, Value]:
         vectors, graph, found = self._vectors, queries.graph, []
         items = len(vectors.rows)
         size = math.ceil(items / math.ceil(max(items / _ROWS, vectors.values.size / _NUMBERS)))

@@ -12,7 +12,7 @@ from gen_ensemble.graph.builder import Value
 Metric = Literal["dot", "cosine", "l2"]
 # No sum of products of numbers up to this size overflows float32.
 LARGEST = 1e16
-# Takes the codes of some items, `[1 or queries, items]` int32, and says which each query may have, `[queries, items]`.
+# Takes the codes of some items, `[1, items]` int32, and says which each query may have, `[queries, items]`.
 Allows = Callable[[Value], Value]
 
 
@@ -29,13 +29,24 @@ class Vectors:
     codes: Array | None = None
 
 
+@dataclass(frozen=True)
+class Excluded:
+    """The items that some queries must not get."""
+
+    # Both are 1-D: a query's number, and a row of the catalogue.
+    queries: Value
+    rows: Value
+    # `[1]`: the most that any one query has.
+    longest: Value
+
+
 class Index(Protocol):
     @property
     def chunk(self) -> int:
         """How many queries to search for at once, which bounds the memory."""
 
-    def nearest(self, queries: Value, count: Value, allows: Allows | None) -> tuple[Value, Value]:
-        """Similarities and catalogue rows, each `[queries, at most count]`, best first and ties to the earlier row.
+    def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
+        """Similarities and catalogue rows, each `[queries, at most k]`, best first and ties to the earlier row.
 
-        There is at least one query. `count` has the shape `[1]`. A place that no allowed item fills has -inf.
+        There is at least one query. A place has -inf only if no item that passes the filters is left to fill it.
         """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import math
 from collections.abc import Callable
 
@@ -14,13 +13,16 @@ from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.pipeline.evaluate import Evaluator
 from gen_ensemble.retrieval.clustering import cluster
 from gen_ensemble.retrieval.exact import Exact
-from gen_ensemble.retrieval.index import LARGEST, Allows, Vectors
+from gen_ensemble.retrieval.index import LARGEST, Allows, Excluded, Vectors
 from gen_ensemble.retrieval.lists import Lists
+from gen_ensemble.retrieval.widening import nearest_passing
 
 RECALL = 0.95
 # Fewer different queries than this say too little about the users to come.
 _ENOUGH = 32
 _STAND_INS = 128
+# Takes queries and a number of probes, and gives similarities.
+_Search = Callable[[Array, int], Array]
 
 
 class Ivf:
@@ -36,23 +38,27 @@ class Ivf:
         self._queries = np.unique(queries[usable].astype(np.float32), axis=0)
         self._stand_ins = vectors.values[np.random.default_rng(0).permutation(items)[:_STAND_INS]]
         self._last: dict[tuple[int, bytes], Array] = {}
+        # By k: exact search, and this one.
+        self._searches: dict[int, tuple[_Search, _Search]] = {}
         self.probes = min(probes or self._enough_probes(k), self.lists)
 
     @property
     def chunk(self) -> int:
         return 1 if self.probes < self.lists else self._exact.chunk
 
-    def nearest(self, queries: Value, count: Value, allows: Allows | None) -> tuple[Value, Value]:
+    def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
         if self.probes >= self.lists:
-            return self._exact.nearest(queries, count, allows)
-        return self._lists.nearest(queries, count, allows, count.like([self.probes]))
+            return self._exact.nearest(queries, k, allows, excluded)
+        if allows or excluded:
+            return nearest_passing(self._lists, queries, k, self.probes, allows, excluded)
+        return self._lists.nearest(queries, k, queries.graph.constant([self.probes]))
 
     def recall(self, k: int) -> float:
         """The share of exact search's k that is found. With no usable query, some items stand in."""
         return float(self._recalls(self._queries if len(self._queries) else self._stand_ins, k, self.probes).mean())
 
     def _enough_probes(self, k: int) -> int:
-        # Enough to hold k items, with some left after filters.
+        # Enough to hold k items several times over.
         least = math.ceil(4 * k * self.lists / len(self._vectors.rows))
         if len(self._queries) < _ENOUGH:
             # An item is an easier query than most users: it lies inside a list.
@@ -75,24 +81,21 @@ class Ivf:
         if probes >= self.lists:
             return np.ones(len(queries))
         k = min(k, len(self._vectors.rows))
+        if k not in self._searches:
+            exactly = self._compiled(lambda queries, _: self._exact.nearest(queries, k, None, None)[0])
+            probing = self._compiled(lambda query, probes: self._lists.nearest(query, k, probes)[0])
+            self._searches[k] = exactly, probing
+        exactly, probing = self._searches[k]
         key = (k, queries.tobytes())
         if key not in self._last:
             parts = np.array_split(queries, math.ceil(len(queries) / self._exact.chunk))
-            self._last[key] = np.concatenate([self._exactly(part, k, 0)[:, -1] for part in parts])
+            self._last[key] = np.concatenate([exactly(part, 0)[:, -1] for part in parts])
         pairs = zip(queries, self._last[key], strict=True)
-        return np.array([(self._probing(query[None], k, probes) >= last).sum() / k for query, last in pairs])
+        return np.array([(probing(query[None], probes) >= last).sum() / k for query, last in pairs])
 
-    @functools.cached_property
-    def _exactly(self) -> Callable[[Array, int, int], Array]:
-        return self._compiled(lambda queries, count, _: self._exact.nearest(queries, count, None)[0])
-
-    @functools.cached_property
-    def _probing(self) -> Callable[[Array, int, int], Array]:
-        return self._compiled(lambda query, count, probes: self._lists.nearest(query, count, None, probes)[0])
-
-    def _compiled(self, scores: Callable[[Value, Value, Value], Value]) -> Callable[[Array, int, int], Array]:
-        """The nodes that are served, as a function of queries, k and probes."""
+    def _compiled(self, scores: Callable[[Value, Value], Value]) -> _Search:
+        """The nodes that are served, as a function of queries and probes."""
         graph = Graph()
         queries = graph.input("queries", FLOAT32, (-1, self._vectors.values.shape[1]))
-        run = Evaluator([scores(queries, graph.input("k", INT64, (1,)), graph.input("probes", INT64, (1,)))])
-        return lambda queries, k, probes: run({"queries": queries, "k": np.array([k]), "probes": np.array([probes])})[0]
+        run = Evaluator([scores(queries, graph.input("probes", INT64, (1,)))])
+        return lambda queries, probes: run({"queries": queries, "probes": np.array([probes])})[0]

@@ -9,10 +9,8 @@ from collections.abc import Callable
 from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.topk import without
-from gen_ensemble.retrieval.index import LARGEST, Index, Metric
-from gen_ensemble.retrieval.pairs import ROWS_END, Pairs
-from gen_ensemble.retrieval.rescoring import pick, top
+from gen_ensemble.retrieval.index import LARGEST, Excluded, Index, Metric
+from gen_ensemble.retrieval.pairs import Pairs
 
 # How many items one round finds in all, unless a lone user needs more.
 _CANDIDATES = 1 << 15
@@ -42,17 +40,15 @@ def search(
     shape = users.at_most(chunk).append([k]) if chunk > 1 else users.like([1, k])
 
     def find(_: Value, start: Value) -> tuple[Value, list[Value]]:
-        end, count = (start + chunk).at_most(users) if chunk > 1 else start + 1, users.like([k])
+        end = (start + chunk).at_most(users) if chunk > 1 else start + 1
+        own_excluded = None
         if excluded:
-            size, count = _round(lengths.slice(start, end) + k, chunk)
+            size, most = _round(lengths.slice(start, end) + k, chunk)
             end = start + size
-        own = functools.partial(allows, (end - start).arange() + start) if allows else None
-        scores, rows = index.nearest(queries.slice(start, end), count, own)
-        if excluded:
             first, last = offsets.take(start), offsets.take(end)
-            owners, unwanted = excluded.users.slice(first, last) - start, excluded.items.slice(first, last)
-            scores, places = top(without(scores, rows, owners, unwanted, ROWS_END), scores.size(1).at_most(k))
-            rows = pick(rows, places)
+            own_excluded = Excluded(excluded.users.slice(first, last) - start, excluded.items.slice(first, last), most - k)
+        own_allows = functools.partial(allows, (end - start).arange() + start) if allows else None
+        scores, rows = index.nearest(queries.slice(start, end), k, own_allows, own_excluded)
         pads = users.like([0, 0]).append(shape - scores.op("Shape", dtype=INT64))
         padded = [scores.op("Pad", pads, scores.like(-math.inf)), rows.op("Pad", pads)]
         return (end < users).op("Squeeze"), [end, start, *padded]
