@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import pyarrow as pa
 from pyarrow import feather
 
 from gen_ensemble.columns import OUT
+from gen_ensemble.compiler.late_filter import late_verdicts
 from gen_ensemble.compiler.ranking import Ranker, Ranking
 from gen_ensemble.compiler.response import Response, as_kept
 from gen_ensemble.compiler.retrieve import Retrieval
@@ -41,8 +43,11 @@ def rank_candidates(
         _require_an_item_feature(model, retrieval)
     similarities = {name: column.within(rows) for name, column in retrieval.similarities.items()}
     raw = functools.partial(sources.original, rows=rows, resolver=candidates)
-    allowed = retrieval.eligible.of_candidates(raw)
-    scope = Scope(rows, outputs, model.labels if model else {}, similarities, raw, retrieval.known, allowed)
+    labels = model.labels if model else {}
+    scope = Scope(rows, outputs, labels, similarities, raw, retrieval.known)
+    allowed = late_verdicts(retrieval, scope, top_k.score)
+    compile_score = retrieval.formulas(rows, hidden=[*outputs, *labels, *similarities])
+    scope = replace(scope, allowed=allowed, compile=compile_score)
     groups = retrieval.groups(rows, [*outputs.values(), retrieval.pairs.users])
     ranker, items = Ranker(top_k, scope, groups, catalogue.item, response), candidates.items.within(rows)
     sources.graph.watched[RANKED] |= {"user": {"values": groups.index.name}, "item": items.parts()}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from gen_ensemble.columns import INT64, Array
 from gen_ensemble.compiler.connect import connect_model
 from gen_ensemble.compiler.eligibility import Eligibility
 from gen_ensemble.compiler.listed import Lists
+from gen_ensemble.compiler.pairwise import PairRows, Pairwise
 from gen_ensemble.compiler.sources import Sources, View
 from gen_ensemble.compiler.vectors import Items, vector_of
 from gen_ensemble.errors import SpecError
+from gen_ensemble.expressions.compile import Finder
+from gen_ensemble.expressions.tree import Tree
 from gen_ensemble.graph import facts, ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
@@ -26,9 +30,10 @@ from gen_ensemble.pipeline.evaluate import Computation, evaluate
 from gen_ensemble.plan.contract import ASIDE, SPLIT_IT
 from gen_ensemble.plan.stages import CANDIDATES, FEATURES, QUERY, SOURCE
 from gen_ensemble.retrieval.exact import Exact
-from gen_ensemble.retrieval.index import LARGEST, Index, Vectors
+from gen_ensemble.retrieval.index import LARGEST, Vectors
 from gen_ensemble.retrieval.ivf import Ivf
 from gen_ensemble.retrieval.pairs import Pairs, first_of_each, union
+from gen_ensemble.retrieval.recall import tune_under_filters
 from gen_ensemble.retrieval.search import search
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
@@ -65,17 +70,21 @@ class Retrieval:
             if one.column
         }
         self.users = self._find_users(list(columns.values()))
-        sides = Sides(sources.raw, self.catalogue)
+        self._sides = sides = Sides(sources.raw, self.catalogue)
         self.known = [*self.catalogue.columns, *sources.known]
         self.eligible = Eligibility(retrieve.where, sides, self.users, self.known)
         unwanted = [self._lists.read(name, ("retrieve", "exclude", at)) for at, name in enumerate(retrieve.exclude)]
         excluded = [self._lists.pairs(one, self.users) for one in unwanted]
         self._excluded = union(excluded)[0] if len(excluded) > 1 else next(iter(excluded), None)
 
+        # The sources whose `k` may leave items out, each with the number of items that it searches, if it does search.
+        self.cut_short: dict[str, int | None] = {}
         proposed, similarities = {}, {}
         for name, source in retrieve.sources.items():
             if name in columns:
                 proposed[name] = self._from_list(columns[name], source.k)
+                if source.k and source.k < self.eligible.listed.sum():
+                    self.cut_short[name] = None
             else:
                 proposed[name], similarities[name] = self._from_search(name, source)
                 if source.index.ivf:  # its proposals need not be the nearest, so only these show a wrong vector
@@ -139,28 +148,30 @@ class Retrieval:
             cause = "`where` leaves none of its items"
             raise SpecError(cause, "Remove the source, or change `where`.", key=("retrieve", "sources", name))
         assert source.k
+        if source.k < len(vectors.rows):
+            self.cut_short[name] = len(vectors.rows)
         allows = eligible.allows if eligible.reads_the_request else None
-        return search(self._index(name, source, vectors), vectors.metric, query, source.k, self._excluded, allows)
-
-    def _index(self, name: str, source: SourceSpec, vectors: Vectors) -> Index:
+        find = functools.partial(
+            search, metric=vectors.metric, queries=query, k=source.k, excluded=self._excluded, allows=allows
+        )
         if (ivf := source.index.ivf) is None:
-            return Exact(vectors)
-        assert source.k
-        index = Ivf(vectors, ivf.lists, ivf.probes, self._queries(name, vectors), source.k)
+            return find(Exact(vectors))
+        each = 1 if facts.one_at_a_time(self._graph.facts([query.name])) else self._most_users
+        requests = self.sources.samples(256, each)
+        index = Ivf(vectors, ivf.lists, ivf.probes, _queries(query, vectors, requests), source.k)
+        recall = None
+        if allows or self._excluded:
+            recall = tune_under_filters(index, Exact(vectors), find, requests, may_probe_more=ivf.probes is None)
+        measured_on = "the sample" if self._spec.sample else "generated requests"
+        if recall is not None:
+            measured_on += ", under `exclude` and `where`"
+        elif allows or self._excluded:
+            measured_on += ", without the filters, which leave those users no item"
         self.notes.append(
             f"The source {name} probes {index.probes:,} of {index.lists:,} lists. Its recall against exact search is "
-            f"{index.recall(source.k):.3f} on {'the sample' if self._spec.sample else 'generated requests'}."
+            f"{index.recall(source.k) if recall is None else recall:.3f} on {measured_on}."
         )
-        return index
-
-    def _queries(self, name: str, vectors: Vectors) -> Array:
-        query = self.towers[name].query
-        each = 1 if facts.one_at_a_time(self._graph.facts([query.name])) else self._most_users
-        queries = np.concatenate([one for (one,) in map(Computation([query]), self.sources.samples(256, each))])
-        queries = queries[(np.abs(queries) <= LARGEST).all(axis=1)]
-        if vectors.metric == "cosine":
-            return queries / np.maximum(np.linalg.norm(queries, axis=1, keepdims=True), np.finfo(queries.dtype).tiny)
-        return queries
+        return find(index)
 
     def _watch(self, stage: str, pairs: Pairs, similarity: Value | None = None) -> None:
         values = {"user": pairs.users, "item": pairs.items, "similarity": similarity}
@@ -187,6 +198,20 @@ class Retrieval:
             self.pairs.items.name: items,
         }
 
+    def formulas(
+        self, rows: Rows, hidden: Collection[str] = ()
+    ) -> Callable[[Tree, Finder, Mapping[Tree, Column]], Column]:
+        """Compiles expressions for the candidates in `rows`. `hidden` names mean something other than raw columns."""
+        shared = [name for name, field in self.sources.request.fields.items() if not field.per_row]
+        names = set(self.known) - {*hidden, *shared, *self.catalogue.late_columns}
+        pairwise = Pairwise(self._sides, self.users, names, moves_numbers=False)
+        users, items = self._owners(rows), self.candidates.items.within(rows)
+        return lambda tree, find, computed: pairwise.compile(tree, PairRows(users, items, find, computed))
+
+    def _owners(self, rows: Rows) -> Value:
+        """1-D: the user of each of these candidates."""
+        return replace(self.candidates.items, values=self.pairs.users).within(rows).values
+
     def groups(self, rows: Rows, scored: Sequence[Value]) -> Groups:
         """Each user's share of the rows that are ranked. `scored` are the values that they are ranked by."""
         graph, most, why = self._graph, self._most_users, "retrieve.max_candidates"
@@ -195,10 +220,18 @@ class Retrieval:
         count = self.users.count
         if most < self.sources.request.max_rows:
             count = count.unless(count > most, f"a request holds at most {most} users ({why}){SPLIT_IT}")
-        owners = replace(self.candidates.items, values=self.pairs.users).within(rows).values
+        owners = self._owners(rows)
         sizes = ragged.scatter(count, owners, owners * 0 + 1, "add")
         graph.note(sizes, facts.Limited(most))
         return Groups(owners, sizes)
+
+
+def _queries(query: Value, vectors: Vectors, requests: Sequence[Tensors]) -> Array:
+    queries = np.concatenate([one for (one,) in map(Computation([query]), requests)])
+    queries = queries[(np.abs(queries) <= LARGEST).all(axis=1)]
+    if vectors.metric == "cosine":
+        return queries / np.maximum(np.linalg.norm(queries, axis=1, keepdims=True), np.finfo(queries.dtype).tiny)
+    return queries
 
 
 def _limits(retrieve: RetrieveSpec, max_rows: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gen_ensemble.columns import FLOAT32, FLOAT64, DType
 from gen_ensemble.compiler.formulas import formula, unknown_column
 from gen_ensemble.errors import Key, SpecError, listing, suggest
-from gen_ensemble.expressions.compile import compile_tree
+from gen_ensemble.expressions.compile import Finder, compile_tree
 from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.parse import parse
 from gen_ensemble.expressions.tree import BUILT_IN, ITEM, Call, Constant, Reference, Tree
@@ -49,6 +49,10 @@ def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Label
     return values.cast(_score_type(name, values.dtype)).shaped(*values.shape)
 
 
+def _compile_for_rows(tree: Tree, find: Finder, computed: Mapping[Tree, Column]) -> Column:
+    return compile_tree(tree, find, given=computed)
+
+
 @dataclass(frozen=True)
 class Scope:
     """The names that a ranking can read, each for the rows that are ranked."""
@@ -63,6 +67,8 @@ class Scope:
     known: Collection[str]
     # 1-D: the rows that may rank, unless all may.
     allowed: Value | None = None
+    # Compiles a formula, given a way to find columns and some of its subtrees.
+    compile: Callable[[Tree, Finder, Mapping[Tree, Column]], Column] = _compile_for_rows
 
     def scalar(self, name: str, key: Key) -> Column:
         column = self.raw(name, key)
@@ -80,16 +86,24 @@ class Scope:
         """One for each row, with NaN for null."""
         if self.output_named(score):
             return self._one_each(choose_scores(score, self.outputs, self.labels)).reshape(-1)
+        tree = self.formula(score)
+        score = score or str(tree)
+        with formula(score, _KEY):
+            column = self.compile(tree, self._find, self._places(tree))
+            if column.timestamp:
+                raise Invalid("it gives a time, and a number is needed")
+        return column.as_float(_score_type(score, column.dtype)).reshape(-1)
+
+    def formula(self, score: str | None) -> Tree:
+        """What is ranked by, as an expression."""
+        if self.output_named(score):
+            return Reference(score or next(iter(_choices(self.outputs, self.labels))))
         if score is None and len(self.similarities) != 1:
             found = f"several similarities: {listing(self.similarities)}" if self.similarities else "no similarity"
             raise SpecError(f"there is no model, and {found}", "Give an expression to rank by.", key=_KEY)
         score = score or next(iter(self.similarities))
         with formula(score, _KEY):
-            tree = Reference(score) if score in (*self.similarities, *self.known) else parse(score)
-            column = compile_tree(tree, self._find, given=self._places(tree))
-            if column.timestamp:
-                raise Invalid("it gives a time, and a number is needed")
-        return column.as_float(_score_type(score, column.dtype)).reshape(-1)
+            return Reference(score) if score in (*self.similarities, *self.known) else parse(score)
 
     def _one_each(self, values: Value) -> Value:
         if any(size != 1 for size in values.shape[1:]):

@@ -368,10 +368,13 @@ class Graph:
     def know_shape(self, value: Value, shape: Sequence[int]) -> None:
         self._shapes[self._own(value)] = tuple(shape)
 
-    def shapes(self, names: Sequence[str]) -> list[Shape]:
+    def shapes(self, names: Sequence[str], rank_of: Callable[[Value], int] | None = None) -> list[Shape]:
+        """`rank_of` is asked about a value whose number of axes inference cannot tell."""
         if unknown := [name for name in names if name not in self._shapes]:
             nodes = [node for node in self.live_nodes(unknown) if node.name not in self.calls]
             self._shapes = infer_shapes(self.piece(nodes, ()), self._shapes, self._dtypes) | self._shapes
+        if rank_of:
+            self._shapes |= {name: (-1,) * rank_of(self.value(name)) for name in names if name not in self._shapes}
         return [self._shapes[name] for name in names]
 
     def note(self, value: Value, fact: object) -> None:

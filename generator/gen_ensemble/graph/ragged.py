@@ -19,7 +19,7 @@ def offsets_of(lengths: Value) -> Value:
 def scatter(size: Value, index: Value, updates: Value, reduction: str, start: Scalar = 0) -> Value:
     """`size` cells, each the reduction of `start` and the updates that `index` sends to it."""
     cells = updates.like([start]).op("Expand", size)
-    return cells.op("ScatterElements", index, updates, reduction=reduction)
+    return cells.op("ScatterElements", index, updates, reduction=reduction).shaped(-1)
 
 
 def owners(offsets: Value) -> Value:

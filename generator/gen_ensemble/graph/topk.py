@@ -12,7 +12,8 @@ from gen_ensemble.columns import INT64, Scalar
 from gen_ensemble.graph import ragged
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.caps import Cap, contenders, within_caps
-from gen_ensemble.graph.segments import Groups, run_starts, sort_order
+from gen_ensemble.graph.membership import is_among
+from gen_ensemble.graph.segments import Groups, sort_order
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,5 @@ def rerank(scores: Value, positions: Value, k: int) -> Best:
 def without(scores: Value, ids: Value, rows: Value, unwanted: Value, end: int) -> Value:
     """-inf for each candidate whose row and id are among the given pairs. Ids are below `end`."""
     cells = (ids.size().arange().unsqueeze(1) * (end + 1) + ids.at_least(0).at_most(end)).reshape(-1)
-    # A stable sort is cheaper than `Unique`. It puts an unwanted pair first among its equals.
-    codes, given = (rows * (end + 1) + unwanted).append(cells), rows.size()
-    order = sort_order(codes)
-    firsts = order.take(run_starts(codes.take(order)))
-    hit = firsts.op("ScatterElements", order, firsts).slice(given) < given
+    hit = is_among(cells, rows * (end + 1) + unwanted)
     return scores.replace(hit.op("Reshape", ids.op("Shape")), -math.inf)

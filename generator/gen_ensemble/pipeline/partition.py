@@ -10,6 +10,7 @@ from onnx import NodeProto, helper
 from gen_ensemble.graph.builder import Graph
 from gen_ensemble.graph.piece import reads
 from gen_ensemble.pipeline.calls import onnx_step
+from gen_ensemble.pipeline.evaluate import evaluate
 from gen_ensemble.pipeline.fuse import fused_step
 from gen_ensemble.pipeline.join import joined
 from gen_ensemble.pipeline.placement import Placement
@@ -39,7 +40,7 @@ class Partition:
 
 
 def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Partition:
-    """`sample` gives a request, with which a fused model is checked if it has to be changed."""
+    """`sample` gives a request, which checks a fused model that was changed, and shows ranks that inference misses."""
     cutter = _Cutter(graph, names, sample)
     steps = []
     for depth in range(cutter.placement.depths[-1] + 1):
@@ -67,10 +68,11 @@ class _Cutter:
             if self._made_at.get(name, placement.home[node.name]) != placement.home[node.name]
         ]
         passed = list(dict.fromkeys(passed))
+        shapes = graph.shapes(passed, rank_of=lambda value: evaluate([value], sample())[0].ndim)
         # By value: the tensor in which it goes to a later step.
         self._crossing = {
             name: Tensor(f"between:{number}", graph.dtype_of(name), shape or (1,))
-            for number, (name, shape) in enumerate(zip(passed, graph.shapes(passed), strict=True))
+            for number, (name, shape) in enumerate(zip(passed, shapes, strict=True))
         }
         # By value: where it can be seen while the repository runs.
         self.probes: dict[str, Probe] = {one.name: Probe("", one.name) for one in graph.whole().inputs}

@@ -46,7 +46,9 @@ def search(
             size, most = _round(lengths.slice(start, end) + k, chunk)
             end = start + size
             first, last = offsets.take(start), offsets.take(end)
-            own_excluded = Excluded(excluded.users.slice(first, last) - start, excluded.items.slice(first, last), most - k)
+            own_excluded = Excluded(
+                excluded.users.slice(first, last) - start, excluded.items.slice(first, last), most - k
+            )
         own_allows = functools.partial(allows, (end - start).arange() + start) if allows else None
         scores, rows = index.nearest(queries.slice(start, end), k, own_allows, own_excluded)
         pads = users.like([0, 0]).append(shape - scores.op("Shape", dtype=INT64))

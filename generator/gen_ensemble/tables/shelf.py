@@ -105,17 +105,24 @@ class Shelf(ABC):
         stored, read = self._stored[tuple(parts.values())]
         found, gathered = stored.at(index.values, index.rows)
         self._gathered[index.values] += [one for one in gathered if one not in self._gathered[index.values]]
-        computed = column.values.name not in self.graph.declared
-        if column.source and column.source not in self.fields:  # a raw column of a table that it keys
-            read, computed = (column.source,), False
-        told = lineage.Stored(self.stage, read, computed, self.key_field.name, index.values.name)
-        self.graph.stored |= dict.fromkeys(found.parts().values(), told)
+        self.graph.stored |= dict.fromkeys(found.parts().values(), self._lineage(column, read, index))
         self.graph.lookups += [
             replace(one, ids=found.values.name, null=None, values=None, supplier=self.stage)
             for one in self.graph.lookups
             if one.ids == column.values.name
         ]
         return replace(column, values=found.values, null=found.null, offsets=found.offsets, rows=found.rows)
+
+    def note_reading(self, column: Column, found: Value, index: Column) -> None:
+        """Record that `found` comes from a copy of this column that was stored in some other way than by `at`."""
+        read = tuple(field.name for field in self._needed(Computation([column.values])))
+        self.graph.stored[found.name] = self._lineage(column, read, index)
+
+    def _lineage(self, column: Column, read: tuple[str, ...], index: Column) -> lineage.Stored:
+        computed = column.values.name not in self.graph.declared
+        if column.source and column.source not in self.fields:  # a raw column of a table that it keys
+            read, computed = (column.source,), False
+        return lineage.Stored(self.stage, read, computed, self.key_field.name, index.values.name)
 
     def _needed(self, computation: Computation) -> list[Field]:
         inputs = computation.inputs
