@@ -187,15 +187,29 @@ def test_ivf_filters_before_it_takes_k(metric):
     values, queries = data("duplicates")
     vectors = catalogue(values, metric)
     queries = queries[queries.any(1)]
-    index = Ivf(vectors, 20, 2, queries)
-    probed = searcher(index, vectors, 4000)(queries)
-    assert max(len(rows) for rows, _ in probed) < len(values)
     seen, below = filters(vectors, queries)
-    find = searcher(index, vectors, 10, filtered=True)
-    found = find(queries, seen, below)
+    # These users have seen their 1,000 nearest items, and all but three.
+    seen[:2] = (np.array(expected(vectors, queries[n], count)[0]) for n, count in enumerate([1000, len(values) - 3]))
+    below[:2] = 5
+    find = searcher(Ivf(vectors, None, None, queries, 10), vectors, 10, filtered=True)
+    found, recalls = find(queries, seen, below), []
     for n, query in enumerate(queries):
-        assert found[n] == expected(vectors, query, 10, [*seen[n], *np.setdiff1d(vectors.rows, probed[n][0])], below[n])
+        rows, scores = found[n]
+        best = expected(vectors, query, 10, seen[n], below[n])[1]
+        assert len(set(rows)) == len(rows) == len(best)
+        assert set(rows) <= set(expected(vectors, query, len(values), seen[n], below[n])[0])
+        assert scores == all_scores(vectors, query)[np.array(rows, int) // 3].tolist()
         assert find(queries[[n]], [seen[n]], below[[n]]) == [found[n]]
+        recalls += [score >= best[-1] for score in scores]
+    assert np.mean(recalls) >= 0.95
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_ivf_gives_k_items_when_its_probes_hold_fewer(filtered):
+    values, queries = data("plain", 1000, 5)
+    vectors = catalogue(values, "dot")
+    find = searcher(Ivf(vectors, 50, 1, queries), vectors, 300, filtered)
+    assert [len(set(rows)) for rows, _ in find(queries, below=[5] * 5)] == [300] * 5
 
 
 @pytest.mark.parametrize("known", [0, 1, 3])
