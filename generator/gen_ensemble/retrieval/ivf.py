@@ -51,7 +51,7 @@ class Ivf:
             return self._exact.nearest(queries, k, allows, excluded)
         if allows or excluded:
             return nearest_passing(self._lists, queries, k, self.probes, allows, excluded)
-        return self._lists.nearest(queries, k, queries.graph.constant([self.probes]))
+        return self._lists.nearest(queries, k, self.probes)
 
     def recall(self, k: int) -> float:
         """The share of exact search's k that is found. With no usable query, some items stand in."""

@@ -46,19 +46,26 @@ class Lists:
         self._biases = np.where(np.isinf(self._squares), -np.inf, excess(levels) * -self._steps).astype(np.float32)
         self._levels = np.ascontiguousarray(levels.reshape(-1, _BLOCK, width).swapaxes(1, 2))
 
-    def nearest(self, query: Value, k: int, probes: Value) -> tuple[Value, Value]:
-        """Searches `probes` lists, `[1]`, and more if those hold fewer than k items."""
+    def nearest(self, query: Value, k: int, probes: int | Value) -> tuple[Value, Value]:
+        """Searches `probes` lists, and more if those hold fewer than k items."""
+        blocks, rough = self.scan(query, self._probed(query, k, probes))
+        length = rough.size(1).at_most(shortlist_length(k))
+        rough, cells = query.graph.ops("TopK", rough, length, dtypes=[None, INT64], sorted=0)
+        return self.rescored(query, rough, slots_of(blocks, cells), length, k)
+
+    def _probed(self, query: Value, k: int, probes: int | Value) -> Value:
         graph = query.graph
         # Even the smallest lists hold k items, if there are so many of them.
         enough = min(int(np.searchsorted(np.sort(self._sizes).cumsum(), k)) + 1, self.count)
-        probed = self.most_promising(query, probes.at_least(enough))
-        if enough > 1:
-            held_before = graph.constant(self._sizes).take(probed).op("CumSum", 0, exclusive=1)
-            probed = probed.slice(0, (held_before < k).cast(INT64).sum(0, keep=True).at_least(probes))
-        blocks, rough = self.scan(query, probed)
-        length = rough.size(1).at_most(shortlist_length(k))
-        rough, cells = graph.ops("TopK", rough, length, dtypes=[None, INT64], sorted=0)
-        return self.rescored(query, rough, slots_of(blocks, cells), k)
+        if isinstance(probes, int):
+            if probes >= enough:
+                return self.most_promising(query, graph.constant([probes]))
+            probes = graph.constant([probes])
+        considered = probes.at_least(enough)
+        lists = self.most_promising(query, considered)
+        held_before = graph.constant(self._sizes).take(lists).op("CumSum", 0, exclusive=1)
+        wanted = considered.like(k).replace(considered.arange() < probes, self.items)
+        return lists.compress(held_before < wanted)
 
     def most_promising(self, query: Value, count: Value) -> Value:
         """The numbers of so many lists, the best first."""
@@ -110,9 +117,9 @@ class Lists:
         places = place_by_block.take(slots.op("Div", _BLOCK))
         return (places * _BLOCK + slots % _BLOCK).compress(places >= 0)
 
-    def rescored(self, query: Value, rough: Value, slots: Value, k: int) -> tuple[Value, Value]:
-        """The best k of a shortlist, by their floats: similarities, and rows of the catalogue."""
-        graph, vectors, length = query.graph, self._vectors, slots.size(1)
+    def rescored(self, query: Value, rough: Value, slots: Value, length: Value, k: int) -> tuple[Value, Value]:
+        """The best k of a shortlist of that length, by their floats: similarities, and rows of the catalogue."""
+        graph, vectors = query.graph, self._vectors
         places, order = top(graph.constant(self._places).take(slots), length, largest=False)
         scores = similarities(vectors.metric, query, graph.constant(vectors.values).take(places))
         scores, order = top(scores.replace(pick(rough, order).equals(-math.inf), -math.inf), length.at_most(k))

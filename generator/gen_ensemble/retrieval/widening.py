@@ -69,7 +69,7 @@ def nearest_passing(
     ]
     _, _, shortlist, slots, _ = graph.loop(graph.constant(lists.count), state, probe)
     filled = (shortlist > -math.inf).cast(INT64).sum(1).at_least(1)
-    return lists.rescored(query, shortlist.slice(0, filled, axis=1), slots.slice(0, filled, axis=1), k)
+    return lists.rescored(query, shortlist.slice(0, filled, axis=1), slots.slice(0, filled, axis=1), filled, k)
 
 
 def _lists_needed(removed: Value, k: int, probes: int, list_size: float) -> Value:
