@@ -467,7 +467,7 @@ def test_tables_that_the_environment_cannot_tell_apart_are_refused(store, tmp_pa
 
 @pytest.mark.parametrize("live", ["users", "stock", "brands", "users stock brands"])
 def test_retrieval_equals_that_from_files(shop, store, live):
-    """`where` on a live item's column comes after a source's k, so here each source proposes all that it has."""
+    """Each source proposes all that it has, as a `where` on a live item's column needs."""
     sources = {"near": {"model": tower(shop.folder), "embeddings": "embedded.parquet", "k": 60}}
     sources["again"] = {"column": "liked"}
     where = "price <= budget and shelf != 'a' and rating > 1"
@@ -499,6 +499,28 @@ def test_retrieval_equals_that_from_files(shop, store, live):
         with serving(repository) as server:
             assert cells(predict(repository, rows, "--url", server.http)) == cells(wanted)
             assert cells(predict(repository, rows[3:4], "--url", server.http)) == cells(wanted[3:4])
+
+
+def test_a_live_where_that_k_could_starve_is_refused_with_remedies_that_work(shop, store):
+    def answers(spec):
+        return predict(build(shop.folder, spec), pa.table(shop.sent))["item_ids"].to_pylist()
+
+    spec = shop.spec(where="price > 4")
+    packaged = answers(spec)
+    spec["tables"] = {
+        "items": spec["tables"]["items"] | {"columns": ["shelf"]},
+        "stock": {"key": "item", "feast": feast(store, "stock:price", repo=None, types={"price": "float32"})},
+    }
+    score = "where(price > 4, near_similarity, np.nan)"
+    try_build(shop.folder, spec).fails(2, "retrieve.where", "after the `k` of near", "set `k: 56` for near", score)
+    offered = {"offered": {"column": "offers", "k": 3}}
+    try_build(
+        shop.folder, spec, "--set", f"retrieve.sources={json.dumps(offered)}", "--set", "top_k.score=price"
+    ).fails(2, "remove the `k` of offered")
+    spec["retrieve"]["sources"]["near"]["k"] = 56
+    assert answers(spec) == packaged
+    spec["retrieve"]["where"], spec["top_k"]["score"] = None, score
+    assert answers(spec) == packaged
 
 
 @pytest.fixture(scope="module")
@@ -651,5 +673,6 @@ def test_the_example_starts_its_store_with_one_command(tmp_path, monkeypatch):
         kill(store)
     sold_out = set(pd.read_parquet(example / "items.parquet").query("stock == 0")["item_id"])
     assert not sold_out & {item for items in found for item in items}
-    # The others differ, since what is sold out now takes places among the candidates.
-    assert sum(ours == theirs for ours, theirs in zip(found, rows["expected"].to_pylist(), strict=True)) >= 10
+    assert [len(items) for items in found] == [10] * 20
+    # Every item is a candidate here, so the ranker may find better ones than among the 50 of spec.yaml.
+    assert all(set(ours) & set(theirs) for ours, theirs in zip(found, rows["expected"].to_pylist(), strict=True))

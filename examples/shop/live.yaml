@@ -29,9 +29,9 @@ retrieve:
     taste:
       model: {framework: pytorch, path: query_tower.pt, runtime: onnx}
       item_model: {framework: pytorch, path: item_tower.pt, runtime: onnx}
-      k: 50
+      k: 400                      # every item, as a `where` on a live column needs
   exclude: [bought]
-  where: stock > 0                # on a live column, so it applies after the source's k
+  where: stock > 0
 
 model: {framework: pytorch, path: ranker.pt, runtime: onnx}
 
