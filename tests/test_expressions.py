@@ -71,7 +71,7 @@ def from_graph(texts, folder):
             column = compile_tree(parse(text), lambda one: Column(inputs[one.name], rows))
         except Invalid:
             continue
-        results[text] = graph.output(text, column.values, [-1, 1])
+        results[text] = graph.output(text, column.as_float() if column.null else column.values, [-1, 1])
     piece = graph.whole()
     piece.save(folder / "model.onnx")
     session = onnxruntime.InferenceSession(str(folder / "model.onnx"))

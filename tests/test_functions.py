@@ -200,13 +200,32 @@ def test_after_a_gpu_fit_a_time_becomes_a_number_only_in_a_named_unit(tmp_path):
     assert_same(predict(repository, pa.table(frame(2))), transform(workflow, frame(2)))
 
 
-def test_a_null_made_text_is_a_stated_difference_with_a_remedy(tmp_path):
+def test_an_expression_writes_a_null_as_text_as_pandas_does(tmp_path):
     rows = pd.DataFrame({"city": ["Oslo", None, "Lima"]})
-    workflow = fit(tmp_path, ["city"] >> nvt.ops.LambdaOp(lambda x: x.astype(str)), rows)
-    spec = {"name": "w", "workflow": {"path": "workflow", "functions": {"lambda_city": "x.astype(str)"}}}
-    assert "x.fillna('None')" in (build(tmp_path, spec) / "manifest.json").read_text()
-    spec["workflow"]["functions"]["lambda_city"] = "x.fillna('None')"
+    workflow = fit(tmp_path, ["city"] >> nvt.ops.LambdaOp(lambda x: x.astype(str).str.lower()), rows)
+    for text in ("x.astype(str).str.lower()", "lower(str(x))", "x.fillna('None').lower()"):
+        spec = {"name": "w", "workflow": {"path": "workflow", "functions": {"lambda_city": text}}}
+        assert_same(predict(build(tmp_path, spec), pa.table(rows)), transform(workflow, rows))
+
+
+def test_the_number_that_fills_a_text_is_no_null(tmp_path):
+    ops, training = nvt.ops, pd.DataFrame({"city": ["Oslo", "0", "Lima"]})
+
+    def filled(name, *operators):
+        node = ["city"] >> ops.FillMissing()
+        for operator in operators:
+            node = node >> operator
+        return node >> ops.Rename(name=name)
+
+    output = filled("encoded") >> ops.Categorify()
+    output += filled("spelled", ops.LambdaOp(lambda x: x.astype(str)))
+    output += filled("lower", ops.LambdaOp(lambda x: x.str.lower()))
+    output += filled("twice", ops.FillMissing("Oslo")) >> ops.Categorify()
+    workflow, rows = fit(tmp_path, output, training), pd.DataFrame({"city": ["Oslo", None, "0"]})
+    spec = {"name": "w", "workflow": {"path": "workflow"}}
     assert_same(predict(build(tmp_path, spec), pa.table(rows)), transform(workflow, rows))
+    fit(tmp_path / "tested", filled("absent", ops.LambdaOp(lambda x: x.isna())), training)
+    assert "gets the number 0" in try_predict(build(tmp_path / "tested", spec), pa.table(rows)).err
 
 
 def test_a_column_named_x_and_a_direction_for_each_sort_column(tmp_path):

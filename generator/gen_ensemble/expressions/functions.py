@@ -76,7 +76,7 @@ def _range(term: Term) -> tuple[float, float]:
 
 def _fillna(term: Term, value: Term) -> Column:
     filled = where(is_null(term), value, term)
-    if isinstance(term, Column) and term.nulls is None:
+    if isinstance(term, Column) and (term.nulls is None or terms.is_missing(value)):
         return term
     return filled if isinstance(value, Column) else replace(filled, null=None)
 

@@ -66,7 +66,6 @@ def picked(values: Sequence[Any], places: Value, beside: Column, dtype: DType | 
         raise Invalid("the values must be all text or all numbers")
     if dtype is None:
         dtype = terms.common_type(*present) if present else FLOAT64
-        dtype = FLOAT64 if dtype.kind in "iu" and len(present) < len(values) else dtype
     filler: Scalar = "" if dtype == STRING else math.nan if dtype.kind == "f" else 0
     table = np.array([filler if is_missing(one) else one for one in values], dtype)
     null = gather(np.array([*map(is_missing, values)]), places, is_missing(values[-1]))
@@ -174,6 +173,8 @@ def _replace(term: Term, old: Any, new: Any = ...) -> Column:
     foreign = [one for one in values if not is_missing(one) and _held(one, column.dtype) is None]
     dtype = terms.common_type(column, *foreign)
     dtype = FLOAT64 if foreign and dtype.kind == "f" else dtype
+    if dtype.kind in "iu" and any(map(is_missing, values)):
+        dtype = terms.beside_nan(dtype)
     return terms.where(column.computed(places >= 0), picked(values, places, column, dtype), column)
 
 

@@ -224,15 +224,27 @@ def nulled(column: Column, mask: Value) -> Column:
 
 
 def where(condition: Term, then: Term | None, otherwise: Term | None) -> Column:
-    """None is null in the other side's type. So is NaN, beside text or a time."""
-    if then is not None and otherwise is not None:
-        sides = (then, otherwise)
-        if not (any(map(is_missing, sides)) and any(is_text(side) or is_time(side) for side in sides)):
-            return _either(condition, then, otherwise)
+    """None is null in the other side's type. So is NaN, but it makes floats of conditions and widens integers."""
+    if then is None or otherwise is None or is_missing(then) or is_missing(otherwise):
+        return _or_null(condition, then, otherwise)
+    return _either(condition, then, otherwise)
+
+
+def _or_null(condition: Term, then: Term | None, otherwise: Term | None) -> Column:
     kept, mask = (otherwise, truth(condition)) if is_missing(then) else (then, ~truth(condition))
     kept = math.nan if kept is None else kept
-    column = column_of(condition, kept)
-    return nulled(kept if isinstance(kept, Column) else spread(kept, column), mask)
+    beside = column_of(condition, kept)
+    column = kept if isinstance(kept, Column) else spread(kept, beside)
+    if then is not None and otherwise is not None and column.dtype != beside_nan(column.dtype):
+        column = cast(column, beside_nan(column.dtype))
+    return nulled(column, mask)
+
+
+def beside_nan(dtype: DType) -> DType:
+    """Where pandas turns integers into floats to hold NaN, int64 does not wrap around either, and it stays exact."""
+    if dtype == BOOL:
+        return FLOAT64
+    return INT64 if dtype.kind in "iu" and dtype.itemsize < 8 else dtype
 
 
 def _either(condition: Term, then: Term, otherwise: Term) -> Column:

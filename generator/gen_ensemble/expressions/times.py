@@ -110,11 +110,6 @@ _PARTS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-# What a function may call that gives another answer in another time zone.
-CALENDAR = {*_PARTS, "date", "day_of_week", "day_name", "isocalendar", "normalize", "floor", "strftime"}
-CALENDAR |= {"is_month_start", "is_month_end", "weekofyear", "daysinmonth"}
-
-
 def _of_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column:
     column = column_of(term)
     if not column.timestamp:

@@ -24,6 +24,7 @@ from gen_ensemble.verify.edges import KNOWN, edge_rows
 from gen_ensemble.verify.reference import Reference, build_reference
 from gen_ensemble.verify.report import Difference, Options, Report
 from gen_ensemble.verify.retrieval import Retrieved
+from gen_ensemble.verify.rounding import compare_despite_rounding
 from gen_ensemble.verify.saved import saved_answers
 from gen_ensemble.verify.stages import Stages, as_columns
 
@@ -48,7 +49,7 @@ def verify(repository: Path, options: Options) -> Report:
             later = " A server or saved answers differ if those change." if options.url or options.expect else ""
             report.skipped.append(f"The values of the live table {live.name}: only the store has them.{later}")
         remote = Remote(options.url, manifest.entry) if options.url else None
-        run = _Run(Stages(repository), reference, remote, report)
+        run = _Run(Stages(repository), reference, remote, report, "nvtabular" in options.against)
         if options.rows is not None:
             for numbers, request in run.requests(options.rows):
                 run.compare("the input", numbers, request)
@@ -82,6 +83,7 @@ class _Run:
     reference: Reference | None
     remote: Remote | None
     report: Report
+    against_nvtabular: bool
     answers: list[tuple[Tensors, Tensors]] = field(default_factory=list)
 
     def requests(self, table: pa.Table) -> Iterable[tuple[Array, Tensors]]:
@@ -115,7 +117,9 @@ class _Run:
         self.answers.append((request, answer))
         if self.remote:
             self.report.compare("server", as_columns(self.remote(request)), as_columns(answer), label, numbers)
-        if self.reference:
+        if self.reference and self.against_nvtabular and not self.reference.retrieved:
+            compare_despite_rounding(self.reference, self.served, request, answer, label, numbers, self.report)
+        elif self.reference:
             self.reference.compare(self.served, request, answer, label, numbers, self.report)
 
     def compare_generated(self, label: str, table: pa.Table, first: int | None = None) -> None:

@@ -57,6 +57,11 @@ def _same(ours: Array, theirs: Array, tolerance: float) -> bool:
         return False
     if "f" not in (ours.dtype.kind, theirs.dtype.kind):
         return bool(np.array_equal(ours, theirs))
+    floats, others = (ours, theirs) if ours.dtype.kind == "f" else (theirs, ours)
+    if others.dtype.kind != "f":  # a float that rounds an id is close to it, and yet another id
+        large = np.abs(floats) >= 2**53
+        if floats[large].tolist() != others[large].tolist():
+            return False
     return bool(np.allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance / 10, equal_nan=True))
 
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import STRING, Array
+from gen_ensemble.columns import FLOAT64, STRING, Array
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
 from gen_ensemble.graph.lookup import find_keys
+from gen_ensemble.workflow.filled import FilledText
+from gen_ensemble.workflow.integers import refuse_rounded_keys, were_rounded
 from gen_ensemble.workflow.lower import Site
 
 
@@ -67,4 +69,9 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
     site.resolver.check_keys(column.source, known)
     if column.filled:
         site.resolver.check_keys(column.filled[0], known[known != column.filled[1]])
+    if isinstance(column, FilledText):  # its number is no null, and equals no text
+        null = missing
+    refuse_rounded_keys(site, column, known)
+    if were_rounded(site, known) and not column.source:
+        known = known.astype(FLOAT64)
     return find_keys(column, known, first, missing, null)

@@ -60,6 +60,8 @@ class Lowering:
     encodings: list[Encoding] = field(default_factory=list)
     # The categories that a Groupby sorts in an order of their own, by the name that they have there.
     orders: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    # The functions in which pandas may have taken integers through floats.
+    may_round: set[Node] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._done: dict[object, tuple[Any, list[str]]] = {}

@@ -42,6 +42,7 @@ def _node(record: Record, done: dict[Record, Node]) -> Node:
         files=_files(options),
         subgraph=_node(options["graph"].attributes["output_node"], done) if name == "Subgraph" else None,
         definition=op.maker,
+        attributes=op.attributes,
     )
     return done[record]
 

@@ -64,6 +64,8 @@ class Node:
     subgraph: Node | None = None
     # The record of a class that was pickled by value.
     definition: Any = None
+    # Its instance's attributes as they were pickled. In `options`, tuples are lists and NumPy's scalars are Python's.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def upstream(self) -> tuple[Node, ...]:

@@ -12,10 +12,12 @@ from gen_ensemble.errors import Error
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Encoding
 from gen_ensemble.plan.lookups import VOCABULARY
+from gen_ensemble.workflow.integers import refuse_rounded_keys
 from gen_ensemble.workflow.joins import match
 from gen_ensemble.workflow.keys import find, read_keys
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.ops.hashed import bucket
+from gen_ensemble.workflow.ops.rows import any_null
 from gen_ensemble.workflow.registry import operator
 from gen_ensemble.workflow.saved import Node
 from gen_ensemble.workflow.tables import Stored
@@ -64,7 +66,7 @@ def categorify(op: Site, name: str) -> Column:
 
     encoding = None
     if buckets and "start_index" in op.node.options and not (_for(op["freq_threshold"], name) or op.get("max_size")):
-        ids = bucket(op, columns, buckets) + op["start_index"]
+        ids = bucket(op, combined or [name], buckets) + op["start_index"]
     else:
         _refuse_overwritten(op, storage, name, columns[0], len(stored.table))
         layout = _layout(op, stored, buckets)
@@ -74,7 +76,7 @@ def categorify(op: Site, name: str) -> Column:
         else:
             ids, encoding = _single(op, stored, storage, columns[0], layout, missing)
         if buckets:
-            ids = ids.replace(ids < 0, bucket(op, columns, buckets) + layout.unseen)
+            ids = ids.replace(ids < 0, bucket(op, combined or [name], buckets) + layout.unseen)
         _note(op, name, columns, ids.cast(op.dtype("dtype", INT64)), layout, len(stored.table), encoding)
     return replace(columns[0].computed(ids.cast(op.dtype("dtype", INT64))), encoding=encoding)
 
@@ -104,6 +106,7 @@ def _single(
 
     def encode(sent: Column, missing: int, null: int) -> Value:
         if sent.dtype.kind == "f" and keys.known.dtype.kind in "iu":  # NVTabular casts to the vocabulary's type
+            refuse_rounded_keys(op, sent, keys.known)
             sent = replace(sent.computed(sent.values.cast(INT64), sent.nulls), source=sent.source)
         return op.lowering.once(
             (op.node, storage, sent.values, missing, null), lambda: find(op, sent, keys.known, first, missing, null)
@@ -124,8 +127,8 @@ def _combo(op: Site, stored: Stored, names: list[str], columns: list[Column], la
     if not matched.unique:
         raise op.error(f"{stored.path.name} repeats a key", "Fit it again.")
     ids = matched.gather(layout.first + np.arange(len(stored.table), dtype=INT64), missing)
-    all_null = columns[0].nulls
-    for nulls in (column.nulls for column in columns[1:]):
+    all_null = any_null(columns[:1])
+    for nulls in (any_null([column]) for column in columns[1:]):
         all_null = all_null and nulls and all_null & nulls
     return ids.replace(all_null, layout.null) if all_null and layout.null is not None else ids
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, storage
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, is_nan, storage
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
+from gen_ensemble.workflow.filled import FilledText
 from gen_ensemble.workflow.frames import sequence
 from gen_ensemble.workflow.inert import Record
+from gen_ensemble.workflow.integers import unrounded
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.pickled import plain
 from gen_ensemble.workflow.registry import operator
@@ -27,24 +29,32 @@ def _holds(dtype: DType, number: float) -> bool:
     return dtype.kind == "f" or number in (0, 1)
 
 
+def _widened(op: Site, name: str, column: Column) -> Value:
+    """As floats, to take a constant that the column's own type cannot hold."""
+    return unrounded(op, name, column.as_float())
+
+
+def _can_be_filled(column: Column) -> bool:
+    """pandas fills missing cells, and does not look inside lists."""
+    return not column.offsets and not isinstance(column, FilledText)
+
+
 def _fill(op: Site, name: str, fill: Any) -> Column:
     if name not in op.node.selected:
         column = op.input(name.removesuffix("_filled"))
-        if column.nulls and not column.offsets:
+        if _can_be_filled(column) and column.nulls:
             return column.computed(column.nulls)
         return Column((column.rows.request_rows() < 0).unsqueeze(1), column.rows)
     column = op.input(name)
-    # pandas fills missing cells, and does not look inside lists.
-    if column.nulls is None or column.offsets:
+    if column.nulls is None or not _can_be_filled(column) or is_nan(fill):
         return column
     if column.timestamp and isinstance(fill, Record) and fill.name in ("_unpickle_timestamp", "Timestamp"):
         fill = fill.args[0]  # nanoseconds since 1970
     if not isinstance(fill, int | float | str) or isinstance(fill, str) != (column.dtype == STRING):
-        if column.dtype == STRING:  # pandas mixes the types; no tensor can, so the cell stays null
-            op.differs(f"nulls in text stay null, rather than becoming the number {fill!r}")
-            return column
+        if column.dtype == STRING:
+            return FilledText(**vars(column), number=fill)
         raise op.error(f"{fill!r} cannot fill {name}, which is of type {column.type}")
-    values = column.values if isinstance(fill, str) or _holds(column.dtype, fill) else column.as_float()
+    values = column.values if isinstance(fill, str) or _holds(column.dtype, fill) else _widened(op, name, column)
     filled = (column.source, fill) if column.source else None
     return replace(
         column, values=values.replace(column.nulls, fill), null=None, marker=None, source=None, filled=filled
@@ -65,8 +75,12 @@ def clip(op: Site, name: str) -> Column:
     """Limits values. Nulls pass through."""
     column = op.numbers(name)
     low, high = op.get("min_value"), op.get("max_value")
+    if column.dtype.kind in "iu":  # a bound that no value can pass leaves the type alone
+        limits = np.iinfo(column.dtype)
+        low = None if low is None or low <= limits.min else low
+        high = None if high is None or high >= limits.max else high
     exact = all(_holds(column.dtype, bound) for bound in (low, high) if bound is not None)
-    values = column.values if exact else column.as_float()
+    values = column.values if exact else _widened(op, name, column)
     floats = values.dtype.kind == "f"
     if low is not None:
         values = values.op("Max", values.like(low)) if floats else values.at_least(low)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import re
 
-from gen_ensemble.columns import BOOL, STRING, storage
+from gen_ensemble.columns import BOOL, STRING, default_marker, storage
 from gen_ensemble.errors import SpecError, listing, suggest
 from gen_ensemble.expressions.compile import Compiler, Finder, compile_tree
 from gen_ensemble.expressions.errors import Invalid, UnknownColumn
 from gen_ensemble.expressions.parse import parse
 from gen_ensemble.expressions.steps import in_steps
 from gen_ensemble.expressions.terms import Zoned, cast, truth
-from gen_ensemble.expressions.times import CALENDAR
-from gen_ensemble.expressions.tree import Reference, Tree
+from gen_ensemble.expressions.tree import Call, Constant, Reference, Tree
 from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.workflow.filled import FilledText
+from gen_ensemble.workflow.integers import unrounded
 from gen_ensemble.workflow.lower import CUSTOM, Lowering, Site
 from gen_ensemble.workflow.proven import origin
 from gen_ensemble.workflow.python.nulls import spelling_of
 from gen_ensemble.workflow.python.objects import Refusal
 from gen_ensemble.workflow.python.translate import translate
+from gen_ensemble.workflow.python.widening import may_round
 from gen_ensemble.workflow.registry import operator
 from gen_ensemble.workflow.saved import Node
 from gen_ensemble.workflow.traits import lost_type, zone_of
@@ -36,7 +38,7 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
             raise SpecError(f"it gives no column {unknown[0]}", f"It gives: {listing(op.node.outputs)}.", key=key)
         text = text.get(name)
     if op.lowering.planning:
-        _refuse_local_calendar(op)
+        _refuse_unknown_zones(op)
         return None
     if text is None and (text := _translated(op, name, own)) is None:
         return None
@@ -106,23 +108,51 @@ def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
     casts, on_cpu = tree.casts(), op.lowering.workflow.fitted_on_cpu
     find = _finder(op, name, own, bool(tree.calls("to_datetime")) or any("datetime" in spelling for spelling in casts))
     observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
+    if on_cpu and "str" in casts:
+        tree = _with_nulls_spelled(op, own, tree, find)
     result = compile_tree(tree, find, fitted_on_cpu=on_cpu, observed=observed)
-    if result.null and on_cpu and "str" in casts:
-        op.differs("nulls stay null, where pandas makes them the text 'None'; x.fillna('None') does that")
+    if may_round(tree):
+        op.lowering.may_round.add(op.node)
     return _as_saved(op, name, result) if op.node.operator != "Filter" else result.computed(truth(result))
 
 
-def _refuse_local_calendar(op: Site) -> None:
-    """The NVTabular engine hands functions a time in UTC unless it knows the zone."""
+def _with_nulls_spelled(op: Site, own: str | None, tree: Tree, find: Finder) -> Tree:
+    """pandas writes a null as text too. A cast that the expression fills itself is left alone."""
+    compiler = Compiler(find, True, {})
+    filled = {id(call.arguments[0]) for call in tree.calls("fillna") if call.arguments}
+    rewritten: dict[int, Tree] = {}
+    for node in tree.bottom_up():
+        result = node.with_children([rewritten[id(child)] for child in node.children])
+        if isinstance(node, Call) and node.function in ("str", "astype") and id(node) not in filled:
+            text = compiler.compile(node)
+            if text.dtype == STRING and text.null:
+                spelling = _spelling(op, own, node.children[0], compiler.compile(node.children[0]))
+                result = Call("fillna", (result, Constant(spelling)))
+        rewritten[id(node)] = result
+    return rewritten[id(tree)]
+
+
+def _spelling(op: Site, own: str | None, tree: Tree, column: Column) -> str:
+    if isinstance(column, FilledText):
+        return str(column.number)
+    if column.dtype != STRING:
+        return "nan"
+    spelling = spelling_of(tree, lambda read: _null_of(op.lowering, op.node, own if own and read.own else read.name))
+    if spelling is None:
+        raise Invalid("pandas may write a null here as 'None' or as 'nan'; say which, as in str(x).fillna('None')")
+    return spelling
+
+
+def _refuse_unknown_zones(op: Site) -> None:
+    """The NVTabular engine would hand a function its time in UTC."""
     for name in op.node.inputs:
         if lost_type(op, name) and op.input(name).timestamp and zone_of(op, name, op.input(name)) is None:
-            if words(op.node) & CALENDAR:
-                raise SpecError(
-                    f"{op} reads the calendar of {name}, which had a time zone, and nothing tells which",
-                    f"Add `inputs: {{{op.input(name).source or name!r}: {{timezone: UTC}}}}`, with its zone.",
-                    key=("inputs",),
-                )
-            op.differs(f"its function gets {name} in UTC, without the time zone that it was fitted with")
+            raise SpecError(
+                f"{op} gets {name}, which had a time zone, and nothing tells which",
+                "A function that reads the calendar needs it.\n"
+                f"Add `inputs: {{{op.input(name).source or name!r}: {{timezone: UTC}}}}`, with its zone.",
+                key=("inputs",),
+            )
 
 
 def _makes_utc(op: Site) -> bool:
@@ -145,6 +175,10 @@ def _as_saved(op: Site, name: str, column: Column) -> Column:
             raise Invalid(f"it gives {column.type}, but the function gave {saved}")
         return column
     dtype = storage(str(saved))
+    if observed and column.dtype.kind == "f" and dtype.kind != "f":
+        return column.computed(unrounded(op, name, column.values))
+    if column.null and column.dtype.kind == "i" and default_marker(dtype) is None:
+        return column  # a tensor of the saved type could not hold its nulls
     keeps_values = (
         dtype.kind == "f" or column.dtype == BOOL or (observed and column.dtype.kind != "f" and dtype != BOOL)
     )

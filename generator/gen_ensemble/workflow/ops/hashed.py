@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gen_ensemble.columns import INT32
+from gen_ensemble.columns import INT32, INT64, storage
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column
@@ -18,7 +18,15 @@ _CPU_HASH = (
 )
 
 
-def bucket(op: Site, columns: Sequence[Column], buckets: int) -> Value:
+def _as_fitted(op: Site, name: str) -> Column:
+    """A narrow integer is hashed in its own width, although a function that gave it nulls has widened it."""
+    column, saved = op.input(name), op.node.inputs[name].type if name in op.node.inputs else None
+    if column.null and column.dtype == INT64 and saved in ("int8", "int16", "uint8", "uint16", "uint32"):
+        return column.computed(column.values.cast(storage(saved)), column.null)
+    return column
+
+
+def bucket(op: Site, names: Sequence[str], buckets: int) -> Value:
     variant, on_cpu = op.lowering.hash, op.lowering.workflow.fitted_on_cpu
     if variant is None:
         remedy = "Set `murmur3` if a recent cuDF transformed the training data, or `murmur3-legacy` for an older one."
@@ -31,7 +39,7 @@ def bucket(op: Site, columns: Sequence[Column], buckets: int) -> Value:
         raise op.error(f"{buckets!r} is not a number of buckets")
     difference = f"buckets come from {variant}, as on a GPU"
     op.differs(f"{difference}; {_CPU_HASH}" if on_cpu else difference, reproduced=True)
-    hashed, *others = (hash_column(column, variant == "murmur3-legacy") for column in columns)
+    hashed, *others = (hash_column(_as_fitted(op, name), variant == "murmur3-legacy") for name in names)
     for other in others:
         hashed = hashed.op("BitwiseXor", other)
     return hashed % buckets
@@ -43,7 +51,7 @@ def hash_bucket(op: Site, name: str) -> Column:
     column, buckets = op.input(name), op["num_buckets"]
     if isinstance(buckets, dict) and name not in buckets:
         return column
-    return column.computed(bucket(op, [column], buckets[name] if isinstance(buckets, dict) else buckets).cast(INT32))
+    return column.computed(bucket(op, [name], buckets[name] if isinstance(buckets, dict) else buckets).cast(INT32))
 
 
 @operator("HashedCross")
@@ -53,6 +61,4 @@ def hashed_cross(op: Site, name: str) -> Column:
     if name != "_X_".join(names):
         raise op.error(f"{name} is not the cross of {listing(names)}")
     columns = op.scalars(names)
-    return columns[0].computed(
-        bucket(op, columns, buckets[names] if isinstance(buckets, dict) else buckets).cast(INT32)
-    )
+    return columns[0].computed(bucket(op, names, buckets[names] if isinstance(buckets, dict) else buckets).cast(INT32))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import math
 
-from gen_ensemble.columns import FLOAT32, FLOAT64
+from gen_ensemble.columns import FLOAT32, FLOAT64, INT64
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.facts import Lagged
+from gen_ensemble.workflow.filled import FilledText
 from gen_ensemble.workflow.lower import Site
 from gen_ensemble.workflow.registry import operator
 
 
 def any_null(columns: list[Column]) -> Value | None:
-    """`[rows, 1]`. A list is never null."""
-    masks = [column.nulls for column in columns if not column.offsets]
+    """`[rows, 1]`. A list is never null, nor is text that was filled."""
+    masks = [column.nulls for column in columns if not column.offsets and not isinstance(column, FilledText)]
     present = [mask for mask in masks if mask]
     return functools.reduce(Value.__or__, present) if present else None
 
@@ -53,8 +54,12 @@ def difference_lag(op: Site, name: str) -> Column:
     for key in partition:
         apart |= ~key.values.equals(key.values.take(other))
         apart = apart | key.null | key.null.take(other) if key.null else apart
-    values = column.as_float(column.dtype if column.dtype.kind == "f" else FLOAT64)
-    difference = (values - values.take(other)).replace(apart, math.nan).cast(FLOAT32)
+    if column.dtype == INT64 and not op.lowering.workflow.fitted_on_cpu:  # cuDF shifts integers without rounding
+        values = column.values
+        apart = apart | column.null | column.null.take(other) if column.null else apart
+    else:
+        values = column.as_float(column.dtype if column.dtype.kind == "f" else FLOAT64)
+    difference = (values - values.take(other)).cast(FLOAT32).replace(apart, math.nan)
     lagged = Lagged(abs(shift), tuple(key.source for key in partition), column.rows.parent is not None)
     difference.graph.note(difference, lagged)
     return column.computed(difference)

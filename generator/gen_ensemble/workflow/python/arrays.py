@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from gen_ensemble.expressions.terms import is_missing
 from gen_ensemble.workflow.python import operators, scalars
 from gen_ensemble.workflow.python.numerics import as_condition, elementwise
 from gen_ensemble.workflow.python.objects import Builtin, DType, Members, Refusal, Symbol, across_rows, type_named
 from gen_ensemble.workflow.python.scalars import Scalar
 from gen_ensemble.workflow.python.series import RowList, Rows, Series, columns_in, computed, of_each_row
-from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, listed, too_large
+from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, listed, native, too_large
 
 _TYPES = ("bool_", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float32", "float64")
 
@@ -35,12 +36,27 @@ def _cast(name: str, trace: Trace, value: Any) -> Any:
 
 def _where(trace: Trace, condition: Any, x: Any, y: Any) -> Any:
     if isinstance(condition, Scalar):
-        return scalars.chosen(trace, condition.truth(), x, y)
+        choice = scalars.chosen(trace, condition.truth(), x, y)
+        trace.of_either_library.add(id(trace.tree(choice)))  # it is an array, so neither an int nor a float
+        return choice
+    x, y = native(x), native(y)
     if isinstance(condition, Series):
         condition = as_condition(trace, condition)
     if not columns_in([x, y]) and {type(x), type(y)} == {str, float}:  # NumPy makes text of both, even of NaN
         x, y = str(x), str(y)
+    if {trace.kind(x), trace.kind(y)} == {"int", "float"} and (is_missing(x) or is_missing(y) or _is_int64(x, y)):
+        x, y = _as_floats(x), _as_floats(y)  # unlike pandas, NumPy makes floats whatever the rows are
     return _as_array(elementwise("where", trace, condition, x, y))
+
+
+def _is_int64(*values: Any) -> bool:
+    return any(isinstance(value, Series) and value.trace.examined(value).type == "int64" for value in values)
+
+
+def _as_floats(value: Any) -> Any:
+    if not isinstance(value, Series):
+        return float(value)
+    return value if value.trace.kind(value) == "float" else value.made("astype", value, "float64")
 
 
 def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Any:

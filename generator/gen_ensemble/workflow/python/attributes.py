@@ -25,7 +25,7 @@ from gen_ensemble.workflow.python.objects import (
 )
 from gen_ensemble.workflow.python.scalars import Scalar
 from gen_ensemble.workflow.python.series import Series
-from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, listed, too_large
+from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, is_numpy_scalar, iterated, native, too_large
 
 _READING: dict[type, str] = {
     str: "lower upper title capitalize strip lstrip rstrip split rsplit partition rpartition startswith endswith "
@@ -52,13 +52,17 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
         return CONSTANTS.get(path, Name(path))
     if isinstance(owner, Instance | Class | Super):
         return _member(trace, owner, name)
+    if is_numpy_scalar(owner) and name == "item":
+        return Builtin(name, owner.item)
+    if isinstance(owner, np.str_):
+        owner = str(owner)
     if isinstance(owner, dict) and name == "get":
         return Builtin(name, functools.partial(_get, owner))
     if isinstance(owner, str) and name in ("join", "format"):
         run: Callable[..., Any] = formatting.joined if name == "join" else formatting.with_braces
         return Builtin(name, functools.partial(run, trace, owner))
     if name in _CHANGING.get(type(owner), "").split():
-        return Builtin(name, functools.partial(_change, trace, owner, name))
+        return Builtin(name, functools.partial(_change, trace, owner, name), tells_numpy=True)
     if name in _READING.get(type(owner), "").split():
         return Builtin(name, functools.partial(_read, trace, owner, name))
     raise Refusal(f"uses `{name}` of a {type(owner).__name__}, which is not translated")
@@ -67,7 +71,7 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
 def _change(trace: Trace, owner: Any, name: str, /, *arguments: Any) -> Any:
     trace.changing(owner)
     if name == "extend":
-        arguments = (listed(*arguments),)
+        arguments = (iterated(*arguments),)
     trace.sized(arguments)
     result = getattr(owner, name)(*arguments)
     if len(owner) > MOST_ELEMENTS:
@@ -88,12 +92,12 @@ def _get(entries: dict[Any, Any], key: Any, default: Any = None) -> Any:
 
 
 def _of_lookup(trace: Trace, owner: Keyed, name: str) -> Any:
-    if name in ("get", "items", "keys"):
+    if name in ("get", "keys") or (name == "items" and owner.factory is not None):
         return attribute(trace, owner.entries, name)
     if owner.factory is None and name in ("loc", "at"):
         return owner.entries
-    if owner.factory is None and name == "to_dict":
-        return attribute(trace, owner.entries, "copy")
+    if owner.factory is None and name in ("items", "to_dict"):  # these give Python's own numbers
+        return attribute(trace, native(owner.entries), "copy" if name == "to_dict" else name)
     if owner.factory is None and name == "index":
         return list(owner.entries)
     return owner.attribute(name)
@@ -126,10 +130,10 @@ def item(trace: Trace, owner: Any, key: Any) -> Any:
             return _get(owner.entries, key, trace.call(owner.factory))
         owner = owner.entries
     if isinstance(owner, Symbol):
-        return owner.item(key)
+        return owner.item(native(key))
     if isinstance(key, Scalar):
         if not isinstance(owner, dict):
-            values = listed(owner)
+            values = iterated(owner)
             owner = dict(enumerate(values * 2, -len(values)))
         return scalars.looked_up(key, owner)
     if isinstance(key, Symbol):

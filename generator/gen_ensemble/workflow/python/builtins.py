@@ -6,16 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gen_ensemble.workflow.python import formatting, nulls, operators, scalars
+from gen_ensemble.workflow.python import classes, formatting, operators, scalars
 from gen_ensemble.workflow.python.attributes import attribute
 from gen_ensemble.workflow.python.frames import Frame
-from gen_ensemble.workflow.python.objects import Instance, Name, Refusal, Super, Symbol, across_rows
+from gen_ensemble.workflow.python.objects import Instance, Refusal, Super, Symbol, across_rows
 from gen_ensemble.workflow.python.scalars import Scalar
 from gen_ensemble.workflow.python.series import RowList, Rows, Series
 from gen_ensemble.workflow.python.streams import Entry, Stream, entries
-from gen_ensemble.workflow.python.tracing import Test, Trace, listed
+from gen_ensemble.workflow.python.tracing import Test, Trace, iterated, native
 
-_CLASSES = {"bool": {"bool", "int"}, "int": {"int"}, "float": {"float"}, "text": {"str"}}
 _MOST_DIGITS = 400
 
 
@@ -24,7 +23,7 @@ def _length(trace: Trace, value: Any) -> Any:
         return attribute(trace, value, "shape")[0]
     if isinstance(value, Scalar):
         return value.made("len", value, bound=2**31)
-    return len(value if isinstance(value, range | list | dict | str) else listed(value))
+    return len(value if isinstance(value, range | list | dict | str) else iterated(value))
 
 
 def _converted(python: Callable[..., Any], convert: Callable[[Scalar], Any]) -> Callable[..., Any]:
@@ -43,6 +42,7 @@ def _absolute(trace: Trace, value: Any) -> Any:
 
 
 def _round(trace: Trace, value: Any, ndigits: int | None = None) -> Any:
+    ndigits = native(ndigits)
     if abs(ndigits or 0) > _MOST_DIGITS:
         raise Refusal(f"rounds to more than {_MOST_DIGITS} digits")
     if isinstance(value, Series | Frame):
@@ -71,7 +71,7 @@ def _extreme(name: str, trace: Trace, /, *values: Any) -> Any:
         return Scalar.of_column(trace, trace.make(f"list_{name}", values[0]))
     if any(isinstance(one, Series) for one in values):
         raise across_rows(f"`{name}`")
-    return scalars.extreme(trace, "<" if name == "min" else ">", listed(values[0]) if len(values) == 1 else values)
+    return scalars.extreme(trace, "<" if name == "min" else ">", iterated(values[0]) if len(values) == 1 else values)
 
 
 def _sum(trace: Trace, values: Any, start: Any = 0) -> Any:
@@ -107,45 +107,6 @@ def _next(trace: Trace, values: Stream, *default: Any) -> Any:
     return result
 
 
-def _isinstance(trace: Trace, value: Any, classes: Any) -> Any:
-    paths = {one.path for one in (classes if isinstance(classes, tuple) else [classes])}
-    if isinstance(value, Series | Frame):
-        return _type(trace, value).path in paths
-    names = {path.removeprefix("builtins.") for path in paths}
-    if isinstance(value, Scalar):
-        return scalars.of_test(trace, _is_of_class(trace, value, names))
-    if isinstance(value, Symbol):
-        value.refuse()
-    found = type(value).__name__ in names or (type(value) is bool and "int" in names)
-    # A stored tuple is read as a list, and NumPy's scalars as Python's.
-    if not found and (any("." in name for name in names) or (isinstance(value, list) and "tuple" in names)):
-        raise Refusal("tests a constant for a type that is not translated")
-    return found
-
-
-def _is_of_class(trace: Trace, value: Scalar, names: set[str]) -> Test:
-    kind = value.kind
-    # A list is an array when it comes from Parquet.
-    if kind == "list" and {"list", "numpy.ndarray"} <= names:
-        return True
-    tells_numbers_apart = bool(names & {"bool", "int", "float"}) and not names >= {"int", "float"}
-    is_unsure = value.numpy is not None or (value.mixed and tells_numbers_apart)
-    if kind not in _CLASSES or is_unsure or any("." in name for name in names):
-        raise Refusal("tests a type that depends on how the rows were read")
-    present = trace.negation(nulls.is_null(trace, value.tree)) if _CLASSES[kind] & names else False
-    return trace.either(present, "float" in names and nulls.is_nan(trace, value.tree))
-
-
-def _type(trace: Trace, value: Any) -> Name:
-    if isinstance(value, Series):
-        return Name("numpy.ndarray" if value.is_array else "pandas.Series")
-    if isinstance(value, Frame):
-        return Name("pandas.DataFrame")
-    if isinstance(value, Scalar):
-        raise Refusal("takes the `type` of a row's value; `isinstance` is translated")
-    return value.refuse() if isinstance(value, Symbol) else Name(f"builtins.{type(value).__name__}")
-
-
 def _has_attribute(trace: Trace, owner: Any, name: str) -> bool:
     places = [owner.attributes, *(one.attributes for one in owner.of.lineage())] if isinstance(owner, Instance) else []
     if any(name in attributes for attributes in places):
@@ -166,16 +127,16 @@ def _range(trace: Trace, *bounds: Any) -> range:
 
 
 def _collected(build: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda trace, *values: operators.constant(trace, build(*map(listed, values)))
+    return lambda trace, *values: operators.constant(trace, build(*map(iterated, values)))
 
 
 def _sorted(trace: Trace, values: Any, *, key: Any = None, reverse: bool = False) -> Any:
     by = None if key is None else functools.partial(trace.call, key)
-    return operators.constant(trace, sorted(listed(values), key=by, reverse=reverse))
+    return operators.constant(trace, sorted(iterated(values), key=by, reverse=reverse))
 
 
 def _dict(trace: Trace, pairs: Any = (), /, **named: Any) -> Any:
-    return operators.constant(trace, dict(pairs if isinstance(pairs, dict) else listed(pairs), **named))
+    return operators.constant(trace, dict(pairs if isinstance(pairs, dict) else iterated(pairs), **named))
 
 
 def _zip(trace: Trace, *values: Any, strict: bool = False) -> Any:
@@ -183,7 +144,7 @@ def _zip(trace: Trace, *values: Any, strict: bool = False) -> Any:
         lists = [one.rows() if isinstance(one, Series) else one for one in values]
         if all(one.rows.mask is None for one in lists):
             return RowList(lists[0].rows, tuple(one.value for one in lists))
-    return Stream.of(trace.sized(list(zip(*map(listed, values), strict=strict))))
+    return Stream.of(trace.sized(list(zip(*map(iterated, values), strict=strict))))
 
 
 def _map(trace: Trace, function: Any, *values: Any) -> Stream:
@@ -197,13 +158,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bool": _converted(bool, lambda value: scalars.of_test(value.trace, value.truth())),
     "dict": _dict,
     "divmod": lambda trace, a, b: (operators.binary(trace, "//", a, b), operators.binary(trace, "%", a, b)),
-    "enumerate": lambda trace, values, start=0: Stream.of(enumerate(trace.sized(listed(values)), start)),
+    "enumerate": lambda trace, values, start=0: Stream.of(enumerate(trace.sized(iterated(values)), start)),
     "float": _converted(float, lambda value: value.made("float64", value)),
     "format": formatting.formatted,
     "getattr": _get_attribute,
     "hasattr": _has_attribute,
     "int": _converted(int, Scalar.integer),
-    "isinstance": _isinstance,
+    "isinstance": classes.is_instance,
     "len": _length,
     "map": _map,
     "max": functools.partial(_extreme, "max"),
@@ -211,13 +172,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "next": _next,
     "pow": lambda trace, base, exp: operators.binary(trace, "**", base, exp),
     "range": _range,
-    "reversed": lambda trace, values: Stream.of(trace.sized(listed(values))[::-1]),
+    "reversed": lambda trace, values: Stream.of(trace.sized(iterated(values))[::-1]),
     "round": _round,
     "sorted": _sorted,
-    "str": lambda trace, value="": formatting.formatted(trace, value),
+    "str": lambda trace, value="": formatting.as_text(trace, value),
     "sum": _sum,
     "super": lambda trace, after, instance: Super(after, instance),
-    "type": _type,
+    "type": classes.type_of,
     "zip": _zip,
     **{build.__name__: _collected(build) for build in (list, tuple, set, frozenset)},
 }

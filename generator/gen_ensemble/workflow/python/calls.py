@@ -10,13 +10,17 @@ from gen_ensemble.workflow.python.attributes import attribute
 from gen_ensemble.workflow.python.machine import Run
 from gen_ensemble.workflow.python.objects import Builtin, Function, Instance, Method, Name, Partial, Refusal, Unknown
 from gen_ensemble.workflow.python.streams import Stream
-from gen_ensemble.workflow.python.tracing import Trace
+from gen_ensemble.workflow.python.tracing import Trace, native
 
 _EFFECTS = ("print", "open", "input", "exec", "eval", "setattr", "logging", "warnings", "os", "sys")
 _CLOCKS = ("time", "now", "today", "utcnow")
 _LIBRARIES = ("numpy", "pandas", "math", "builtins", "re", "datetime", "operator", "functools")
 # These only store what they are given, which may never be needed.
 _STORING = ("append", "assign")
+# These give their arguments to the user's own function, or back.
+_HANDING_ON = ("apply", "get", "pipe")
+# These compute with one of NumPy's scalars in its own type, or hand it on.
+_TELLING_NUMPY = ("builtins", "functools", "numpy", "operator")
 
 
 def call(trace: Trace, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -46,6 +50,8 @@ def _run(trace: Trace, function: Builtin, arguments: tuple[Any, ...], keywords: 
         if isinstance(value, Unknown) and function.name not in _STORING:
             value.refuse()
     trace.operation = trace.operation or function.name
+    if not function.tells_numpy and function.name not in _HANDING_ON:
+        arguments, keywords = native(trace.sized(arguments)), native(trace.sized(keywords))
     try:
         return function.run(*arguments, **keywords)
     except (TypeError, AttributeError) as error:
@@ -59,7 +65,7 @@ def _named(trace: Trace, name: Name) -> Builtin:
     if name.path.startswith("builtins.str."):
         return Builtin(str(name), lambda text, *arguments: call(trace, Method(text, parts[1]), *arguments))
     if run := builtins.FUNCTIONS.get(rest) if module == "builtins" else library.FUNCTIONS.get(name.path):
-        return Builtin(str(name), functools.partial(run, trace))
+        return Builtin(str(name), functools.partial(run, trace), tells_numpy=module in _TELLING_NUMPY)
     if "random" in parts or "uuid" in parts:
         raise Refusal(f"calls `{name}`, which is random", True)
     if parts[-1] in _CLOCKS:

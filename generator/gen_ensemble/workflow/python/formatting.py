@@ -9,7 +9,7 @@ from typing import Any
 
 from gen_ensemble.workflow.python.objects import Refusal, Symbol
 from gen_ensemble.workflow.python.scalars import Scalar
-from gen_ensemble.workflow.python.tracing import Trace, listed
+from gen_ensemble.workflow.python.tracing import Trace, is_numpy_scalar, listed, native
 
 _PERCENT_FIELD = re.compile(r"%(\d*\.?\d*)(.)")
 
@@ -28,7 +28,13 @@ def concatenated(trace: Trace, parts: list[Any]) -> Any:
     return whole
 
 
+def as_text(trace: Trace, value: Any) -> Any:
+    """`str` of it, which for NumPy's float32 has fewer digits than `format` gives."""
+    return str(value) if is_numpy_scalar(value) else formatted(trace, value)
+
+
 def formatted(trace: Trace, value: Any, spec: Any = "") -> Any:
+    value = native(value)
     if re.search(r"\d{4}", spec) or not isinstance(value, Symbol | int | float | str | None):
         raise Refusal("formats something in a way that is not translated", True)
     if not isinstance(value, Scalar):
@@ -73,7 +79,7 @@ def with_percent(trace: Trace, template: str, values: Any) -> Any:
 
 def _percent_field(trace: Trace, value: Any, width: str, letter: str) -> Any:
     if letter == "s" and not width:
-        return formatted(trace, value)
+        return as_text(trace, value)
     if letter in "di":
         return formatted(trace, value.integer() if isinstance(value, Scalar) else int(value), f"{width}d")
     if letter in "efg":

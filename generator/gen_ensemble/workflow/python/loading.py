@@ -147,7 +147,7 @@ class Loader:
                 return Keyed(load(record.entries), load(args[0])) if args and args[0] else load(record.entries)
             case "Series":
                 keys = sequence(record.attributes["_mgr"].state[0][0]).tolist()
-                return Keyed(dict(zip(keys, sequence(record).tolist(), strict=True)))
+                return Keyed(dict(zip(keys, sequence(record), strict=True)))
             case "_new_Index":
                 return sequence(record)
             case "_reconstruct" | "_frombuffer" if record.module.startswith("numpy"):
@@ -156,8 +156,10 @@ class Loader:
                 return np.datetime64(args[0] * (_NANOSECONDS[args[3]] if args[3:] else 1), "ns")
             case "_timedelta_unpickle":
                 return np.timedelta64(args[0] * _NANOSECONDS[args[1]], "ns")
-            case "scalar" if args[0].args[0] in ("M8", "m8"):
+            case "scalar" if args[0].args[0][0] in "biufmM":
                 return np.frombuffer(args[1], numpy_type(args[0]))[0]
+            case "scalar" if isinstance(text := plain(record), str):
+                return np.str_(text)
             case "timedelta":
                 return np.timedelta64((args[0] * 86400 + args[1]) * 10**6 + args[2], "us")
         if isinstance(value := plain(record), Record):

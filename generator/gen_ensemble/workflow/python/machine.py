@@ -15,7 +15,7 @@ from gen_ensemble.workflow.python.objects import Builtin, Cell, Function, Name, 
 from gen_ensemble.workflow.python.paths import Looping, State
 from gen_ensemble.workflow.python.series import RowList, Series
 from gen_ensemble.workflow.python.streams import Entry
-from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Path, Trace, listed, too_large
+from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Path, Trace, iterated, native, too_large
 
 DEEPEST = 50
 # An empty place on the stack, or a variable that has no value.
@@ -195,7 +195,7 @@ class Run:
     def _store_item(self, _: None) -> None:
         value, owner, key = self._take_off(3)
         if isinstance(owner, Symbol):
-            owner.store_item(key, value)
+            owner.store_item(native(key), value)
         else:
             self._trace.changing(owner)
             owner[key] = value
@@ -231,7 +231,7 @@ class Run:
 
     def _join(self, what: tuple[type, int]) -> None:
         kind, parts = what[0], self._take_off(what[1])
-        values = [one for part in parts for one in (part.items() if kind is dict else listed(part))]
+        values = [one for part in parts for one in (part.items() if kind is dict else iterated(part))]
         self._push(self._trace.born(kind(self._trace.sized(values))))
 
     def _growing(self, place: int) -> Any:
@@ -249,19 +249,19 @@ class Run:
     def _extend(self, place: int) -> None:
         more, container = self._state.stack.pop(), self._growing(place)
         if isinstance(container, list):
-            container.extend(self._trace.sized(listed(more)))
+            container.extend(self._trace.sized(iterated(more)))
         else:
-            container.update(self._trace.sized(more if isinstance(container, dict) else listed(more)))
+            container.update(self._trace.sized(more if isinstance(container, dict) else iterated(more)))
         if len(container) > MOST_ELEMENTS:
             raise too_large()
 
     def _unpack(self, count: int) -> None:
-        if len(values := listed(self._state.stack.pop())) != count:
+        if len(values := iterated(self._state.stack.pop())) != count:
             raise ValueError
         self._state.stack += values[::-1]
 
     def _unpack_rest(self, counts: tuple[int, int]) -> None:
-        values = self._trace.sized(listed(self._state.stack.pop()))
+        values = self._trace.sized(iterated(self._state.stack.pop()))
         start, end = counts[0], len(values) - counts[1]
         if end < start:
             raise ValueError
@@ -293,7 +293,7 @@ class Run:
 
     def _call_spread(self, places: int) -> None:
         arguments, keywords = self._take_off(2)
-        self._invoke(places, listed(arguments), keywords)
+        self._invoke(places, iterated(arguments), keywords)
 
     # Control
 
@@ -323,7 +323,7 @@ class Run:
         if isinstance(values, Series):
             values = values.rows()
         elif not isinstance(values, Looping | RowList):
-            values = Looping(values if isinstance(values, range | list) else self._trace.sized(listed(values)))
+            values = Looping(values if isinstance(values, range | list) else self._trace.sized(iterated(values)))
         self._push(values)
 
     def _next(self, place: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gen_ensemble.expressions.terms import is_missing
-from gen_ensemble.workflow.python import accessors, nulls
+from gen_ensemble.workflow.python import accessors, nulls, widening
 from gen_ensemble.workflow.python.objects import (
     Builtin,
     Categories,
@@ -33,7 +33,7 @@ from gen_ensemble.workflow.python.series import (
     operate,
     selection,
 )
-from gen_ensemble.workflow.python.tracing import Test, listed
+from gen_ensemble.workflow.python.tracing import Test, listed, native
 
 _NOTHING = object()
 
@@ -99,7 +99,7 @@ def _map(self: Series, arg: Any, na_action: str | None = None) -> Series:
     if isinstance(arg, Keyed) and arg.factory is not None:
         mapped = self.made("map", self, arg.entries, self.trace.call(arg.factory))
     elif isinstance(arg, dict | Keyed):
-        return _map_table(self, arg if isinstance(arg, dict) else arg.entries)
+        return _map_table(self, arg if isinstance(arg, dict) else native(arg.entries))
     else:
         present = selection(self.mask, self.made("notna", self)) if na_action else self.mask
         mapped = self.alike(_apply(Series(self.trace, self.tree, present), arg).tree)
@@ -112,8 +112,10 @@ def _map(self: Series, arg: Any, na_action: str | None = None) -> Series:
 
 
 def _map_table(self: Series, table: dict[Any, Any]) -> Series:
-    if not any(isinstance(value, str | bool) for value in table.values()):  # among numbers, None becomes NaN
-        table = {key: math.nan if value is None else value for key, value in table.items()}
+    values = table.values()
+    if any(map(is_missing, values)) and not any(isinstance(value, str | bool) for value in values):
+        # pandas first makes a Series of the dict, whose numbers are then floats whatever the rows are.
+        table = {key: math.nan if value is None else float(value) for key, value in table.items()}
     result = self.made("map", self, table)
     null_keys = [key for key in table if is_missing(key)]
     if not null_keys or self.trace.kind(self) != "text":
@@ -177,7 +179,7 @@ def _as_text(self: Series) -> Series:
     trace = self.trace
     if not trace.on_cpu:  # cuDF keeps a null
         return self.made("astype", self, "str")
-    if nulls.type_varies(trace, self.tree):
+    if widening.type_varies(trace, self.tree):
         raise Refusal("makes text of integers that pandas writes as 1 or as 1.0, as it depended on the batch", True)
     return self.alike(nulls.as_text(trace, self.tree))
 
@@ -202,7 +204,8 @@ def _clip(self: Series, lower: Any = None, upper: Any = None, *, min: Any = None
     if not columns_in([lower, upper]):
         if lower is not None and upper is not None and lower > upper:
             lower, upper = upper, lower
-        return self.made("clip", self, lower, upper)
+        # An infinite bound changes no row, so it leaves integers as they are.
+        return self.made("clip", self, None if lower == -math.inf else lower, None if upper == math.inf else upper)
     result = self
     for bound, sign in ((lower, "<"), (upper, ">")):  # a null bound is none, and each is held against the original
         if bound is not None:

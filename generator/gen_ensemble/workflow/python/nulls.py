@@ -1,4 +1,4 @@
-"""An expression has one null, where pandas has None and NaN, and turns integers into floats to hold either.
+"""An expression has one null, where pandas has None and NaN.
 
 A function can see the difference, so it is worked out here from how a value was made.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 from gen_ensemble.expressions.terms import is_missing
 from gen_ensemble.expressions.tree import HEAD, ITEM, Call, Constant, Entries, Items, Reference, Tree
+from gen_ensemble.workflow.filled import FilledText
 from gen_ensemble.workflow.python.objects import Refusal
 from gen_ensemble.workflow.python.tracing import Test, Trace
 
@@ -63,7 +64,7 @@ def is_none(trace: Trace, tree: Tree) -> Test:
 
 
 def _of_input(trace: Trace, column: Reference) -> Test:
-    if trace.kind(column) not in ("text", "bool"):
+    if trace.kind(column) not in ("text", "bool") or isinstance(trace.examined(column), FilledText):
         return False
     spelling = "None" if trace.examined(column).source else trace.null_of(column)  # as Parquet is read
     if spelling is None:
@@ -108,6 +109,8 @@ def is_nan(trace: Trace, tree: Tree) -> Test:
 def as_text(trace: Trace, tree: Tree) -> Tree:
     """`str` of it, which spells a null out."""
     kind = trace.kind(tree)
+    if isinstance(filled := trace.examined(tree), FilledText):
+        return trace.make("fillna", tree, str(filled.number))
     if kind == "bool":
         text = trace.make("where", tree, "True", "False")
     else:
@@ -122,29 +125,14 @@ def as_text(trace: Trace, tree: Tree) -> Tree:
     return trace.make("where", null, spelled, text) if kind == "bool" else trace.make("fillna", text, spelled)
 
 
-def type_varies(trace: Trace, tree: Tree) -> bool:
-    """Whether pandas holds these numbers as integers in some batches, and as floats or objects in others."""
+def fail_on_filled_text(trace: Trace, tree: Tree) -> None:
+    """Fails the rows in which a function would take the number that filled a text for a null.
 
-    def settled(node: Tree) -> bool:
-        return not isinstance(node, Call) or node.function == "astype" or trace.kind(node) not in ("int", "float")
-
-    for node in tree.bottom_up(settled):
-        assert isinstance(node, Call)
-        if id(node) in trace.varying or _widens(trace, node):
-            return True
-        gaps = node.arguments[0] if node.function == "fillna" else node
-        if node.function in ("fillna", "map", "cut", "replace") and _has_gaps(trace, gaps):
-            return True
-    return False
-
-
-def _has_gaps(trace: Trace, tree: Tree) -> bool:
-    """Integers among which the function itself put nulls."""
-    return isinstance(tree, Call) and trace.kind(tree) == "int" and bool(trace.examined(tree).null)
-
-
-def _widens(trace: Trace, call: Call) -> bool:
-    """Whether it puts floats among integers in only some rows."""
-    if call.function not in ("where", "clip", "replace", "fillna") or trace.kind(call) != "float":
-        return False
-    return any(not isinstance(one, Constant) and trace.kind(one) == "int" for one in call.arguments)
+    The text methods give NaN for a number, and `str` spells it out, so those are right as they are.
+    """
+    for call in [node for node in tree.walk() if isinstance(node, Call) and node.function not in (*_KEEPING, "len")]:
+        for argument in call.arguments:
+            filled = trace.examined(argument) if isinstance(argument, Reference) else None
+            if isinstance(filled, FilledText) and call is not as_text(trace, argument):
+                trace.place = trace.place_of(call)
+                trace.fails(trace.make("isna", argument), f"gets the number {filled.number} for a null among text")

@@ -199,6 +199,8 @@ class Builtin:
 
     name: str
     run: Callable[..., Any]
+    # Whether it tells NumPy's scalars from Python's. Any other gets Python's.
+    tells_numpy: bool = False
 
 
 @dataclass(frozen=True, eq=False)

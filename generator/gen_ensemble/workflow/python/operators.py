@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.expressions.tree import MINUS, Tree
-from gen_ensemble.workflow.python import formatting, nulls, scalars, series
+from gen_ensemble.workflow.python import classes, formatting, nulls, scalars, series
+from gen_ensemble.workflow.python.classes import RowType
 from gen_ensemble.workflow.python.frames import Frame
 from gen_ensemble.workflow.python.objects import DType, Keyed, Name, Refusal, Symbol, Unknown, across_rows
 from gen_ensemble.workflow.python.scalars import Scalar
 from gen_ensemble.workflow.python.series import Rows, Series
-from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, listed, too_large
+from gen_ensemble.workflow.python.tracing import MOST_ELEMENTS, Trace, listed, native, too_large
 
 _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv,
@@ -27,15 +28,13 @@ _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
 
 def constant(trace: Trace, value: Any) -> Any:
     """What Python or NumPy made of constants."""
-    if isinstance(value, np.generic) and value.dtype.kind not in "mM":
-        value = value.item()
     trace.sized(value)
     return trace.born(value) if isinstance(value, list | dict | set) else value
 
 
 def _on_constants(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     trace.sized((left, right))
-    if sign in ("*", "**", "<<") and _grown(sign, left, right) > MOST_ELEMENTS:
+    if sign in ("*", "**", "<<") and _grown(sign, native(left), native(right)) > MOST_ELEMENTS:
         raise too_large()
     with np.errstate(all="ignore"):
         return constant(trace, _ON_CONSTANTS[sign](left, right))
@@ -53,6 +52,11 @@ def binary(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     for one in (left, right):
         if isinstance(one, Unknown | Rows):
             one.refuse()
+    if sign in ("==", "!=", "is", "is not") and all(isinstance(one, Name | RowType) for one in (left, right)):
+        same = _same_class(left, right)
+        return same if sign in ("==", "is") else unary(trace, "not", same)
+    if sign == "|" and all(isinstance(one, Name | tuple) for one in (left, right)):  # as in `int | float`
+        return left, right
     if sign in ("is", "is not"):
         return _identical(left, right, sign == "is")
     if sign in ("in", "not in"):
@@ -63,7 +67,7 @@ def binary(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     if isinstance(left, Frame) or isinstance(right, Frame):
         return _on_frames(trace, sign, left, right)
     if isinstance(left, Series) or isinstance(right, Series):
-        return series.operate(trace, sign, left, right)
+        return series.operate(trace, sign, native(left), native(right))
     if isinstance(left, Scalar) or isinstance(right, Scalar):
         return scalars.operate(trace, sign, left, right)
     if isinstance(right, DType):
@@ -104,20 +108,28 @@ def _on_frames(trace: Trace, sign: str, left: Any, right: Any) -> Frame:
     return frame.each(lambda name, _: binary(trace, sign, side(left, name), side(right, name)))
 
 
+def _same_class(left: Any, right: Any) -> Any:
+    if isinstance(right, RowType):
+        left, right = right, left
+    return left.is_among(right) if isinstance(left, RowType) else classes.are_same(left, right)
+
+
 def _identical(left: Any, right: Any, wanted: bool) -> Any:
     if isinstance(right, Scalar):
         left, right = right, left
     if isinstance(left, Scalar) and right is None:
         none = nulls.is_none(left.trace, left.tree)
         return scalars.of_test(left.trace, none if wanted else left.trace.negation(none))
-    if isinstance(left, Name) and isinstance(right, Name):
-        return (left == right) == wanted
     if isinstance(left, Scalar) or not any(one is None or isinstance(one, bool) for one in (left, right)):
         raise Refusal("uses `is` on something other than None")
     return (left is right) == wanted
 
 
 def _contains(trace: Trace, whole: Any, part: Any) -> Any:
+    if isinstance(part, RowType):
+        return part.is_among(whole)
+    if isinstance(part, Name) and isinstance(whole, list | tuple | set) and all(isinstance(one, Name) for one in whole):
+        return any(classes.are_same(part, name) for name in whole)
     if isinstance(whole, Keyed) and whole.factory is None:
         whole = whole.entries
     if isinstance(whole, list | tuple) and any(isinstance(one, Scalar) for one in whole):
@@ -155,6 +167,6 @@ def unary(trace: Trace, sign: str, value: Any) -> Any:
         return scalars.signed(value, MINUS) if sign == "-" else value.number()
     if isinstance(value, Symbol):
         value.refuse()
-    if sign == "~" and isinstance(value, bool):
-        raise Refusal("uses `~` on a constant condition, which NumPy and Python take differently; `not` is translated")
-    return constant(trace, -value if sign == "-" else +value if sign == "+" else ~value)
+    value = int(value) if isinstance(value, bool) else value  # `~True` is -2, with a warning in newer Pythons
+    with np.errstate(all="ignore"):
+        return constant(trace, -value if sign == "-" else +value if sign == "+" else ~value)

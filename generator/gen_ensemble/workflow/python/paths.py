@@ -8,8 +8,8 @@ from typing import Any
 
 from gen_ensemble.expressions.tree import Tree
 from gen_ensemble.workflow.python.objects import Refusal, Unknown
-from gen_ensemble.workflow.python.scalars import Scalar, chosen
-from gen_ensemble.workflow.python.tracing import Path, Trace, key_of
+from gen_ensemble.workflow.python.scalars import Scalar, chosen, numpy_type
+from gen_ensemble.workflow.python.tracing import Path, Trace, key_of, native
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +46,9 @@ def _either(trace: Trace, condition: Tree, first: Any, second: Any) -> Any:
             return first
     elif type(first) is type(second) is tuple and len(first) == len(second):
         return tuple(_either(trace, condition, *pair) for pair in zip(first, second, strict=True))
-    elif all(isinstance(one, Scalar | int | float | str | None) for one in (first, second)):
-        return first if trace.tree(first) is trace.tree(second) else chosen(trace, condition, first, second)
+    elif all(isinstance(native(one), Scalar | int | float | str | None) for one in (first, second)):
+        is_same = trace.tree(first) is trace.tree(second) and numpy_type(first) is numpy_type(second)
+        return first if is_same else chosen(trace, condition, first, second)
     raise _Unlike
 
 

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.expressions.tree import COMPARISONS, HEAD, ITEM, MINUS, Tree
-from gen_ensemble.workflow.python import nulls
+from gen_ensemble.workflow.python import nulls, widening
 from gen_ensemble.workflow.python.objects import Refusal
-from gen_ensemble.workflow.python.tracing import Test, Trace, Traced, listed
+from gen_ensemble.workflow.python.tracing import Test, Trace, Traced, is_numpy_scalar, listed, native
+from gen_ensemble.workflow.python.widening import EXACT, INT64_LIMIT
 
-# Floats hold every integer up to the first. Past the second, one may have rounded down from beyond int64.
-EXACT, _LIMIT = 2**53, 9.223372036854e18
 _ANY_INTEGER = 2.0**63
 _LONGEST_SEARCHED = 64
 
@@ -41,7 +40,7 @@ class Scalar(Traced):
         dtype = trace.examined(tree).dtype
         if dtype == np.uint64:
             raise Refusal("applies a function to uint64 values, which int64 cannot hold")
-        mixed = nulls.type_varies(trace, tree)
+        mixed = widening.type_varies(trace, tree)
         bound = 2.0 ** (8 * dtype.itemsize) if kind == "int" or mixed else 0
         wide = tree if dtype.itemsize == 8 else trace.make(f"{kind}64", tree)
         return cls(trace, wide, bound, mixed, dtype if as_numpy else None)
@@ -86,7 +85,7 @@ class Scalar(Traced):
         if self.kind in ("int", "bool"):
             return Scalar(self.trace, self.number().tree, self.bound)
         if self.kind == "float":
-            fits = self.trace.make("<", self.trace.make("abs", self.number()), _LIMIT)
+            fits = self.trace.make("<", self.trace.make("abs", self.number()), INT64_LIMIT)
             self.trace.fails(self.trace.make("not", fits), "makes an integer of NaN, or of something beyond 64 bits")
         return self.made("int64", self)
 
@@ -97,6 +96,7 @@ class Scalar(Traced):
         return Scalar(self.trace, nulls.as_text(self.trace, self.tree))
 
     def item(self, key: Any) -> Any:
+        key = native(key)
         found = indexed(self.trace, self.tree, key)
         if isinstance(key, slice):
             return Scalar(self.trace, found)
@@ -111,6 +111,7 @@ def of_test(trace: Trace, test: Test) -> Any:
 
 def indexed(trace: Trace, tree: Tree, key: Any) -> Tree:
     """Of text, split text or a list."""
+    key = slice(*native((key.start, key.stop, key.step))) if isinstance(key, slice) else native(key)
     if type(key) is int:
         if trace.kind(tree) != "text":
             return trace.make(ITEM, tree, key)
@@ -124,6 +125,7 @@ def indexed(trace: Trace, tree: Tree, key: Any) -> Tree:
 
 
 def _bound(value: Any) -> float:
+    value = native(value)
     if isinstance(value, Scalar):
         return value.bound if value.kind != "float" or value.mixed else 0
     return min(abs(value), _ANY_INTEGER) if isinstance(value, int) else 0
@@ -137,15 +139,35 @@ def _is_numpy(value: Any) -> bool:
     return isinstance(value, Scalar) and value.numpy is not None
 
 
+def numpy_type(value: Any) -> np.dtype[Any] | None:
+    """The type of a row's value or a constant, if it is one of NumPy's numbers."""
+    if isinstance(value, Scalar):
+        return value.numpy
+    return value.dtype if is_numpy_scalar(value) and not isinstance(value, str) else None
+
+
+def _operand(trace: Trace, value: Any, other: Any) -> Any:
+    """One of NumPy's constants as a row's value, where its width decides the result's. Else as one of Python's."""
+    dtype = numpy_type(value)
+    if isinstance(value, Scalar) or dtype is None:
+        return native(value)
+    if dtype == np.uint64:
+        raise Refusal("computes with a uint64 constant, which NumPy mixes with other integers as floats")
+    if dtype.itemsize == 8 or not _is_numpy(other):
+        return native(value)
+    return Scalar.of_column(trace, trace.make("astype", trace.make("full", other, value), dtype.name), as_numpy=True)
+
+
 def operate(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     """At least one side is a `Scalar`."""
+    is_numpy = numpy_type(left) is not None or numpy_type(right) is not None
+    left, right = _operand(trace, left, right), _operand(trace, right, left)
     if type(right) is int and right > 0 and trace.kind(left) == "int":  # the bits of an integer, by arithmetic
         if sign == "&" and right & (right + 1) == 0:
             sign, right = "%", right + 1
         elif sign in ("<<", ">>") and right < 63:
             sign, right = "*" if sign == "<<" else "//", 2**right
     kinds = {trace.kind(left), trace.kind(right)}
-    is_numpy = _is_numpy(left) or _is_numpy(right)
     if sign in COMPARISONS:
         result = _compared(trace, sign, left, right)
     elif kinds == {"bool"} and (sign in ("&", "|", "^") or (is_numpy and sign in ("+", "*"))):
@@ -226,9 +248,7 @@ def _quotient(trace: Trace, tree: Tree, divisor: Any, bound: float) -> Tree:
 def _unwrapped(trace: Trace, tree: Tree, sign: str, sides: Sequence[Any], bound: float) -> Tree:
     """Python's integers never wrap around, so a request in which one would is failed."""
     if bound >= _ANY_INTEGER and trace.kind(tree) == "int":
-        floats = [trace.make("float64", one) if isinstance(one, Scalar) else float(one) for one in sides]
-        size = trace.make("abs", trace.make(sign, *floats))
-        trace.fails(trace.make(">=", size, _LIMIT), "computes an integer beyond 64 bits")
+        widening.fail_if_wrapped(trace, sign, *sides)
     return tree
 
 
@@ -250,8 +270,28 @@ def inverted(value: Scalar) -> Any:
 
 def _differ_in_type(trace: Trace, values: Sequence[Any]) -> bool:
     kinds = {trace.kind(value) for value in values if value is not None}
-    numpy = {value.numpy if isinstance(value, Scalar) else None for value in values if value is not None}
-    return _is_mixed(*values) or ("text" not in kinds and len(kinds) > 1) or len(numpy) > 1
+    # At 64 bits, NumPy's numbers and Python's compute and print alike.
+    types = [value.numpy if isinstance(value, Scalar) else None for value in values if value is not None]
+    narrow = {dtype if dtype is not None and dtype.itemsize < 8 else None for dtype in types}
+    return _is_mixed(*values) or ("text" not in kinds and len(kinds) > 1) or len(narrow) > 1
+
+
+def _one_of(trace: Trace, tree: Tree, values: Sequence[Any]) -> Scalar:
+    """The value of an expression that chooses among these."""
+    mixed = _differ_in_type(trace, values)
+    types = {numpy_type(value) for value in values if value is not None}
+    shared = types.pop() if len(types) == 1 and not mixed else None
+    if shared is not None and (shared.name in ("uint64", "float16")):  # no expression casts to these
+        shared = None
+    if shared is None and any(numpy_type(value) is not None for value in values):
+        trace.of_either_library.add(id(tree))
+    return Scalar(trace, tree, max(map(_bound, values)), mixed, shared)
+
+
+def _as_whole(value: Any, other: Any) -> Any:
+    """A float such as -1.0 as an integer, if the other choice is a row's integer, which then stays exact."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < EXACT
+    return int(value) if is_whole and isinstance(other, Scalar) and other.kind == "int" else value
 
 
 def chosen(trace: Trace, condition: Test, first: Any, second: Any) -> Any:
@@ -260,9 +300,8 @@ def chosen(trace: Trace, condition: Test, first: Any, second: Any) -> Any:
         return first if condition else second
     if first is True and second is False:
         return Scalar(trace, condition, 1)
-    tree, mixed = trace.make("where", condition, first, second), _differ_in_type(trace, (first, second))
-    numpy = first.numpy if _is_numpy(first) and not mixed else None
-    return Scalar(trace, tree, max(_bound(first), _bound(second)), mixed, numpy)
+    tree = trace.make("where", condition, _as_whole(first, second), _as_whole(second, first))
+    return _one_of(trace, tree, (first, second))
 
 
 def contains(trace: Trace, whole: Any, part: Any) -> Any:
@@ -307,7 +346,7 @@ def looked_up(key: Scalar, entries: dict[Any, Any], *default: Any) -> Any:
     # With a default, the keys are matched as a dict does it, and not as `Series.map` does.
     otherwise = default[0] if default else values[0]
     tree = trace.make("map", key, plain, otherwise)
-    found = Scalar(trace, tree, max(map(_bound, values)), _differ_in_type(trace, values))
+    found = _one_of(trace, tree, values)
     return chosen(trace, nulls.is_none(trace, key.tree), entries[None], found) if None in entries else found
 
 

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gen_ensemble.expressions.tree import Tree
-from gen_ensemble.workflow.python import nulls
+from gen_ensemble.workflow.python import nulls, widening
 from gen_ensemble.workflow.python.objects import Method, Refusal, Symbol, across_rows
-from gen_ensemble.workflow.python.scalars import EXACT, Scalar
-from gen_ensemble.workflow.python.tracing import Trace, Traced
+from gen_ensemble.workflow.python.scalars import Scalar
+from gen_ensemble.workflow.python.tracing import Trace, Traced, native
+from gen_ensemble.workflow.python.widening import EXACT
 
 ACROSS_ROWS = (
     "all", "any", "argmax", "argmin", "argsort", "average", "bfill", "count", "cummax", "cummin", "cumprod", "cumsum",
@@ -26,6 +27,7 @@ SIGNS = {
     "add": "+", "sub": "-", "subtract": "-", "mul": "*", "multiply": "*", "div": "/", "divide": "/", "truediv": "/",
     "floordiv": "//", "mod": "%", "pow": "**", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
+_GROWING = ("+", "-", "*", "**", "square")
 
 
 def shared_change() -> Refusal:
@@ -91,6 +93,7 @@ class Series(Traced):
 
     def fitted(self, value: Any) -> Any:
         """pandas puts a whole float into an integer column without widening that, and None among numbers as NaN."""
+        value = native(value)
         if value is None and self.trace.kind(self) in ("int", "float"):
             return math.nan
         whole = type(value) is float and value.is_integer()
@@ -177,8 +180,20 @@ def computed(trace: Trace, function: str, /, *arguments: Any, **keywords: Any) -
     if any(other.mask is not first.mask for other in others):
         raise Refusal("combines columns that keep different rows")
     tree = trace.make(function, *arguments, **keywords)
+    if function in _GROWING and trace.kind(tree) == "int" and widening.type_varies(trace, tree):
+        tree = _without_wrapping(first, function, arguments)
     name = first.name if all(other.name == first.name for other in others) else None
     return Series(trace, tree, first.mask, all(one.is_array for one in columns), name)
+
+
+def _without_wrapping(like: Series, function: str, arguments: tuple[Any, ...]) -> Tree:
+    """Arithmetic on integers that pandas holds as floats, which never wrap around, in batches that have a null."""
+    trace = like.trace
+    if function in ("**", "square"):
+        return trace.make(function, trace.make("float64", arguments[0]), *arguments[1:])
+    with trace.for_each_row(like.mask):
+        widening.fail_if_wrapped(trace, function, *arguments)
+    return trace.make(function, *arguments)
 
 
 def operate(trace: Trace, sign: str, left: Any, right: Any) -> Series:
@@ -216,7 +231,7 @@ def of_each_row(like: Series, result: Any) -> Series:
         return like.alike(like.spread(result))
     tree = result.narrow
     if result.kind in ("int", "float") and nulls.is_none(trace, tree) is not False:
-        tree = trace.make("float64", tree)  # among numbers, None becomes NaN
+        tree = trace.make("where", trace.make("isna", tree), math.nan, tree)  # among numbers, None becomes NaN
         trace.varying.add(id(tree))
     if result.mixed:
         trace.varying.add(id(tree))

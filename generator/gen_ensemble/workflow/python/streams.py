@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gen_ensemble.workflow.python.objects import Refusal, Symbol
-from gen_ensemble.workflow.python.tracing import Test, listed
+from gen_ensemble.workflow.python.tracing import Test, iterated
 
 # An element, after the rows that it is there for.
 Entry = tuple[Test, Any]
@@ -36,4 +36,4 @@ class Stream(Symbol):
 
 
 def entries(values: Any) -> list[Entry]:
-    return values.entries() if isinstance(values, Stream) else [(True, value) for value in listed(values)]
+    return values.entries() if isinstance(values, Stream) else [(True, value) for value in iterated(values)]

@@ -54,6 +54,10 @@ class Trace:
         self.depth = 0
         # By identity, the nodes whose type in pandas depends on the rows.
         self.varying: set[int] = set()
+        # Those of which it is known that it does not.
+        self.steady: set[int] = set()
+        # Those whose value is one of NumPy's scalars in some rows, and one of Python's in others.
+        self.of_either_library: set[int] = set()
         self._steps = 0.0
         # By node: the place and the operation that made it.
         self._origins: dict[int, tuple[tuple[str, str, int], str]] = {}
@@ -80,6 +84,9 @@ class Trace:
             raise too_large()
         self.spend(size / _ELEMENTS_IN_A_STEP)
         return value
+
+    def place_of(self, tree: Tree) -> tuple[str, str, int]:
+        return self._origins[id(tree)][0]
 
     def untranslatable(self, error: Invalid) -> Refusal:
         place, operation = self._origins.get(id(error.node), (self.place, self.operation))
@@ -219,21 +226,45 @@ def length_of(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes | list | tuple | dict | set | frozenset) else 0
 
 
+def is_numpy_scalar(value: Any) -> bool:
+    """Times are left out, since NumPy's stand for those of every library."""
+    return isinstance(value, np.generic) and value.dtype.kind in "biufU"
+
+
+def native(value: Any) -> Any:
+    """Returns the value with Python's own numbers in place of NumPy's, also inside containers."""
+    if isinstance(value, dict):
+        return {native(key): native(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(map(native, value))
+    return value.item() if is_numpy_scalar(value) else value
+
+
 def listed(values: Any) -> list[Any]:
+    """The elements as plain constants, for where NumPy's scalars and Python's act alike."""
+    if isinstance(values, np.ndarray):
+        return list(values.tolist())
+    return [value.item() if is_numpy_scalar(value) else value for value in iterated(values)]
+
+
+def iterated(values: Any) -> list[Any]:
+    """The elements as a loop gets them."""
     if isinstance(values, Symbol):
         return values.elements()
     if isinstance(values, set | frozenset):  # Python's own order differs from run to run
-        return sorted(values, key=lambda value: (type(value).__name__, value))
+        return sorted(values, key=lambda value: (type(native(value)).__name__, value))
     if not isinstance(values, list | tuple | range | dict | str | np.ndarray):
         raise Refusal("loops over something that is not translated")
     if isinstance(values, range) and values[MOST_ELEMENTS:]:
         raise too_large()
-    return values.tolist() if isinstance(values, np.ndarray) else list(values)
+    return list(values)
 
 
 def _constant(value: Any) -> Constant:
     if isinstance(value, Unknown):
         value.refuse()
+    if is_numpy_scalar(value):
+        value = value.item()
     if value is None or type(value) in (bool, int, float, str):
         return Constant(value)
     what = f"`{value}`" if isinstance(value, Name) else getattr(value, "described", f"a {type(value).__name__}")

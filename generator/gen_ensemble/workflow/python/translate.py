@@ -11,6 +11,7 @@ from gen_ensemble.expressions.errors import Invalid
 from gen_ensemble.expressions.parse import MAX_LENGTH
 from gen_ensemble.expressions.steps import in_steps
 from gen_ensemble.expressions.tree import OWN, Reference, Tree
+from gen_ensemble.workflow.python import nulls, widening
 from gen_ensemble.workflow.python.calls import call
 from gen_ensemble.workflow.python.frames import Frame, Selector
 from gen_ensemble.workflow.python.loading import Loader, library_name
@@ -42,6 +43,9 @@ def translate(
             raise Refusal("computes with whole lists, which pandas does differently for lists and for arrays")
         if trace.kind(tree) in ("duration", "other"):
             raise Refusal("returns durations or lists of text, which have no tensor type")
+        nulls.fail_on_filled_text(trace, tree)
+        if not _gave_floats(node, output):
+            widening.fail_if_rounded(trace, tree)
         trace.examined(tree := trace.checked(tree))
     except Invalid as error:
         raise trace.untranslatable(error) from error
@@ -52,6 +56,11 @@ def translate(
     return tree
 
 
+def _gave_floats(node: Node, output: str) -> bool:
+    saved = node.outputs.get(output)
+    return saved is not None and saved.type in ("float32", "float64")
+
+
 def _transformed(node: Node, output: str, frame: Frame, loader: Loader) -> Any:
     """By an operator of the user's own."""
     definition = loader.load(node.definition)
@@ -59,7 +68,7 @@ def _transformed(node: Node, output: str, frame: Frame, loader: Loader) -> Any:
         raise Refusal("is a class that the pickle holds only by name")
     if "_param_count" in node.options and not any("transform" in one.attributes for one in definition.lineage()):
         return _called(node, output, frame, loader)  # a subclass of LambdaOp
-    operator = Instance(definition, loader.lazily(node.options))
+    operator = Instance(definition, loader.lazily(node.attributes))
     result = frame.trace.call(Method(operator, "transform"), Selector(node.selected), frame)
     if isinstance(result, Unknown):
         result.refuse()
