@@ -21,10 +21,10 @@ RANKINGS = {
 }
 
 
-def built(folder, kind, weights, **keys):
+def built(folder, kind, weights, width=1, **keys):
     """The model looks up the weights of the user, 0 or 1, in each of its outputs."""
     folder.mkdir()
-    width = {"catalog": 3, "candidates": 2}.get(kind, 1)
+    width = {"catalog": 3, "candidates": 2}.get(kind, width)
     table = np.repeat(np.float32(weights)[:, None], width, axis=1)
     graph = helper.make_graph(
         [helper.make_node("Gather", ["weights", "user"], ["y"])],
@@ -78,6 +78,12 @@ def test_a_filter_that_leaves_nothing_fails_real_rows_but_not_generated_ones(tmp
     repository = built(tmp_path / "strict", "candidates", [1, 2], **keys)
     cli("publish", repository, tmp_path / "published").passes()
     cli("compare", repository, repository, rows).fails(1, "no item for any")
+
+
+def test_an_output_of_another_width_breaks_clients(tmp_path, rows):
+    old, new = (built(tmp_path / str(width), "scores", [1, 2], width) for width in (2, 3))
+    cli("compare", old, old, rows).passes()
+    cli("compare", old, new, rows).fails(1, "y has another width", "would break")
 
 
 @pytest.mark.server

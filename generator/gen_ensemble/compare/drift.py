@@ -33,6 +33,8 @@ class Drift:
     incomparable: int = 0
     # Of those, the finite numbers of OLD.
     lost: int = 0
+    # Of the incomparable values, the lists.
+    other_length: int = 0
     finite: int = 0
     old: float = 0
     new: float = 0
@@ -70,6 +72,7 @@ class Drift:
         self.values += count
         self.changed += count
         self.incomparable += count
+        self.other_length += count
 
     def summary(self) -> dict[str, Any]:
         found = {"values": self.values, "changed": share(self.changed, self.values), "incomparable": self.incomparable}

@@ -28,6 +28,8 @@ def failures(report: Report, thresholds: Thresholds, max_lost_scores: float) -> 
     if report.get("error"):
         yield f"The rows were not compared: {report['error']}"
         return
+    for name in report["resized"]:
+        yield f"The output {name} has another width in NEW, so a client of OLD would break."
     if newly := report["refused"]["newly"]:
         yield f"NEW refuses {newly:,} of the rows that OLD takes."
     if not report["results"]["matched"] or report["rows"] in (report["refused"]["old"], report["refused"]["new"]):

@@ -35,6 +35,7 @@ def measure(old: Side, new: Side, by: Sequence[str]) -> Report:
     refused = [np.unique(np.asarray(side.rows.refused)) for side in (old, new)]
     return {
         "rows": old.count,
+        "resized": _resized(new.contract, drifts),
         "refused": {"old": len(refused[0]), "new": len(refused[1]), "newly": len(np.setdiff1d(refused[1], refused[0]))},
         "results": {"matched_by": list(identity), "matched": matched, "only_old": only_old, "only_new": only_new},
         "outputs": {name: drift.summary() for name, drift in drifts.items()},
@@ -73,6 +74,12 @@ def _scores(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
     """The outputs that thresholds on drift are about: a model's, or else every float."""
     own = [one.name for one in contract.outputs if not one.suffix and one.dtype.kind == "f"]
     return [name for name, drift in drifts.items() if drift.is_float and (name in own or not own)]
+
+
+def _resized(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
+    """The tensors whose rows have another number of values, which a contract does not tell."""
+    tensors = {output.name for output in contract.outputs if not output.scalar and not output.is_list}
+    return [name for name, drift in drifts.items() if name in tensors and drift.other_length]
 
 
 def _not_finite(old: Side, new: Side) -> dict[str, dict[str, float]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from gen_ensemble.columns import Array
+from gen_ensemble.columns import Array, Field
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.tables.catalogue import Catalogue
 from gen_ensemble.verify.tables import Joiner, cells_at, read_columns
@@ -17,6 +17,9 @@ class Listing:
         tables = catalogue.lookups.used().values()
         self._joined = {name: joiner for joiner in map(Joiner, tables) for name in joiner.fields}
         self.names = [*self._own, *self._joined]
+
+    def field(self, name: str) -> Field:
+        return self._fields[name] if name in self._own else self._joined[name].fields[name]
 
     def at(self, name: str, rows: Array) -> Tensors:
         if name in self._own:

@@ -21,13 +21,17 @@ from gen_ensemble.plan.contract import COUNT, PLACES, Contract
 from gen_ensemble.plan.stages import QUERY, RANKED, SOURCE
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
+from gen_ensemble.runtime.stages import Traced
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
+from gen_ensemble.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.verify.library import Library
 from gen_ensemble.verify.rankings import Judge
+from gen_ensemble.verify.raw_columns import RequestColumns, StoreAnswers, at_rows
 from gen_ensemble.verify.report import Difference, Options, Report
 from gen_ensemble.verify.retrieval import Retrieved, Served
+from gen_ensemble.verify.scores import CHECKED_SCORE, SCORE, UNCHECKED_SCORE, formula_scores, score_faults, with_scores
 from gen_ensemble.verify.stages import Stages, as_columns, stage_columns
 from gen_ensemble.verify.tables import Joiner
 from gen_ensemble.workflow.read import read_workflow
@@ -48,9 +52,11 @@ class Reference:
         self.keys = {table.key.field.name: table.keys for table in built.tables.values()}
         self.raw_ids = built.model.raw_ids if built.model else ()
         self._judge = Judge(served, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
+        store = StoreAnswers(repository, built.manifest.entry, served)
+        self._raw = RequestColumns(built.manifest.contract.inputs, self._joiners.values(), store)
         self._library, self.retrieved = library, None
         if built.retrieval and spec.retrieve:
-            self.retrieved = Retrieved(built, built.retrieval, spec.retrieve, repository, served)
+            self.retrieved = Retrieved(built, built.retrieval, spec.retrieve, repository, served, store)
             self.keys |= dict.fromkeys([spec.retrieve.item, *self.retrieved.list_columns], self.retrieved.ids)
             self.raw_ids += tuple(name for one in built.retrieval.towers.values() for name in one.model.raw_ids)
 
@@ -119,12 +125,31 @@ class Reference:
         )
         report.compare("answer", as_columns(next(unranked)), as_columns(next(unranked)), label, numbers)
         places = theirs.tensors.get(PLACES, np.arange(len(numbers)))
+        raw = self._raw.of(self._with_blanks(ours.tensors, len(numbers)), len(numbers))
         if self.retrieved and self._judge:
-            seen = Served(self._with_blanks(request, len(numbers)), ours, places, numbers[places])
+            seen = Served(self._with_blanks(request, len(numbers)), ours, places, numbers[places], raw)
             self.retrieved.compare(seen, answer, self._judge, label, report)
             self._compare_with_library(seen, self.retrieved, label, report)
         elif self._judge:
+            scores = self._row_scores(self._judge, theirs, at_rows(raw, places), numbers[places], label, report)
+            theirs = Traced(theirs.tensors, with_scores(theirs.stages, scores))
             report.add("ranking", self._judge.faults(request, answer, theirs, places), label)
+
+    def _row_scores(
+        self, judge: Judge, theirs: Traced, raw: Finder, numbers: Array, label: str, report: Report
+    ) -> Array | None:
+        """For each row that is ranked. None unless the score is an expression that can be evaluated here."""
+        if judge.ranking.output or not (judge.top_k.score and self._built.model):
+            return None
+        try:
+            scores = formula_scores(judge.top_k.score, self._built.model.labels, theirs.stages, raw, len(numbers))
+        except Unchecked as reason:
+            report.skipped.append(UNCHECKED_SCORE.format(reason))
+            return None
+        report.checked.append(CHECKED_SCORE)
+        for column, row, compiled, expected in score_faults(theirs.stages, scores):
+            report.add(SCORE, [(column, row if row is None else int(numbers[row]), compiled, expected)], label)
+        return scores
 
     def _compare_with_library(self, seen: Served, retrieved: Retrieved, label: str, report: Report) -> None:
         try:
@@ -182,14 +207,28 @@ def build_reference(
         against = f"NVTabular{functions}" if real and not library else "a new compilation"
         report.checked.append(f"the workflow of {path} against {against}")
     report.checked += [f"the table {name} against a join of its file" for name in built.tables]
+    models = spec.models()
     for name, tower in built.retrieval.towers.items() if built.retrieval else ():
-        report.checked.append(f"the model of the source {name} against the {tower.model.step.backend} runner")
+        framework = models["retrieve", "sources", name, "model"].framework
+        _note_model(f"model of the source {name}", framework, tower.model.step.backend, report)
     if built.model:
-        report.checked.append(f"the model of {path} against the {built.model.step.backend} runner")
+        _note_model(f"model of {path}", models["model",].framework, built.model.step.backend, report)
     if built.ranking and not built.excused:
         report.checked.append("the ranking and its ids against a sort of the original's scores")
+    if spec.top_k and spec.top_k.explore:
+        report.skipped.append("The noise of `top_k.explore`, which is held only against a new compilation.")
     report.skipped += [f"{name}, and so the model: it is meant to differ." for name in built.excused]
     return Reference(built, spec, path.parent, repository, manifest.contract, library)
+
+
+def _note_model(model: str, framework: str, backend: str, report: Report) -> None:
+    if backend != "onnxruntime" or framework == "onnx":
+        report.checked.append(f"the {model} against the {backend} runner")
+        return
+    report.checked.append(f"the {model} against a new conversion")
+    report.skipped.append(
+        f"The {model} in {framework} itself. `sample` and `expected` hold it against your own scores."
+    )
 
 
 def _functions_in(given: Collection[str], manifest: Manifest) -> str:

@@ -15,11 +15,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import feather
 
-from gen_ensemble.columns import INT64, Array
+from gen_ensemble.columns import Array
 from gen_ensemble.compiler.build import Built
 from gen_ensemble.compiler.retrieve import Retrieval
 from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.pipeline.evaluate import Computation
 from gen_ensemble.plan.contract import CATALOG, COUNT, ITEM_IDS, Contract
 from gen_ensemble.plan.stages import CANDIDATES, CATALOGUE, FEATURES, MODEL, QUERY, RANKED, SOURCE, WORKFLOW
 from gen_ensemble.retrieval.matching import positions
@@ -27,9 +26,22 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.stages import Traced
 from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
 from gen_ensemble.verify.catalogue import Listing
+from gen_ensemble.verify.formulas.cells import Cells
+from gen_ensemble.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.verify.proposals import Proposed, Search, from_list
 from gen_ensemble.verify.rankings import Judge
+from gen_ensemble.verify.raw_columns import StoreAnswers, at_rows, first_of
 from gen_ensemble.verify.report import Report, tolerance_of
+from gen_ensemble.verify.rules import Rules
+from gen_ensemble.verify.scores import (
+    CHECKED_SCORE,
+    SCORE,
+    UNCHECKED_SCORE,
+    Stages,
+    formula_scores,
+    score_faults,
+    with_scores,
+)
 from gen_ensemble.verify.stages import Columns, Fault, differences, stage_columns
 from gen_ensemble.verify.watching import Watching
 
@@ -46,14 +58,25 @@ class Served:
     # The request's row that each user stands for, and what that row is called.
     places: Array
     numbers: Array
+    # Gives the raw columns of the request's rows.
+    raw: Finder
 
     def values(self, stage: str, column: str) -> Array:
         return self.traced.stages[stage][column]["values"].ravel()
 
 
 class Retrieved:
-    def __init__(self, built: Built, retrieval: Retrieval, spec: RetrieveSpec, repository: Path, served: Contract):
+    def __init__(
+        self,
+        built: Built,
+        retrieval: Retrieval,
+        spec: RetrieveSpec,
+        repository: Path,
+        served: Contract,
+        store: StoreAnswers,
+    ) -> None:
         self._retrieval, self._spec, self._contract = retrieval, spec, served
+        self._labels = built.model.labels if built.model else {}
         self._stages = built.manifest.stages or ()
         self.ids, self._listing = retrieval.catalogue.keys, Listing(retrieval.catalogue)
         self._served_ids = np.asarray(feather.read_table(repository / CATALOG)[0].to_numpy())
@@ -65,9 +88,8 @@ class Retrieved:
         lists = {name: sources.raw.as_sent(name, Wanted()).parts() for name in self.list_columns}
         owners = {"": {"values": sources.result_of_each(retrieval.users, ("retrieve",)).name}}
         self._lists = Watching(sources.graph, {"lists": lists, "owners": owners})
-        self._asked = [sources.graph.input(f"verify:{side}", INT64, [-1]) for side in ("users", "items")]
-        holds = retrieval.eligible.holds(*self._asked)
-        self._where = holds and Computation([holds])
+        self._rules = Rules(spec.where, retrieval, self._listing, store)
+        self._sources_checked = True
 
     def _search(self, name: str, source: SourceSpec) -> Search:
         ids, vectors, metric = self._retrieval.items.original(name, source)
@@ -100,8 +122,12 @@ class Retrieved:
         report.add(CATALOGUE, self._kept(served, answer), label)
         if report.differs_in(CATALOGUE):
             return
-        for stage, fault in self._proposals(served):
-            report.add(stage, [fault], label)
+        try:
+            for stage, fault in self._proposals(served):
+                report.add(stage, [fault], label)
+        except Unchecked as reason:
+            self._sources_checked = False
+            report.skipped.append(f"`retrieve.where`, and so what the sources propose: {reason}")
         report.add(CANDIDATES, self._union(served), label)
         given = {
             name: served.traced.stages[stage][column]["values"]
@@ -116,8 +142,41 @@ class Retrieved:
             report.add(stage, self.of_candidates(served, mine, other, stage), label)
             if report.differs_in(stage):
                 return
-        ranked = judge.candidates(answer, theirs, self.ids, len(served.places))
+        scores = None if judge.ranking.output else self._scores(served, theirs, judge.top_k.score, label, report)
+        ranked = judge.candidates(answer, with_scores(theirs, scores), self.ids, len(served.places))
         report.add("ranking", ((a, b if b is None else int(served.numbers[b]), c, d) for a, b, c, d in ranked), label)
+
+    def _scores(self, served: Served, theirs: Stages, text: str | None, label: str, report: Report) -> Array | None:
+        """For each candidate that is ranked. None if the formula cannot be evaluated here."""
+        users, items = (served.values(CANDIDATES, name) for name in ("user", "item"))
+        ranked_users, ranked_items = (theirs[RANKED][name]["values"].ravel() for name in ("user", "item"))
+        pairs = self._pairs(served, CANDIDATES)
+        ranked = positions(ranked_users * len(self.ids) + ranked_items, pairs)
+        similarities = {f"{name}_similarity": f"{SOURCE} {name}" for name in self._searches}
+
+        def similarity(name: str) -> Cells | None:
+            if (stage := similarities.get(name)) is None or "similarity" not in served.traced.stages[stage]:
+                return None
+            found = served.values(stage, "similarity")
+            values = np.full(len(pairs), np.nan, found.dtype)
+            values[positions(self._pairs(served, stage), pairs)] = found
+            return Cells.of(values)
+
+        raw = self._rules.candidate_columns(at_rows(served.raw, served.places[users]), items, served.traced.tensors)
+        text = text or next(iter(theirs.get(MODEL) or similarities))
+        try:
+            scores = formula_scores(text, self._labels, theirs, at_rows(first_of(similarity, raw), ranked), len(ranked))
+            scores = np.where(self._rules.may_rank(raw, len(pairs))[ranked], scores, np.nan)
+        except Unchecked as reason:
+            report.skipped.append(UNCHECKED_SCORE.format(reason))
+            return None
+        report.checked.append(CHECKED_SCORE)
+        for column, row, compiled, expected in score_faults(theirs, scores):
+            if row is not None:
+                compiled += f" for the item {self.ids[ranked_items[row]]}"
+                row = int(served.numbers[ranked_users[row]])
+            report.add(SCORE, [(column, row, compiled, expected)], label)
+        return scores
 
     @functools.cached_property
     def _given(self) -> dict[str, dict[str, str]]:
@@ -177,20 +236,13 @@ class Retrieved:
                 by_user[user].append(row)
         return found
 
-    def _eligible(self, request: Tensors, user: int, unwanted: list[int]) -> Array:
-        eligible = self._retrieval.eligible.listed.copy()
-        eligible[unwanted] = False
-        if self._where and len(rows := np.flatnonzero(eligible)):
-            asked = {self._asked[0].name: np.full(len(rows), user), self._asked[1].name: rows}
-            eligible[rows] = self._where(request | asked)[0]
-        return eligible
-
     def _proposals(self, served: Served) -> Iterator[tuple[str, Fault]]:
         listed, count = self._listed(served.request), len(served.places)
         most = max(_FEWEST_USERS, _MOST_PAIRS // len(self.ids))
         for user in np.linspace(0, count - 1, min(count, most), dtype=int).tolist():
             unwanted = [row for name in self._spec.exclude for row in listed[name][user]]
-            eligible = self._eligible(served.request, user, unwanted)
+            eligible = self._rules.eligible(at_rows(served.raw, served.places[[user]]))
+            eligible[unwanted] = False
             for name, source in self._spec.sources.items():
                 stage = f"{SOURCE} {name}"
                 own = served.values(stage, "user") == user
@@ -205,12 +257,13 @@ class Retrieved:
                 if wrong:
                     yield stage, (wrong[0], int(served.numbers[user]), *wrong[1:])
 
-    def _union(self, served: Served) -> Iterator[Fault]:
-        def pairs(stage: str) -> Array:
-            return served.values(stage, "user") * len(self.ids) + served.values(stage, "item")
+    def _pairs(self, served: Served, stage: str) -> Array:
+        """One number for each of a stage's pairs of a user and an item."""
+        return served.values(stage, "user") * len(self.ids) + served.values(stage, "item")
 
-        ours = np.sort(pairs(CANDIDATES))
-        theirs = np.unique(np.concatenate([pairs(f"{SOURCE} {name}") for name in self._spec.sources]))
+    def _union(self, served: Served) -> Iterator[Fault]:
+        ours = np.sort(self._pairs(served, CANDIDATES))
+        theirs = np.unique(np.concatenate([self._pairs(served, f"{SOURCE} {name}") for name in self._spec.sources]))
         if not np.array_equal(ours, theirs):
             yield "item", None, f"{len(ours)} pairs", f"the {len(theirs)} that the sources proposed"
 
@@ -231,6 +284,10 @@ class Retrieved:
     def _checked(self) -> Iterator[str]:
         met = f"the {self._met.sum():,} of its {len(self.ids):,} items that were candidates"
         yield f"the catalogue's ids against its file, and the columns of {met}"
+        if not self._sources_checked:
+            return
+        if self._spec.where:
+            yield "`retrieve.where` against NumPy, on the raw columns"
         for name, source in self._spec.sources.items():
             if source.column:
                 yield f"the source {name} against the lists in {source.column}"
