@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, Array
+from gen_ensemble.columns import FLOAT32, FLOAT64, Array, DType
 from gen_ensemble.plan.contract import SCORES
 from gen_ensemble.plan.stages import MODEL, RANKED
 from gen_ensemble.runtime.ensemble import Tensors
@@ -41,7 +41,7 @@ def formula_scores(text: str, labels: Mapping[str, tuple[str, int]], stages: Sta
     return np.broadcast_to(column.cast(_score_type(column.values)).values, rows)
 
 
-def _score_type(values: Array) -> np.dtype[np.floating]:
+def _score_type(values: Array) -> DType:
     return FLOAT32 if values.dtype.kind == "f" and values.itemsize <= 4 else FLOAT64
 
 
