@@ -18,6 +18,7 @@ from gen_ensemble.compiler.sources import Sources
 from gen_ensemble.errors import Problems, listing
 from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Rows, common_rows
+from gen_ensemble.graph.limit import Lengths
 from gen_ensemble.graph.resolver import Wanted
 from gen_ensemble.models.base import Connected
 from gen_ensemble.pipeline.calls import call_model, without_filler
@@ -201,4 +202,5 @@ def pack_tables(work: Compilation) -> None:
 
 
 def finish_the_request(work: Compilation) -> None:
-    work.sources.request.finish()
+    serving = work.spec.serving
+    work.sources.request.finish(Lengths(serving.max_text_length, serving.max_list_length))

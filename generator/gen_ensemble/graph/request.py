@@ -25,15 +25,8 @@ from gen_ensemble.plan.contract import Cohesion
 class Request:
     """Declares each column when it is first read, so that unread ones never become inputs."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        describe: Callable[[str, Wanted], Field],
-        max_rows: int,
-        max_lengths: Lengths = Lengths(250_000, 100_000),  # noqa: B008
-    ) -> None:
+    def __init__(self, graph: Graph, describe: Callable[[str, Wanted], Field], max_rows: int) -> None:
         self.graph = graph
-        self._max_lengths = max_lengths
         self.max_rows, self._why = max_rows, "serving.max_rows"
         self.fields: dict[str, Field] = {}
         # Realistic values for each column, from which the sample request is made.
@@ -98,19 +91,19 @@ class Request:
             # A workflow has cut or moved it, so other lengths may be valid too.
             self.lengths[column.source or name] = length
 
-    def finish(self) -> None:
+    def finish(self, max_lengths: Lengths) -> None:
         """Call once the graph has all its outputs, and so knows which columns it reads."""
         if self._rows and self._sent_rows:
             stack_columns(self.graph, self._scalars, self._rows.count)
-            self._check_lengths(self._sent_rows)
+            self._check_lengths(self._sent_rows, max_lengths)
 
-    def _check_lengths(self, sent_rows: Value) -> None:
+    def _check_lengths(self, sent_rows: Value, max_lengths: Lengths) -> None:
         """Every column waits for the check of the rows, so that check is made to wait for this one."""
         read = {name for node in self.graph.live_nodes() for name in reads(node)}
         fields = {name: field for name, field in self.fields.items() if read.intersection(field.tensors())}
         texts = {name: self.graph.value(field.tensors()[0]) for name, field in fields.items() if field.dtype == STRING}
         offsets = {name: column for name, column in self._offsets.items() if name in fields}
-        if passed := check_lengths(texts, offsets, self._max_lengths):
+        if passed := check_lengths(texts, offsets, max_lengths):
             rows_alone = check_rows(sent_rows, self.max_rows, self._why)
             self.graph.substitute({rows_alone.name: check_rows(sent_rows, self.max_rows, self._why, passed)})
 

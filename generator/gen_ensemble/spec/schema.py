@@ -141,9 +141,17 @@ class StepSpec(Section):
     """Any other `config.pbtxt` field."""
 
 
+# No request can hold a longer text or list.
+LONGEST = 2**31 - 1
+
+
 class ServingSpec(Section):
     max_rows: Annotated[int, Field(ge=1, le=2**24)] = 1024
     """The most rows in a request."""
+    max_text_length: Annotated[int, Field(ge=1, le=LONGEST)] = 250_000
+    """The most characters in one text of a request."""
+    max_list_length: Annotated[int, Field(ge=1, le=LONGEST)] = 100_000
+    """The most elements in one list of a request."""
     version: Count = 1
     """The number of every model's version folder."""
     fuse: bool = False
