@@ -24,7 +24,7 @@ from gen_ensemble.runtime.ensemble import Crashed, Refused, Tensors
 from gen_ensemble.runtime.stages import Traced
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
-from gen_ensemble.spec.schema import Spec
+from gen_ensemble.spec.schema import LONGEST, Spec
 from gen_ensemble.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.verify.library import Library
 from gen_ensemble.verify.rankings import Judge
@@ -186,6 +186,8 @@ def build_reference(
     spec = stack.enter_context(local_artifacts(load_spec(path, options.overrides)[0]))
     real = "nvtabular" in options.against and spec.workflow is not None
     overrides = [*options.overrides, "target.image=", "serving={}", f"serving.max_rows={manifest.contract.max_rows}"]
+    # Whatever the served build takes, the reference must take too.
+    overrides += [f"serving.max_text_length={LONGEST}", f"serving.max_list_length={LONGEST}"]
     if real and not spec.retrieve:
         overrides.append("workflow.engine=nvtabular")
     out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
