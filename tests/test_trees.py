@@ -13,6 +13,7 @@ import xgboost
 import yaml
 from nvtabular import ops
 
+import gen_ensemble
 from gen_ensemble.models.trees import connect, copies
 from gen_ensemble.runtime.server import Server
 from tests.fitting import fit, transform
@@ -290,6 +291,20 @@ def test_numbers_are_not_taken_for_codes_where_an_old_file_cannot_tell(tmp_path)
     spec["model"]["categories"] = {"store": "codes"}
     codes = pd.Categorical(frozen["rows"]["store"]).codes
     np.testing.assert_allclose(served(build(tmp_path, spec), {"store": codes}), frozen["expected"], atol=1e-6)
+
+
+@pytest.mark.newest
+def test_lightgbm_takes_the_columns_whose_spaces_it_saved_as_underscores(tmp_path):
+    frame, target = shoppers(["oslo", "lima", "kyiv"])
+    names = {"city": "home city"}
+    estimator = ESTIMATORS["lightgbm"]().fit(frame.rename(columns=names), target)
+    spec = save(tmp_path, estimator)
+    spec["model"]["categories"] = {"home city": ["kyiv", "lima", "oslo"]}
+    repository = build(tmp_path, spec)
+    expected = estimator.predict(frame.rename(columns=names))
+    rows = as_sent(frame).rename(columns=names)
+    np.testing.assert_allclose(served(repository, rows), expected, atol=1e-6)
+    np.testing.assert_allclose(gen_ensemble.load(repository).predict(rows)["prediction"], expected, atol=1e-6)
 
 
 @pytest.mark.newest

@@ -16,7 +16,7 @@ from gen_ensemble.compiler.eligibility import Eligibility
 from gen_ensemble.compiler.listed import Lists
 from gen_ensemble.compiler.pairwise import PairRows, Pairwise
 from gen_ensemble.compiler.sources import Sources, View
-from gen_ensemble.compiler.vectors import Items, vector_of
+from gen_ensemble.compiler.vectors import Items, refuse_unknown_output, vector_of
 from gen_ensemble.errors import SpecError
 from gen_ensemble.expressions.compile import Finder
 from gen_ensemble.expressions.tree import Tree
@@ -144,6 +144,8 @@ class Retrieval:
         query, eligible = self.towers[name].query, self.eligible
         codes = eligible.codes if eligible.reads_the_request else None
         vectors = self.items.vectors(name, source, query.shape[1], eligible.listed, codes)
+        models = [model for model in (self.towers[name].model, self.items.models.get(name)) if model]
+        refuse_unknown_output(source.output, models, ("retrieve", "sources", name, "output"))
         if vectors is None:
             cause = "`where` leaves none of its items"
             raise SpecError(cause, "Remove the source, or change `where`.", key=("retrieve", "sources", name))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,18 @@ from gen_ensemble.tables.catalogue import Catalogue
 _ITEMS_AT_A_TIME = 4096
 
 
+def refuse_unknown_output(chosen: str | None, models: Sequence[Connected], place: Key) -> None:
+    """A source's `output` may be meant for just one of its models, so `vector_of` alone cannot tell a wrong one."""
+    floats = [
+        model.names.get(tensor.name, tensor.name)
+        for model in models
+        for tensor in model.step.outputs
+        if tensor.dtype.kind == "f"
+    ]
+    if chosen is not None and chosen not in floats:
+        raise SpecError(f"no model of this source gives floats named {chosen}", suggest(chosen, floats), key=place)
+
+
 def vector_of(model: Connected, results: Mapping[str, Value], chosen: str | None, place: Key) -> Value:
     """The model's output as `[rows, width]` float32."""
     outputs = {model.names.get(own, own): value for own, value in results.items()}
@@ -64,6 +76,8 @@ class Items:
         self._item, self.notes = retrieve.item, list[str]()
         self._files = {name: self._read(source) for name, source in retrieve.sources.items() if source.embeddings}
         self._made: dict[str, Array] = {}
+        # By source, the item models that have been run.
+        self.models: dict[str, Connected] = {}
         table = next((name for name, one in spec.tables.items() if one.key == retrieve.item and one.path), None)
         listed = self._catalogue(table) if table else None
         self._keyed = {name: self._ids(name, retrieve.sources[name], listed) for name in self._files}
@@ -187,6 +201,7 @@ class Items:
         view = View(catalogue.lookups, catalogue.columns, ITEM_FEATURES, sample, _ITEMS_AT_A_TIME)
         step, label = f"{spec.name}_items_{name}", f"items {name}"
         model = connect_model(source.item_model, step, place, spec, self._sources, view, self._folder, self._scratch)
+        self.models[name] = model
         if model.rows.count is not catalogue.rows.count:
             raise SpecError("the workflow drops or groups the rows that this model takes", key=place)
         vector = vector_of(

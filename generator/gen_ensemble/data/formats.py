@@ -64,11 +64,11 @@ def open_bytes(path: Path) -> Any:
 
 
 def fold(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().casefold().replace(" ", "_")
 
 
 def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[str, str]:
-    """The file's name for each column. Case and padding may differ where that is not ambiguous."""
+    """The file's name for each column. Case, padding and a space for `_` may differ where that is not ambiguous."""
     if fields is None:
         return {name: name for name in present}
     exact, wanted = {field.name for field in fields}, {fold(field.name): field.name for field in fields}

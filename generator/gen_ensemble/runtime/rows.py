@@ -72,12 +72,16 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     """`rows` is an Arrow table, a DataFrame, dicts of one row each, or a dict of columns."""
     if not hasattr(rows, "columns") and not isinstance(rows, Mapping):
         rows = _transpose(rows, fields)
-    require_columns(column_names(rows), fields)
+    present = column_names(rows)
+    # LightGBM saves the column `unit price` as `unit_price`, and so that is what a request calls it.
+    spellings = {name.replace(" ", "_"): name for name in present} | {name: name for name in present}
+    require_columns(present, [field for field in fields if spellings.get(field.name, field.name) == field.name])
     problems, columns, raw = Problems(), {}, raw_columns(rows)
     for field in fields:
         with problems.gather():
-            plain = type(values := raw.get(field.name)) is np.ndarray and values.dtype.kind in "biuf"
-            columns[field.name] = _conform(values if plain else rows[field.name], field)
+            name = spellings[field.name]
+            plain = type(values := raw.get(name)) is np.ndarray and values.dtype.kind in "biuf"
+            columns[field.name] = _conform(values if plain else rows[name], field)
     problems.raise_any()
     if len({len(column) for column in columns.values()}) > 1:
         raise Error("the columns differ in length", "Give every column a value for each row.")
