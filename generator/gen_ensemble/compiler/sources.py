@@ -41,6 +41,7 @@ from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tables.catalogue import Catalogue
 from gen_ensemble.tables.lookups import Lookups
 from gen_ensemble.tables.table import Table
+from gen_ensemble.workflow.codes import as_model_sees, made_from
 from gen_ensemble.workflow.lower import Lowering
 from gen_ensemble.workflow.read import read_workflow
 from gen_ensemble.workflow.registry import OPERATORS
@@ -96,7 +97,7 @@ class Sources:
         )
         self.view = View(self.raw, self.raw.suppliers, WORKFLOW, self.sample)
         self.outputs = workflow.output.outputs if workflow else {}
-        self._served: set[str] = set()
+        self._served: dict[str, Column] = {}
         self.lowering, self.engine = None, None
         if workflow and chosen:
             drop_rows = not feeds_model if chosen.drop_rows is None else chosen.drop_rows
@@ -226,7 +227,7 @@ class Sources:
             column = self.engine.column(name) if self.engine else self.lowering.output(name, view.resolver)
         except RecursionError as error:
             raise Error(f"{name} passes through too many operators", where=self.lowering.workflow.folder) from error
-        self._served.add(name)
+        self._served[name] = column
         self.graph.watched[view.stage][name] = column.parts()
         return column
 
@@ -253,10 +254,11 @@ class Sources:
             raise SpecError(f"the workflow reads no column {item}", near, key=key)
         # The model may not take the item, as in a user tower, and then nothing has compiled its Categorify yet.
         before = dict(lowering.differences), dict(lowering.missing), dict(lowering.translations)
+        others = {}
         for name in sorted(self.outputs, key=lambda name: item not in name):
             if not any(encoding.source == item for encoding in lowering.encodings):
                 with contextlib.suppress(Error):
-                    lowering.output(name)
+                    others[name] = lowering.output(name)
         lowering.differences, lowering.missing, lowering.translations = before
         found = [encoding for encoding in lowering.encodings if encoding.source == item]
         if not found:
@@ -265,7 +267,8 @@ class Sources:
             raise SpecError(cause, f"These do: {encoded or 'none'}.", key=key)
         if any(one.first != found[0].first or not np.array_equal(one.keys, found[0].keys) for one in found):
             raise SpecError(f"{item} has several vocabularies, and any could be the model's", key=key)
-        return found[0]
+        carriers = made_from(found[0], self._served) or made_from(found[0], others)
+        return as_model_sees(found[0], carriers, key)
 
     @property
     def groups_rows(self) -> bool:

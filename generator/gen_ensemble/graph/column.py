@@ -70,6 +70,22 @@ class Encoding:
     encode: Callable[[Column], Value]
     # The id of the value that nulls were filled with, which is no real key.
     filler: int | None = None
+    # The workflow outputs that hold these ids, where that has been worked out.
+    outputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Where a column's values come from: an encoder's codes, from 0 to `count - 1`, and what was done to them since."""
+
+    count: int
+    encoding: Encoding | None
+    # The values before and after each operator that changed them.
+    changes: tuple[tuple[Value, Value], ...] = ()
+
+    @property
+    def source(self) -> str | None:
+        return self.encoding.source if self.encoding else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +102,7 @@ class Column:
     # The request column whose values these still are.
     source: str | None = None
     encoding: Encoding | None = None
+    codes: Codes | None = None
     # The most elements that a list can have, and whether all have just so many.
     longest: int | None = None
     padded: bool = False

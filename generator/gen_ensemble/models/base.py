@@ -13,6 +13,7 @@ from gen_ensemble.graph.builder import Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.graph.request import Request
 from gen_ensemble.graph.resolver import Wanted
+from gen_ensemble.pipeline.codes import final_values
 from gen_ensemble.plan.steps import Step
 
 
@@ -62,11 +63,16 @@ class Context:
 
     def bounds(self, columns: Mapping[str, Column]) -> dict[str, int]:
         """The largest id of each column that has one."""
-        return {
-            name: self.cardinalities[name] - 1
-            for name, one in columns.items()
-            if name in self.cardinalities and one.dtype.kind in "iu" and not one.source
-        }
+        bounds = {}
+        for name, column in columns.items():
+            if name not in self.cardinalities or column.dtype.kind not in "iu" or column.source:
+                continue
+            if not (column.codes and column.codes.changes):
+                bounds[name] = self.cardinalities[name] - 1
+            # The saved cardinality is that of the codes before they were changed.
+            elif (values := final_values(column.codes)) is not None:
+                bounds[name] = int(values.max())
+        return bounds
 
 
 @dataclass(frozen=True)

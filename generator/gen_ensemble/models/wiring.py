@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.graph.column import Rows, common_rows
+from gen_ensemble.graph.column import Column, Rows, common_rows
 from gen_ensemble.graph.facts import Shared
 from gen_ensemble.models import edges, guesses, stability
 from gen_ensemble.models.base import Connected, Context
@@ -22,6 +22,7 @@ from gen_ensemble.models.probe import Sample, Trial
 from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
 from gen_ensemble.models.suspects import suspects
 from gen_ensemble.models.worker import Crashed, Failed
+from gen_ensemble.pipeline.codes import final_values
 from gen_ensemble.plan.steps import Tensor
 
 
@@ -71,7 +72,7 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
         for name, column in one.columns.items()
         if one.holds_elements
         and feeds[one.name].value.dtype.kind in "iu"
-        and name not in trial.bounds
+        and (name not in trial.bounds or _may_be_negative(column))
         and one.options.value is None
     }
     step = packaged.step
@@ -105,6 +106,12 @@ def _package(
     encoded = [binding.name for binding in trial.bindings if _holds_only_codes(binding)]
     never_negative = [own for own, name in input_names.items() if name in encoded]
     return feeds, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
+
+
+def _may_be_negative(column: Column) -> bool:
+    """Return whether a shift takes the code of a null or of an unknown value below zero."""
+    values = final_values(column.codes) if column.codes and column.codes.changes else None
+    return values is not None and bool(values[1:].min(initial=0) < 0)
 
 
 def _holds_only_codes(binding: Binding) -> bool:

@@ -17,7 +17,7 @@ from gen_ensemble.columns import OUT, Array, is_nan
 from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.plan.contract import CAPPED, ITEM_IDS, PRIORITY, ROW_INDEX, SCORES, Contract
-from gen_ensemble.plan.stages import MODEL, RANKED
+from gen_ensemble.plan.stages import MODEL, RANKED, WORKFLOW
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.stages import Traced
 from gen_ensemble.runtime.tensors import decode
@@ -64,7 +64,25 @@ class Judge:
         scores = scores[: len(places)]
         ids = theirs.stages[MODEL][self.ranking.ids]["values"] if self.ranking.ids else np.arange(scores.shape[1])[None]
         ids = np.broadcast_to(ids.reshape(len(ids), -1)[: len(places)], scores.shape)
+        yield from self._miscoded(request, theirs.stages.get(WORKFLOW, {}))
         yield from self._catalog(request, results, scores, ids, places)
+
+    def _miscoded(self, request: Tensors, features: Mapping[str, Tensors]) -> Iterator[Fault]:
+        """The code under which the model is fed an item must be the position at which that item's score is read."""
+        encoding, item = self.ranking.encoding, self.contract.item
+        if encoding is None or item not in [field.name for field in self.contract.inputs]:
+            return
+        cells = [cell if isinstance(cell, list) else [cell] for cell in self._sent(request, str(item))]
+        sent = {self._code(value) for cell in cells for value in cell}
+        # In some layouts, an unknown item gets the code of a known one.
+        if -1 in sent:
+            return
+        for name in features.keys() & encoding.outputs:
+            fed = features[name]["values"]
+            # The first code is left out, since it may be the padding's too.
+            real = fed[(fed > encoding.first) & (fed < encoding.first + len(encoding.keys))]
+            if strays := sorted(set(real.tolist()) - sent):
+                yield name, None, f"the codes {strays[:10]}", f"the positions of the items sent, {sorted(sent)[:10]}"
 
     def _scores(self, stages: Mapping[str, Mapping[str, Tensors]]) -> Array:
         scores = (stages[MODEL][self.ranking.output] if self.ranking.output else stages[RANKED][SCORES])["values"]

@@ -12,6 +12,7 @@ from gen_ensemble.columns import INT64, DType, default_marker, storage
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.graph.column import Column, Encoding, Rows, common_rows
 from gen_ensemble.graph.resolver import Resolver, Space, Wanted
+from gen_ensemble.workflow.codes import with_codes
 from gen_ensemble.workflow.pickled import saved_type
 from gen_ensemble.workflow.saved import Era, Node, Traits, Workflow
 from gen_ensemble.workflow.tables import Stored, read_stored
@@ -121,6 +122,8 @@ class Site:
     resolver: Resolver
     # The smaller rows over which it is being tried.
     space: Space | None
+    # The columns that it has asked for so far.
+    _read: dict[str, Column] = field(default_factory=dict)
 
     def __getitem__(self, option: str) -> Any:
         return self.node.options[option]
@@ -163,13 +166,13 @@ class Site:
                 )
             if name not in self.node.outputs and not registered.rows:
                 return self.input(name)
-            return registered.lower(self, name)
+            return with_codes(self.node, name, registered.lower(self, name), self._read)
         except KeyError as error:
             raise self.error(f"the saved operator holds no {error}", "Fit the workflow before saving it.") from error
         except Error as error:
             if not self.lowering.planning or isinstance(error, SpecError):
                 raise
-            return self.placeholder(name, self.output_rows())
+            return with_codes(self.node, name, self.placeholder(name, self.output_rows()), self._read)
 
     def placeholder(self, name: str, rows: Rows | None = None) -> Column:
         """A column of the saved type, which may depend on every input. It is never computed."""
@@ -212,10 +215,12 @@ class Site:
     def input(self, name: str) -> Column:
         column = self._smallest_input(name)
         if self.space is None:
-            return self.resolver.spread(column)
-        if (admitted := self.space.admit(column)) is None:
+            self._read[name] = self.resolver.spread(column)
+        elif admitted := self.space.admit(column):
+            self._read[name] = admitted
+        else:
             raise _Elsewhere
-        return admitted
+        return self._read[name]
 
     def _smallest_input(self, name: str) -> Column:
         workflow = self.lowering.workflow
