@@ -100,6 +100,18 @@ def test_requests_are_checked_first_and_a_table_has_one_owner(tmp_path):
     assert checking == ["first"]
 
 
+def test_a_value_whose_rank_inference_cannot_tell_crosses_between_steps(tmp_path):
+    graph = Graph()
+    x = Request(graph, lambda name, wanted: Field(name, wanted.type), 8).column("x", Wanted("float32"))
+    # Without axes, Squeeze drops whichever have the size 1.
+    total = x.values.op("Squeeze").op("ReduceSum")
+    score = model("tower", x.values + total, x.rows, False) * total
+    graph.output("score", score, [-1, 1])
+    assert written(graph, tmp_path) == ["first", "tower", "last"]
+    expected = np.tanh((REQUEST["x"] + REQUEST["x"].sum()) @ WEIGHTS["tower"]) * REQUEST["x"].sum()
+    np.testing.assert_allclose(Ensemble(tmp_path, "entry", "/")({"x": REQUEST["x"]})["score"], expected, atol=1e-5)
+
+
 def test_the_build_can_run_calls():
     np.testing.assert_allclose(evaluate([recommender()[1]], REQUEST)[0], by_numpy(REQUEST), atol=1e-6)
 
