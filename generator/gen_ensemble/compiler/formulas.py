@@ -15,7 +15,10 @@ def formula(text: str, key: Key) -> Iterator[None]:
     try:
         yield
     except Invalid as error:
-        remedy = "See the manual's page on functions. Put a name that has other characters in backticks."
+        remedy = (
+            "See the manual's page on functions. Put a name that has other characters in backticks.\n"
+            "One cell that is no number makes a text file's column text. A `dtype` under `inputs` finds that cell."
+        )
         raise SpecError(f"cannot compile {text[:80]!r}: {error}", remedy, key=key) from error
 
 

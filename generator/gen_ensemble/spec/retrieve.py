@@ -42,7 +42,7 @@ class SourceSpec(Section):
     model: ModelSpec | None = None
     """The model that makes a query of each user, with the keys of the top-level `model`."""
     embeddings: Text | None = None
-    """The items' vectors: Parquet, a Faiss file, or a NumPy `.npy` file."""
+    """The items' vectors: a table such as Parquet, a Faiss file, or a NumPy `.npy` file."""
     item_model: ModelSpec | None = None
     """In place of `embeddings`: the model that makes them. It is run over the catalogue at build time."""
     output: Text | None = None

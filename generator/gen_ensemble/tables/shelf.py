@@ -15,13 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.columns import BOOL, INT64, Array, Field
+from gen_ensemble.data.source import stored_chunks
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.graph.builder import Graph, Value
 from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.pipeline.evaluate import Computation, RefusedAtBuild
 from gen_ensemble.plan import lineage
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.tables.reading import chunks, parts_of, row_of_nulls
+from gen_ensemble.tables.reading import parts_of, row_of_nulls
 from gen_ensemble.tables.storing import Gathered, Stored, pack
 
 _PARTS = ("values", "null", "offsets")
@@ -77,7 +78,8 @@ class Shelf(ABC):
     def keys(self) -> Array:
         field = self.key_field
         keys = pa.chunked_array(
-            [chunk[field.name] for chunk in chunks(self.location, [field])], row_of_nulls([field])[field.name].type
+            [chunk[field.name] for chunk in stored_chunks(self.location, [field])],
+            row_of_nulls([field])[field.name].type,
         )
         if not len(keys):
             raise Error("this table has no rows", "Check that this is the right file.", where=self.location)
@@ -132,7 +134,7 @@ class Shelf(ABC):
     def batches(self, fields: Sequence[Field], most: int | None = None) -> Iterator[Tensors]:
         """Its rows, as the graph's tensors."""
         for chunk in itertools.chain(
-            chunks(self.location, fields), [row_of_nulls(fields)] if self.has_null_row else []
+            stored_chunks(self.location, fields), [row_of_nulls(fields)] if self.has_null_row else []
         ):
             rows = len(chunk[fields[0].name])
             for start in range(0, rows, most or max(rows, 1)):
