@@ -1,4 +1,4 @@
-"""A table's file, as columns of tensors, a chunk at a time."""
+"""A table's cells, as the tensors that the graph holds."""
 
 from __future__ import annotations
 
@@ -8,10 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.columns import INT64, Array, Field, blank
-from gen_ensemble.data.source import stored_chunks
 from gen_ensemble.runtime.rows import arrow_type
-
-chunks = stored_chunks
 
 
 def row_of_nulls(fields: Sequence[Field]) -> dict[str, pa.Array]:

@@ -9,15 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.columns import Field
+from gen_ensemble.data.source import stored_chunks
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.tables.reading import chunks, parts_of, row_of_nulls
+from gen_ensemble.tables.reading import parts_of, row_of_nulls
 from gen_ensemble.tables.table import Table
 from gen_ensemble.verify.stages import Columns, stage_columns
 
 
 def read_columns(location: str, fields: Sequence[Field]) -> dict[str, pa.ChunkedArray]:
     """With one more row, all null."""
-    read = [*chunks(location, fields), row_of_nulls(fields)]
+    read = [*stored_chunks(location, fields), row_of_nulls(fields)]
     return {one.name: pa.chunked_array([chunk[one.name] for chunk in read]) for one in fields}
 
 
