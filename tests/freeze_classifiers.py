@@ -1,14 +1,17 @@
-"""Writes `cases/classifiers/`: ONNX files as skl2onnx and CatBoost export them by default, and the models' own answers.
+"""Writes `cases/classifiers/`: ONNX files as their converters write them by default, and the models' answers.
 
-Run it as `python tests/freeze_classifiers.py`, with scikit-learn, skl2onnx and catboost installed.
+Run it as `python tests/freeze_classifiers.py`, with scikit-learn, skl2onnx, catboost, lightgbm and onnxmltools installed.
 """
 
 import json
 from pathlib import Path
 
 import catboost
+import lightgbm
 import numpy as np
+import onnxmltools
 import skl2onnx
+from onnxmltools.convert.common.data_types import FloatTensorType
 from sklearn.linear_model import LogisticRegression
 
 FOLDER = Path(__file__).parent / "cases" / "classifiers"
@@ -39,6 +42,16 @@ def main():
         boosted.fit(FEATURES, labels)
         boosted.save_model(str(FOLDER / f"catboost-{kind}.onnx"), format="onnx")
         save_answers(f"catboost-{kind}", boosted)
+
+    doubles = FEATURES.astype(np.float64)
+    linear = LogisticRegression().fit(doubles, LABELS["integers"])
+    (FOLDER / "sklearn-float64.onnx").write_bytes(skl2onnx.to_onnx(linear, doubles[:1]).SerializeToString())
+    save_answers("sklearn-float64", linear)
+
+    boosted = lightgbm.LGBMClassifier(n_estimators=3, verbose=-1).fit(FEATURES, LABELS["integers"])
+    converted = onnxmltools.convert_lightgbm(boosted, initial_types=[("features", FloatTensorType([None, 2]))])
+    (FOLDER / "lightgbm-integers.onnx").write_bytes(converted.SerializeToString())
+    save_answers("lightgbm-integers", boosted)
 
 
 if __name__ == "__main__":

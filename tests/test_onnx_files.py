@@ -26,7 +26,7 @@ def classifier(name):
     return {"name": "clicks", "model": model}, output, json.loads(path.with_suffix(".json").read_text())
 
 
-@pytest.mark.parametrize("name", CLASSIFIERS)
+@pytest.mark.parametrize("name", [*CLASSIFIERS, "sklearn-float64", "lightgbm-integers"])
 def test_a_classifier_serves_its_probabilities(tmp_path, name):
     spec, output, original = classifier(name)
     results = predict(build(tmp_path, spec), pa.table(original["rows"]))
@@ -52,7 +52,9 @@ def test_a_classifier_ranks_by_the_class_that_is_named(tmp_path, name):
 
 
 @pytest.mark.server
-@pytest.mark.parametrize(("name", "fuse"), [("sklearn-texts", False), ("catboost-integers", True)])
+@pytest.mark.parametrize(
+    ("name", "fuse"), [("sklearn-texts", False), ("catboost-integers", True), ("lightgbm-integers", False)]
+)
 def test_a_classifier_through_triton(tmp_path, name, fuse):
     spec, output, original = classifier(name)
     repository = build(tmp_path, spec | {"serving": {"fuse": fuse}})

@@ -87,13 +87,31 @@ class OnnxModel(TensorModel):
         # The backend wants outputs just as the runtime reports them.
         given = {t.name: Tensor(t.name, t.dtype, tuple(self._outputs[t.name][1]) or t.shape) for t in outputs}
         files = dict(self.files)
-        if reshapes := self._axes.reshapes(outputs):
+        reshapes = self._axes.reshapes(outputs)
+        misdeclared = [name for name in given if name not in reshapes and self._claims_one_row(name)]
+        if reshapes or misdeclared:
             model = onnx.ModelProto.FromString(self._loadable.read_bytes())
             for key, shape in reshapes.items():
                 given[key] = Tensor(_reshape_output(model.graph, key, shape), given[key].dtype, tuple(shape))
+            for key in misdeclared:
+                _open_first_axis(model.graph, key)
+                given[key] = Tensor(key, given[key].dtype, (-1, *given[key].shape[1:]))
             files["model.onnx"] = model.SerializeToString()
         step = Step(name, "onnxruntime", taken, tuple(given.values()), files)
         return Packaged(step, {t.name: t.name for t in taken}, {key: t.name for key, t in given.items()})
+
+    def _claims_one_row(self, output: str) -> bool:
+        """onnxmltools declares one label for a LightGBM classifier, however many rows it takes and answers."""
+        takes_many = all(shape[:1] == [-1] for _, shape in self._inputs.values())
+        return takes_many and self._outputs[output][1][:1] == [1]
+
+
+def _open_first_axis(graph: onnx.GraphProto, name: str) -> None:
+    output = next(output for output in graph.output if output.name == name)
+    for size in output.type.tensor_type.shape.dim[:1]:
+        size.Clear()
+    # The runtime would infer the wrong size again from these hints.
+    graph.ClearField("value_info")
 
 
 def _reshape_output(graph: onnx.GraphProto, name: str, shape: list[int]) -> str:

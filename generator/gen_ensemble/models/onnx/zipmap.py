@@ -26,9 +26,8 @@ def remove_zipmaps(model: onnx.ModelProto) -> dict[str, Classes]:
     classes = {name: _classes(node) for name, node in zipped.items()}
 
     for node in zipped.values():
-        node.op_type = "Identity"
-        node.ClearField("domain")
-        node.ClearField("attribute")
+        # ZipMap gives float32, although skl2onnx feeds it float64 for a model of that type.
+        node.CopyFrom(helper.make_node("Cast", node.input, node.output, node.name, to=onnx.TensorProto.FLOAT))
     for output in graph.output:
         if output.name in classes:
             shape = [None, len(classes[output.name])]
