@@ -40,7 +40,7 @@ def _similarities(find: Find, index: Index, requests: Sequence[Tensors]) -> dict
     """By the numbers of a request and of a user in it, for the users who get any item."""
     pairs, similarities = find(index)
     compute = Computation([pairs.users, similarities])
-    by_user = {}
+    by_user: dict[tuple[int, int], Array] = {}
     for number, request in enumerate(requests):
         users, values = compute(request)
         by_user |= {(number, int(user)): values[users == user] for user in np.unique(users)}
