@@ -52,7 +52,7 @@ class Worker(Generic[Result]):
             raise Crashed(f"its library crashed ({_describe(self.stop())})") from None
         if failure is not None:
             raise Failed(failure)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def stop(self) -> int | None:
         """End the child, if there is one, and return its exit code."""
@@ -94,6 +94,7 @@ def _serve(job: Callable[..., Any], connection: Connection) -> NoReturn:
     """Answer calls until the parent goes away."""
     try:
         _detach(connection.fileno())
+        reply: tuple[str | None, Any]
         while True:
             arguments = connection.recv()
             try:
