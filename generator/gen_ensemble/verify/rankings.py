@@ -81,7 +81,11 @@ class Judge:
             fed = features[name]["values"]
             # The first code is left out, since it may be the padding's too.
             real = fed[(fed > encoding.first) & (fed < encoding.first + len(encoding.keys))]
-            if strays := sorted(set(real.tolist()) - sent):
+            strays = sorted(set(real.tolist()) - sent)
+            offsets = features[name].get("offsets", np.arange(len(fed) + 1))
+            if np.diff(offsets).tolist() == [len(cell) for cell in cells]:  # nothing was cut, padded or dropped
+                strays = sorted(set(fed.ravel().tolist()) - sent)
+            if strays:
                 yield name, None, f"the codes {strays[:10]}", f"the positions of the items sent, {sorted(sent)[:10]}"
 
     def _scores(self, stages: Mapping[str, Mapping[str, Tensors]]) -> Array:
