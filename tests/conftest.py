@@ -14,15 +14,16 @@ from gen_ensemble.models.tensorflow import child
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
+os.environ.pop("GEN_ENSEMBLE_CONTROL_TOKEN", None)
+# A test whose Triton polls the published folder says so with --poll-seconds.
+os.environ["GEN_ENSEMBLE_POLL_SECONDS"] = "0"
 # Idle threads of OpenMP and OpenBLAS would spin, on the core that the other worker needs.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4", KMP_BLOCKTIME="0")
 # TensorFlow, PyTorch and NVTabular hold a million objects, which each full collection would search.
 gc.set_threshold(50_000)
 _CASES = Path(__file__).resolve().parent / "cases"
 # The files that take longest, which start first so that no worker is left alone with one at the end.
-_LONGEST = (
-    "merlin_models containers keras docs functions publish_serving live pytorch_lists retrieve tables batch pytorch"
-)
+_LONGEST = "published merlin_models containers keras docs functions publish_serving follower live pytorch_lists retrieve tables batch pytorch"
 _LOOPBACK = (None, "", "localhost", "127.0.0.1", "::1")
 
 

@@ -5,9 +5,20 @@ import onnx
 import pandas as pd
 
 from tests.fitting import fit, nvt, transform
-from tests.support import build
+from tests.support import build, save_identity
 
 ITEMS = np.array([11, 22, 33, 44])
+
+
+def save_scale(folder, factor):
+    """Saves a model whose `y` is `factor` times its `x`, and returns its section of a spec."""
+    section = save_identity(folder)
+    model = onnx.load(folder / section["path"])
+    model.graph.node[0].op_type = "Mul"
+    model.graph.node[0].input.append("factor")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([factor]), "factor"))
+    onnx.save(model, folder / section["path"])
+    return section
 
 
 def train(folder, night, name="shop", column="item", **serving):

@@ -22,7 +22,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from gen_ensemble.cli.main import run
 from gen_ensemble.errors import Error
-from gen_ensemble.runtime.server import reserve_port
+from gen_ensemble.runtime.triton_process import reserve_port
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

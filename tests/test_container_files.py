@@ -1,5 +1,6 @@
 """The generated container files, without a container engine."""
 
+import ast
 import json
 import os
 import re
@@ -209,20 +210,39 @@ def test_the_entrypoint_never_starts_on_a_bad_download(native, storage, tmp_path
     assert contents(root) == before
 
 
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({"CONTROL": "poll", "POLL_SECONDS": "3"}, ["--model-control-mode=poll", "--repository-poll-secs=3"]),
-        (
-            {"CONTROL": "explicit", "METRICS": "false"},
-            ["--model-control-mode=explicit", "--load-model=*", "--allow-metrics=false"],
-        ),
-    ],
-)
-def test_the_entrypoint_leaves_a_watched_bucket_to_triton(native, tmp_path, variables, expected):
-    variables = {f"GEN_ENSEMBLE_{name}": value for name, value in {"REPOSITORY": "gs://b/a $b/", **variables}.items()}
-    flags = json.loads(start(native, tmp_path, **variables).stdout)
-    assert flags == ["--model-repository=gs://b/a $b", *expected, "--exit-on-error=false"]
+def test_the_entrypoint_leaves_a_bucket_to_triton_in_explicit_mode(native, tmp_path):
+    variables = {"REPOSITORY": "gs://b/a $b/", "CONTROL": "explicit", "METRICS": "false", "CONTROL_TOKEN": "$(a)\n"}
+    flags = json.loads(
+        start(native, tmp_path, **{f"GEN_ENSEMBLE_{name}": value for name, value in variables.items()}).stdout
+    )
+    assert flags == [
+        "--model-repository=gs://b/a $b",
+        "--model-control-mode=explicit",
+        "--load-model=*",
+        "--exit-on-error=false",
+        "--allow-metrics=false",
+        "--http-restricted-api=model-repository:gen-ensemble-token=$(a)",
+        "--grpc-restricted-protocol=model-repository:gen-ensemble-token=$(a)",
+    ]
+
+
+def test_model_control_that_a_flag_switches_on_is_closed_by_a_random_token(native, tmp_path):
+    first, second = (json.loads(start(native, tmp_path, "--model-control-mode", "explicit").stdout) for _ in range(2))
+    assert {flag.partition("=")[0] for flag in set(first) - set(second)} >= {
+        "--http-restricted-api",
+        "--grpc-restricted-protocol",
+    }
+
+
+def test_the_entrypoint_needs_only_the_standard_library_of_an_old_python(out):
+    program = out / "container/entrypoint.pyz"
+    with zipfile.ZipFile(program) as archive:
+        for name in archive.namelist():
+            ast.parse(archive.read(name), feature_version=(3, 8))
+    ran = subprocess.run(
+        [sys.executable, "-I", "-S", program, "start", "/nowhere", "m_ens"], capture_output=True, text=True
+    )
+    assert "holds no repository" in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -233,9 +253,12 @@ def test_the_entrypoint_leaves_a_watched_bucket_to_triton(native, tmp_path, vari
         ({"GEN_ENSEMBLE_POLL_SECONDS": "0.5"}, "a whole number"),
         ({"AIP_STORAGE_URI": "{native}"}, "Set GEN_ENSEMBLE_REPOSITORY instead"),
         ({"GEN_ENSEMBLE_CONTROL": "", "GEN_ENSEMBLE_REPOSITORY": "{native}"}, "nothing would watch"),
-        ({}, "Mount the published folder"),
+        ({"GEN_ENSEMBLE_CONTROL_TOKEN": "a b"}, "cannot be sent in a header"),
+        ({"AIP_MODE": "PREDICTION"}, "model control open"),
+        ({"GEN_ENSEMBLE_CONTROL": "explicit"}, "Mount the published folder"),
         ({"GEN_ENSEMBLE_REPOSITORY": "{native.parent}"}, "Mount the model_repository"),
-        ({"GEN_ENSEMBLE_REPOSITORY": "{native}"}, "are for another root"),
+        ({"GEN_ENSEMBLE_REPOSITORY": "{native}"}, "cannot be switched live"),
+        ({"GEN_ENSEMBLE_CONTROL": "explicit", "GEN_ENSEMBLE_REPOSITORY": "{native}"}, "are for another root"),
     ],
 )
 def test_the_entrypoint_refuses_what_it_cannot_watch(native, tmp_path, variables, phrase):

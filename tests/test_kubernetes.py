@@ -131,6 +131,9 @@ def test_a_watched_claim_is_read_only_and_its_path_stays_text(api, tmp_path):
     _, service, autoscaler = objects = applied(api, EXAMPLE, tmp_path, *flags, "--service-account", "1e3")
     assert variables(pod := pod_of(objects)) == {
         "GEN_ENSEMBLE_CONTROL": "explicit",
+        "GEN_ENSEMBLE_CONTROL_TOKEN": {
+            "secretKeyRef": {"name": "y-control", "key": "GEN_ENSEMBLE_CONTROL_TOKEN", "optional": True}
+        },
         "GEN_ENSEMBLE_METRICS": "false",
         "GEN_ENSEMBLE_REPOSITORY": "/published/modèles: #1/$$(HOME)",
     }
@@ -171,8 +174,28 @@ def test_kserves_predictor_is_a_valid_pod(api, live, tmp_path):
     predictor = yaml.safe_load(text)["spec"]["predictor"]
     scaling = [predictor.pop(key) for key in ("minReplicas", "maxReplicas", "scaleMetric", "scaleTarget")]
     assert scaling == [1, 1, "cpu", 70]
+    assert predictor.pop("deploymentStrategy")["rollingUpdate"]["maxUnavailable"] == 0
     (container,) = admit_pod(api, predictor)["spec"]["containers"]
     assert (container["name"], len(container["ports"])) == ("kserve-container", 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--cpu", "2500m", "--memory", "3Gi"], ["--cpu", "1.5"]], ids=" ".join)
+def test_kserves_default_limits_do_not_stop_the_pod(api, native, tmp_path, flags):
+    (text,) = documents(native, tmp_path, "--kserve", "--cpu", 4, *flags)
+    pod = {
+        "containers": yaml.safe_load(text)["spec"]["predictor"]["containers"],
+        "volumes": [{"name": "shm", "emptyDir": {}}],
+    }
+    resources = pod["containers"][0]["resources"]
+    # KServe's webhook fills these in, and the API server refuses a request that is above its limit.
+    resources["limits"] = {"cpu": "1", "memory": "2Gi"} | resources["limits"]
+    admit_pod(api, pod)
+
+
+def test_a_gpu_image_with_cuda_13_is_pointed_out(tmp_path):
+    spec = {"name": "m", "model": save_identity(tmp_path), "serving": {"model": {"device": "gpu"}}}
+    assert "CUDA 13" in deploy(build(tmp_path, spec), tmp_path).passes().err
+    assert "CUDA" not in deploy(EXAMPLE, tmp_path).passes().err
 
 
 def test_only_its_own_unedited_file_is_replaced(tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -35,10 +37,14 @@ def build(
 
 def load(repo: str | os.PathLike[str]) -> Pipeline:
     """Open a built `model_repository` folder, to predict with it in this process."""
-    from gen_ensemble.deploy.releases.present import present_release
+    from gen_ensemble.deploy.releases.reading import open_build
     from gen_ensemble.runtime.pipeline import Pipeline
 
-    return Pipeline(present_release(os.fspath(repo)))
+    with contextlib.ExitStack() as files:
+        pipeline = Pipeline(files.enter_context(open_build(os.fspath(repo))).repository)
+        # A published release is read from a temporary copy, which must last as long as the pipeline.
+        weakref.finalize(pipeline, files.pop_all().close)
+    return pipeline
 
 
 def connect(url: str, name: str | None = None) -> Client:

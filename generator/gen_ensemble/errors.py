@@ -1,13 +1,17 @@
-"""Failures that users can act on. Each says where, why and what to do."""
+"""Failures that users can act on. Each says where, why and what to do.
+
+This module also runs in the serving image, so it needs only the standard library of Python 3.8.
+"""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Tuple, Union
 
-Key = tuple[str | int, ...]
+Key = Tuple[Union[str, int], ...]
 _MOST_SHOWN = 20
 
 
@@ -38,6 +42,10 @@ class Error(Exception):
         error = cls("")
         error.problems = list(dict.fromkeys(problems))
         return error
+
+    def with_remedy(self, remedy: str) -> Error:
+        """Returns the same problems, each with one more line of advice."""
+        return Error.of(replace(problem, remedy=f"{problem.remedy}\n{remedy}".strip()) for problem in self.problems)
 
     @property
     def shown(self) -> list[Problem]:
@@ -80,7 +88,8 @@ class Problems:
 
 
 def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
+    return path[1:] if path.startswith(".") else path
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -5,12 +5,15 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 
 class Loopback:
     """A server on a free port. Subclasses answer one request at a time."""
+
+    latency = 0  # the seconds that each call takes
 
     def __enter__(self):
         fake, lock = self, threading.Lock()
@@ -19,6 +22,7 @@ class Loopback:
             def respond(self):
                 parts = urlsplit(self.path)
                 body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+                time.sleep(fake.latency)
                 with lock:
                     answer = fake.answer(self.command, parts.path, dict(parse_qsl(parts.query)), self.headers, body)
                 if answer is None:

@@ -43,13 +43,12 @@ def compare(
     from gen_ensemble.compare.page import page
     from gen_ensemble.compare.report import Report, measure
     from gen_ensemble.compare.side import Side
-    from gen_ensemble.deploy.releases.present import present_release
     from gen_ensemble.repository.changes import breaking_changes, harmless_changes
     from gen_ensemble.repository.manifest import read_manifest
 
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
-    candidate = _open(context, present_release(new))
-    repositories = [_open(context, present_release(old, read_manifest(candidate).entry)), candidate]
+    candidate = _open(context, new)
+    repositories = [_open(context, old, read_manifest(candidate).entry), candidate]
     before, after = manifests = list(map(read_manifest, repositories))
     moved = f"Clients must call {after.entry}, where they called {before.entry}."
     renamed = [moved] if before.entry != after.entry else []
@@ -76,9 +75,8 @@ def compare(
         raise Error.of(map(Problem, report["failures"]))
 
 
-def _open(context: Context, location: str) -> Path:
+def _open(context: Context, location: str, entry: str | None = None) -> Path:
     """The repository that an argument stands for, on this machine until the command ends."""
-    from gen_ensemble.deploy.storage import local_copy
-    from gen_ensemble.repository.manifest import find_repository
+    from gen_ensemble.deploy.releases.reading import open_build
 
-    return find_repository(context.with_resource(local_copy(location))).resolve()
+    return context.with_resource(open_build(location, entry)).repository.resolve()

@@ -23,9 +23,9 @@ def inspect(
     overrides: terminal.Overrides = None,
 ) -> None:
     """Show the tensors, the graph, where each column comes from, and how to call the model."""
-    from gen_ensemble.deploy.releases.present import present_release
+    from gen_ensemble.deploy.releases.reading import open_build
     from gen_ensemble.guide import diagram, overview, page, requests
-    from gen_ensemble.repository.manifest import REPOSITORY, find_repository
+    from gen_ensemble.repository.manifest import REPOSITORY
     from gen_ensemble.spec.load import load_spec
 
     def write_requests(repository: Path) -> None:
@@ -47,9 +47,9 @@ def inspect(
             raise SpecError("a saved workflow takes no requests", "Give a spec or a repository.", where=target)
         found = overview.of_workflow(target)
     else:
-        repository = find_repository(Path(present_release(str(target))))
-        found = overview.of_repository(repository, str(repository))
-        write_requests(repository)
+        with open_build(str(target)) as build:
+            found = overview.of_repository(build.repository, build.location)
+            write_requests(build.repository)
     if as_json:
         print(json.dumps(found, indent=2, ensure_ascii=False))
     elif as_mermaid:

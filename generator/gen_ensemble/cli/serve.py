@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import enum
 import shlex
+from contextlib import AbstractContextManager
 from typing import Annotated
 
 import typer
@@ -16,7 +17,8 @@ class Control(str, enum.Enum):
 
 
 def serve(
-    repo: terminal.WholeRepo,
+    context: typer.Context,
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="A model_repository or published folder, or its URL.")],
     port: Annotated[int, typer.Option(min=1, max=65534, metavar="N", help="HTTP on N, gRPC on N+1.")] = 8000,
     control: Annotated[
         Control, typer.Option(help="Whether it picks up what is published: by itself, or when asked.")
@@ -24,12 +26,17 @@ def serve(
     metrics: Annotated[bool, typer.Option("--metrics", help="Prometheus metrics on N+2.")] = False,
 ) -> None:
     """Run a real Triton on loopback, without Docker."""
+    from gen_ensemble.deploy.releases.local import following_server
     from gen_ensemble.repository.manifest import is_ours, read_manifest
     from gen_ensemble.runtime.server import Server
 
-    server = Server(repo, port, control=control.value, metrics=metrics)
+    serving: AbstractContextManager[Server]
+    if control is Control.poll:
+        serving = following_server(repo, port, metrics)
+    else:
+        serving = Server(terminal.whole_repository(context, repo), port, control=control.value, metrics=metrics)
     try:
-        with server:
+        with serving as server:
             for note in server.notes:
                 terminal.note(note)
             measured = f", metrics on {server.metrics}" if server.metrics else ""

@@ -12,24 +12,26 @@ import typer
 from gen_ensemble.errors import Error
 
 
-def _download(context: typer.Context, location: str) -> str:
-    if "://" not in location or context.resilient_parsing:
-        return location
+def one_build(context: typer.Context, location: str) -> str:
+    """Returns a build's local folder. Where releases are published, that is a copy of the current one."""
+    from gen_ensemble.deploy.releases.reading import open_build
+
+    return location if context.resilient_parsing else str(context.with_resource(open_build(location)).repository)
+
+
+def whole_repository(context: typer.Context, location: str) -> str:
+    """Returns a local folder with all the models that a location has."""
+    from gen_ensemble.deploy.releases.reading import names_one_release
     from gen_ensemble.deploy.storage import local_copy
 
+    if context.resilient_parsing or names_one_release(location):
+        return one_build(context, location)
     return str(context.with_resource(local_copy(location, need_manifest=context.info_name != "check")))
-
-
-def one_build(context: typer.Context, location: str) -> str:
-    """Where releases are published, it is the present one."""
-    from gen_ensemble.deploy.releases.present import present_release
-
-    return location if context.resilient_parsing else _download(context, present_release(location))
 
 
 _REPO = "A model_repository folder, or its URL."
 Repo = Annotated[str, typer.Argument(metavar="REPO", help=_REPO, callback=one_build)]
-WholeRepo = Annotated[str, typer.Argument(metavar="REPO", help=_REPO, callback=_download)]
+WholeRepo = Annotated[str, typer.Argument(metavar="REPO", help=_REPO, callback=whole_repository)]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key, as in top_k.k=20.")
 ]

@@ -6,18 +6,31 @@ import functools
 import json
 import re
 import shlex
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePosixPath
 
 import jinja2
 
-from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, own_wheel
+from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, own_wheel, zipped
 from gen_ensemble.plan.steps import Content, Plan
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.runners.feast_client import variables
 
 _RENDERED = ("Dockerfile.triton", ".dockerignore", "entrypoint.sh", "compose.yaml", "cloudbuild.yaml")
+# The modules that the image runs. They import only each other and the standard library.
+_ENTRYPOINT_MODULES = (
+    "errors",
+    "deploy/copying",
+    "deploy/stores",
+    *(f"deploy/entrypoint/{name}" for name in ("fetch", "liveness", "main", "settings", "start")),
+    *(f"deploy/releases/{name}" for name in ("config_text", "follower", "layout", "placeholder", "trial")),
+    "repository/relocation",
+    "runtime/triton_api",
+    "runtime/triton_process",
+)
+_MAIN = b"import sys\nfrom gen_ensemble.deploy.entrypoint.main import main\nsys.exit(main(*sys.argv[1:]))\n"
 
 
 @dataclass(frozen=True)
@@ -60,9 +73,19 @@ def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str,
     files: dict[str, Content] = {
         name: _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in _RENDERED
     }
-    files["container/startup.py"] = Path(__file__).with_name("startup.py")
-    files["container/relocation.py"] = PACKAGE / "repository" / "relocation.py"
+    files["container/entrypoint.pyz"] = _entrypoint_program()
     return files | ({f"container/{name}": data for name, data in [own_wheel()]} if recipe.needs_wheel else {})
+
+
+@functools.cache
+def _entrypoint_program() -> bytes:
+    """Returns a zip file that Python runs as it is. It is not compressed, since zlib's versions give other bytes."""
+    members = {"__main__.py": _MAIN}
+    for module in _ENTRYPOINT_MODULES:
+        path = PurePosixPath("gen_ensemble", f"{module}.py")
+        members[str(path)] = (PACKAGE / f"{module}.py").read_bytes()
+        members |= {f"{package}/__init__.py": b"" for package in path.parents if package.name}
+    return zipped(members, zipfile.ZIP_STORED)
 
 
 def _shell(text: str) -> str:

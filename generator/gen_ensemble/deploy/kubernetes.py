@@ -12,9 +12,11 @@ from gen_ensemble.deploy.needs import Needs, measure
 from gen_ensemble.deploy.sealed_yaml import write_sealed
 from gen_ensemble.deploy.vertex_plan import is_loopback
 from gen_ensemble.errors import SpecError
+from gen_ensemble.repository import images
 from gen_ensemble.repository.manifest import find_repository, read_manifest
 from gen_ensemble.repository.write import PARAMETER_SERVER
 from gen_ensemble.runtime.runners.feast_client import variable, variables
+from gen_ensemble.runtime.triton_api import TOKEN_VARIABLE
 
 log = logging.getLogger(__name__)
 Object = dict[str, Any]
@@ -23,8 +25,18 @@ _MOUNT = "/published"
 _CPU_PERCENT = 70
 # A stopping pod is sent requests until every proxy has heard of it. Triton then drains for up to 30 seconds.
 _LINGER_SECONDS, _DRAIN_SECONDS = 10, 40
-# The one that serves, the one before it and the one that is loading.
+# One release serves while the next loads, and the one before may still be draining.
 _WATCHED_RELEASES = 3
+# An update stops an old pod only once a new one is ready.
+_ROLLOUT = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "25%"}}
+# KServe's limits are this many times the requests.
+_KSERVE_HEADROOM = 2
+_PROGRAM = "/opt/gen-ensemble/container/entrypoint.pyz"
+# The Dockerfile of a format 1 or 2 build makes an image that lacks the program.
+_LIVENESS_SCRIPT = (
+    f"if [ -e {_PROGRAM} ]; then exec python3 -B {_PROGRAM} alive; fi; "
+    f"exec curl -fsS http://127.0.0.1:{_HTTP}/v2/health/live"
+)
 
 
 def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> Path:
@@ -39,7 +51,11 @@ def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> P
     needs = measure(repository, manifest, _WATCHED_RELEASES if options.watches else 1)
     if options.control == "explicit" and options.replicas[1] > 1:
         log.warning("In explicit mode `publish` needs a --url for each pod. With an autoscaler, use --control poll.")
-    pod = _pod(manifest.entry, needs, options, _environment(options) + _feast_environment(name, needs, options))
+    if options.control == "explicit":
+        log.warning("`publish --url` needs the %s of the Secret %s-control. Create that first.", TOKEN_VARIABLE, name)
+    if needs.gpus and (warning := images.driver_warning(manifest.image, "the nodes' GPU driver")):
+        log.warning("%s", warning)
+    pod = _pod(manifest.entry, needs, options, _environment(name, options) + _feast_environment(name, needs, options))
     objects = [_inference_service(name, pod, options)] if options.kserve else _deployment(name, pod, options)
     path = out / f"{name}.yaml"
     write_sealed(objects, path, force)
@@ -51,6 +67,10 @@ def _plain(name: str, value: str) -> Object:
     return {"name": name, "value": value.replace("$", "$$")}
 
 
+def _from_secret(secret: str, key: str) -> Object:
+    return {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}}
+
+
 def _claim(options: Options) -> tuple[str, str] | None:
     """The volume claim of --source, and the folder in it."""
     if not options.source or not options.source.startswith("pvc://"):
@@ -59,13 +79,14 @@ def _claim(options: Options) -> tuple[str, str] | None:
     return claim, f"{_MOUNT}/{path}".rstrip("/")
 
 
-def _environment(options: Options) -> list[Object]:
+def _environment(name: str, options: Options) -> list[Object]:
     values = {"GEN_ENSEMBLE_CONTROL": options.control, "GEN_ENSEMBLE_METRICS": str(options.metrics).lower()}
     if options.source:
         claim = _claim(options)
         setting = "GEN_ENSEMBLE_REPOSITORY" if options.watches else "AIP_STORAGE_URI"
         values[setting] = claim[1] if claim else options.source
-    return [_plain(name, value) for name, value in values.items()]
+    token = [_from_secret(f"{name}-control", TOKEN_VARIABLE)] if options.watches else []
+    return [*(_plain(key, value) for key, value in values.items()), *token]
 
 
 def _feast_environment(name: str, needs: Needs, options: Options) -> list[Object]:
@@ -83,7 +104,7 @@ def _feast_environment(name: str, needs: Needs, options: Options) -> list[Object
     keys = [key for key, setting in variables(list(urls)).items() if setting != "URL"]
     return [
         *(_plain(variable("URL", table), url) for table, url in urls.items()),
-        *({"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}} for key in keys),
+        *(_from_secret(secret, key) for key in keys),
     ]
 
 
@@ -92,11 +113,24 @@ def _probe(path: str, period: int, failures: int) -> Object:
     return {"httpGet": call, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
+def _liveness_probe(needs: Needs, options: Options) -> Object:
+    """No route of Triton's notices that a Python step has died. A later release may bring such a step."""
+    if not (needs.python or options.watches):
+        return _probe("/v2/health/live", 10, 6)
+    command = {"command": ["sh", "-c", _LIVENESS_SCRIPT]}
+    return {"exec": command, "periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 3}
+
+
 def _resources(needs: Needs, options: Options) -> Object:
     requests = {"cpu": options.cpu or str(needs.cores), "memory": options.memory or f"{needs.memory_mib}Mi"}
     # An estimate is no ground for killing a server, and a limit on CPU would stall requests.
     limits = {"memory": options.memory} if options.memory else {}
-    if options.source and not (options.watches and _claim(options)):  # it is copied to the node's disk
+    if options.kserve:  # It fills in limits of 1 CPU and 2Gi, and no pod starts whose requests are above its limits.
+        millicores = float(requests["cpu"][:-1]) if requests["cpu"].endswith("m") else 1000 * float(requests["cpu"])
+        limits["cpu"] = f"{round(_KSERVE_HEADROOM * millicores)}m"
+        limits.setdefault("memory", f"{_KSERVE_HEADROOM * needs.memory_mib}Mi")
+    # Only a Triton in explicit mode reads a claim in place. Anything else is copied to the node's disk.
+    if options.source and not (options.control == "explicit" and _claim(options)):
         copies = _WATCHED_RELEASES if options.watches else 2
         requests["ephemeral-storage"] = f"{1024 + copies * needs.size_mib}Mi"
     if needs.gpus:
@@ -127,7 +161,7 @@ def _pod(entry: str, needs: Needs, options: Options, environment: list[Object]) 
         ),
         # A half-written step that nothing uses keeps the server as a whole from being ready.
         readinessProbe=_probe(f"/v2/models/{entry}/ready", 5, 3),
-        livenessProbe=_probe("/v2/health/live", 10, 6),
+        livenessProbe=_liveness_probe(needs, options),
         lifecycle={"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
         securityContext={
             "runAsNonRoot": True,
@@ -174,7 +208,7 @@ def _deployment(name: str, pod: Object, options: Options) -> list[Object]:
     # It has no `replicas`, which each apply would take back from the autoscaler.
     deployment = {
         "selector": {"matchLabels": _labels(name)},
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "25%"}},
+        "strategy": _ROLLOUT,
         "template": {"metadata": _present(labels=_labels(name), annotations=_scraping(options)), "spec": pod},
     }
     ports = [{"name": kind, "port": port, "targetPort": kind} for kind, port in _ports(options).items()]
@@ -194,7 +228,8 @@ def _deployment(name: str, pod: Object, options: Options) -> list[Object]:
 
 def _inference_service(name: str, pod: Object, options: Options) -> Object:
     least, most = options.replicas
-    predictor = {"minReplicas": least, "maxReplicas": most, "scaleMetric": "cpu", "scaleTarget": _CPU_PERCENT, **pod}
+    scaling = {"minReplicas": least, "maxReplicas": most, "scaleMetric": "cpu", "scaleTarget": _CPU_PERCENT}
+    predictor = {**scaling, "deploymentStrategy": _ROLLOUT, **pod}
     # Without Knative, which restricts hooks and volumes. Newer releases read this name as Standard.
     annotations = {"serving.kserve.io/deploymentMode": "RawDeployment", **_scraping(options)}
     spec = {"predictor": predictor}

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 
@@ -42,6 +42,8 @@ _SECONDS_BETWEEN_REPORTS = 5
 class Entry:
     size: int | None
     md5: str | None
+    # Whatever the store lists that changes when the file is replaced.
+    version: str = ""
 
     def matches(self, path: Path) -> bool:
         """As far as the store's listing can tell."""
@@ -92,9 +94,14 @@ class Location:
         with _reaching(self.url):
             return bytes(self.store.cat_file(self.path))
 
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with _reaching(self.url), self.store.open(self.path, "rb") as file:
+            yield file
+
     def sha256(self) -> str:
         hashed = hashlib.sha256()
-        with _reaching(self.url), self.store.open(self.path, "rb") as file:
+        with self.open() as file:
             while block := file.read(1 << 23):
                 hashed.update(block)
         return hashed.hexdigest()
@@ -118,12 +125,6 @@ class Location:
             except FileExistsError:
                 return False
         return self.read() == content
-
-    def copy_from(self, source: Location) -> None:
-        """Within the store."""
-        with _reaching(self.url):
-            _make_parent(self)
-            self.store.cp_file(source.path, self.path)
 
     def remove(self) -> None:
         with _reaching(self.url):
@@ -197,7 +198,10 @@ def _reaching(url: str) -> Iterator[None]:
 
 def _entry(info: Mapping[str, Any]) -> Entry:
     # A compressed object is listed as stored, but arrives unpacked.
-    return Entry(None, None) if info.get("contentEncoding") else Entry(info.get("size"), info.get("md5Hash"))
+    if info.get("contentEncoding"):
+        return Entry(None, None)
+    version = " ".join(str(info.get(key)) for key in ("generation", "md5Hash", "ETag", "mtime", "size"))
+    return Entry(info.get("size"), info.get("md5Hash"), version)
 
 
 def _md5(path: Path) -> str:
@@ -390,8 +394,7 @@ def _replace(
                 remote.remove()
                 raise Error("it was damaged on the way", where=remote.url)
     except Error as error:
-        remedy = "The upload is unfinished. Run the same command again to finish it."
-        raise Error.of(replace(one, remedy=f"{one.remedy}\n{remedy}".strip()) for one in error.problems) from error
+        raise error.with_remedy("The upload is unfinished. Run the same command again to finish it.") from error
 
 
 def _remove_empty_folders(target: Location, stale: Collection[str], kept: Collection[str]) -> None:

@@ -56,15 +56,9 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
 
 def _mention_driver(repository: Path, options: Options) -> None:
     """The API can neither tell nor choose the driver, and a start that fails shows only after a long wait."""
-    reference = read_manifest(repository).image
-    image = images.known_image(reference)
-    if options.accelerator and image and image.needs_cuda_13:
-        log.warning(
-            "%s uses CUDA 13, which Vertex AI's GPU driver may not support. If the container does not start or "
-            "finds no GPU, build with `target.image: %s`.",
-            reference,
-            images.WITH_CUDA_12,
-        )
+    warning = images.driver_warning(read_manifest(repository).image, "Vertex AI's GPU driver")
+    if options.accelerator and warning:
+        log.warning("%s", warning)
 
 
 def _describe(deployment: Deployment, repository: Path | None) -> str:

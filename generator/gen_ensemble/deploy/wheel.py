@@ -6,6 +6,7 @@ import functools
 import importlib.metadata
 import io
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from gen_ensemble.repository.manifest import files_in
@@ -33,8 +34,13 @@ def own_wheel() -> tuple[str, bytes]:
         b"Wheel-Version: 1.0\nGenerator: gen-ensemble\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     )
     members[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*sorted(members), f"{info}/RECORD"]).encode()
+    return f"gen_ensemble-{__version__}-py3-none-any.whl", zipped(members)
+
+
+def zipped(members: Mapping[str, bytes], compression: int = zipfile.ZIP_DEFLATED) -> bytes:
+    """The same members always give the same bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(members):
-            archive.writestr(zipfile.ZipInfo(name), members[name], zipfile.ZIP_DEFLATED)
-    return f"gen_ensemble-{__version__}-py3-none-any.whl", buffer.getvalue()
+            archive.writestr(zipfile.ZipInfo(name), members[name], compression)
+    return buffer.getvalue()

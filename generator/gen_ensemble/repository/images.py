@@ -34,6 +34,17 @@ class Image:
         return self.release >= "25.08"
 
 
+def driver_warning(reference: str, driver: str) -> str | None:
+    """Returns what to tell someone who runs this image on a GPU whose driver we can neither see nor choose."""
+    image = known_image(reference)
+    if image is None or not image.needs_cuda_13:
+        return None
+    return (
+        f"{reference} uses CUDA 13, which {driver} may not support. If the container does not start or "
+        f"finds no GPU, build with `target.image: {WITH_CUDA_12}`."
+    )
+
+
 def default_image(backends: Collection[str]) -> str:
     if "hugectr" in backends:
         return LAST_WITH_HUGECTR

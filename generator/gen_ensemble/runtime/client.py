@@ -19,9 +19,10 @@ from gen_ensemble.repository.identity import BUILD_PARAMETER, CONTRACT_PARAMETER
 from gen_ensemble.repository.manifest import parse_contract
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.packaged import warn_of_ignored_columns
-from gen_ensemble.runtime.remote import Remote, parameter
+from gen_ensemble.runtime.remote import Remote
 from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import score
+from gen_ensemble.runtime.triton_api import parameter
 
 _ENTRY = "_ens"
 _ATTEMPTS = 5

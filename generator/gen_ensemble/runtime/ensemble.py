@@ -14,6 +14,7 @@ from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
 from gen_ensemble.repository.config import as_json, read_config, versions
 from gen_ensemble.runtime.runners import open_runner, runner_name
 from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unavailable, Unloadable, declared, fits
+from gen_ensemble.runtime.runners.feast_client import OutOfReach
 from gen_ensemble.runtime.runners.feast_runner import FeastRunner
 
 Tensors = dict[str, Array]
@@ -32,6 +33,10 @@ class TooLarge(Refused):
 
 class Crashed(Refused):
     """A model failed on a request that had passed validation. Other rows may still succeed."""
+
+
+class StoreOutOfReach(Error):
+    """A live table's store cannot be asked from here."""
 
 
 @contextlib.contextmanager
@@ -91,7 +96,8 @@ class Model:
         except BadRequest as error:
             raise Refused(str(error)) from error
         except Unavailable as error:
-            raise Error(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
+            kind = StoreOutOfReach if isinstance(error.__cause__, OutOfReach) else Error
+            raise kind(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
         except Exception as error:  # from a framework, about the user's model
             cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
             # No row is to blame for what a store does.

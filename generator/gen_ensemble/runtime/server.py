@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import http.client
 import os
 import re
 import shlex
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -28,15 +24,18 @@ from gen_ensemble.repository.manifest import find_repository, is_ours, read_mani
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.runners import BACKENDS
+from gen_ensemble.runtime.triton_api import LOOPBACK, TritonApi, control_token, restricting_flags
+from gen_ensemble.runtime.triton_process import Triton, describe_exit, reserve_port
 
-HOST = "127.0.0.1"
-_PR_SET_PDEATHSIG = 1
+# Triton's own modes of model control.
 _CONTROL = {
     "none": [],
     "poll": ["--model-control-mode=poll", "--repository-poll-secs=1"],
     "explicit": ["--model-control-mode=explicit", "--load-model=*"],
 }
 _ROUTINE = re.compile(r"I\d{4} |[+|]|$")
+# Triton gives its requests 30 seconds to finish.
+_DRAIN_SECONDS = 35
 
 
 def triton_home() -> Path:
@@ -53,6 +52,22 @@ def write_backends(folder: Path) -> None:
             write_content(content, folder / backend / name)
 
 
+def local_triton(backends: Path, root: str | None = None) -> Triton:
+    """Returns the `serve` extra's server, after writing its backends to a new folder."""
+    home = triton_home()
+    if not np.__version__.startswith("1."):
+        raise Error("this Triton corrupts tensors under NumPy 2. Run: pip install 'numpy<2' 'pyarrow<21'")
+    write_backends(backends)
+    libraries = [home.parent.parent / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("AIP_")}
+    # The Python backend finds its packages through the first Python on PATH.
+    for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
+        environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
+    if root:
+        environment["GEN_ENSEMBLE_ROOT"] = root
+    return Triton([str(home / "bin" / "tritonserver"), f"--backend-directory={backends}"], environment)
+
+
 class Server:
     """Serves for the length of a `with` block. Without a port it takes free ones."""
 
@@ -66,9 +81,11 @@ class Server:
     ) -> None:
         self.repository = find_repository(Path(repository)).resolve()
         self._held = [reserve_port(port + step if port else 0) for step in range(3 if metrics else 2)]
-        self._ports, self._control = [one.getsockname()[1] for one in self._held], control
-        self.http, self.grpc = (f"{HOST}:{number}" for number in self._ports[:2])
-        self.metrics = f"{HOST}:{self._ports[2]}" if metrics else None
+        self._ports = [holder.getsockname()[1] for holder in self._held]
+        self._control = control
+        self.http = f"{LOOPBACK}:{self._ports[0]}"
+        self.grpc = f"{LOOPBACK}:{self._ports[1]}"
+        self.metrics = f"{LOOPBACK}:{self._ports[2]}" if metrics else None
         self.notes: list[str] = []
         self._flags = flags
         self._startup_lines = 0
@@ -78,9 +95,12 @@ class Server:
             for holder in self._held:
                 stack.enter_context(holder)
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gen-ensemble-")))
-            self.process = self._start()
-            stack.callback(self._stop)
-            while not self._ready():
+            root = read_manifest(self.repository).root if is_ours(self.repository) else None
+            triton = local_triton(self._scratch / "backends", root)
+            log = stack.enter_context((self._scratch / "log").open("wb"))
+            self.process = stack.enter_context(triton.running(self._all_flags(), log, _DRAIN_SECONDS))
+            api = TritonApi(self.http, timeout=5)
+            while not api.is_ready():
                 if self.process.poll() is not None:
                     raise self._failure()
                 time.sleep(0.02)
@@ -99,47 +119,21 @@ class Server:
         if self.process.wait():
             raise self._failure()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        home = triton_home()
-        if not np.__version__.startswith("1."):
-            raise Error("this Triton corrupts tensors under NumPy 2. Run: pip install 'numpy<2' 'pyarrow<21'")
-        write_backends(self._scratch / "backends")
-        libraries = [home.parent.parent / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("AIP_")}
-        # The Python backend finds its packages through the first Python on PATH.
-        for name, first in (("PATH", [Path(sys.executable).parent]), ("LD_LIBRARY_PATH", libraries)):
-            environment[name] = os.pathsep.join(str(part) for part in [*first, os.environ.get(name)] if part)
-        if is_ours(self.repository):
-            environment["GEN_ENSEMBLE_ROOT"] = read_manifest(self.repository).root
-        command = [
-            str(home / "bin" / "tritonserver"),
+    def _all_flags(self) -> list[str]:
+        metrics = ["--allow-metrics=false"]
+        if self.metrics:
+            metrics = [f"--metrics-address={LOOPBACK}", f"--metrics-port={self._ports[2]}"]
+        return [
             f"--model-repository={self._runnable_repository()}",
-            f"--backend-directory={self._scratch / 'backends'}",
-            f"--backend-config=python,shm-region-prefix-name={self._scratch.name}_",
-            f"--http-address={HOST}",
+            f"--http-address={LOOPBACK}",
             f"--http-port={self._ports[0]}",
-            f"--grpc-address={HOST}",
+            f"--grpc-address={LOOPBACK}",
             f"--grpc-port={self._ports[1]}",
-            *(
-                [f"--metrics-address={HOST}", f"--metrics-port={self._ports[2]}"]
-                if self.metrics
-                else ["--allow-metrics=false"]
-            ),
+            *metrics,
             *_CONTROL[self._control],
+            *restricting_flags(control_token()),
             *self._flags,
         ]
-        prctl = ctypes.CDLL(None).prctl
-        with (self._scratch / "log").open("wb") as log:
-            return subprocess.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                # Its own group, so that Ctrl-C reaches the steps' processes only through an orderly stop.
-                start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-            )
 
     def _runnable_repository(self) -> Path:
         """The repository itself, unless it asks for a GPU that is not there or would gain Python's caches."""
@@ -172,14 +166,6 @@ class Server:
             self.notes.append(f"{name} asks for a GPU and there is none, so a temporary copy runs on the CPU.")
         return copy
 
-    def _ready(self) -> bool:
-        with contextlib.closing(http.client.HTTPConnection(HOST, self._ports[0], timeout=5)) as connection:
-            try:
-                connection.request("GET", "/v2/health/ready")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
-
     def _failure(self) -> Error:
         status = self.process.returncode
         if status == -signal.SIGKILL:
@@ -191,29 +177,4 @@ class Server:
         # Each message is quoted, and a Python step's ends in its call stack.
         messages = ((line.partition("] ")[2] or line).strip('"').partition("\\n\\nAt:")[0] for line in telling)
         details = "\n".join(dict.fromkeys(text for text in messages if not text.startswith("ERROR: Failed to")))
-        how = f"on signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-        return Error(f"Triton stopped {how}", details, where=self.repository)
-
-    def _stop(self) -> None:
-        try:
-            self.process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(35)
-        finally:  # also on a second Ctrl-C
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-            for region in Path("/dev/shm").glob(f"{self._scratch.name}_*"):
-                region.unlink(missing_ok=True)
-
-
-def reserve_port(port: int = 0) -> socket.socket:
-    """While it is open, nobody who asks for a free port is given this one. A server can still listen on it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    try:
-        holder.bind((HOST, port))
-    except OSError as error:
-        holder.close()
-        raise Error(f"cannot listen on port {port}: {error.strerror}", "Choose another with --port.") from error
-    return holder
+        return Error(f"Triton stopped {describe_exit(status)}", details, where=self.repository)

@@ -11,20 +11,48 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.deploy.releases.present import present_release
-from gen_ensemble.deploy.storage import local_copy
+from gen_ensemble.deploy.releases.destination import Destination
+from gen_ensemble.deploy.releases.layout import History
+from gen_ensemble.deploy.releases.places import Place
+from gen_ensemble.deploy.releases.reading import open_build
+from gen_ensemble.deploy.stores import read
 from gen_ensemble.errors import Error
 from gen_ensemble.plan.contract import Contract
 from gen_ensemble.repository.changes import breaking_changes
 from gen_ensemble.repository.check import check_repository
-from gen_ensemble.repository.manifest import Manifest, read_manifest
+from gen_ensemble.repository.config import CONFIG
+from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, Manifest, read_manifest
 from gen_ensemble.repository.write import PARAMETER_SERVER
-from gen_ensemble.runtime.ensemble import EXTRAS, Ensemble, Tensors, runners
+from gen_ensemble.runtime.ensemble import EXTRAS, Ensemble, StoreOutOfReach, Tensors, runners
 from gen_ensemble.runtime.score_counts import ScoreCounts, count_scores, invalid_share, never_finite, score_stages
 from gen_ensemble.runtime.stages import Traced, Tracer
 from gen_ensemble.runtime.tensors import sample_request
 
 log = logging.getLogger(__name__)
+
+
+def refuse_unwatched(place: Place) -> None:
+    """Refuses the folders above and below a repository, where a release would be published and never served."""
+    if read(place, f"{REPOSITORY}/{MANIFEST}") is not None:
+        raise Error(
+            f"this is a build's output folder, and a server that is given it reads only its {REPOSITORY}",
+            f"Publish to a folder of its own, or take over from that build with {place.location}/{REPOSITORY}.",
+            where=place.location,
+        )
+    if read(place, CONFIG) is not None:
+        raise Error("this is one model's folder", "Give the folder that holds it.", where=place.location)
+
+
+def refuse_breaking(destination: Destination, history: History, new: Manifest) -> None:
+    if history.current is None:
+        return
+    try:
+        old = destination.manifest_at(destination.path_of(history.current, history))
+    except Error as error:
+        raise error.with_remedy("To publish without comparing with the current release, pass --force.") from error
+    if changes := breaking_changes(old.contract, new.contract):
+        remedy = "Nothing was published. Pass --force once the clients are ready, or choose another `name`."
+        raise Error(f"this build would break the clients of {new.entry}", "\n".join([*changes, remedy]))
 
 
 def refuse_unswitchable(repository: Path, manifest: Manifest) -> None:
@@ -48,14 +76,13 @@ def rehearse(repository: Path, manifest: Manifest, destination: str, has_server:
             if not has_server:
                 log.warning("%s is not installed here, so nothing shows that this release works. --url would.", library)
             return False
-    tracer = None
     try:
         tracer = _tracer(repository, manifest)
         request = sample_request(repository, manifest.contract)
         counts = count_scores(manifest.contract, tracer(request))
     except Error as error:
         # A server may have what this machine lacks, and a store may be reachable only from there.
-        if not has_server and not (tracer and manifest.contract.live):
+        if not has_server and not isinstance(error, StoreOutOfReach):
             raise
         log.warning("The release's sample request cannot be scored here: %s", error)
         return False
@@ -85,10 +112,10 @@ def _refuse_never_finite(counts: ScoreCounts) -> None:
 
 def _present_counts(destination: str, new: Manifest, request: Tensors) -> ScoreCounts:
     """The scores of the release that is served, if there is one that takes the same request."""
-    with contextlib.suppress(Error), local_copy(present_release(destination, new.entry)) as repository:
-        old = read_manifest(repository)
+    with contextlib.suppress(Error), open_build(destination, new.entry) as current:
+        old = read_manifest(current.repository)
         if old.entry == new.entry and not breaking_changes(old.contract, new.contract):
-            return count_scores(old.contract, _tracer(repository, old)(request))
+            return count_scores(old.contract, _tracer(current.repository, old)(request))
     return {}
 
 

@@ -21,7 +21,11 @@ class StoreFailure(Exception):
     """The store gave no usable answer."""
 
 
-class TimedOut(StoreFailure):
+class OutOfReach(StoreFailure):
+    """The store did not take the question, so the failure says nothing about the table's settings."""
+
+
+class TimedOut(OutOfReach):
     """Nor will it for those who waited behind this call."""
 
 
@@ -89,7 +93,7 @@ class Client:
     def _open(self) -> http.client.HTTPConnection:
         parts = urllib.parse.urlsplit(self._url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
-            raise StoreFailure(f"{variable('URL', self._table)} must be like http://HOST:PORT")
+            raise OutOfReach(f"{variable('URL', self._table)} must be like http://HOST:PORT")
         # The Go server leaves out the statuses unless it is asked for them.
         self._path = parts.path.rstrip("/") + "/get-online-features?status=true"
         if parts.scheme == "http":
@@ -104,7 +108,7 @@ class Client:
                 return ssl.create_default_context(cadata=authority)
             return ssl.create_default_context(cafile=authority or None)
         except (OSError, TypeError) as error:
-            raise StoreFailure(f"its CA file ({_PREFIX}CA_FILE) cannot be read: {error}") from error
+            raise OutOfReach(f"its CA file ({_PREFIX}CA_FILE) cannot be read: {error}") from error
 
     def get(self, request: dict[str, Any]) -> Any:
         body, deadline = json.dumps(request).encode(), time.monotonic() + self._timeout_ms / 1000
@@ -113,13 +117,12 @@ class Client:
         except socket.timeout as error:
             raise TimedOut(f"Feast did not answer within {self._timeout_ms} ms (timeout_ms)") from error
         except (OSError, http.client.HTTPException) as error:
-            raise StoreFailure(f"Feast cannot be reached: {str(error) or type(error).__name__}") from error
+            raise OutOfReach(f"Feast cannot be reached: {str(error) or type(error).__name__}") from error
         except ValueError:  # its text could quote the token
-            raise StoreFailure("the port of its URL, or its token, is not valid") from None
+            raise OutOfReach("the port of its URL, or its token, is not valid") from None
         if status != 200:
-            raise StoreFailure(
-                f"Feast answered HTTP {status}: {' '.join(answer.decode(errors='replace').split())[:300]}"
-            )
+            kind = OutOfReach if status in (401, 403, 429, 502, 503, 504) else StoreFailure
+            raise kind(f"Feast answered HTTP {status}: {' '.join(answer.decode(errors='replace').split())[:300]}")
         try:
             return json.loads(answer)
         except ValueError as error:
