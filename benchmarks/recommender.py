@@ -25,9 +25,9 @@ from benchmarks.common import Figure
 from benchmarks.contenders import add_floor, add_ours
 from benchmarks.load import Connection, prepare, take_turns
 from benchmarks.search import K, compiled
-from gen_ensemble.columns import Array
-from gen_ensemble.retrieval.exact import Exact
-from gen_ensemble.retrieval.index import Vectors
+from gen_ensemble.codegen.indexes.exact import Exact
+from gen_ensemble.codegen.indexes.index import Vectors
+from gen_ensemble.data.columns import Array
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session
 from gen_ensemble.runtime.server import Server
 

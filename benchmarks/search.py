@@ -11,13 +11,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.common import Figure
-from gen_ensemble.columns import FLOAT32, Array
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.pipeline.evaluate import Evaluator
-from gen_ensemble.retrieval.exact import Exact
-from gen_ensemble.retrieval.index import Index, Vectors
-from gen_ensemble.retrieval.ivf import Ivf
-from gen_ensemble.retrieval.search import search
+from gen_ensemble.codegen.evaluate import Evaluator
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.indexes.exact import Exact
+from gen_ensemble.codegen.indexes.index import Index, Vectors
+from gen_ensemble.codegen.indexes.ivf import Ivf
+from gen_ensemble.codegen.indexes.search import search
+from gen_ensemble.data.columns import FLOAT32, Array
 
 ITEMS, WIDTH, CENTRES, NOISE, K = 1_000_000, 64, 2000, 1.2, 100
 SAMPLE, QUERIES = 256, 512

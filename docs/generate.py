@@ -11,11 +11,11 @@ from typing import Any
 
 import typer
 
-import gen_ensemble.workflow.ops  # noqa: F401  (registers the operators)
+import gen_ensemble.frontends.nvtabular.ops  # noqa: F401  (registers the operators)
 from gen_ensemble.cli.main import app
-from gen_ensemble.expressions.functions import FUNCTIONS
+from gen_ensemble.codegen.expressions.functions import FUNCTIONS
+from gen_ensemble.frontends.nvtabular.registry import OPERATORS
 from gen_ensemble.spec.schema import json_schema
-from gen_ensemble.workflow.registry import OPERATORS
 
 DOCS = Path(__file__).parent
 # Their keys are those of another section.

@@ -15,15 +15,15 @@ import onnxruntime
 import pandas as pd
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from gen_ensemble.expressions.compile import Compiler, compile_tree
-from gen_ensemble.expressions.parse import parse
-from gen_ensemble.expressions.steps import in_steps
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.workflow.inert import read_records
-from gen_ensemble.workflow.python.objects import Refusal
-from gen_ensemble.workflow.python.translate import translate
-from gen_ensemble.workflow.saved import Node
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.expressions.compile import Compiler, compile_tree
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.frontends.nvtabular.inert import read_records
+from gen_ensemble.frontends.nvtabular.python.objects import Refusal
+from gen_ensemble.frontends.nvtabular.python.translate import translate
+from gen_ensemble.frontends.nvtabular.saved import Node
+from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.steps import in_steps
 from tests import random_functions
 
 FRAME = random_functions.rows()
@@ -53,7 +53,7 @@ _TENSORS = _tensors(FRAME)
 
 def _columns(graph, own):
     sent = {name: graph.input(name, values.dtype, [-1, 1]) for name, values in _TENSORS.items()}
-    rows = Rows(sent["n"].size())
+    rows = RowSpace(sent["n"].size())
     columns = {
         name: Column(sent[name], rows, None, sent.get(f"{name} null"), timestamp=name == "t", source=name)
         for name in FRAME

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pyarrow as pa
 
+from gen_ensemble.data.rows import conform
 from gen_ensemble.repository.manifest import read_manifest
-from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.tensors import Encoded, decode
 from tests.support import infer
 

@@ -22,11 +22,12 @@ from distributed import Client, LocalCluster
 from sklearn import metrics
 
 import gen_ensemble
-from gen_ensemble.batch.targets import _without_last
 from gen_ensemble.data import formats
+from gen_ensemble.errors import Refused
 from gen_ensemble.runtime import remote
-from gen_ensemble.runtime.ensemble import Ensemble, Refused
+from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.server import Server
+from gen_ensemble.tools.batch.targets import _without_last
 from tests.fakes.storage import failure
 from tests.fakes.vertex import FakeEndpoint
 from tests.fitting import fit, nvt

@@ -9,11 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from gen_ensemble.columns import Field
-from gen_ensemble.compare.matching import match
 from gen_ensemble.data import formats
-from gen_ensemble.plan.contract import Cohesion, Contract, Output
+from gen_ensemble.data.columns import Field
+from gen_ensemble.data.contract import BatchingConstraints, Contract, Output
 from gen_ensemble.repository.changes import breaking_changes, harmless_changes
+from gen_ensemble.tools.compare.matching import match
 from tests.fitting import events, fit, nvt, transform
 from tests.support import CASES, CRITEO, ROOT, build, cli, save_identity
 
@@ -186,10 +186,10 @@ BASE = Contract(8, (X,), (Y,))
         ({"inputs": (replace(X, null=None),)}, "no null marker", False),
         ({"inputs": (replace(X, shape=(-1, 4)),)}, "shape [-1, 4]", True),
         ({"max_rows": 4}, "at most 4 rows", False),
-        ({"cohesion": Cohesion(shared=("x",))}, "same x", False),
-        ({"cohesion": Cohesion(reach=1)}, "up to 1 away", False),
-        ({"cohesion": Cohesion(max_results=2)}, "at most 2 results", False),
-        ({"cohesion": Cohesion(grouped_by=("x",))}, "for each x", True),
+        ({"cohesion": BatchingConstraints(shared=("x",))}, "same x", False),
+        ({"cohesion": BatchingConstraints(reach=1)}, "up to 1 away", False),
+        ({"cohesion": BatchingConstraints(max_results=2)}, "at most 2 results", False),
+        ({"cohesion": BatchingConstraints(grouped_by=("x",))}, "for each x", True),
         ({"outputs": ()}, "output y is gone", False),
         ({"outputs": (Y, Output("row_index", "int64", suffix=""))}, "one for one", True),
     ],

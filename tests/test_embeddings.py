@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gen_ensemble.errors import Error
-from gen_ensemble.retrieval.embeddings import read_embeddings
+from gen_ensemble.frontends.retrieval.embeddings import read_embeddings
 
 RNG = np.random.default_rng(0)
 VALUES = RNG.standard_normal((300, 12), np.float32)

@@ -11,15 +11,15 @@ import onnxruntime
 import pandas as pd
 import pytest
 
-from gen_ensemble.expressions.compile import compile_tree
-from gen_ensemble.expressions.errors import Invalid
-from gen_ensemble.expressions.functions import FUNCTIONS
-from gen_ensemble.expressions.operators import OPERATORS
-from gen_ensemble.expressions.parse import parse
-from gen_ensemble.expressions.tree import MINUS, OWN, Call, Constant, Items, Reference
-from gen_ensemble.expressions.typenames import TYPES
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.expressions.compile import compile_tree
+from gen_ensemble.codegen.expressions.functions import FUNCTIONS
+from gen_ensemble.codegen.expressions.operators import OPERATORS
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.tree import MINUS, OWN, Call, Constant, Items, Reference
+from gen_ensemble.ir.expressions.typenames import TYPES
 
 pytestmark = pytest.mark.graph
 WHOLE = np.array([0, 1, 1, 2, 3, 7, 100, 127, -1, -5, -128, 0])
@@ -65,7 +65,7 @@ def from_pandas(text):
 def from_graph(texts, folder):
     graph, results = Graph(), {}
     inputs = {name: graph.input(name, FRAME[name].dtype, [-1, 1]) for name in FRAME}
-    rows = Rows(inputs["flag"].size())
+    rows = RowSpace(inputs["flag"].size())
     for text in texts:
         try:
             column = compile_tree(parse(text), lambda one: Column(inputs[one.name], rows))
@@ -177,5 +177,5 @@ def test_a_shared_node_is_compiled_once():
     tree = Call("sqrt", (Reference("a"),))
     for _ in range(10):
         tree = Call("+", (tree, tree))
-    compile_tree(tree, lambda one: asked.append(one.name) or Column(values, Rows(values.size())))
+    compile_tree(tree, lambda one: asked.append(one.name) or Column(values, RowSpace(values.size())))
     assert asked == tree.columns() == ["a"]

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import gen_ensemble
-from gen_ensemble.compiler import eligibility
+from gen_ensemble.codegen.emit import eligibility
 from gen_ensemble.runtime.server import Server
 from tests.support import build, predict, try_build
 from tests.test_retrieval_rules import WIDTH, onnx_model, tower

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from gen_ensemble import SpecError
-from gen_ensemble.compiler.connect import connect_model
-from gen_ensemble.compiler.sources import Sources
+from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.frontends.models import connect_model
 from gen_ensemble.spec.schema import Spec
 from tests.support import CRITEO, ROOT, Result, cli, criteo_spec, predict, try_build
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import gen_ensemble
-from gen_ensemble.columns import Field
 from gen_ensemble.data import formats
-from gen_ensemble.plan.contract import Cohesion, Contract
-from gen_ensemble.runtime.ensemble import Refused
+from gen_ensemble.data.columns import Field
+from gen_ensemble.data.contract import BatchingConstraints, Contract
+from gen_ensemble.errors import Refused
 from gen_ensemble.runtime.scoring import requests
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same
@@ -204,7 +204,7 @@ def test_lags_for_one_user_a_call(tmp_path, answers):
 def beside_the_workflow(**cohesion):
     """The user is a tensor of the model's own, which a request holds once."""
     inputs = Field("x", "float32"), Field("user", "float32", shape=(1,))
-    return Contract(MAX_ROWS, inputs, (), Cohesion(shared=("user",), **cohesion))
+    return Contract(MAX_ROWS, inputs, (), BatchingConstraints(shared=("user",), **cohesion))
 
 
 @pytest.mark.parametrize("size", SIZES)

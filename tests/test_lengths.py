@@ -17,15 +17,15 @@ import pyarrow as pa
 import pytest
 
 from gen_ensemble import load
-from gen_ensemble.columns import INT64, STRING
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.evaluate import Evaluator
+from gen_ensemble.codegen.expressions.compile import compile_tree
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.kernels import texts
+from gen_ensemble.codegen.kernels.lookup import gather
+from gen_ensemble.data.columns import INT64, STRING
 from gen_ensemble.errors import Error
-from gen_ensemble.expressions.compile import compile_tree
-from gen_ensemble.expressions.parse import parse
-from gen_ensemble.graph import texts
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.lookup import gather
-from gen_ensemble.pipeline.evaluate import Evaluator
+from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.runtime.server import Server
 from tests.support import build, infer, predict
 
@@ -75,7 +75,7 @@ def random_texts(lengths):
 
 def compiled(expression):
     values = Graph().input("x", STRING, [-1, 1])
-    return compile_tree(parse(expression), lambda _: Column(values, Rows(values.size()))).values
+    return compile_tree(parse(expression), lambda _: Column(values, RowSpace(values.size()))).values
 
 
 def peak_growth(folder, results, request):

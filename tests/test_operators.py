@@ -12,11 +12,11 @@ import pytest
 from merlin.dag.ops.grouping import GroupingOp
 from merlin.dag.ops.subgraph import Subgraph
 
-import gen_ensemble.workflow.ops  # noqa: F401
+import gen_ensemble.frontends.nvtabular.ops  # noqa: F401
+from gen_ensemble.frontends.nvtabular.lower import CUSTOM
+from gen_ensemble.frontends.nvtabular.read import read_workflow
+from gen_ensemble.frontends.nvtabular.registry import OPERATORS
 from gen_ensemble.repository.config import read_config
-from gen_ensemble.workflow.lower import CUSTOM
-from gen_ensemble.workflow.read import read_workflow
-from gen_ensemble.workflow.registry import OPERATORS
 from tests.fitting import events, fit, nvt, transform
 from tests.parity import assert_same
 from tests.support import CASES, build, predict, seeds, try_build, try_predict

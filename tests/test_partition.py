@@ -7,15 +7,14 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from gen_ensemble.columns import FLOAT32, Field
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.request import Request
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.pipeline.calls import call_model, never_empty, without_filler
-from gen_ensemble.pipeline.evaluate import evaluate
-from gen_ensemble.pipeline.partition import Names, partition
-from gen_ensemble.plan.steps import Plan, Step, Tensor
+from gen_ensemble.codegen.calls import call_model, never_empty, without_filler
+from gen_ensemble.codegen.evaluate import evaluate
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.partition.partition import Names, partition
+from gen_ensemble.codegen.request import Request
+from gen_ensemble.data.columns import FLOAT32, Field, TypeHint
 from gen_ensemble.repository.check import check_repository
+from gen_ensemble.repository.steps import Step, StepPlan, Tensor
 from gen_ensemble.repository.write import write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.server import Server
@@ -43,7 +42,7 @@ def recommender(fused=()):
     """A tower and a ranker in a row, and two more models beside them."""
     graph = Graph()
     request = Request(graph, lambda name, wanted: Field(name, wanted.type), 8)
-    x, item = request.column("x", Wanted("float32")), request.column("item", Wanted("int64")).values
+    x, item = request.column("x", TypeHint("float32")), request.column("item", TypeHint("int64")).values
     prices, rows = graph.constant(PRICES), x.rows
     query = model("tower", x.values + prices.take(item), rows, "tower" in fused)
     left, right = (model(name, x.values * sign, rows, name in fused) for name, sign in (("left", 1), ("right", -2)))
@@ -66,7 +65,7 @@ def by_numpy(request):
 
 def written(graph, repository):
     steps = partition(graph, Names("first", "last", "step"), lambda: REQUEST).steps
-    write_repository(Plan("entry", 1, graph.whole().inputs, graph.outputs, steps), repository)
+    write_repository(StepPlan("entry", 1, graph.whole().inputs, graph.outputs, steps), repository)
     assert check_repository(repository) == []
     return [wired.step.name for wired in steps]
 
@@ -102,7 +101,7 @@ def test_requests_are_checked_first_and_a_table_has_one_owner(tmp_path):
 
 def test_a_value_whose_rank_inference_cannot_tell_crosses_between_steps(tmp_path):
     graph = Graph()
-    x = Request(graph, lambda name, wanted: Field(name, wanted.type), 8).column("x", Wanted("float32"))
+    x = Request(graph, lambda name, wanted: Field(name, wanted.type), 8).column("x", TypeHint("float32"))
     # Without axes, Squeeze drops whichever have the size 1.
     total = x.values.op("Squeeze").op("ReduceSum")
     score = model("tower", x.values + total, x.rows, False) * total

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.topk import Order
-from gen_ensemble.pipeline.evaluate import evaluate
+from gen_ensemble.codegen.evaluate import evaluate
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.kernels.topk import Order
 from gen_ensemble.runtime.server import Server
 from tests.support import CRITEO, build, criteo_spec, infer, predict, try_build
 

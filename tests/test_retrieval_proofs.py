@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from nvtabular import ops
 
-from gen_ensemble.verify.proposals import Proposed, Search
+from gen_ensemble.tools.verify.proposals import Proposed, Search
 from tests.fitting import fit
 from tests.support import build, cli, try_build
 from tests.test_ranking_rules import walk

@@ -10,7 +10,7 @@ import pytest
 from onnx import parser
 
 import gen_ensemble
-from gen_ensemble.compiler import eligibility
+from gen_ensemble.codegen.emit import eligibility
 from tests.support import build, predict, seeds, try_build
 from tests.test_ranking_rules import walk
 
@@ -235,7 +235,7 @@ def test_the_ranker_s_batch_limits_the_users_and_long_lists_split_a_request(tmp_
 
 
 def test_a_request_with_too_many_candidates_is_split(tmp_path, shop, monkeypatch):
-    monkeypatch.setattr("gen_ensemble.compiler.retrieve._USUAL_LIST", 10)
+    monkeypatch.setattr("gen_ensemble.codegen.emit.retrieve._USUAL_LIST", 10)
     spec = shop.spec({"offered": {"column": "offers"}}, max_candidates=130) | {"model": ranker(tmp_path)}
     sent = shop.sent.assign(offers=[shop.items["item"].tolist()] * 14, mood=np.float32(1))
     results = gen_ensemble.load(build(tmp_path, spec)).predict(sent)

@@ -117,13 +117,13 @@ def encoded(tmp_path_factory):
 @pytest.mark.parametrize("catalogue", [True, False])
 @pytest.mark.parametrize("stated", [None, "raw", "encoded"])
 @pytest.mark.parametrize("truth", ["raw", "encoded"])
-def test_small_whole_ids_are_read_as_they_were_written_or_refused(tmp_path, encoded, truth, stated, catalogue):
+def test_small_whole_ids_are_read_as_they_were_written_or_refused(tmp_path, encoded, truth, stated, catalog):
     """Nearly every code is also some item's id, so a misreading would match."""
     ids = ITEMS["item"] if truth == "raw" else encoded[1]
     pd.DataFrame({"item": ids, "0": ITEMS["price"]}).to_parquet(tmp_path / "vectors.parquet")
     source = {"model": of(tmp_path, "user", ["age"], "out = Identity(age)"), "embeddings": "vectors.parquet"}
     spec = spec_of(tmp_path, encoded[0], source | ({"ids": stated} if stated else {}))
-    if not catalogue:
+    if not catalog:
         del spec["tables"]["items"]
     if (stated or "raw") != truth:
         try_build(tmp_path, spec).fails(2, f"Set `ids: {truth}`")

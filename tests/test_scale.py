@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 from onnx import helper
 
-from gen_ensemble.graph import cuckoo, lookup, perfect, stacking, texts
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.pipeline.evaluate import Evaluator
+from gen_ensemble.codegen import stacking
+from gen_ensemble.codegen.evaluate import Evaluator
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.kernels import cuckoo, lookup, perfect, texts
 from gen_ensemble.runtime.server import Server
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same, through_triton

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from gen_ensemble.columns import FLOAT32, INT32, INT64
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.pipeline.evaluate import Evaluator
-from gen_ensemble.retrieval import exact
-from gen_ensemble.retrieval.exact import Exact
-from gen_ensemble.retrieval.index import Vectors
-from gen_ensemble.retrieval.ivf import Ivf
-from gen_ensemble.retrieval.pairs import Pairs
-from gen_ensemble.retrieval.search import search
+from gen_ensemble.codegen.evaluate import Evaluator
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.indexes import exact
+from gen_ensemble.codegen.indexes.exact import Exact
+from gen_ensemble.codegen.indexes.index import Vectors
+from gen_ensemble.codegen.indexes.ivf import Ivf
+from gen_ensemble.codegen.indexes.pairs import Pairs
+from gen_ensemble.codegen.indexes.search import search
+from gen_ensemble.data.columns import FLOAT32, INT32, INT64
 
 pytestmark = pytest.mark.graph
 METRICS = ["dot", "cosine", "l2"]
@@ -24,7 +24,7 @@ def unit(values):
     return (values / np.where(lengths, lengths, 1)).astype(np.float32)
 
 
-def catalogue(values, metric):
+def catalog(values, metric):
     """Every third row has a vector. A filter knows an item by its place modulo 5."""
     places = np.arange(len(values))
     return Vectors(unit(values) if metric == "cosine" else values, places * 3, metric, (places % 5).astype(np.int32))
@@ -115,7 +115,7 @@ def test_exact_equals_numpy_alone_and_in_company(monkeypatch, kind, metric, larg
         monkeypatch.setattr(exact, "_CACHED", 0)
     values, queries = data(kind, 1001)
     queries[3] = 0
-    vectors = catalogue(values, metric)
+    vectors = catalog(values, metric)
     seen, below = filters(vectors, queries)
     find = searcher(Exact(vectors), vectors, 10, filtered=True)
     wanted = [expected(vectors, query, 10, *own) for query, *own in zip(queries, seen, below, strict=True)]
@@ -126,7 +126,7 @@ def test_exact_equals_numpy_alone_and_in_company(monkeypatch, kind, metric, larg
 @pytest.mark.parametrize("metric", ["dot", "l2"])
 def test_exact_agrees_with_faiss(metric):
     values, queries = data("plain", width=64)
-    vectors = catalogue(values, metric)
+    vectors = catalog(values, metric)
     scores, places = faiss.knn(queries, values, 5, faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT)
     rows, ours = zip(*searcher(Exact(vectors), vectors, 5)(queries), strict=True)
     np.testing.assert_array_equal(rows, places * 3)
@@ -137,7 +137,7 @@ def test_exact_agrees_with_faiss(metric):
 @pytest.mark.parametrize("filtered", [False, True])
 def test_no_users_and_queries_that_are_not_finite(probes, filtered):
     values, queries = data("plain", 500, 5)
-    vectors = catalogue(values, "dot")
+    vectors = catalog(values, "dot")
     queries[1:4, 0] = np.nan, np.inf, 1e30
     find = searcher(Ivf(vectors, 8, probes, queries), vectors, 4, filtered)
     assert find(queries[:0]) == []
@@ -147,7 +147,7 @@ def test_no_users_and_queries_that_are_not_finite(probes, filtered):
 
 def test_one_user_excludes_100_000_items():
     values, queries = data("plain", 110_000, 6, 4)
-    vectors = catalogue(values, "dot")
+    vectors = catalog(values, "dot")
     seen = [np.array(expected(vectors, one, 100_000 if n == 2 else 12_000)[0]) for n, one in enumerate(queries)]
     found = searcher(Exact(vectors), vectors, 5, filtered=True)(queries, seen, [5] * 6)
     assert found == [expected(vectors, one, 5, own) for one, own in zip(queries, seen, strict=True)]
@@ -157,7 +157,7 @@ def test_one_user_excludes_100_000_items():
 @pytest.mark.parametrize(("items", "width", "lists", "probes"), [(1, 1, None, None), (2, 3, 9, 9), (7, 1, 50, None), (300, 5, 6, 6)])  # fmt: skip
 def test_small_catalogues_and_all_lists_equal_exact(metric, items, width, lists, probes):
     values, queries = data("plain", items, 3, width)
-    vectors = catalogue(values, metric)
+    vectors = catalog(values, metric)
     index = Ivf(vectors, lists, probes, queries, 20)
     assert index.probes == index.lists <= items and index.recall(20) == 1
     assert searcher(index, vectors, 20)(queries) == [expected(vectors, one, 20) for one in queries]
@@ -166,7 +166,7 @@ def test_small_catalogues_and_all_lists_equal_exact(metric, items, width, lists,
 @pytest.mark.parametrize(("kind", "metric"), CASES)
 def test_ivf_reaches_the_recall_that_it_reports(kind, metric):
     values, queries = data(kind, users=50)
-    vectors = catalogue(values, metric)
+    vectors = catalog(values, metric)
     queries = np.unique(queries[queries.any(1)], axis=0)
     given = unit(queries) if metric == "cosine" else queries
     index = Ivf(vectors, None, None, given, 10)
@@ -185,7 +185,7 @@ def test_ivf_reaches_the_recall_that_it_reports(kind, metric):
 @pytest.mark.parametrize("metric", METRICS)
 def test_ivf_filters_before_it_takes_k(metric):
     values, queries = data("duplicates")
-    vectors = catalogue(values, metric)
+    vectors = catalog(values, metric)
     queries = queries[queries.any(1)]
     seen, below = filters(vectors, queries)
     # These users have seen their 1,000 nearest items, and all but three.
@@ -207,7 +207,7 @@ def test_ivf_filters_before_it_takes_k(metric):
 @pytest.mark.parametrize("filtered", [False, True])
 def test_ivf_gives_k_items_when_its_probes_hold_fewer(filtered):
     values, queries = data("plain", 1000, 5)
-    vectors = catalogue(values, "dot")
+    vectors = catalog(values, "dot")
     find = searcher(Ivf(vectors, 50, 1, queries), vectors, 300, filtered)
     assert [len(set(rows)) for rows, _ in find(queries, below=[5] * 5)] == [300] * 5
 
@@ -215,7 +215,7 @@ def test_ivf_gives_k_items_when_its_probes_hold_fewer(filtered):
 @pytest.mark.parametrize("known", [0, 1, 3])
 def test_few_queries_still_give_others_their_recall(known):
     values, queries = data("plain", 10_000, 100)
-    vectors = catalogue(values, "l2")
+    vectors = catalog(values, "l2")
     found = searcher(Ivf(vectors, None, None, queries[:known], 10), vectors, 10)(queries)
     shares = [np.isin(expected(vectors, one, 10)[0], rows) for one, (rows, _) in zip(queries, found, strict=True)]
     assert np.mean(shares) >= 0.95
@@ -224,7 +224,7 @@ def test_few_queries_still_give_others_their_recall(known):
 @pytest.mark.newest
 def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
     values, queries = data("unequal", 8000, width=48)
-    vectors, written = catalogue(values, "dot"), []
+    vectors, written = catalog(values, "dot"), []
     for threads in (1, 2):
         with threadpool_limits(threads):
             *_, scores = graph_of(Ivf(vectors, None, None, queries, 10), vectors, 10, False)

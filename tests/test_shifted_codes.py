@@ -66,7 +66,7 @@ def test_a_catalogue_follows_a_shift(tmp_path, column, output):
 def test_verify_notices_a_shift_that_the_build_missed(tmp_path, monkeypatch):
     _, _, spec = prepared(tmp_path, encoded(lambda x: x - 1), top_k=TOP_K)
     cli("verify", build(tmp_path, spec)).passes()
-    monkeypatch.setattr("gen_ensemble.workflow.codes._shift", lambda encoding, codes: 0)
+    monkeypatch.setattr("gen_ensemble.frontends.nvtabular.codes._shift", lambda encoding, codes: 0)
     result = cli("verify", build(tmp_path, spec))
     assert result.status == 1
     assert "the positions of the items sent" in result.out + result.err

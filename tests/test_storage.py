@@ -11,8 +11,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from gen_ensemble import Error
-from gen_ensemble.compiler.remote import fetched
-from gen_ensemble.deploy import storage
+from gen_ensemble.compiler.downloads import fetched
+from gen_ensemble.data import storage
+from gen_ensemble.repository import transfer
 from gen_ensemble.spec.schema import ModelSpec
 from tests.fakes.storage import FakeStorage
 from tests.support import CRITEO, build, cli, contents, criteo_spec, try_build
@@ -136,13 +137,13 @@ def test_an_upload_cut_at_any_point_is_whole_or_has_no_manifest(gcs, tmp_path):
         put(gcs, old, "bucket/out")
         gcs.writes_left = writes
         try:
-            storage.upload_output(new, target, force=False)
+            transfer.upload_output(new, target, force=False)
             break
         except Error:
-            left = {name: data for name, data in output(gcs).items() if name != storage.JOURNAL}
+            left = {name: data for name, data in output(gcs).items() if name != transfer.JOURNAL}
             assert MANIFEST not in left or left in (named(old), named(new))
         gcs.writes_left = None
-        storage.upload_output(third, target, force=False)
+        transfer.upload_output(third, target, force=False)
         assert output(gcs) == named(third)
     assert 8 < writes < 99
 
@@ -150,7 +151,7 @@ def test_an_upload_cut_at_any_point_is_whole_or_has_no_manifest(gcs, tmp_path):
 def test_an_unfinished_upload_is_refused_and_still_guards_edits(gcs, tmp_path):
     gcs.writes_left = len(contents(build(tmp_path, SMALL).parent))  # the journal, and all but the manifest
     try_build(tmp_path, SMALL, "--out", OUT).fails(1, "The upload is unfinished")
-    with pytest.raises(Error, match="not a complete repository"), storage.local_copy(OUT):
+    with pytest.raises(Error, match="not a complete repository"), transfer.local_copy(OUT):
         pass
     gcs.writes_left = None
     gcs.objects["bucket/out/model_repository/request.json"] = b"edited"
@@ -161,7 +162,7 @@ def test_a_large_file_goes_both_ways(gcs, tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/manifest.json").write_bytes(np.random.default_rng(0).bytes(6 << 20))
     target = storage.locate(OUT)
-    storage.upload_repository(tmp_path / "a", target)
+    transfer.upload_repository(tmp_path / "a", target)
     storage.download(target, target.files(), tmp_path / "b")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
@@ -170,10 +171,10 @@ def test_local_copy_is_verified(gcs, tmp_path):
     repository = build(tmp_path, SMALL)
     put(gcs, repository.parent, "bucket/out")
     for location in (OUT, f"{OUT}/model_repository/", str(repository), f"file://{repository}"):
-        with storage.local_copy(location) as path:
+        with transfer.local_copy(location) as path:
             assert contents(path) == contents(repository)
     del gcs.objects["bucket/out/model_repository/request.json"]
-    with pytest.raises(Error, match=f"{OUT}/model_repository: .*missing.*request.json"), storage.local_copy(OUT):
+    with pytest.raises(Error, match=f"{OUT}/model_repository: .*missing.*request.json"), transfer.local_copy(OUT):
         pass
 
 
@@ -194,7 +195,7 @@ def test_other_stores(tmp_path, protocol):
     workflow = {**SMALL["workflow"], "path": f"{url}/workflow"}
     for spec in (SMALL, RENAMED):
         try_build(tmp_path, {**spec, "workflow": workflow}, "--out", f"{url}/out").passes()
-    with storage.local_copy(f"{url}/out/model_repository") as copy:
+    with transfer.local_copy(f"{url}/out/model_repository") as copy:
         assert contents(copy) == contents(build(tmp_path, RENAMED))
     assert not store.exists(f"{path}/out/model_repository/small_ens")
 

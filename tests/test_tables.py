@@ -12,9 +12,9 @@ import torch
 from nvtabular import ops
 from torch import Tensor, nn
 
-from gen_ensemble.graph import lookup
+from gen_ensemble.codegen.kernels import lookup
+from gen_ensemble.codegen.tables import joined as table
 from gen_ensemble.runtime.server import Server
-from gen_ensemble.tables import table
 from tests.fitting import CITIES, fit, nvt, transform
 from tests.parity import assert_same, through_triton
 from tests.support import CASES, build, cli, contents, predict, seeds, try_build, try_predict

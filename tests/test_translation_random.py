@@ -8,8 +8,8 @@ import cloudpickle
 import pyarrow as pa
 import pytest
 
-from gen_ensemble.workflow.inert import read_records
-from gen_ensemble.workflow.python.objects import Refusal
+from gen_ensemble.frontends.nvtabular.inert import read_records
+from gen_ensemble.frontends.nvtabular.python.objects import Refusal
 from tests.differential import FAILED, FRAME, compared, defined, original, served, translation
 from tests.fitting import fit, nvt
 from tests.freeze_bytecode import FOLDER

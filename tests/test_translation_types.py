@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gen_ensemble.workflow.inert import read_records
-from gen_ensemble.workflow.python.objects import Refusal
+from gen_ensemble.frontends.nvtabular.inert import read_records
+from gen_ensemble.frontends.nvtabular.python.objects import Refusal
 from tests.differential import FRAME, defined, original, served, translation
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same

@@ -5,10 +5,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from gen_ensemble.compiler import catalog
-from gen_ensemble.graph import topk
+from gen_ensemble.codegen.emit import catalog
+from gen_ensemble.codegen.kernels import topk
+from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.runtime.server import Server
-from gen_ensemble.workflow.read import read_workflow
 from tests.support import CRITEO, ROOT, build, cli, copy_case, criteo_spec
 from tests.test_functions import EXPRESSIONS, case
 

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gen_ensemble.expressions import functions, operators, parse
-from gen_ensemble.verify.formulas import formula
-from gen_ensemble.verify.formulas.cells import Cells
-from gen_ensemble.verify.formulas.formula import Formula
+from gen_ensemble.codegen.expressions import functions, operators
+from gen_ensemble.ir.expressions import parse
+from gen_ensemble.tools.verify.formulas import formula
+from gen_ensemble.tools.verify.formulas.cells import Cells
+from gen_ensemble.tools.verify.formulas.formula import Formula
 from tests.support import build, cli, save_identity
 
 FRAME = pd.DataFrame(

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from gen_ensemble.expressions.compile import compile_tree
-from gen_ensemble.expressions.errors import Invalid
-from gen_ensemble.expressions.parse import parse
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import Column, Rows
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.expressions.compile import compile_tree
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.runtime.server import Server
 from tests.fitting import fit, nvt, transform
 from tests.parity import assert_same, through_triton
@@ -158,7 +158,7 @@ class Served:
             return graph.input(name, array.dtype, [-1] if as_lists else [-1, 1])
 
         offsets = send("offsets", OFFSETS) if as_lists else None
-        rows = Rows(offsets.size() - 1 if as_lists else send("rows", np.zeros(ROWS)).size())
+        rows = RowSpace(offsets.size() - 1 if as_lists else send("rows", np.zeros(ROWS)).size())
         for name, series in FRAME.items():
             nullable = series.hasnans and series.dtype.kind != "f"
             values = series.fillna("a" if series.dtype == object else 1).to_numpy(object if series.dtype == object else "int64") if nullable and series.dtype.kind != "M" else series.to_numpy()  # fmt: skip

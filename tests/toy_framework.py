@@ -3,15 +3,14 @@
 import json
 
 from gen_ensemble.cli.main import main
-from gen_ensemble.columns import FLOAT32
+from gen_ensemble.codegen.calls import never_empty, onnx_step
+from gen_ensemble.codegen.column import common_rows
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.model_interface import Connected
+from gen_ensemble.data.columns import FLOAT32, TypeHint
 from gen_ensemble.errors import Problem
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import common_rows
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.models.base import Connected
 from gen_ensemble.models.framework import Framework, ModelKeys, Signs
 from gen_ensemble.models.registry import FRAMEWORKS
-from gen_ensemble.pipeline.calls import never_empty, onnx_step
 
 
 class ToyKeys(ModelKeys):
@@ -26,7 +25,7 @@ def rules(values, has_workflow):
 
 def connect(context, keys):
     weights = json.loads(context.path.read_text())["toy"]
-    columns = {name: context.column(name, Wanted("float32", False), ("model", "path")) for name in weights}
+    columns = {name: context.column(name, TypeHint("float32", False), ("model", "path")) for name in weights}
     rows, (first, *others) = common_rows(columns), (column.as_float(FLOAT32) for column in columns.values())
     graph = Graph()
     terms = graph.input("x", FLOAT32, [-1, len(weights)]) * graph.constant(list(weights.values()), FLOAT32)

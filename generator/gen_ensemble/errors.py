@@ -65,6 +65,18 @@ class SpecError(Error):
     exit_status = 2
 
 
+class Refused(Error):
+    """The rows of a request are at fault, so other rows may still succeed."""
+
+
+class TooLarge(Refused):
+    """Fewer rows may fit."""
+
+
+class Crashed(Refused):
+    """A model failed on a request that had passed validation. Other rows may still succeed."""
+
+
 class Problems:
     """Gathers independent failures, so that users can mend them all in one go."""
 

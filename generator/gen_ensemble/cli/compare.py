@@ -39,12 +39,12 @@ def compare(
     keep_empty_rows: reading.KeepEmptyRows = False,
 ) -> None:
     """Say what a release would change for clients. Exit 1 if one would break, or a threshold is passed."""
-    from gen_ensemble.compare.gate import Thresholds, failures
-    from gen_ensemble.compare.page import page
-    from gen_ensemble.compare.report import Report, measure
-    from gen_ensemble.compare.side import Side
     from gen_ensemble.repository.changes import breaking_changes, harmless_changes
     from gen_ensemble.repository.manifest import read_manifest
+    from gen_ensemble.tools.compare.build_run import Side
+    from gen_ensemble.tools.compare.gate import Thresholds, failures
+    from gen_ensemble.tools.compare.page import page
+    from gen_ensemble.tools.compare.report import Report, measure
 
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     candidate = _open(context, new)

@@ -14,10 +14,10 @@ from gen_ensemble.cli import reading, terminal
 from gen_ensemble.errors import SpecError, suggest
 
 if TYPE_CHECKING:
-    from gen_ensemble.batch.grouped import Grouped
-    from gen_ensemble.columns import Field
     from gen_ensemble.data.cells import Dialect
-    from gen_ensemble.plan.contract import Contract
+    from gen_ensemble.data.columns import Field
+    from gen_ensemble.data.contract import Contract
+    from gen_ensemble.tools.batch.grouped import Grouped
 
 _DEFAULT_K = 10
 
@@ -61,12 +61,12 @@ def evaluate(
     keep_empty_rows: reading.KeepEmptyRows = False,
 ) -> None:
     """Measure the served pipeline's accuracy on labelled rows."""
-    from gen_ensemble.batch import metrics, recall
-    from gen_ensemble.batch.job import Job
-    from gen_ensemble.batch.rejects import write_rejects
-    from gen_ensemble.batch.scorer import Scorer
     from gen_ensemble.data.source import Source
     from gen_ensemble.repository.manifest import find_repository, read_manifest
+    from gen_ensemble.tools.batch import metrics, recall
+    from gen_ensemble.tools.batch.job import Job
+    from gen_ensemble.tools.batch.rejects import write_rejects
+    from gen_ensemble.tools.batch.scorer import Scorer
 
     repository = find_repository(Path(repo)).resolve()
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
@@ -151,7 +151,7 @@ def evaluate(
 
 
 def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped | None:
-    from gen_ensemble.batch.grouped import Grouped
+    from gen_ensemble.tools.batch.grouped import Grouped
 
     by, served = group or contract.ranked_within, contract.ranked_within
     if by is None:
@@ -171,7 +171,7 @@ def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped |
 
 def _group_field(name: str, source: str, dialect: Dialect) -> Field:
     """A column that the pipeline does not read, in the type that its file has."""
-    from gen_ensemble.columns import Field, default_marker, storage
+    from gen_ensemble.data.columns import Field, default_marker, storage
     from gen_ensemble.data.inference import input_types
 
     column = input_types(source, [name], dialect, typed=[name]).get(name)
@@ -188,8 +188,8 @@ def _holds_lists(name: str, source: str, dialect: Dialect) -> bool:
 
 def _label_fields(label: str | None, contract: Contract) -> list[Field]:
     """What must be read besides the inputs."""
-    from gen_ensemble.columns import Field, default_marker, storage
-    from gen_ensemble.plan.contract import ITEM_IDS
+    from gen_ensemble.data.columns import Field, default_marker, storage
+    from gen_ensemble.data.contract import ITEM_IDS
 
     if label is None:
         return []

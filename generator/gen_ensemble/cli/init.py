@@ -46,10 +46,10 @@ def init(
 ) -> None:
     """Draft a spec from a workflow, models and tables, or write an example."""
     from gen_ensemble.compiler.build import plan_only
-    from gen_ensemble.guide.artifacts import find_artifacts, holds_artifacts
-    from gen_ensemble.guide.draft import draft, example_files, name_after, tables_of, write_files
-    from gen_ensemble.guide.stages import Stages, find_embeddings, find_models, find_tables, retrieving
-    from gen_ensemble.workflow.read import read_workflow
+    from gen_ensemble.frontends.nvtabular.read import read_workflow
+    from gen_ensemble.tools.init.artifacts import find_artifacts, holds_artifacts
+    from gen_ensemble.tools.init.draft import draft, example_files, name_after, tables_of, write_files
+    from gen_ensemble.tools.init.stages import Stages, find_embeddings, find_models, find_tables, retrieving
 
     def ask() -> str:
         if slot_sizes is not None or not sys.stdin.isatty():

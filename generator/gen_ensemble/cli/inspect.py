@@ -24,9 +24,9 @@ def inspect(
 ) -> None:
     """Show the tensors, the graph, where each column comes from, and how to call the model."""
     from gen_ensemble.deploy.releases.reading import open_build
-    from gen_ensemble.guide import diagram, overview, page, requests
     from gen_ensemble.repository.manifest import REPOSITORY
     from gen_ensemble.spec.load import load_spec
+    from gen_ensemble.tools.inspect import diagram, overview, page, requests
 
     def write_requests(repository: Path) -> None:
         if request or perf_data:

@@ -17,9 +17,9 @@ from gen_ensemble.errors import Error, SpecError, listing
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from gen_ensemble.batch.scorer import Scorer
     from gen_ensemble.data.cells import Dialect
     from gen_ensemble.runtime.ensemble import Tensors
+    from gen_ensemble.tools.batch.scorer import Scorer
 
 _SHOWN_ROWS = 40
 _WORDS = (
@@ -48,9 +48,9 @@ def predict(
     keep_empty_rows: reading.KeepEmptyRows = False,
 ) -> None:
     """Score rows, in process or on a running server. With INPUT -, answer JSON lines one by one."""
-    from gen_ensemble.batch.job import Job
-    from gen_ensemble.batch.rejects import write_rejects
     from gen_ensemble.data.source import Source
+    from gen_ensemble.tools.batch.job import Job
+    from gen_ensemble.tools.batch.rejects import write_rejects
 
     if len(words) > 2:
         raise SpecError(f"there is more than one INPUT: {listing(words[1:])}", "Give a folder, or a glob in quotes.")
@@ -88,8 +88,8 @@ def predict(
 def _scorer(
     context: Context, repo: str | None, source: str, url: str | None, name: str | None, tolerant: bool
 ) -> Scorer:
-    from gen_ensemble.batch.scorer import Scorer, ServedScorer
     from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, find_repository, read_manifest
+    from gen_ensemble.tools.batch.scorer import Scorer, ServedScorer
 
     def is_built(word: str) -> bool:
         return any((Path(word) / inner / MANIFEST).is_file() for inner in ("", REPOSITORY))
@@ -110,7 +110,7 @@ def _show(tables: Iterator[pa.Table]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from gen_ensemble.batch.writers import json_text, records, writing
+    from gen_ensemble.data.writers import json_text, records, writing
 
     if not sys.stdout.isatty():
         for table in tables:
@@ -137,12 +137,12 @@ def _show(tables: Iterator[pa.Table]) -> None:
 
 def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     """An object is one row, and gets an object. A list is one request, and gets a list."""
-    from gen_ensemble.batch.writers import json_text, records, writing
+    from gen_ensemble.data.contract import RELEASE
+    from gen_ensemble.data.rows import column_names
     from gen_ensemble.data.source import json_reader
-    from gen_ensemble.plan.contract import RELEASE
+    from gen_ensemble.data.writers import json_text, records, writing
     from gen_ensemble.runtime.live import with_given
     from gen_ensemble.runtime.packaged import ignored_column_notes
-    from gen_ensemble.runtime.rows import column_names
     from gen_ensemble.runtime.scoring import score
 
     contract = scorer.manifest.contract

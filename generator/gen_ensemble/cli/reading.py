@@ -16,7 +16,7 @@ from gen_ensemble.errors import SpecError
 
 if TYPE_CHECKING:
     from gen_ensemble.data.cells import Dialect
-    from gen_ensemble.plan.contract import Contract
+    from gen_ensemble.data.contract import Contract
     from gen_ensemble.repository.manifest import Manifest
 
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")]

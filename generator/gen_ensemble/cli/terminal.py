@@ -22,7 +22,7 @@ def one_build(context: typer.Context, location: str) -> str:
 def whole_repository(context: typer.Context, location: str) -> str:
     """Returns a local folder with all the models that a location has."""
     from gen_ensemble.deploy.releases.reading import names_one_release
-    from gen_ensemble.deploy.storage import local_copy
+    from gen_ensemble.repository.transfer import local_copy
 
     if context.resilient_parsing or names_one_release(location):
         return one_build(context, location)

@@ -35,8 +35,8 @@ def verify(
     """Compare the repository with the original artifacts, or with a running server."""
     from gen_ensemble.data.source import Source, read_all
     from gen_ensemble.repository.manifest import find_repository, read_manifest
-    from gen_ensemble.verify import run
-    from gen_ensemble.verify.report import Options
+    from gen_ensemble.tools.verify import run
+    from gen_ensemble.tools.verify.report import Options
 
     repository, originals = find_repository(Path(repo)), [one.value for one in against or ()]
     if "nvtabular" in originals:

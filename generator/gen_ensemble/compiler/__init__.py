@@ -1,1 +1,1 @@
-"""A spec and its artifacts to a plan, and the plan to an output folder."""
+"""Compiles a spec, proves the result on a sample, and writes it with the files that ship it."""

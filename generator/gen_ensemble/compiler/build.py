@@ -11,25 +11,26 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gen_ensemble.compiler import sample
-from gen_ensemble.compiler.assemble import assemble
+from gen_ensemble.codegen import sample
+from gen_ensemble.codegen.emit.assemble import assemble
+from gen_ensemble.codegen.emit.ranking import Ranking
+from gen_ensemble.codegen.emit.retrieve import Retrieval
+from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.codegen.model_interface import Connected
+from gen_ensemble.codegen.tables.joined import JoinedTable
+from gen_ensemble.compiler.downloads import local_artifacts, local_output
 from gen_ensemble.compiler.expected import reproduce, require_live_columns, score_pairs, score_rows
-from gen_ensemble.compiler.ranking import Ranking
 from gen_ensemble.compiler.recipe import recipe
-from gen_ensemble.compiler.remote import local_artifacts, local_output
-from gen_ensemble.compiler.retrieve import Retrieval
-from gen_ensemble.compiler.sources import Sources
-from gen_ensemble.compiler.tables import located
 from gen_ensemble.compiler.warmup import add_warmup
+from gen_ensemble.data.contract import Contract
 from gen_ensemble.deploy.container import Recipe, container_files
 from gen_ensemble.errors import Error, SpecError
-from gen_ensemble.models.base import Connected
-from gen_ensemble.plan.contract import Contract
-from gen_ensemble.plan.steps import Plan
+from gen_ensemble.frontends.tables.files import located
 from gen_ensemble.repository.check import check_repository
 from gen_ensemble.repository.identity import seal
 from gen_ensemble.repository.manifest import REPOSITORY, Manifest
 from gen_ensemble.repository.output import record_companions, staged
+from gen_ensemble.repository.steps import StepPlan
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.live import with_given
@@ -38,7 +39,6 @@ from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.schema import Spec
-from gen_ensemble.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Built:
 
     repository: Path | str  # a text only where the output is a URL
     manifest: Manifest
-    plan: Plan
+    plan: StepPlan
     # The workflow outputs that are meant to differ even from the NVTabular engine's.
     excused: tuple[str, ...] = ()
     model: Connected | None = None
     ranking: Ranking | None = None
-    tables: Mapping[str, Table] = field(default_factory=dict)
+    tables: Mapping[str, JoinedTable] = field(default_factory=dict)
     retrieval: Retrieval | None = None
 
     def __fspath__(self) -> str:

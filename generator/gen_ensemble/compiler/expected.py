@@ -9,24 +9,24 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import STRING, Array, Field
-from gen_ensemble.compiler.ranking import Ranking
-from gen_ensemble.compiler.retrieve import Retrieval
+from gen_ensemble.codegen.emit.ranking import Ranking
+from gen_ensemble.codegen.emit.retrieve import Retrieval
+from gen_ensemble.codegen.evaluate import Computation
+from gen_ensemble.codegen.model_interface import Connected
+from gen_ensemble.codegen.tables.live import LiveTable
 from gen_ensemble.data.cells import IN_SPEC
+from gen_ensemble.data.columns import STRING, Array, Field
+from gen_ensemble.data.contract import PLACES, Contract
 from gen_ensemble.data.inference import UNNAMED, infer_types
 from gen_ensemble.data.source import Source, read_all
+from gen_ensemble.data.tolerance import mismatches
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.models.base import Connected
-from gen_ensemble.pipeline.evaluate import Computation
-from gen_ensemble.pipeline.tolerance import mismatches
-from gen_ensemble.plan.contract import PLACES, Contract
-from gen_ensemble.plan.stages import MODEL
-from gen_ensemble.retrieval.matching import positions
+from gen_ensemble.frontends.retrieval.matching import positions
+from gen_ensemble.repository.stages import MODEL
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.scoring import requests
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded
-from gen_ensemble.tables.live import LiveTable
 
 _KEY = ("expected",)
 
@@ -117,8 +117,8 @@ def score_pairs(retrieval: Retrieval, contract: Contract, model: Connected, live
 
 def _pairs(retrieval: Retrieval, contract: Contract) -> tuple[pa.Table, Array]:
     """The sample, and for each of its rows the catalogue's."""
-    catalogue, sources = retrieval.catalogue, retrieval.sources
-    item, meaning = catalogue.item, "with `retrieve`, these are the ranker's scores for pairs of a user and an item"
+    catalog, sources = retrieval.catalog, retrieval.sources
+    item, meaning = catalog.item, "with `retrieve`, these are the ranker's scores for pairs of a user and an item"
     if retrieval.users.position:
         cause = f"{meaning}, but the workflow groups or drops the sample's rows, so a row is no such pair"
         raise SpecError(cause, "Remove this key, and run `verify`.", key=_KEY)
@@ -126,8 +126,8 @@ def _pairs(retrieval: Retrieval, contract: Contract) -> tuple[pa.Table, Array]:
         remedy = "Add the item that each row was scored for, or remove this key."
         raise SpecError(f"{meaning}, but the sample has no column {item}", remedy, key=_KEY)
     sent = [one for one in contract.inputs if one.name != item]
-    sample = sources.rows([*sent, catalogue.key_field], whole=True)
-    rows = positions(np.asarray(sample[item].to_numpy()), catalogue.keys)
+    sample = sources.rows([*sent, catalog.key_field], whole=True)
+    rows = positions(np.asarray(sample[item].to_numpy()), catalog.keys)
     for row in np.flatnonzero(rows < 0)[:1].tolist():
         cause = f"{item} is {sample[item][row].as_py()!r} in row {row + 1} of the sample, and the catalogue lacks it"
         raise SpecError(cause, "Keep only rows whose item can be served.", key=_KEY)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gen_ensemble.errors import SpecError, suggest
-from gen_ensemble.plan.steps import Step, Wired
 from gen_ensemble.repository import images
 from gen_ensemble.repository.config import parse_fields
+from gen_ensemble.repository.steps import Step, Wired
 from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.runners import RUNNER_PARAMETER
 from gen_ensemble.spec.schema import Spec, StepSpec

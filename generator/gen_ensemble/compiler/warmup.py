@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tritonclient.utils import serialize_byte_tensor
 
-from gen_ensemble.columns import STRING
-from gen_ensemble.plan.steps import Wired
+from gen_ensemble.data.columns import STRING
 from gen_ensemble.repository.config import read_config, write_config
+from gen_ensemble.repository.steps import Wired
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.ensemble import Tensors
 

@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Field
-from gen_ensemble.runtime.rows import ISO_DATE, arrow_type, require_era
+from gen_ensemble.data.columns import Field
+from gen_ensemble.data.rows import ISO_DATE, arrow_type, require_era
 
 NULLS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n"])
 _TRUTHS = pa.array(["false", "true"])

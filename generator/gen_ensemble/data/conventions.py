@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Field
 from gen_ensemble.data.cells import Dialect
+from gen_ensemble.data.columns import Field
 from gen_ensemble.data.formats import Columns
 from gen_ensemble.errors import Error
 

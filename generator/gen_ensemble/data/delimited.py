@@ -18,9 +18,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gen_ensemble.columns import Field
 from gen_ensemble.data import totals
 from gen_ensemble.data.cells import Dialect
+from gen_ensemble.data.columns import Field
 from gen_ensemble.data.formats import Columns, Complain, fold, match_names, open_bytes
 from gen_ensemble.errors import Error, listing
 

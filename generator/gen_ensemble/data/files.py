@@ -9,7 +9,7 @@ import urllib.parse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.errors import Error
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gen_ensemble.columns import Field
+from gen_ensemble.data.columns import Field
+from gen_ensemble.data.rows import refuse_misspelt_keys, require_columns
 from gen_ensemble.errors import Error
-from gen_ensemble.runtime.rows import refuse_misspelt_keys, require_columns
 
 # A piece ends at whichever comes first.
 ROWS, BYTES = 32_768, 16 << 20
@@ -114,7 +114,7 @@ def _plain(cells: pa.Array) -> pa.Array:
 def index_columns(path: Path) -> list[str]:
     """The columns of a Parquet file that were a pandas index."""
     described = (pq.read_schema(path).pandas_metadata or {}).get("index_columns", ())
-    return [one.get("name") if isinstance(one, dict) else one for one in described]
+    return [str(index.get("name")) if isinstance(index, dict) else index for index in described]
 
 
 def _range_index(file: pq.ParquetFile) -> dict[str, range]:

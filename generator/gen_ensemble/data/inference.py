@@ -14,15 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Field
 from gen_ensemble.data.cells import IN_SPEC, Dialect
+from gen_ensemble.data.columns import Field, TypeHint
 from gen_ensemble.data.files import find_files, partitions
 from gen_ensemble.data.formats import fold
 from gen_ensemble.data.pieces import DataFile, Piece, ignore_row
+from gen_ensemble.data.rows import is_list, split_cells, whole_decimals
 from gen_ensemble.data.spellings import PLAIN, TIMES, Spelling, doubts_about, parse_lists, spellings_of, type_of
 from gen_ensemble.errors import Error
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.runtime.rows import is_list, split_cells, whole_decimals
 
 # The names that pandas and Dask give to an index that has none.
 UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__")
@@ -32,7 +31,7 @@ FIRST_ROWS = 100_000
 
 
 @dataclass(frozen=True)
-class Inferred(Wanted):
+class Inferred(TypeHint):
     """The type that holds every cell of a column."""
 
     # The greatest magnitude among its integers.

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gen_ensemble.columns import Field
 from gen_ensemble.data import delimited, formats
 from gen_ensemble.data.cells import Dialect
+from gen_ensemble.data.columns import Field
 from gen_ensemble.data.conventions import Conventions
 from gen_ensemble.data.files import fetched
 from gen_ensemble.data.formats import Columns, Complain, fold

@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import Array, Field, default_marker
 from gen_ensemble.data import formats
 from gen_ensemble.data.cells import IN_SPEC, Dialect, parse_cells, parse_times
+from gen_ensemble.data.columns import Array, Field, default_marker
 from gen_ensemble.data.conventions import Ambiguous, Conventions, texts
 from gen_ensemble.data.files import find_files, partitions
 from gen_ensemble.data.pieces import DataFile
-from gen_ensemble.errors import Error
-from gen_ensemble.runtime.ensemble import Crashed
-from gen_ensemble.runtime.rows import conform, contiguous
+from gen_ensemble.data.rows import conform, contiguous
+from gen_ensemble.errors import Crashed, Error
 
 # Each row's number in the whole input, from 0.
 NUMBER = "__gen_ensemble_row__"

@@ -14,8 +14,8 @@ from pathlib import PurePosixPath
 import jinja2
 
 from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, own_wheel, zipped
-from gen_ensemble.plan.steps import Content, Plan
 from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.repository.steps import Content, StepPlan
 from gen_ensemble.runtime.runners.feast_client import variables
 
 _RENDERED = ("Dockerfile.triton", ".dockerignore", "entrypoint.sh", "compose.yaml", "cloudbuild.yaml")
@@ -56,7 +56,7 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def container_files(plan: Plan, manifest: Manifest, recipe: Recipe) -> dict[str, Content]:
+def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe) -> dict[str, Content]:
     steps = [wired.step for wired in plan.steps]
     values = {
         "entry": plan.entry,

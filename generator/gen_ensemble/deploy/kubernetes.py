@@ -6,13 +6,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.kubernetes_options import Options, check_options, default_name, feast_urls
 from gen_ensemble.deploy.needs import Needs, measure
 from gen_ensemble.deploy.sealed_yaml import write_sealed
 from gen_ensemble.deploy.vertex_plan import is_loopback
 from gen_ensemble.errors import SpecError
-from gen_ensemble.repository import images
+from gen_ensemble.repository import images, transfer
 from gen_ensemble.repository.manifest import find_repository, read_manifest
 from gen_ensemble.repository.write import PARAMETER_SERVER
 from gen_ensemble.runtime.runners.feast_client import variable, variables
@@ -44,7 +43,7 @@ def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> P
     manifest = read_manifest(repository)
     name = options.name or default_name(manifest.entry)
     check_options(options, name)
-    storage.verify(repository)
+    transfer.verify(repository)
     if options.watches and PARAMETER_SERVER in manifest.files:
         cause = "HugeCTR reads ps.json only as the server starts, so this repository cannot be switched live"
         raise SpecError(cause, "Leave --control out, or build with `runtime: onnx`.", where="--control")

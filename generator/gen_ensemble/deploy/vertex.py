@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.deploy.vertex_api import Api, sdk
 from gen_ensemble.deploy.vertex_plan import (
     NEW,
@@ -21,7 +21,7 @@ from gen_ensemble.deploy.vertex_plan import (
     without_tokens,
 )
 from gen_ensemble.errors import SpecError
-from gen_ensemble.repository import images
+from gen_ensemble.repository import images, transfer
 from gen_ensemble.repository.manifest import find_repository, read_manifest
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
     check_options(options, [kind.name for kind in sdk().AcceleratorType if kind.name.startswith("NVIDIA")])
     if not options.image.startswith(f"{options.region}-docker.pkg.dev/"):
         log.warning("Vertex AI expects the image in Artifact Registry, at %s-docker.pkg.dev.", options.region)
-    with storage.local_copy(location) as folder:
+    with transfer.local_copy(location) as folder:
         repository = find_repository(folder)
         lasting = repository if storage.local_path(location) else None
         deployment = plan(repository, options)
@@ -46,7 +46,7 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
         api = Api(options)
         # Wrong credentials or a wrong endpoint should fail before a long upload.
         _check_endpoint(api, deployment)
-        storage.upload_repository(repository, storage.locate(deployment.model["artifactUri"]))
+        transfer.upload_repository(repository, storage.locate(deployment.model["artifactUri"]))
     version = _register(api, deployment)
     _create_endpoint(api, deployment)
     endpoint = _route(api, deployment, _deploy(api, deployment, version))

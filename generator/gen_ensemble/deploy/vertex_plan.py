@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gen_ensemble.deploy import storage
 from gen_ensemble.errors import Error, Problem, SpecError, listing, suggest
+from gen_ensemble.repository import transfer
 from gen_ensemble.repository.config import CONFIG, read_config
 from gen_ensemble.repository.manifest import MANIFEST, files_in, read_manifest
 from gen_ensemble.runtime.runners.feast_client import variables
@@ -138,7 +138,7 @@ def _problems(options: Options, accelerators: Collection[str]) -> Iterator[Probl
 
 
 def plan(repository: Path, options: Options) -> Deployment:
-    digest = storage.verify(repository)
+    digest = transfer.verify(repository)
     manifest = read_manifest(repository)
     if added := [name for name in files_in(repository) if name not in manifest.files and name != MANIFEST]:
         raise Error(

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gen_ensemble.columns import holds, storage, type_name
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.model_interface import Context
+from gen_ensemble.data.columns import TypeHint, holds, storage, type_name
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.models.base import Context
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.signature import Argument
 from gen_ensemble.sections import ModelInput
@@ -80,7 +79,7 @@ def _as_stated(argument: Argument, options: ModelInput) -> Argument:
     return replace(argument, dtype=storage(options.dtype)) if options.dtype and argument.dtype is None else argument
 
 
-def _fixed(name: str, argument: Argument, options: ModelInput, rows: Rows) -> Binding:
+def _fixed(name: str, argument: Argument, options: ModelInput, rows: RowSpace) -> Binding:
     """The same value in every row."""
     value, shape, key = options.value, argument.shape or (-1,), ("model", "inputs", name, "value")
     assert value is not None
@@ -153,7 +152,7 @@ def _read(context: Context, binding: Binding, names: Sequence[str], lists: set[s
     if not names and binding.name not in lists:
         return _own_tensor(context, binding, kind)
     columns = {
-        name: context.column(name, Wanted(kind, True if name in lists else None), binding.key)
+        name: context.column(name, TypeHint(kind, True if name in lists else None), binding.key)
         for name in names or [binding.name]
     }
     for name, column in columns.items():
@@ -167,9 +166,9 @@ def _read(context: Context, binding: Binding, names: Sequence[str], lists: set[s
 def _own_tensor(context: Context, binding: Binding, kind: str | None) -> Binding:
     """The request carries the model's input under its own name, in its own shape."""
     request, name, shape = context.request, binding.name, binding.argument.shape
-    described = request.describe(name, Wanted(kind, shape=shape))
+    described = request.describe(name, TypeHint(kind, shape=shape))
     if described.per_row:
-        return replace(binding, columns={name: context.raw(name, Wanted(kind, shape=shape))})
+        return replace(binding, columns={name: context.raw(name, TypeHint(kind, shape=shape))})
     if math.prod(shape or ()) < 1 or -1 in (shape or ()):
         raise SpecError(f"{name} has the shape {list(shape or ())}; only its first size may vary", key=binding.key)
     return replace(binding, shared=request.shared(described))

@@ -15,8 +15,8 @@ from gen_ensemble.errors import Key, Problem
 from gen_ensemble.sections import ModelInputs, Section, Text
 
 if TYPE_CHECKING:
-    from gen_ensemble.deploy.storage import Entry, Location
-    from gen_ensemble.models.base import Connected, Context
+    from gen_ensemble.codegen.model_interface import Connected, Context
+    from gen_ensemble.data.storage import Entry, Location
 
 
 # The keys of every model. Any that a framework adds needs a default, since the other frameworks leave it out.

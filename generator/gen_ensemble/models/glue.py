@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING, DType, holds, type_name
+from gen_ensemble.codegen.calls import never_empty
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.request import changed_by_cast
+from gen_ensemble.data.columns import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING, DType, holds, type_name
 from gen_ensemble.errors import SpecError, listing
-from gen_ensemble.graph import ragged
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, Rows
-from gen_ensemble.graph.request import changed_by_cast
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.lists import Window
-from gen_ensemble.pipeline.calls import never_empty
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Glue:
-    rows: Rows
+    rows: RowSpace
     guess: Guess
     # The largest value of each integer column that is known to have one.
     bounds: Mapping[str, int]

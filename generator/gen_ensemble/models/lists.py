@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gen_ensemble.columns import INT64, Scalar, blank
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.data.columns import INT64, Scalar, blank
 from gen_ensemble.errors import Key, SpecError
-from gen_ensemble.graph import ragged
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column
 
 
 @dataclass(frozen=True)

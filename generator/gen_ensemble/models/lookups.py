@@ -13,10 +13,10 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
+from gen_ensemble.codegen.graph import REFUSAL
+from gen_ensemble.codegen.subgraph import reads, walk
 from gen_ensemble.errors import listing
-from gen_ensemble.graph.builder import REFUSAL
-from gen_ensemble.graph.piece import reads, walk
-from gen_ensemble.plan.steps import Step
+from gen_ensemble.repository.steps import Step
 
 # It fits an int32, as ids often must.
 BEYOND_ANY_TABLE = 2**31 - 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gen_ensemble.models.signature import Checks, Packaged, TensorModel, Tensors
-from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.repository.steps import Tensor
 
 
 def takes_one_row(model: TensorModel) -> bool:

@@ -11,17 +11,17 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper
 
+from gen_ensemble.codegen.subgraph import IR_VERSION, walk
+from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.graph.piece import IR_VERSION, walk
 from gen_ensemble.models.onnx.zipmap import remove_zipmaps
 from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.signature import Argument, Checks, ConversionCrashed, Packaged, TensorModel, Tensors
 from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.models.stability import DRAWS_NUMBERS, TRAINING_MODE
 from gen_ensemble.models.worker import Crashed, Worker
-from gen_ensemble.pipeline.tolerance import differ
-from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.backends import external_files
+from gen_ensemble.repository.steps import Content, Step, Tensor
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.runners.base import Unloadable
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session, signature

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, INT64, Array, blank
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.evaluate import evaluate
+from gen_ensemble.codegen.graph import Graph, Value
+from gen_ensemble.data.columns import BOOL, INT64, Array, blank
 from gen_ensemble.errors import Error
-from gen_ensemble.graph.builder import Graph, Value
-from gen_ensemble.graph.column import Column, Rows
 from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.glue import Glue, Guess
 from gen_ensemble.models.signature import TensorModel, Tensors
 from gen_ensemble.models.worker import Crashed, Failed
-from gen_ensemble.pipeline.evaluate import evaluate
 
 MOST_ROWS = 16
 
@@ -46,7 +46,7 @@ class Sample:
     rows: int
 
     @classmethod
-    def of(cls, bindings: Sequence[Binding], rows: Rows, request: Tensors) -> Sample:
+    def of(cls, bindings: Sequence[Binding], rows: RowSpace, request: Tensors) -> Sample:
         columns = {name: column for binding in bindings for name, column in binding.columns.items()}
         parts = {name: (column.values, column.null, column.offsets) for name, column in columns.items()}
         shared = {binding.name: binding.shared for binding in bindings if binding.shared}
@@ -92,7 +92,7 @@ class Trial:
         """Through the same glue as on the server."""
         graph = Graph()
         index = graph.constant(list(chosen), INT64)
-        rows = Rows(index.size())
+        rows = RowSpace(index.size())
 
         def constant(array: Array | None) -> Value | None:
             return None if array is None else graph.constant(array)

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gen_ensemble.columns import Array, DType
+from gen_ensemble.data.columns import Array, DType
 from gen_ensemble.errors import SpecError
-from gen_ensemble.plan.steps import Step, Tensor
+from gen_ensemble.repository.steps import Step, Tensor
 
 Tensors = dict[str, Array]
 # Inputs, with the original's answers to them.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gen_ensemble.models.signature import Tensors
-from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.repository.steps import Tensor
 
 
 class RowAxes:

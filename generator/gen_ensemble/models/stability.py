@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import SpecError
 from gen_ensemble.models.probe import Trial
-from gen_ensemble.pipeline.tolerance import differ
 
 _PATH = ("model", "path")
 # Advice for a model whose answers vary.

@@ -7,23 +7,23 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from gen_ensemble.codegen.codes import final_values
+from gen_ensemble.codegen.column import Column, RowSpace, common_rows
+from gen_ensemble.codegen.facts import Shared
+from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.graph.column import Column, Rows, common_rows
-from gen_ensemble.graph.facts import Shared
-from gen_ensemble.models import edges, guesses, stability
-from gen_ensemble.models.base import Connected, Context
+from gen_ensemble.models import boundary_cases, signature_inference, stability
 from gen_ensemble.models.binding import Binding, bind
 from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.lookups import finish_lookups
+from gen_ensemble.models.mismatch_diagnosis import suspects
 from gen_ensemble.models.one_row import OneRow, takes_one_row
 from gen_ensemble.models.probe import Sample, Trial
 from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
-from gen_ensemble.models.suspects import suspects
 from gen_ensemble.models.worker import Crashed, Failed
-from gen_ensemble.pipeline.codes import final_values
-from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.repository.steps import Tensor
 
 
 def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
@@ -37,27 +37,27 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
     rows, trials = _first_run(context, keys, model)
     trial, notes = trials[0], list(model.notes)
     try:
-        names = list(guesses.output_shapes(trial))
+        names = list(signature_inference.output_shapes(trial))
         stability.refuse_noise(trial, names)
         if not context.has_expected:  # which settles it
-            guesses.refuse_doubt(trials)
-        trial = edges.find_vectors(trial)
+            signature_inference.refuse_doubt(trials)
+        trial = boundary_cases.find_vectors(trial)
         _fix_lengths(context, trial.bindings)
         if keys.rows_interact or isinstance(model, OneRow):
             rows.count.graph.note(rows.count, Shared((None,)))
         elif stability.needs_padding([trial, *_generated(context, trial, rows)], names):
             trial = replace(trial, padded=True)
             notes.append("The model's answers depend on the longest list in a call, so each is padded to its limit.")
-        trial, guards = edges.guard_empty_lists(trial)
-        notes += [*_decisions(trial), *guards, *edges.check_vocabularies(trial)]
-        outputs, checks = guesses.output_shapes(trial), _checks(trial)
+        trial, guards = boundary_cases.guard_empty_lists(trial)
+        notes += [*_decisions(trial), *guards, *boundary_cases.check_vocabularies(trial)]
+        outputs, checks = signature_inference.output_shapes(trial), _checks(trial)
         try:
             feeds, packaged = _package(context, trial, rows, outputs, checks)
         except ConversionCrashed:
             # ONNX Runtime can crash on an empty list that the original takes.
-            if not (lists := edges.may_be_empty(trial)):
+            if not (lists := boundary_cases.may_be_empty(trial)):
                 raise
-            trial, guards = edges.refuse_empty(trial, lists)
+            trial, guards = boundary_cases.refuse_empty(trial, lists)
             notes += guards
             feeds, packaged = _package(context, trial, rows, outputs, _checks(trial))
     except Failed as failure:
@@ -93,7 +93,7 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
 
 
 def _package(
-    context: Context, trial: Trial, rows: Rows, outputs: Mapping[str, Tensor], checks: Checks
+    context: Context, trial: Trial, rows: RowSpace, outputs: Mapping[str, Tensor], checks: Checks
 ) -> tuple[dict[str, Feed], Packaged]:
     stretch = rows.count.graph.constant([True]) if trial.padded else None
     glue = Glue(rows, trial.guess, trial.bounds, stretch)
@@ -120,7 +120,7 @@ def _holds_only_codes(binding: Binding) -> bool:
     return bool(columns) and all(column.encoding and not column.offsets and not column.null for column in columns)
 
 
-def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[Rows, list[Trial]]:
+def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[RowSpace, list[Trial]]:
     """Each way in which the model runs. A failure may reveal another input, so this may take several rounds."""
     while True:
         bindings = bind(context, model.arguments, keys.inputs)
@@ -135,14 +135,14 @@ def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[
             raise SpecError("the workflow drops every row of the sample", "Give rows that it keeps.", key=("sample",))
         trial = Trial(model, bindings, sample, context.bounds(columns), GUESSES[0])
         try:
-            if trials := guesses.working(trial):
+            if trials := signature_inference.working(trial):
                 return rows, trials
         except Failed as failure:
-            edges.check_vocabularies(edges.with_small_ids(trial))
+            boundary_cases.check_vocabularies(boundary_cases.with_small_ids(trial))
             raise _explain(context, failure, trial) from failure
 
 
-def _share_fixed_inputs(context: Context, bindings: Sequence[Binding], rows: Rows) -> None:
+def _share_fixed_inputs(context: Context, bindings: Sequence[Binding], rows: RowSpace) -> None:
     """An input with no axis for the rows makes a request one user's: all its rows agree in what that is made from."""
     shared: list[str | None] = []
     for one in bindings:
@@ -164,18 +164,18 @@ def _fix_lengths(context: Context, bindings: Sequence[Binding]) -> None:
                 context.request.limit_length(name, one.columns[name], fit.width, exact=fit.form == "vector")
 
 
-def _generated(context: Context, trial: Trial, rows: Rows) -> Iterator[Trial]:
+def _generated(context: Context, trial: Trial, rows: RowSpace) -> Iterator[Trial]:
     """The generated rows vary in length, which a user's sample may not."""
     if context.has_sample and context.has_workflow:
         with contextlib.suppress(Error, Failed):
             other = replace(trial, sample=Sample.of(trial.bindings, rows, context.sample(True)))
-            if other.sample.rows and guesses.output_shapes(other):
+            if other.sample.rows and signature_inference.output_shapes(other):
                 yield other
 
 
 def _checks(trial: Trial) -> Checks:
     checks = [(inputs, trial.call(inputs)) for inputs in map(trial.inputs, [*trial.batches, [0]])]
-    for inputs in edges.edge_inputs(trial):
+    for inputs in boundary_cases.edge_inputs(trial):
         try:
             checks.append((inputs, trial.call(inputs)))
         except Crashed as crash:
@@ -210,7 +210,9 @@ def _decisions(trial: Trial) -> list[str]:
         "Lists are padded on the right with zeros: {}. `side` and `pad_value` change that.": padded,
         "Vectors must have just their length: {}. `pad` would accept shorter ones.": vectors,
     }
-    return guesses.decided(trial) + [text.format(listing(names, 6)) for text, names in notes.items() if names]
+    return signature_inference.decided(trial) + [
+        text.format(listing(names, 6)) for text, names in notes.items() if names
+    ]
 
 
 def _describe(inputs: Tensors) -> str:
@@ -218,7 +220,7 @@ def _describe(inputs: Tensors) -> str:
 
 
 def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
-    if batch_size := guesses.fixed_batch_size(trial):
+    if batch_size := signature_inference.fixed_batch_size(trial):
         return SpecError(
             f"the model answers only a batch of {batch_size}, as when a trace has recorded its example's size",
             "In `forward`, avoid `len(x)`, `int(x.shape[0])` and Python loops over the rows, which a trace turns into\n"

@@ -1,1 +1,1 @@
-"""The Triton model repository on disk."""
+"""A Triton model repository on disk: its configs, its manifest, and the checks of both."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gen_ensemble.columns import Field, default_marker
+from gen_ensemble.data.columns import Field, default_marker
+from gen_ensemble.data.contract import ROW_INDEX, BatchingConstraints, Contract, Output
 from gen_ensemble.errors import listing
-from gen_ensemble.plan.contract import ROW_INDEX, Cohesion, Contract, Output
 
 
 class _Change(NamedTuple):
@@ -107,7 +107,7 @@ def _form(field: Field) -> str:
     return f"a tensor of shape {list(field.shape or (-1, 1))}"
 
 
-def _cohesion(old: Cohesion, new: Cohesion, max_rows: int) -> Iterator[_Change]:
+def _cohesion(old: BatchingConstraints, new: BatchingConstraints, max_rows: int) -> Iterator[_Change]:
     if set(old.grouped_by) != set(new.grouped_by):
         was, now = (f"each {listing(one.grouped_by) or 'row'}" for one in (old, new))
         yield _Change(True, f"There is a result for {now}, where there was one for {was}.")

@@ -11,9 +11,9 @@ from typing import Any
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from gen_ensemble.columns import STRING, DType
+from gen_ensemble.data.columns import STRING, DType
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.steps import Plan, Step, Tensor
+from gen_ensemble.repository.steps import Step, StepPlan, Tensor
 
 CONFIG = "config.pbtxt"
 Config = Any  # model_config_pb2.ModelConfig, which has no type stubs
@@ -90,7 +90,7 @@ def _spell_out_batch_axis(config: Config) -> None:
             given.dims.insert(0, 1)
 
 
-def ensemble_config(plan: Plan) -> Config:
+def ensemble_config(plan: StepPlan) -> Config:
     steps = [
         {
             "model_name": wired.step.name,

@@ -11,15 +11,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gen_ensemble.columns import Field, is_nan
+from gen_ensemble.data.columns import Field, is_nan
+from gen_ensemble.data.contract import Contract
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import Contract
-from gen_ensemble.plan.lineage import Part
-from gen_ensemble.plan.lookups import Lookup
-from gen_ensemble.plan.stages import Probe, Stage
+from gen_ensemble.repository.lineage import Part
+from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.repository.migrations import migrated
 from gen_ensemble.repository.relocation import digest as digest
 from gen_ensemble.repository.relocation import manifest_text
+from gen_ensemble.repository.stages import Probe, Stage
 from gen_ensemble.version import __version__
 
 FORMAT_VERSION = 2

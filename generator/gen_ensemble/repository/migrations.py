@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gen_ensemble.plan.stages import WORKFLOW, Probe, Stage
 from gen_ensemble.repository.config import versions
+from gen_ensemble.repository.stages import WORKFLOW, Probe, Stage
 
 
 def migrated(values: dict[str, Any]) -> dict[str, Any]:
@@ -30,6 +30,6 @@ def format_1_stages(repository: Path, entry: str) -> tuple[Stage, ...]:
     name = entry.removesuffix("_ens")
     step = f"{name}_nvt" if (repository / f"{name}_nvt").is_dir() else name
     model = onnx.load(versions(repository / step)[-1] / "model.onnx", load_external_data=False)
-    watched = json.loads({one.key: one.value for one in model.metadata_props}.get("gen_ensemble.columns", "{}"))
+    watched = json.loads({one.key: one.value for one in model.metadata_props}.get("gen_ensemble.data.columns", "{}"))
     columns = {column: {part: Probe(step, one) for part, one in parts.items()} for column, parts in watched.items()}
     return (Stage(WORKFLOW, columns),)

@@ -6,16 +6,16 @@ import json
 import shutil
 from pathlib import Path
 
-from gen_ensemble.plan.steps import Content, Plan, Step
 from gen_ensemble.repository.config import ensemble_config, step_config, write_config
 from gen_ensemble.repository.manifest import files_in
+from gen_ensemble.repository.steps import Content, Step, StepPlan
 
 PARAMETER_SERVER = "ps.json"
 _SHARED_SETTINGS = ("volatile_db", "persistent_db", "update_source")
 _PLACEHOLDER = b"Triton needs this folder, and git and object stores drop empty ones.\n"
 
 
-def write_repository(plan: Plan, repository: Path) -> None:
+def write_repository(plan: StepPlan, repository: Path) -> None:
     for wired in plan.steps:
         write_step(wired.step, repository, plan.version)
     for name, content in plan.files.items():

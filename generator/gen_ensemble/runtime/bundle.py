@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gen_ensemble.plan.steps import Content
+from gen_ensemble.repository.steps import Content
 from gen_ensemble.runtime import runners
 
 _PACKAGE = "gen_ensemble_runners"

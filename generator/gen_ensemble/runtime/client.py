@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gen_ensemble.data.contract import RELEASE, Contract
+from gen_ensemble.data.rows import conform
 from gen_ensemble.errors import Error, SpecError, listing, suggest
-from gen_ensemble.plan.contract import RELEASE, Contract
 from gen_ensemble.repository.changes import breaking_changes
 from gen_ensemble.repository.identity import BUILD_PARAMETER, CONTRACT_PARAMETER
 from gen_ensemble.repository.manifest import parse_contract
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.packaged import warn_of_ignored_columns
 from gen_ensemble.runtime.remote import Remote
-from gen_ensemble.runtime.rows import conform
 from gen_ensemble.runtime.scoring import score
 from gen_ensemble.runtime.triton_api import parameter
 

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import Array, Field, is_nan
-from gen_ensemble.plan.contract import Cohesion, Contract
+from gen_ensemble.data.columns import Array, Field, is_nan
+from gen_ensemble.data.contract import BatchingConstraints, Contract
+from gen_ensemble.data.rows import raw_columns
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.rows import raw_columns
 
 
 class Direct:
     def __init__(self, contract: Contract) -> None:
         self._max_rows = contract.max_rows
         self._dtypes = {field.name: field.dtype for field in contract.inputs}
-        self._possible = contract.cohesion == Cohesion() and all(map(_is_plain, contract.inputs))
+        self._possible = contract.cohesion == BatchingConstraints() and all(map(_is_plain, contract.inputs))
 
     def request(self, rows: Any) -> Tensors | None:
         """None unless the rows fit one request, with nothing to convert and nothing to complain of."""

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Array
-from gen_ensemble.errors import Error, listing
-from gen_ensemble.plan.contract import Cohesion, Contract
-from gen_ensemble.runtime.ensemble import Refused
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.contract import BatchingConstraints, Contract
+from gen_ensemble.errors import Error, Refused, listing
 from gen_ensemble.runtime.tensors import Encoded
 
 
@@ -96,7 +95,7 @@ def _by_session(table: pa.Table, users: Array, contract: Contract) -> tuple[Arra
     return order, list(_pack(cuts, edges, contract))
 
 
-def keeps_neighbours(numbers: Array, cuts: Array, cohesion: Cohesion) -> bool:
+def keeps_neighbours(numbers: Array, cuts: Array, cohesion: BatchingConstraints) -> bool:
     """Whether lags are the same once rows are sorted into sessions. `numbers` are their places before."""
     if not cohesion.reach:
         return True

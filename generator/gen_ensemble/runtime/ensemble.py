@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gen_ensemble import extras
-from gen_ensemble.columns import Array
-from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import KEPT_ROWS, PLACES
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.contract import KEPT_ROWS, PLACES
+from gen_ensemble.errors import Crashed, Error, Refused
 from gen_ensemble.repository.config import as_json, read_config, versions
 from gen_ensemble.runtime.runners import open_runner, runner_name
 from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unavailable, Unloadable, declared, fits
@@ -21,18 +21,6 @@ Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
 EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow", "nvtabular": "nvtabular"}
 _HELD = contextvars.ContextVar[dict[object, Tensors]]("answers of stores")
-
-
-class Refused(Error):
-    """The rows of a request are at fault, so other rows may still succeed."""
-
-
-class TooLarge(Refused):
-    """Fewer rows may fit."""
-
-
-class Crashed(Refused):
-    """A model failed on a request that had passed validation. Other rows may still succeed."""
 
 
 class StoreOutOfReach(Error):

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from gen_ensemble.data.contract import Contract
 from gen_ensemble.errors import Error, listing
-from gen_ensemble.plan.contract import Contract
 
 
 def with_given(contract: Contract, present: Collection[str], remote: bool = False) -> tuple[Contract, list[str]]:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import Array
-from gen_ensemble.plan.contract import CAPPED, CONTENDERS, COUNT, PRIORITY, ROW_INDEX, SCORES, Contract, Merge, Output
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.contract import CAPPED, CONTENDERS, COUNT, PRIORITY, ROW_INDEX, SCORES, Contract, Merge, Output
 from gen_ensemble.runtime.division import arrange
 
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from gen_ensemble.data.contract import Contract
+from gen_ensemble.data.rows import column_names
 from gen_ensemble.errors import listing
-from gen_ensemble.plan.contract import Contract
-from gen_ensemble.runtime.rows import column_names
 
 
 def ignored_column_notes(contract: Contract, present: Iterable[str]) -> list[str]:

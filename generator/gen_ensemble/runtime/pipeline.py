@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from gen_ensemble.data.rows import column_names, conform
 from gen_ensemble.repository.manifest import find_repository, read_manifest
 from gen_ensemble.runtime.direct import Direct
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.live import with_given
 from gen_ensemble.runtime.packaged import warn_of_ignored_columns
-from gen_ensemble.runtime.rows import column_names, conform
 from gen_ensemble.runtime.scoring import score
 from gen_ensemble.runtime.tensors import decode
 

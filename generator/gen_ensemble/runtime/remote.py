@@ -16,11 +16,11 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient import utils
 
-from gen_ensemble.columns import STRING, Array
-from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.data.columns import STRING, Array
+from gen_ensemble.errors import Error, Refused, SpecError, TooLarge
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.repository.identity import BUILD_PARAMETER
-from gen_ensemble.runtime.ensemble import Refused, Tensors, TooLarge
+from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.transports import GrpcApi, VertexApi
 from gen_ensemble.runtime.triton_api import Rejected, TritonApi, Unreachable, is_transient, parameter
 

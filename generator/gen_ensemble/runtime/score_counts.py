@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gen_ensemble.columns import Array
-from gen_ensemble.plan.contract import COUNT, SCORES, Contract
-from gen_ensemble.plan.stages import MODEL, QUERY, RANKED, Stage
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.contract import COUNT, SCORES, Contract
 from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.repository.stages import MODEL, QUERY, RANKED, Stage
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.stages import Traced
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.columns import Array
-from gen_ensemble.plan.contract import CONTENDERS, KEPT_ROWS, ROW_INDEX, SPLIT_IT, Contract
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.contract import CONTENDERS, KEPT_ROWS, ROW_INDEX, SPLIT_IT, Contract
+from gen_ensemble.errors import Refused
 from gen_ensemble.runtime.division import divide, sharers
-from gen_ensemble.runtime.ensemble import Refused, Tensors
+from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.merging import merge_rankings, open_outputs, settle
 from gen_ensemble.runtime.tensors import Encoded, decode_all
 

@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from gen_ensemble.plan.stages import Probe, Stage
 from gen_ensemble.repository.config import read_config, versions
+from gen_ensemble.repository.stages import Probe, Stage
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors
 
 

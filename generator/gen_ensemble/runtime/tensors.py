@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.columns import INT32, Array, Field, blank, is_nan
-from gen_ensemble.plan.contract import CONTENDERS, COUNT, Contract, Output
+from gen_ensemble.data.columns import INT32, Array, Field, blank, is_nan
+from gen_ensemble.data.contract import CONTENDERS, COUNT, Contract, Output
+from gen_ensemble.data.rows import arrow_type, contiguous
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.rows import arrow_type, contiguous
 
 
 class Encoded:

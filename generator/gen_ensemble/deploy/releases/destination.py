@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.deploy.copying import copy_build, stored_manifest, write_archive
 from gen_ensemble.deploy.releases import config_text, layout
 from gen_ensemble.deploy.releases.layout import REQUEST, History

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.deploy.releases.follower import LENIENT_READINESS, Follower
 from gen_ensemble.deploy.releases.places import Folder, open_place
 from gen_ensemble.deploy.releases.trial import LOAD_SECONDS

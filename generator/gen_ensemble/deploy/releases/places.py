@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Protocol
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.deploy.stores import FolderStore, Missing, Store, matches, read
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.config import CONFIG

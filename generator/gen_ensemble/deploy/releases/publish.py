@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases import layout, vetting
 from gen_ensemble.deploy.releases.destination import (
     Destination,
@@ -23,6 +22,7 @@ from gen_ensemble.deploy.releases.places import open_place
 from gen_ensemble.deploy.releases.servers import connect
 from gen_ensemble.deploy.releases.switching import Switch
 from gen_ensemble.errors import Error
+from gen_ensemble.repository import transfer
 from gen_ensemble.repository.manifest import read_manifest
 
 
@@ -47,7 +47,7 @@ class Outcome:
 
 
 def publish(repository: Path, location: str, audience: Audience, keep: int, force: bool) -> Outcome:
-    storage.verify(repository)
+    transfer.verify(repository)
     manifest = read_manifest(repository)
     destination = Destination(open_place(location), manifest.entry)
     vetting.refuse_unwatched(destination.place)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gen_ensemble.deploy import storage
 from gen_ensemble.deploy.releases.destination import Destination, choose_pipeline, published_pipelines
 from gen_ensemble.deploy.releases.places import open_place
 from gen_ensemble.errors import SpecError, listing
+from gen_ensemble.repository import transfer
 from gen_ensemble.repository.manifest import find_repository
 
 _PIPELINE = re.compile(r"(?:(?P<top>.*[^:/])/)?(?P<entry>[^/]+_ens)(?:/(?P<number>\d+)(?:/repository)?)?/*")
@@ -31,7 +31,7 @@ def open_build(location: str, entry: str | None = None) -> Iterator[Build]:
     `entry` chooses among the pipelines of DEST.
     """
     if (published := _find_release(location, entry)) is None:
-        with storage.local_copy(location) as folder:
+        with transfer.local_copy(location) as folder:
             repository = find_repository(folder)
             yield Build(repository, str(repository))
         return

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from gen_ensemble.data.contract import Contract
 from gen_ensemble.deploy.releases.destination import Destination
 from gen_ensemble.deploy.releases.layout import History
 from gen_ensemble.deploy.releases.places import Place
 from gen_ensemble.deploy.releases.reading import open_build
 from gen_ensemble.deploy.stores import read
 from gen_ensemble.errors import Error
-from gen_ensemble.plan.contract import Contract
 from gen_ensemble.repository.changes import breaking_changes
 from gen_ensemble.repository.check import check_repository
 from gen_ensemble.repository.config import CONFIG

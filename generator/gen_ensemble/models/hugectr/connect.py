@@ -7,22 +7,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT64
+from gen_ensemble.codegen.calls import never_empty, onnx_step
+from gen_ensemble.codegen.column import Column, common_rows
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.model_interface import Connected, Context
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64, TypeHint
 from gen_ensemble.errors import Problems, SpecError
-from gen_ensemble.graph import ragged
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column, common_rows
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.hugectr import native
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
 from gen_ensemble.models.hugectr.dump import find_dump
 from gen_ensemble.models.hugectr.network import Network
 from gen_ensemble.models.hugectr.offsets import find_offsets
-from gen_ensemble.pipeline.calls import never_empty, onnx_step
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.hugectr.framework import HugeCTRKeys
+    from gen_ensemble.models.hugectr.keys import HugeCTRKeys
 
 
 def connect(context: Context, model: HugeCTRKeys) -> Connected:
@@ -75,8 +74,8 @@ def _columns(context: Context, model: HugeCTRKeys, network: Network) -> tuple[li
     lists = [(e.fixed_length and most > 1) or None for e in network.embeddings for most in e.most_keys]
     found: dict[str, list[Column]] = {"dense": [], "sparse": []}
     for role, names, count, wanted in (
-        ("dense", model.dense, network.dense_width, [Wanted("float32", False)] * len(model.dense)),
-        ("sparse", model.sparse, network.slots, [Wanted("int64", is_list) for is_list in lists]),
+        ("dense", model.dense, network.dense_width, [TypeHint("float32", False)] * len(model.dense)),
+        ("sparse", model.sparse, network.slots, [TypeHint("int64", is_list) for is_list in lists]),
     ):
         key = ("model", role)
         if len(names) != count:

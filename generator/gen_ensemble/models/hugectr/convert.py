@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, INT64
+from gen_ensemble.codegen.graph import Graph, Value
+from gen_ensemble.codegen.kernels.lookup import mapped_rows
+from gen_ensemble.data.columns import FLOAT32, INT64
 from gen_ensemble.errors import Error, suggest
-from gen_ensemble.graph.builder import Graph, Value
-from gen_ensemble.graph.lookup import mapped_rows
 from gen_ensemble.models.hugectr.dump import COPY_AGAIN, Dump, Table
 from gen_ensemble.models.hugectr.layers import LAYERS, LOSSES, Blob, Weights
 from gen_ensemble.models.hugectr.network import Layer, names, read_json

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.models.framework import Download
 
 _SNAPSHOT = re.compile(r".*?(_opt)?_(?:dense|sparse)_(\d+)\.model(?:\.ntp\.json)?")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gen_ensemble.columns import Array
+from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Error, Problems, SpecError, listing
 from gen_ensemble.models.hugectr.network import Embedding, Network, read_json, read_network
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT32, Array
-from gen_ensemble.graph.builder import Value
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import FLOAT32, Array
 from gen_ensemble.models.hugectr.network import Layer
 
 

@@ -7,16 +7,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gen_ensemble.columns import FLOAT32, INT32, INT64
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.model_interface import Context
+from gen_ensemble.data.columns import FLOAT32, INT32, INT64
 from gen_ensemble.errors import Problems, SpecError, listing, suggest
-from gen_ensemble.graph import ragged
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.models.base import Context
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT
 from gen_ensemble.models.hugectr.dump import Dump
 from gen_ensemble.models.hugectr.network import Network, read_json
-from gen_ensemble.plan.steps import Content, Step, Tensor
 from gen_ensemble.repository.check.parameter_server import NEVER_MIXED, ONLY_MIXED
+from gen_ensemble.repository.steps import Content, Step, Tensor
 
 # What `model.parameter_server` may set, with the type of each. The first three lie at the file's top level.
 _SETTINGS: dict[str, type] = {

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gen_ensemble.codegen.kernels.cuckoo import CHUNK
+from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.errors import SpecError, listing
-from gen_ensemble.graph.cuckoo import CHUNK
-from gen_ensemble.models.base import Context
 from gen_ensemble.models.hugectr.dump import Dump, Table
 
 _KEY = ("model", "slot_size_array")

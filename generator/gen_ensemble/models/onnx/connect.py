@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.errors import listing
-from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.onnx_file import OnnxModel
 from gen_ensemble.models.wiring import wire

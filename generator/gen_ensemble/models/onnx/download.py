@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from gen_ensemble.deploy import storage
+from gen_ensemble.data import storage
 from gen_ensemble.models.framework import Download
 from gen_ensemble.repository.check.backends import external_files
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gen_ensemble.columns import STRING, DType
+from gen_ensemble.data.columns import STRING, DType
 from gen_ensemble.errors import Error
 from gen_ensemble.models.signature import Argument
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import zipfile
 
 from gen_ensemble import extras
+from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.errors import Error
-from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.framework import TensorKeys
+from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.repository.check.backends import is_torchscript
 
@@ -20,6 +21,7 @@ def connect(context: Context, keys: TensorKeys) -> Connected:
             members = [name.rpartition("/")[2] for name in archive.namelist()]
     exported = "archive_format" in members or "serialized_exported_program.json" in members
     if not exported and not (members and is_torchscript(path)):
+        refuse_other_format(path, "Save the model with `torch.jit.script(model).save(PATH)` or `torch.export.save`.")
         what = (
             "holds only weights or a pickled class, as from `torch.save`"
             if members or path.suffix == ".safetensors"

@@ -14,8 +14,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gen_ensemble import extras
+from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.errors import Error
-from gen_ensemble.models.base import Context
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import numpy_type, read_twice
 from gen_ensemble.models.pytorch.attention import exported_attention
@@ -26,7 +26,7 @@ from gen_ensemble.models.pytorch.ids import guard_exported
 from gen_ensemble.models.pytorch.max_norm import apply_limits, drop_from_exported
 from gen_ensemble.models.pytorch.model import TorchModel
 from gen_ensemble.models.signature import Argument, Checks, Packaged, Tensors
-from gen_ensemble.plan.steps import Tensor
+from gen_ensemble.repository.steps import Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import to_torch
 
 _REMEDY = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from gen_ensemble import extras
-from gen_ensemble.columns import OFFSETS, VALUES
+from gen_ensemble.data.columns import OFFSETS, VALUES
 from gen_ensemble.repository.check.model import read_model, type_name
 
 

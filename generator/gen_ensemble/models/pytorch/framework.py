@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gen_ensemble.models.framework import Drafting, Framework, Signs, TensorKeys, quoted
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.base import Connected, Context
+    from gen_ensemble.codegen.model_interface import Connected, Context
 
 
 def _connect(context: Context, keys: TensorKeys) -> Connected:

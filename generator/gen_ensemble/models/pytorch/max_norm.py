@@ -59,12 +59,12 @@ def declared_limits(module: Any) -> list[NormLimit]:
     return limits
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     """Notes the limits that a run applies to tables with rows above them, and what else reads those tables."""
 
     def __init__(self, declared: Collection[int]) -> None:
         """`declared` are the addresses of tables whose every lookup counts as limited."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._declared = declared
         self.limited: dict[tuple[int, float, float], Any] = {}
         self.read_unlimited: set[int] = set()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.models.pytorch import max_norm
 from gen_ensemble.models.pytorch.results import Leaf, leaves
@@ -15,7 +16,6 @@ from gen_ensemble.models.signature import Checks, TensorModel, Tensors
 from gen_ensemble.models.squeezed import RowAxes
 from gen_ensemble.models.stability import DRAWS_NUMBERS, KEEPS_STATE, TRAINING_MODE
 from gen_ensemble.models.worker import Worker
-from gen_ensemble.pipeline.tolerance import differ
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch
 
 _RANDOM_PREFIXES = ("rand", "bernoulli", "multinomial", "normal", "uniform", "exponential", "poisson")

@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
-from gen_ensemble.columns import STRING
+from gen_ensemble.codegen.model_interface import Context
+from gen_ensemble.data.columns import STRING
 from gen_ensemble.errors import Error, SpecError
-from gen_ensemble.models.base import Context
 from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import (
@@ -36,7 +36,7 @@ from gen_ensemble.models.pytorch.model import TorchModel
 from gen_ensemble.models.pytorch.results import Leaf
 from gen_ensemble.models.pytorch.wrapper import wrap
 from gen_ensemble.models.signature import Argument, Checks, Packaged, Tensors
-from gen_ensemble.plan.steps import Step, Tensor
+from gen_ensemble.repository.steps import Step, Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import to_torch
 
 _OPSET = 18

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gen_ensemble import extras
+from gen_ensemble.codegen.model_interface import Connected, Context
+from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error, SpecError, listing, suggest
-from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.onnx_file import package_converted
 from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.tensorflow import child, keras_file
 from gen_ensemble.models.wiring import wire
-from gen_ensemble.pipeline.tolerance import differ
-from gen_ensemble.plan.steps import Step, Tensor
+from gen_ensemble.repository.steps import Step, Tensor
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.tensorflow.framework import TensorFlowKeys
+    from gen_ensemble.models.tensorflow.keys import TensorFlowKeys
 
 _WHY_UNLOADABLE = (
     "If a file is missing or damaged, copy the whole folder again. An operation that is not registered comes from\n"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gen_ensemble.columns import INT32, INT64, STRING, Array
-from gen_ensemble.graph.builder import Value
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import INT32, INT64, STRING, Array
 from gen_ensemble.models.tensorflow import fingerprints
 from gen_ensemble.models.tensorflow import indexing as ix
 from gen_ensemble.models.tensorflow.site import Declined, Site, lowers

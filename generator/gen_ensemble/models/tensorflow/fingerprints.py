@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gen_ensemble.columns import INT32, INT64
-from gen_ensemble.graph.builder import Operand, Value
+from gen_ensemble.codegen.graph import Operand, Value
+from gen_ensemble.data.columns import INT32, INT64
 
 _UINT64 = np.dtype(np.uint64)
 # Three words hold the longest int64, of 20 characters.

@@ -7,16 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gen_ensemble import extras
-from gen_ensemble.models.framework import Framework, Signs, TensorKeys
-from gen_ensemble.sections import Text
+from gen_ensemble.models.framework import Framework, Signs
+from gen_ensemble.models.tensorflow.keys import TensorFlowKeys
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.base import Connected, Context
-
-
-class TensorFlowKeys(TensorKeys):
-    signature: Text = "serving_default"
-    """TensorFlow: the signature to serve."""
+    from gen_ensemble.codegen.model_interface import Connected, Context
 
 
 def _connect(context: Context, keys: TensorFlowKeys) -> Connected:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gen_ensemble.columns import INT64, DType
-from gen_ensemble.graph.builder import Operand, Value
+from gen_ensemble.codegen.graph import Operand, Value
+from gen_ensemble.data.columns import INT64, DType
 
 
 def shape_of(value: Value) -> Value:

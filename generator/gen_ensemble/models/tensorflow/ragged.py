@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gen_ensemble.columns import INT64
-from gen_ensemble.graph.builder import Value
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import INT64
 from gen_ensemble.models.tensorflow import indexing as ix
 from gen_ensemble.models.tensorflow.site import Declined, Site, lowers
 

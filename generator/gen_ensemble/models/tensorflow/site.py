@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gen_ensemble.columns import Array, DType
-from gen_ensemble.graph.builder import Value
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import Array, DType
 
 
 class Declined(Exception):

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gen_ensemble.columns import INT64, Array, DType
-from gen_ensemble.graph.builder import REFUSAL, Graph, Value
-from gen_ensemble.graph.piece import TABLES_FILE
+from gen_ensemble.codegen.graph import REFUSAL, Graph, Value
+from gen_ensemble.codegen.subgraph import TABLES_FILE
+from gen_ensemble.data.columns import INT64, Array, DType
 from gen_ensemble.models.tensorflow import corrections, counting, encoding, ragged, sparse  # noqa: F401 (they register)
 from gen_ensemble.models.tensorflow.site import LOWERINGS, Declined, Site
 

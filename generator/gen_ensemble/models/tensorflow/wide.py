@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import Array
+from gen_ensemble.data.columns import Array
 from gen_ensemble.runtime.runners.tensorflow_runner import tf
 
 # Up to here a dense row is as quick.

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gen_ensemble.columns import Array
+from gen_ensemble.codegen.calls import never_empty, onnx_step
+from gen_ensemble.codegen.column import common_rows
+from gen_ensemble.codegen.evaluate import evaluate
+from gen_ensemble.codegen.graph import Graph
+from gen_ensemble.codegen.model_interface import Connected, Context
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error
-from gen_ensemble.graph.builder import Graph
-from gen_ensemble.graph.column import common_rows
-from gen_ensemble.models.base import Connected, Context
 from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.trees.convert import FEATURES, PREDICTION, convert
 from gen_ensemble.models.trees.features import Features
 from gen_ensemble.models.trees.forest import Forest
-from gen_ensemble.pipeline.calls import never_empty, onnx_step
-from gen_ensemble.pipeline.evaluate import evaluate
-from gen_ensemble.pipeline.tolerance import differ
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.trees.framework import TreeKeys
+    from gen_ensemble.models.trees.keys import TreeKeys
 
 Reader = Callable[[Path, bytes, str | None], Forest]
 _CHECKED_ROWS = 256

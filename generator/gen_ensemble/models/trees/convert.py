@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from gen_ensemble.columns import FLOAT32, FLOAT64, INT64
-from gen_ensemble.graph.builder import Graph, Value
+from gen_ensemble.codegen.graph import Graph, Value
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64
 from gen_ensemble.models.trees.copies import MISSING, Copies, Copy, code_set
 from gen_ensemble.models.trees.forest import EXPECTILE_GAP, Forest, Tree
 

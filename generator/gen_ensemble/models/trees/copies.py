@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gen_ensemble.columns import INT64
-from gen_ensemble.graph.builder import Value
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import INT64
 from gen_ensemble.models.trees.forest import Forest, Tree
 
 # A categorical feature's code when it is missing, and when it is negative.

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT64, INT64, STRING, Array
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels.lookup import find_keys
+from gen_ensemble.codegen.model_interface import Context
+from gen_ensemble.data.columns import FLOAT64, INT64, STRING, Array, TypeHint
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
-from gen_ensemble.graph.builder import Value
-from gen_ensemble.graph.column import Column
-from gen_ensemble.graph.lookup import find_keys
-from gen_ensemble.graph.resolver import Wanted
-from gen_ensemble.models.base import Context
 from gen_ensemble.models.binding import spelled_like
 from gen_ensemble.models.trees.forest import Categories, Damaged, Forest
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.trees.framework import TreeKeys
+    from gen_ensemble.models.trees.keys import TreeKeys
 
 _LISTED: Key = ("model", "inputs", "features")
 _CATEGORIES: Key = ("model", "categories")
@@ -86,11 +85,11 @@ class Features:
 
     def _is_text(self, name: str) -> bool | None:
         # The fallback decides for a text file's cells that could be either.
-        wanted = Wanted(fallback="string" if name in self._text_features else "float64")
+        wanted = TypeHint(fallback="string" if name in self._text_features else "float64")
         if name in self._context.outputs:
             return bool(self._context.column(name, wanted, self._key).dtype == STRING)
         with contextlib.suppress(SpecError):
-            self._context.request.describe(name, Wanted())  # raises if nothing tells of the column
+            self._context.request.describe(name, TypeHint())  # raises if nothing tells of the column
             is_text = self._context.request.describe(name, wanted).dtype == STRING
             # A text sample shows a column of numbers as text if one cell is bad.
             if not is_text or name in self._context.described:
@@ -124,7 +123,7 @@ class Features:
                 raise SpecError(cause, f"List them {_ORDER}.", key=(*_CATEGORIES, self.names[place]))
         return {place: values for place, values in (stored | stated).items() if place not in coded}
 
-    def _column(self, name: str, wanted: Wanted) -> Column:
+    def _column(self, name: str, wanted: TypeHint) -> Column:
         # Trees often take a context column, such as the hour, that the workflow never saw.
         context = self._context
         sent = name not in context.outputs and (not context.has_workflow or name in context.known)
@@ -142,7 +141,7 @@ class Features:
                 f"List them {_ORDER}, as `categories: {{{name!r}: [...]}}`. XGBoost stores them from 3.1 on.",
                 key=_CATEGORIES,
             )
-        return self._column(name, Wanted("float64", False)).as_float(FLOAT64)
+        return self._column(name, TypeHint("float64", False)).as_float(FLOAT64)
 
     def _coded(self, name: str, categories: Categories) -> Value:
         if damaged := sum(isinstance(category, Damaged) for category in categories):
@@ -155,7 +154,7 @@ class Features:
         is_text = isinstance(categories[0], str)
         keys: Array = np.array(categories, STRING if is_text else None)
         column = self._column(
-            name, Wanted("string" if is_text else "float64" if keys.dtype.kind == "f" else "int64", False)
+            name, TypeHint("string" if is_text else "float64" if keys.dtype.kind == "f" else "int64", False)
         )
         if (column.dtype == STRING) != is_text:
             cause = f"{name} is {column.type}, but the model's categories for it are like {categories[0]!r}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gen_ensemble.columns import Array, DType, Scalar
+from gen_ensemble.data.columns import Array, DType, Scalar
 
 # The least distance that the link `expectiles` keeps between two outputs.
 EXPECTILE_GAP = 1e-6

@@ -7,25 +7,16 @@ import importlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from gen_ensemble.errors import Error, Problem
-from gen_ensemble.models.framework import Drafting, Framework, ModelKeys, Signs
-from gen_ensemble.sections import ModelInputs, Text
+from gen_ensemble.models.framework import Drafting, Framework, Signs
+from gen_ensemble.models.trees.keys import TreeKeys
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.base import Connected, Context
+    from gen_ensemble.codegen.model_interface import Connected, Context
     from gen_ensemble.models.trees.connect import Reader
     from gen_ensemble.models.trees.forest import Forest
-
-
-class TreeKeys(ModelKeys):
-    inputs: ModelInputs = {}
-    """Which columns feed a tensor, where its name is not a column's."""
-    iterations: Literal["best", "all"] | None = None
-    """Trees: which rounds to serve. Needed only if the file records an earlier best one."""
-    categories: dict[Text, list[str] | list[int] | list[float] | Literal["codes"]] = {}
-    """Trees: by column, its values in the order of their codes, or `codes` if it is already coded."""
 
 
 def _rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Problem]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gen_ensemble.columns import FLOAT64, INT64, Array, DType
+from gen_ensemble.data.columns import FLOAT64, INT64, Array, DType
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.models.trees.forest import Categories, Forest, Tree
 

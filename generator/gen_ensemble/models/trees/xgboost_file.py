@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.columns import BOOL, FLOAT32, INT64, Array
+from gen_ensemble.data.columns import BOOL, FLOAT32, INT64, Array
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.models.trees import ubjson
 from gen_ensemble.models.trees.forest import EXPECTILE_GAP, Categories, Damaged, Forest, Tree

@@ -1,0 +1,1 @@
+"""Turns a plan into ONNX graphs, and those into Triton's steps."""

@@ -1,0 +1,1 @@
+"""Emits the ONNX nodes of each kind of plan node."""

@@ -1,0 +1,1 @@
+"""Building blocks that ONNX lacks, made of the operators that it has."""

@@ -1,0 +1,45 @@
+"""MurmurHash3 (x86, 32 bits, seed 0) of a value's bytes, as cuDF computes it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import INT32, INT64
+
+_WORD = 2**32 - 1
+_GOLDEN_RATIO = 0x9E3779B9
+
+
+def murmur3(values: Value, seed: int = 0) -> Value:
+    """As int64, from 0 to 2**32 - 1."""
+    size = values.dtype.itemsize
+    if size < 4:
+        return _short(values.cast(INT64).op("BitwiseAnd", 256**size - 1), size)
+    if values.dtype.kind == "u":
+        values = values.cast(INT32 if size == 4 else INT64)
+    elif values.dtype.kind == "f":
+        values = values.replace(values.equals(0), 0)  # -0.0 hashes as 0.0
+    hashed = values.op("MurmurHash3", dtype=np.dtype(np.uint32), domain="com.microsoft", seed=seed, positive=1)
+    return hashed.cast(INT64)
+
+
+def _short(word: Value, size: int) -> Value:
+    """For one or two bytes, which ONNX Runtime's operator refuses."""
+
+    def times(value: Value, factor: int) -> Value:
+        return (value * factor).op("BitwiseAnd", _WORD)
+
+    def fold(value: Value, bits: int) -> Value:
+        return value.op("BitwiseXor", value.op("Div", 2**bits))
+
+    word = times(word, 0xCC9E2D51)
+    word = times(times(word, 2**15) + word.op("Div", 2**17), 0x1B873593).op("BitwiseXor", size)
+    return fold(times(fold(times(fold(word, 16), 0x85EBCA6B), 13), 0xC2B2AE35), 16)
+
+
+def hash_column(column: Column, legacy: bool) -> Value:
+    hashed, nulls = murmur3(column.values), column.nulls
+    hashed = hashed.replace(nulls, _WORD) if nulls else hashed
+    return (hashed + _GOLDEN_RATIO).op("BitwiseAnd", _WORD) if legacy else hashed

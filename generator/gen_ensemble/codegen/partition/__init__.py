@@ -1,0 +1,1 @@
+"""Cuts the graph into steps, and describes the result for the manifest."""

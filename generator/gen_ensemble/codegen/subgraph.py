@@ -1,0 +1,99 @@
+"""Some nodes of a graph, with what they read and give, as an ONNX model."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gen_ensemble.data.columns import Array, DType
+from gen_ensemble.repository.steps import Tensor
+
+# The newest versions that ONNX Runtime 1.19, in the oldest supported image, loads.
+IR_VERSION = 10
+OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
+TABLES_FILE = "tables.bin"
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class MappedConstant:
+    """A constant that servers memory-map. Its bytes are those of `parts`, which are streamed."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    parts: Iterable[Array | Path]
+
+    def append_to(self, path: Path, name: str) -> onnx.TensorProto:
+        with path.open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            offset = file.tell()
+            for part in self.parts:
+                if isinstance(part, Path):
+                    with part.open("rb") as source:
+                        shutil.copyfileobj(source, file, 1 << 22)
+                else:
+                    file.write(np.ascontiguousarray(part, self.dtype).data)
+            length = file.tell() - offset
+        tensor = onnx.TensorProto(
+            name=name,
+            dims=self.shape,
+            data_type=helper.np_dtype_to_tensor_dtype(self.dtype),
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        for key, value in {"location": path.name, "offset": offset, "length": length}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    nodes: Sequence[onnx.NodeProto]
+    constants: Mapping[str, Array | MappedConstant]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    def model(self, store: Callable[[str, MappedConstant], onnx.TensorProto]) -> onnx.ModelProto:
+        """`store` puts a table somewhere, and says where."""
+        constants = [
+            store(name, value) if isinstance(value, MappedConstant) else numpy_helper.from_array(value, name)
+            for name, value in self.constants.items()
+        ]
+        inputs, outputs = ([declare(tensor) for tensor in side] for side in (self.inputs, self.outputs))
+        domains = sorted({"", *(node.domain for node in walk(self.nodes))} & set(OPSETS))
+        return helper.make_model(
+            helper.make_graph(self.nodes, "step", inputs, outputs, constants),
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid(domain, OPSETS[domain]) for domain in domains],
+            producer_name="gen-ensemble",
+        )
+
+    def model_in(self, folder: Path) -> onnx.ModelProto:
+        """With its tables written to that folder."""
+        return self.model(lambda name, table: table.append_to(folder / TABLES_FILE, name))
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(self.model_in(path.parent).SerializeToString())
+
+
+def walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those in their branches and bodies, at any depth."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from walk(attribute.g.node)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    return [name for one in walk([node]) for name in one.input if name]
+
+
+def declare(tensor: Tensor) -> onnx.ValueInfoProto:
+    """Triton has no scalars, so an empty shape stands for an unknown one."""
+    shape = [None if size < 0 else size for size in tensor.shape] or None
+    return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)

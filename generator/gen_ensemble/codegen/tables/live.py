@@ -1,0 +1,181 @@
+"""A table whose rows are read from a feature store for each request."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.graph import Call, Graph
+from gen_ensemble.data.columns import BOOL, INT32, INT64, Field, default_marker, is_nan, storage
+from gen_ensemble.errors import SpecError
+from gen_ensemble.repository.steps import Step, Tensor
+from gen_ensemble.runtime.bundle import runner_files
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.runners import LIVE, RUNNER_PARAMETER
+from gen_ensemble.runtime.runners.feast_runner import SETTINGS
+from gen_ensemble.runtime.tensors import Encoded
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where a live table is read, and how."""
+
+    url: str
+    # Feast's name for the key.
+    entity: str
+    # By column: its VIEW:FEATURE. Or a feature service, which gives them all.
+    references: Mapping[str, str]
+    service: str | None
+    # By column: the seconds after which a value is null, or 0 for never. None where nothing tells.
+    max_ages: Mapping[str, int | None]
+    timeout_ms: int
+    instances: int
+    # The name of its step.
+    step: str
+    # Rows that stand in for the store's, so that a build neither needs one nor depends on what it holds.
+    examples: Callable[[list[Field]], pa.Table]
+
+
+class LiveTable:
+    def __init__(
+        self, name: str, store: Store, refuses: bool, key: tuple[str, Callable[[], Column]], graph: Graph, place: str
+    ) -> None:
+        """`place` is empty where it is read for the request's rows, and else marks its step and tensors."""
+        self.name, self.store, self.graph, self.place = name, store, graph, place
+        self.key_name, self._key, self._refuses = *key, refuses
+        # The columns that have been asked for, as they travel.
+        self.fields: dict[str, Field] = {}
+        self._columns: dict[str, Column] = {}
+
+    @property
+    def step_name(self) -> str:
+        return f"{self.store.step}_{self.place}" if self.place else self.store.step
+
+    @property
+    def inputs(self) -> tuple[str, str]:
+        """Its step's names for the keys and their nulls. That step may hold other tables too."""
+        return f"{self.step_name}:keys", f"{self.step_name}:null"
+
+    @functools.cached_property
+    def key(self) -> Column:
+        key = self._key().joined()
+        if key.offsets or key.inner != (1,) or key.timestamp or key.dtype.kind not in "iuOf":
+            cause = f"{self.key_name} must be one integer or text for each row, to be a key of Feast's"
+            raise SpecError(cause, key=("tables", self.name, "key"))
+        if key.dtype.kind != "f":
+            return key
+        # pandas makes floats of ids that have nulls.
+        whole = key.values.replace(key.values.is_nan(), 0)
+        return key.computed(whole.cast(INT64), key.values.is_nan() | ~whole.cast(INT64).cast(whole.dtype).equals(whole))
+
+    @functools.cached_property
+    def _call(self) -> Call:
+        key, (keys, nulls) = self.key, self.inputs
+        call = self.graph.call(f"live {self.name} {self.place}".strip(), self._step)
+        self.graph.stand_ins[call.node.name] = self.stand_in
+        call.feed(keys, key.values, [-1, 1])
+        call.feed(nulls, key.null or self.graph.constant([False]).op("Expand", key.rows.count.append([1])), [-1, 1])
+        return call
+
+    def _tensors(self, field: Field) -> list[str]:
+        return [f"{self.place}:{name}" if self.place else name for name in field.tensors()]
+
+    def own(self, field: Field) -> Column:
+        """Over its key's rows."""
+        if field.name not in self._columns:
+            # Any column may be null, for which only some types have a marker.
+            wire = (
+                field.type
+                if default_marker(field.dtype) is not None
+                else "int32"
+                if field.dtype.itemsize < 4
+                else "int64"
+            )
+            self.fields[field.name] = sent = Field(field.name, wire, field.is_list, default_marker(storage(wire)))
+            names = self._tensors(sent)
+            values = self._call.result(names[0], sent.dtype, [-1] if field.is_list else [-1, 1])
+            offsets = self._call.result(names[1], INT32, [-1]).cast(INT64) if field.is_list else None
+            null = None if sent.dtype.kind == "f" or sent.null is None else values.equals(sent.null)
+            values = values.cast(BOOL) if field.dtype == BOOL else values
+            self._columns[field.name] = Column(
+                values, self.key.rows, offsets, null, timestamp=wire == "timestamp", source=field.name
+            )
+        return self._columns[field.name]
+
+    def needed(self) -> list[Field]:
+        """Those that the finished graph reads."""
+        if not self.fields:
+            return []
+        read, results = {name for node in self.graph.live_nodes() for name in node.input}, self._call.outputs
+        return [one for one in self.fields.values() if any(results[name] in read for name in self._tensors(one))]
+
+    def stand_in(self, inputs: Tensors) -> Tensors:
+        fields, count = list(self.fields.values()), len(inputs[self.inputs[0]])
+        rows = self.store.examples(fields)
+        return self._encoded(rows.take(np.arange(count) % len(rows)), fields)
+
+    def results(self, rows: pa.Table) -> Tensors:
+        """By their names in the graph, if the store held these."""
+        return {self._call.outputs[own]: array for own, array in self._encoded(rows, self.needed()).items()}
+
+    def _encoded(self, rows: pa.Table, fields: list[Field]) -> Tensors:
+        tensors = Encoded(rows, fields).request(0, len(rows))
+        return {
+            own: tensors[name] for one in fields for own, name in zip(self._tensors(one), one.tensors(), strict=True)
+        }
+
+    def _step(self) -> Step:
+        store, fields, value = self.store, self.needed(), self.graph.value
+        asked = (
+            {"feature_service": store.service}
+            if store.service
+            else {"features": [store.references[one.name] for one in fields]}
+        )
+        settings = {
+            "table": self.name,
+            "key": self.key_name,
+            "inputs": self.inputs,
+            "refuses": self._refuses,
+            "url": store.url,
+            "entity": store.entity,
+            "asked": asked,
+            "timeout_ms": store.timeout_ms,
+            "columns": [self._described(one) for one in fields],
+        }
+        given = {own: self._call.outputs[own] for one in fields for own in self._tensors(one)}
+        inputs, outputs = (
+            tuple(Tensor(own, value(shared).dtype, value(shared).shape) for own, shared in side.items())
+            for side in (self._call.inputs, given)
+        )
+        files = {**runner_files(LIVE), self.step_name + SETTINGS: json.dumps(settings, indent=2).encode()}
+        parameters = {RUNNER_PARAMETER: LIVE}
+        return Step(
+            self.step_name,
+            "python",
+            inputs,
+            outputs,
+            files,
+            instances=store.instances,
+            parameters=parameters,
+            role="live",
+        )
+
+    def _described(self, field: Field) -> dict[str, object]:
+        whole = field.dtype.kind == "i"
+        return {
+            "name": field.name,
+            "type": field.type,
+            "dtype": field.dtype.name,
+            "is_list": field.is_list,
+            "tensors": self._tensors(field),
+            "max_age": self.store.max_ages.get(field.name),
+            "null": None if is_nan(field.null) else field.null,
+            # The least of the type is its marker.
+            **({"least": int(np.iinfo(field.dtype).min) + 1, "most": int(np.iinfo(field.dtype).max)} if whole else {}),
+        }

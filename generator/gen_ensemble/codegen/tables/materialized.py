@@ -1,0 +1,168 @@
+"""A file as a row space. Its columns are computed on at build time, and reach other rows by one gather."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.evaluate import Computation, RefusedAtBuild
+from gen_ensemble.codegen.graph import Graph, Value
+from gen_ensemble.codegen.tables.reading import parts_of, row_of_nulls
+from gen_ensemble.codegen.tables.storing import Gathered, Stored, pack
+from gen_ensemble.data.columns import BOOL, INT64, Array, Field
+from gen_ensemble.data.source import stored_chunks
+from gen_ensemble.errors import Error, listing
+from gen_ensemble.repository import lineage
+from gen_ensemble.runtime.ensemble import Tensors
+
+_PARTS = ("values", "null", "offsets")
+
+
+class MaterializedTable(ABC):
+    # Whether there is one more row, all null, for unknown keys.
+    has_null_row = True
+
+    def __init__(self, stage: str, location: str, graph: Graph, scratch: Path) -> None:
+        """`stage` names it in the manifest."""
+        self.stage, self.location, self.graph = stage, location, graph
+        self._scratch = (scratch / str(number) for number in itertools.count())
+        self.rows = RowSpace(graph.input(f"{stage}:rows", INT64, [1]))
+        # The columns that have been asked for.
+        self.fields: dict[str, Field] = {}
+        self._columns: dict[str, Column] = {}
+        # By a column's parts: its values, and the raw columns that they were made of.
+        self._stored: dict[tuple[str, ...], tuple[Stored, tuple[str, ...]]] = {}
+        self._gathered: dict[Value, list[Gathered]] = defaultdict(list)
+
+    @property
+    @abstractmethod
+    def key_field(self) -> Field:
+        """Its own key, in the type that it is read in."""
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._stored)
+
+    def _tensor(self, column: str, part: str) -> str:
+        return f"{self.stage}:{column}:{part}"
+
+    def own(self, field: Field) -> Column:
+        """A raw column, over its own rows."""
+        if field.name not in self._columns:
+            graph, shape = self.graph, [-1] if field.is_list else [-1, 1]
+            self.fields[field.name] = field
+            self._columns[field.name] = Column(
+                graph.input(self._tensor(field.name, "values"), field.dtype, shape),
+                self.rows,
+                graph.input(self._tensor(field.name, "offsets"), INT64, [-1]) if field.is_list else None,
+                graph.input(self._tensor(field.name, "null"), BOOL, shape) if field.dtype.kind != "f" else None,
+                timestamp=field.type == "timestamp",
+                source=field.name,
+            )
+        return self._columns[field.name]
+
+    def is_raw(self, column: Column) -> bool:
+        return column.source in self._columns and column.values is self._columns[column.source].values
+
+    @functools.cached_property
+    def keys(self) -> Array:
+        field = self.key_field
+        keys = pa.chunked_array(
+            [chunk[field.name] for chunk in stored_chunks(self.location, [field])],
+            row_of_nulls([field])[field.name].type,
+        )
+        if not len(keys):
+            raise Error("this table has no rows", "Check that this is the right file.", where=self.location)
+        if (row := pc.index(pc.is_null(keys, nan_is_null=True), True).as_py()) >= 0:
+            raise Error(f"the key {field.name} is null", "Drop that row.", where=f"{self.location}, row {row + 1}")
+        order = pc.sort_indices(keys)
+        ordered = keys.take(order)
+        if (at := pc.index(pc.equal(ordered[1:], ordered[:-1]), True).as_py()) >= 0:
+            rows = listing(order[at : at + 2].to_numpy() + 1)
+            cause = f"the key {field.name} {ordered[at].as_py()!r} is repeated, in rows {rows}"
+            raise Error(cause, "Keep one row for each key.", where=self.location)
+        return np.asarray((keys.cast(pa.int64()) if field.type == "timestamp" else keys).to_numpy(), field.dtype)
+
+    def at(self, column: Column, index: Column) -> Column:
+        """A column over its own rows, at the row numbers that `index` holds."""
+        parts = column.parts()
+        if tuple(parts.values()) not in self._stored:
+            stored, computation = (
+                Stored(column, next(self._scratch)),
+                Computation(map(self.graph.value, parts.values())),
+            )
+            for results in self.stream(computation):
+                stored.add(**dict(zip(parts, results, strict=True)))
+            self._stored[tuple(parts.values())] = stored, tuple(one.name for one in self._needed(computation))
+        stored, read = self._stored[tuple(parts.values())]
+        found, gathered = stored.at(index.values, index.rows)
+        self._gathered[index.values] += [one for one in gathered if one not in self._gathered[index.values]]
+        self.graph.stored |= dict.fromkeys(found.parts().values(), self._lineage(column, read, index))
+        self.graph.lookups += [
+            replace(one, ids=found.values.name, null=None, values=None, supplier=self.stage)
+            for one in self.graph.lookups
+            if one.ids == column.values.name
+        ]
+        return replace(column, values=found.values, null=found.null, offsets=found.offsets, rows=found.rows)
+
+    def note_reading(self, column: Column, found: Value, index: Column) -> None:
+        """Record that `found` comes from a copy of this column that was stored in some other way than by `at`."""
+        read = tuple(field.name for field in self._needed(Computation([column.values])))
+        self.graph.stored[found.name] = self._lineage(column, read, index)
+
+    def _lineage(self, column: Column, read: tuple[str, ...], index: Column) -> lineage.Stored:
+        computed = column.values.name not in self.graph.declared
+        if column.source and column.source not in self.fields:  # a raw column of a table that it keys
+            read, computed = (column.source,), False
+        return lineage.Stored(self.stage, read, computed, self.key_field.name, index.values.name)
+
+    def _needed(self, computation: Computation) -> list[Field]:
+        inputs = computation.inputs
+        read = [one for one in self.fields.values() if any(self._tensor(one.name, part) in inputs for part in _PARTS)]
+        return read or [self.key_field]
+
+    def batches(self, fields: Sequence[Field], most: int | None = None) -> Iterator[Tensors]:
+        """Its rows, as the graph's tensors."""
+        for chunk in itertools.chain(
+            stored_chunks(self.location, fields), [row_of_nulls(fields)] if self.has_null_row else []
+        ):
+            rows = len(chunk[fields[0].name])
+            for start in range(0, rows, most or max(rows, 1)):
+                count = min(most or rows, rows - start)
+                yield {self.rows.count.name: np.array([count])} | {
+                    self._tensor(field.name, part): array
+                    for field in fields
+                    for part, array in parts_of(chunk[field.name].slice(start, count), field).items()
+                }
+
+    def stream(self, computation: Computation, most: int | None = None) -> Iterator[list[Array]]:
+        """Its results for all the rows, up to `most` at a time. Only the columns that it needs are read."""
+        rows = 0
+        for tensors in self.batches(self._needed(computation), most):
+            try:
+                yield computation(tensors)
+            except RefusedAtBuild as error:
+                raise Error(error.reason, "Mend or drop the rows at fault.", where=self.location) from error
+            rows += int(tensors[self.rows.count.name][0])
+        if rows != len(self.keys) + self.has_null_row:
+            raise Error("this table changed while it was read", "Build again.", where=self.location)
+
+    def arrays(self, values: Sequence[Value]) -> list[Array]:
+        """For all the rows at once."""
+        return [np.concatenate(parts) for parts in zip(*self.stream(Computation(values)), strict=True)]
+
+    def pack(self) -> None:
+        """Call once the graph has all its outputs."""
+        live = {name for node in self.graph.live_nodes() for name in node.output}
+        for index, gathered in self._gathered.items():
+            pack([one for one in gathered if one.value.name in live], index)

@@ -1,0 +1,32 @@
+"""A table's cells, as the tensors that the graph holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.data.columns import INT64, Array, Field, blank
+from gen_ensemble.data.rows import arrow_type
+
+
+def row_of_nulls(fields: Sequence[Field]) -> dict[str, pa.Array]:
+    return {
+        one.name: pa.array([[]], pa.large_list(arrow_type(one))) if one.is_list else pa.nulls(1, arrow_type(one))
+        for one in fields
+    }
+
+
+def parts_of(cells: pa.Array, field: Field) -> dict[str, Array]:
+    """A column's `values`, `null` and `offsets`, as the graph holds them."""
+    parts, shape = {}, [-1, 1]
+    if field.is_list:
+        offsets = cells.offsets.to_numpy().astype(INT64)
+        parts["offsets"], cells, shape = offsets - offsets[0], cells.flatten(), [-1]
+    if field.type == "timestamp":
+        cells = cells.cast(pa.int64())
+    filler = np.nan if field.dtype.kind == "f" else False if field.type == "bool" else blank(field.dtype)
+    parts["values"] = np.asarray(cells.fill_null(filler).to_numpy(zero_copy_only=False), field.dtype).reshape(shape)
+    parts["null"] = cells.is_null().to_numpy(zero_copy_only=False).reshape(shape)
+    return parts

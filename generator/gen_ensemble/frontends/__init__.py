@@ -1,0 +1,1 @@
+"""Turns a spec and its artifacts into a plan."""

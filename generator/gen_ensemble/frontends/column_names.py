@@ -1,0 +1,53 @@
+"""The raw columns that a spec and its artifacts ask for, by which the columns of files are recognised."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from gen_ensemble.data.columns import OFFSETS, VALUES
+from gen_ensemble.errors import Error
+from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.models.registry import FRAMEWORKS
+from gen_ensemble.spec.rules import resolve
+from gen_ensemble.spec.schema import Spec
+
+
+def formula_columns(spec: Spec) -> set[str]:
+    names: set[str] = set()
+    for text in spec.formulas():
+        with contextlib.suppress(Invalid):  # compiling it reports that
+            names.update(parse(text).columns())
+    return names
+
+
+def returned_columns(spec: Spec) -> set[str]:
+    ranked = [spec.top_k.item, spec.top_k.group] if spec.top_k else []
+    return {*spec.keep, *filter(None, ranked)}
+
+
+def asked_columns(spec: Spec, folder: Path) -> set[str]:
+    names = {*spec.inputs, *formula_columns(spec), *returned_columns(spec)}
+    for table in spec.tables.values():
+        names |= {table.key, *(table.columns or ())}
+    if spec.top_k:
+        names |= {*spec.top_k.max_per, *([spec.top_k.explore.seed] if spec.top_k.explore else [])}
+    if spec.retrieve:
+        listed = [source.column for source in spec.retrieve.sources.values() if source.column]
+        names |= {spec.retrieve.item, *spec.retrieve.exclude, *listed}
+    for model in spec.models().values():
+        names.update(_texts(model.model_dump(include={"inputs", "dense", "sparse"}, exclude_unset=True)))
+        with contextlib.suppress(Error):  # connecting the model reports that
+            tensors = FRAMEWORKS[model.framework].reads(resolve(folder, model.path))
+            names |= {name.removesuffix(VALUES).removesuffix(OFFSETS) for name in tensors}
+    return names
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)

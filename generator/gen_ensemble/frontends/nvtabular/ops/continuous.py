@@ -1,0 +1,159 @@
+"""Operators on numbers. Each computes in the precision that pandas does."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, is_nan, storage
+from gen_ensemble.frontends.nvtabular.filled import FilledText
+from gen_ensemble.frontends.nvtabular.frames import sequence
+from gen_ensemble.frontends.nvtabular.inert import Record
+from gen_ensemble.frontends.nvtabular.integers import unrounded
+from gen_ensemble.frontends.nvtabular.lower import Site
+from gen_ensemble.frontends.nvtabular.pickled import plain
+from gen_ensemble.frontends.nvtabular.registry import operator
+
+
+def _floats(column: Column) -> Value:
+    return column.as_float(column.dtype if column.dtype.kind == "f" else FLOAT64)
+
+
+def _holds(dtype: DType, number: float) -> bool:
+    if dtype.kind in "iu":
+        return float(number).is_integer() and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    return dtype.kind == "f" or number in (0, 1)
+
+
+def _widened(op: Site, name: str, column: Column) -> Value:
+    """As floats, to take a constant that the column's own type cannot hold."""
+    return unrounded(op, name, column.as_float())
+
+
+def _can_be_filled(column: Column) -> bool:
+    """pandas fills missing cells, and does not look inside lists."""
+    return not column.offsets and not isinstance(column, FilledText)
+
+
+def _fill(op: Site, name: str, fill: Any) -> Column:
+    if name not in op.node.selected:
+        column = op.input(name.removesuffix("_filled"))
+        if _can_be_filled(column) and column.nulls:
+            return column.computed(column.nulls)
+        return Column((column.rows.request_rows() < 0).unsqueeze(1), column.rows)
+    column = op.input(name)
+    if column.nulls is None or not _can_be_filled(column) or is_nan(fill):
+        return column
+    if column.timestamp and isinstance(fill, Record) and fill.name in ("_unpickle_timestamp", "Timestamp"):
+        fill = fill.args[0]  # nanoseconds since 1970
+    if not isinstance(fill, int | float | str) or isinstance(fill, str) != (column.dtype == STRING):
+        if column.dtype == STRING:
+            return FilledText(**vars(column), number=fill)
+        raise op.error(f"{fill!r} cannot fill {name}, which is of type {column.type}")
+    values = column.values if isinstance(fill, str) or _holds(column.dtype, fill) else _widened(op, name, column)
+    filled = (column.source, fill) if column.source else None
+    return replace(
+        column, values=values.replace(column.nulls, fill), null=None, marker=None, source=None, filled=filled
+    )
+
+
+@operator("FillMissing", leaks=True)
+def fill_missing(op: Site, name: str) -> Column:
+    """Replaces null and NaN. `add_binary_cols` adds `NAME_filled`."""
+    fill = op["fill_val"]
+    if isinstance(fill, dict) and name in op.node.selected:
+        return _fill(op, name, fill[name]) if name in fill else op.input(name)
+    return _fill(op, name, fill)
+
+
+@operator("Clip")
+def clip(op: Site, name: str) -> Column:
+    """Limits values. Nulls pass through."""
+    column = op.numbers(name)
+    low, high = op.get("min_value"), op.get("max_value")
+    if column.dtype.kind in "iu":  # a bound that no value can pass leaves the type alone
+        limits = np.iinfo(column.dtype)
+        low = None if low is None or low <= limits.min else low
+        high = None if high is None or high >= limits.max else high
+    exact = all(_holds(column.dtype, bound) for bound in (low, high) if bound is not None)
+    values = column.values if exact else _widened(op, name, column)
+    floats = values.dtype.kind == "f"
+    if low is not None:
+        values = values.op("Max", values.like(low)) if floats else values.at_least(low)
+    if high is not None:
+        values = values.op("Min", values.like(high)) if floats else values.at_most(high)
+    return column.computed(values, None if floats else column.null)
+
+
+@operator("LogOp", leaks=True)
+def log(op: Site, name: str) -> Column:
+    """`log(x + 1)` in float32."""
+    column = op.numbers(name)
+    # The float32 kernel rounds differently from one position in a batch to another.
+    return column.computed((column.as_float(FLOAT32) + 1).cast(FLOAT64).op("Log").cast(FLOAT32))
+
+
+@operator("Normalize")
+def normalize(op: Site, name: str) -> Column:
+    """`(x - mean) / std`, or `x - mean` where the deviation is 0."""
+    column, std = op.numbers(name), op["stds"][name]
+    values = _floats(column) - op["means"][name]
+    return column.computed((values / std if std > 0 else values).cast(op.dtype("out_dtype", FLOAT64)))
+
+
+@operator("FillMedian", leaks=True)
+def fill_median(op: Site, name: str) -> Column:
+    """As FillMissing, with the fitted median. An integer column becomes float64 if that is not whole."""
+    return _fill(op, name, op["medians"][name] if name in op.node.selected else None)
+
+
+@operator("NormalizeMinMax")
+def normalize_min_max(op: Site, name: str) -> Column:
+    """`(x - min) / (max - min)`, unclipped. A column that was constant gives `x / 2x`."""
+    column, low, high = op.numbers(name), op["mins"][name], op["maxs"][name]
+    values = _floats(column)
+    values = (values - low) / (high - low) if high > low else values / (values * 2)
+    return column.computed(values.cast(op.dtype("out_dtype", FLOAT64)))
+
+
+@operator("Bucketize")
+def bucketize(op: Site, name: str) -> Column:
+    """The number of boundaries at or below the value. NaN takes the last bucket."""
+    column, bounds = op.numbers(name), _boundaries(op, name)
+    whole = column.dtype.kind != "f" and bounds.dtype.kind != "f"
+    values = column.values.cast(INT64) if whole else column.as_float()
+    axis = 1 if column.offsets else 2
+    above = (values.unsqueeze(axis) < bounds).cast(INT32).sum(axis)
+    above = above.replace(column.null, 0) if column.null else above
+    # NumPy counts from the other end when the boundaries decrease.
+    return column.computed(above if len(bounds) and bounds[0] > bounds[-1] else above.like(len(bounds)) - above)
+
+
+def _boundaries(op: Site, name: str) -> Array:
+    bounds = op["boundaries"]
+    if isinstance(bounds, Record):  # the pickle hides them in the closure of NVTabular's own lambda
+        slots = bounds.state[1] if bounds.state else {}
+        if not slots.get("__qualname__", "").startswith("Bucketize.__init__"):
+            raise op.error("its boundaries come from a function", "Give them as a list or a dict, and fit again.")
+        bounds = plain(slots["__closure__"][0].args[0])
+    bounds = bounds[name] if isinstance(bounds, dict) else bounds
+    try:
+        return sequence(bounds)
+    except (TypeError, ValueError, LookupError) as error:
+        remedy = "Give them as a list and fit again, or set `workflow.engine: nvtabular`."
+        raise op.error("its boundaries are neither a list nor an array", remedy) from error
+
+
+@operator("ReduceDtypeSize", leaks=True)
+def reduce_dtype_size(op: Site, name: str) -> Column:
+    """Casts to the fitted type. Integers beyond its range wrap around, as in NVTabular."""
+    column, target = op.input(name), op.node.outputs[name].type
+    if target in (None, column.type) or column.type in ("string", "timestamp"):
+        return column
+    dtype = storage(str(target))
+    values = column.as_float(dtype) if dtype.kind == "f" else column.values.cast(dtype)
+    return column.computed(values, None if dtype.kind == "f" else column.nulls)

@@ -1,0 +1,133 @@
+"""Operators that look values up in a fitted or external table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.data.columns import FLOAT32, INT32, INT64
+from gen_ensemble.frontends.nvtabular.frames import read_frame
+from gen_ensemble.frontends.nvtabular.inert import Record
+from gen_ensemble.frontends.nvtabular.joins import Match, joined, match
+from gen_ensemble.frontends.nvtabular.lower import Site
+from gen_ensemble.frontends.nvtabular.registry import operator
+from gen_ensemble.frontends.nvtabular.tables import Stored
+
+
+def _match_stored(op: Site, stored: Stored) -> Match:
+    """`graph.json` forgets how columns were grouped, so the keys are read off the file."""
+
+    def compute() -> Match:
+        keys = [name for name in stored.table.column_names if name in op.node.selected]
+        matched = match(op, op.scalars(keys), [stored.column(name) for name in keys])
+        if not matched.unique:
+            raise op.error(f"{stored.path.name} repeats a key", "Fit it again.")
+        return matched
+
+    return op.lowering.once((op, stored.path), compute)
+
+
+@operator("TargetEncoding")
+def target_encoding(op: Site, name: str) -> Column:
+    """`(sum + p * mean) / (count + p)` over all training rows, without folds. Unseen keys get the mean."""
+    means, separator = op.get("target_mean") or op["means"], op["name_sep"]
+    targets = means if isinstance(means, dict) else op.get("target_cols") or op.node.dependencies[0].outputs
+    outputs = {f"TE_{group}_{target}": (group, target) for group in op.node.files for target in targets}
+    if name not in outputs:
+        raise op.error(f"{name} depends on a row's position, so it cannot be served", "Leave it out.")
+    if op["kfold"] > 1:
+        op.differs(
+            "it is served without folds, where NVTabular leaves out a fold chosen by each row's position",
+            reproduced=True,
+        )
+    group, target = outputs[name]
+    stored, smooth, mean = op.stored(group), op["p_smooth"], means[target] if isinstance(means, dict) else means
+    total, count = (stored.column(separator.join([group, *parts])).to_numpy() for parts in ([target, "sum"], ["count"]))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        values = (total + smooth * mean) / (count + smooth)
+    matched, dtype = _match_stored(op, stored), op.dtype("out_dtype", FLOAT32)
+    return Column(matched.gather(np.where(np.isnan(values), mean, values).astype(dtype), mean), matched.rows)
+
+
+@operator("JoinGroupby")
+def join_groupby(op: Site, name: str) -> Column:
+    """The fitted statistic of the row's key. An unseen key gives null, or a `count` of 0."""
+    groups = sorted((group for group in op.node.files if name.startswith(group)), key=len, reverse=True)
+    tables = [op.stored(group) for group in groups or [name]]
+    stored = next((one for one in tables if name in one.table.column_names), tables[0])
+    values, matched, statistic = stored.column(name), _match_stored(op, stored), name.rpartition(op["name_sep"])[2]
+    if statistic == "count":
+        op.differs("an unseen key has the count 0, where NVTabular fails or gives null")
+        return Column(matched.gather(values.to_numpy().astype(INT32), 0), matched.rows)
+    if statistic in ("mean", "std", "var"):
+        values = values.cast(pa.float32(), safe=False)
+    return joined(op, values.take(matched.order), matched.found, matched.rows)
+
+
+@dataclass(frozen=True)
+class _External:
+    table: pa.Table  # in the order of its keys' numbers
+    index: Value  # `[rows, 1]`, into the table
+    rows: RowSpace
+    changes_rows: bool
+
+
+def _names(columns: str | list[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else columns
+
+
+def _require(op: Site, table: pa.Table, names: list[str]) -> None:
+    for name in names:
+        if name not in table.column_names:
+            remedy = "Convert it to numbers, text or times, and fit again."
+            raise op.error(f"the external table's column {name} has a type that no tensor can hold", remedy)
+
+
+def _external(op: Site) -> _External:
+    try:
+        if not isinstance(op.get("_ext_cache"), Record):
+            raise ValueError("it was not saved with the workflow")
+        table = read_frame(op["_ext_cache"])
+    except ValueError as error:
+        remedy = "Fit with `cache='host'`, the default, and transform at least once before saving."
+        raise op.error(f"the external table cannot be used: {error}", remedy) from error
+    _require(op, table, _names(op["on_ext"]))
+    matched = match(op, op.scalars(_names(op["on"])), [table[name] for name in _names(op["on_ext"])])
+    table, found, rows = table.take(matched.order), matched.found, matched.rows
+    inner = op["how"] == "inner" and op.lowering.drop_rows
+    if op["how"] == "inner" and not inner:
+        op.differs("rows without a match are kept, with nulls (workflow.drop_rows)", reproduced=True)
+    if matched.unique and not inner:
+        return _External(table, found, rows, False)
+    if not matched.unique and (op.lowering.feeds_model or not op.lowering.drop_rows):
+        raise op.error("the external table repeats a key, so rows would multiply", "Remove the repeats and fit again.")
+    # The last entry is for rows without a match: none of them is left, or one with nulls.
+    sizes = np.bincount(matched.numbers).astype(INT64)
+    starts, sizes = np.append(np.cumsum(sizes) - sizes, -1), np.append(sizes, 0 if inner else 1)
+    found, constant = found.reshape(-1), found.graph.constant
+    index, offsets = ragged.spans(constant(starts).take(found), constant(sizes).take(found))
+    repeated = rows.select(ragged.owners(offsets))
+    return _External(
+        table, index.unsqueeze(1), repeated if matched.unique else replace(repeated, bound=None, weight=None), True
+    )
+
+
+def _external_rows(op: Site) -> RowSpace | None:
+    external = op.once(_external)
+    return external.rows if external.changes_rows else None
+
+
+@operator("JoinExternal", leaks=True, rows=_external_rows)
+def join_external(op: Site, name: str) -> Column:
+    """Joins the table that was cached in the workflow. An inner join drops rows if `workflow.drop_rows` is on."""
+    external = op.once(_external)
+    if name not in op.node.inputs and name in op.node.outputs:
+        _require(op, external.table, [name])
+    if name in op.node.selected or name not in external.table.column_names:
+        return op.input(name).within(_external_rows(op))
+    return joined(op, external.table[name], external.index, external.rows)

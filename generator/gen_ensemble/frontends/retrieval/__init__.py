@@ -1,0 +1,1 @@
+"""Reads the item vectors of a spec's sources, and plans the retrieval."""

@@ -1,0 +1,76 @@
+"""Refuses text such as `A,B,C` where a list of item ids is needed, since as one id it would match nothing."""
+
+from __future__ import annotations
+
+import json
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.data.columns import Array, TypeHint
+from gen_ensemble.data.inference import text_cells
+from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.tree import Reference
+from gen_ensemble.spec.retrieve import RetrieveSpec
+
+# The likeliest come first.
+_SEPARATORS = "|,;\t\n^:/+& "
+
+
+def check_lists(retrieve: RetrieveSpec, sources: Sources, ids: Array) -> None:
+    """Checks the columns that retrieval uses as lists, in the table or the sample that has them."""
+    lists: dict[str, Key] = dict.fromkeys(retrieve.exclude, ("retrieve", "exclude"))
+    for name, source in retrieve.sources.items():
+        if source.column:
+            lists[source.column] = ("retrieve", "sources", name, "column")
+    for name, key in lists.items():
+        if location := _unsplit_file(name, sources):
+            _refuse_delimited(location, name, ids, key)
+    for name in _searched(retrieve.where):
+        if _unsplit_file(name, sources) and not sources.inputs.says_list(name, default=False):
+            raise SpecError(
+                f"{name} follows `in`, and holds one value for each row rather than a list",
+                f'To split its text, add `inputs: {{{name!r}: {{separator: "|"}}}}`, with what divides it.',
+                key=("retrieve", "where"),
+            )
+
+
+def _searched(condition: str | None) -> list[str]:
+    """The columns that follow `in`."""
+    try:
+        calls = parse(condition).calls("isin") if condition else []
+    except Invalid:  # compiling it reports that
+        return []
+    return [call.children[-1].name for call in calls if isinstance(call.children[-1], Reference)]
+
+
+def _unsplit_file(name: str, sources: Sources) -> str | None:
+    """The file that has this column, unless the column is a list there or has a separator."""
+    if table := sources.raw.supplier(name):
+        offer = sources.offers[table]
+        return None if offer.store or offer.shown[name].is_list else offer.location
+    shown = sources.inputs.sampled.get(name)
+    is_list = sources.inputs.separator(name) or sources.inputs.declared.get(name, TypeHint()).is_list
+    return None if shown is None or shown.is_list or is_list else sources.sample_location
+
+
+def _refuse_delimited(location: str, name: str, ids: Array, key: Key) -> None:
+    """A cell is such a list if it is no id itself, and splitting it gives one."""
+    known = pa.array(ids).cast(pa.string())
+    for cells in text_cells(location, name):
+        cells = pc.utf8_trim_whitespace(pc.unique(cells))
+        cells = cells.filter(pc.invert(pc.or_(pc.is_in(cells, known), pc.starts_with(cells, "["))))
+        for separator in _SEPARATORS:
+            suspects = cells.filter(pc.match_substring(cells, separator))
+            parts = pc.split_pattern(suspects, separator)
+            are_ids = pc.is_in(pc.utf8_trim(parts.flatten(), " '\"(){}"), known)
+            if pc.any(are_ids).as_py():
+                cell = suspects[pc.list_parent_indices(parts).filter(are_ids)[0].as_py()].as_py()
+                raise SpecError(
+                    f"in {location}, {name} holds text such as {cell[:60]!r}, which would be taken for one id",
+                    f"To split it, add `inputs: {{{name!r}: {{separator: {json.dumps(separator)}}}}}`.",
+                    key=key,
+                )

@@ -1,0 +1,1 @@
+"""Opens the tables that a spec names."""

@@ -1,1 +1,0 @@
-"""ONNX building blocks."""

@@ -1,1 +1,0 @@
-"""Drafting a spec, and showing what a spec, repository or workflow holds."""

@@ -1,0 +1,1 @@
+"""The logical plan, and the expression trees in it."""

@@ -1,0 +1,31 @@
+"""Expressions that stand in the spec by themselves: `top_k.score` and `retrieve.where`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from gen_ensemble.errors import Key, SpecError, suggest
+from gen_ensemble.ir.expressions.errors import Invalid
+
+
+@contextlib.contextmanager
+def formula(text: str, key: Key) -> Iterator[None]:
+    """Around parsing and compiling one, so that its faults name its place."""
+    try:
+        yield
+    except Invalid as error:
+        remedy = (
+            "See the manual's page on functions. Put a name that has other characters in backticks.\n"
+            "One cell that is no number makes a text file's column text. A `dtype` under `inputs` finds that cell."
+        )
+        raise SpecError(f"cannot compile {text[:80]!r}: {error}", remedy, key=key) from error
+
+
+def unknown_column(name: str, known: Iterable[str], key: Key, cause: str = "") -> SpecError:
+    return SpecError(
+        cause or f"no artifact tells of a column {name}",
+        f"{suggest(name, known)}\nPut a name that has other characters in backticks. "
+        f"To send such a column, add `inputs: {{{name!r}: {{dtype: float32}}}}`, with its type.".strip(),
+        key=key,
+    )

@@ -1,1 +1,0 @@
-"""What a build decided: steps, tensors and their wiring."""

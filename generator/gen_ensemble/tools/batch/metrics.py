@@ -1,0 +1,183 @@
+"""Accuracy of a pipeline that scores labelled rows, and what every evaluation shares."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.data.columns import Array
+from gen_ensemble.data.contract import COUNT, ROW_INDEX, SCORES
+from gen_ensemble.data.rows import is_list
+from gen_ensemble.data.source import NUMBER
+from gen_ensemble.errors import Error, SpecError, listing, suggest
+from gen_ensemble.runtime import scoring
+from gen_ensemble.runtime.merging import settle
+from gen_ensemble.tools.batch.grouped import GROUP, LABEL, SCORE, Grouped
+from gen_ensemble.tools.batch.job import Job
+from gen_ensemble.tools.batch.parts import Part
+from gen_ensemble.tools.batch.sorting import sort_on_disk
+
+
+@dataclass
+class Evaluation:
+    metrics: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+def run_part(job: Job, table: pa.Table, send: scoring.Send | None = None) -> pa.Table:
+    outcome = job.scorer(Part(table, range(len(table))), send)
+    for bad in outcome.bad:
+        job.source.reject(bad)
+    job.dropped += outcome.dropped
+    job.advance(len(table))
+    return outcome.results
+
+
+def nothing_scored(job: Job, otherwise: Error) -> Error:
+    """Rejected rows, if there are any, are the likelier reason why nothing is left to measure."""
+    if not job.source.rejects:
+        return otherwise
+    first = job.source.explain(job.source.rejects[0]).problems[0]
+    summary = Error(f"too little is left to measure, since {len(job.source.rejects):,} rows were rejected")
+    return Error.of([first if job.source.rejects[0].crashed else replace(first, remedy=""), *summary.problems])
+
+
+def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
+    """The number and the score of each row that has one, with the group in which it was ranked."""
+    contract = job.scorer.manifest.contract
+    if contract.top_k and contract.cohesion.indivisible:
+        raise Error("the rows depend on each other, and only the best are returned", "Evaluate a build without top_k.")
+    if contract.merge:
+        # A request of no more rows than k, or than any cap, gets every row back.
+        size = min(contract.k, contract.max_rows, *contract.merge.caps.values())
+        results = pa.concat_tables(
+            settle(run_part(job, table.slice(start, size)), contract) for start in range(0, len(table) or 1, size)
+        )
+        columns = {NUMBER: pc.list_flatten(results[ROW_INDEX]), SCORE: pc.list_flatten(results[SCORES])}
+        if contract.ranked_within:
+            columns[GROUP] = results[contract.ranked_within].take(
+                np.repeat(np.arange(len(results)), results[COUNT].to_numpy())
+            )
+        return pa.table(columns)
+    results = run_part(job, table)
+    names = [one.name for one in contract.outputs if one.dtype.kind == "f" and not one.suffix]
+    name, _, place = (score or "").partition(":")
+    name = name or (names[0] if len(names) == 1 else "")
+    if name not in names:
+        raise SpecError(
+            f"name one of the model's outputs: {listing(names)}", suggest(name, names) if name else "", where="--score"
+        )
+    column = results[name]
+    if is_list(column.type):
+        if not place.isdecimal() or pc.any(pc.less_equal(pc.list_value_length(column), int(place))).as_py():
+            raise SpecError(f"{name} has several scores for each row", f"Choose one, as in {name}:0.", where="--score")
+        column = pc.list_element(column, int(place))
+    return pa.table({NUMBER: results[ROW_INDEX], SCORE: column})
+
+
+def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, grouped: Grouped | None) -> pa.Table:
+    """Every row that is not rejected, since one that gets no score is a miss in its group."""
+    rejects = job.source.rejects if job.source.rejects is not None else []
+    before, scored = len(rejects), _scored_rows(job, table, score)
+    scored = scored.take(pc.index_in(table[NUMBER], scored[NUMBER].combine_chunks()))
+    labels = table[label].to_numpy().astype(np.float32)
+    refused = np.isin(table[NUMBER].to_numpy(), [bad.number for bad in rejects[before:]])
+    columns = {NUMBER: table[NUMBER], SCORE: scored[SCORE].fill_null(math.nan), LABEL: labels}
+    if grouped:
+        columns[GROUP] = table[grouped.by] if grouped.by in table.column_names else scored[GROUP]
+        columns |= {one.name: table[one.name] for one in job.scorer.manifest.contract.inputs if grouped.serve}
+    return pa.table(columns).filter(~refused)
+
+
+def _winners(job: Job, group: pa.Table) -> Array:
+    served = scoring.score(group, job.scorer.manifest.contract, job.scorer.open()).results
+    return np.asarray(pc.list_flatten(served[ROW_INDEX]))
+
+
+def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Grouped | None = None) -> Evaluation:
+    """With groups, labels may be grades, of which there is no AUC."""
+    contract = job.scorer.manifest.contract
+    if contract.cohesion.grouped_by or contract.cohesion.reach:
+        raise Error("this workflow combines rows, so a result has no single label")
+    # Parts need not keep ranking groups whole, since no ranking is used.
+    parts = replace(
+        job,
+        scorer=replace(
+            job.scorer,
+            manifest=replace(
+                job.scorer.manifest,
+                contract=replace(contract, merge=contract.merge and replace(contract.merge, within=None)),
+            ),
+        ),
+    ).parts()
+    counts = dict.fromkeys(("rows", "scored", "unlabelled", "positives"), 0)
+    wanted = "must hold no negative number" if grouped else "must hold both 0 and 1, and nothing else"
+    wrong_labels = Error(f"{label} {wanted}", "Name another column with --label.")
+    losses, graded = [], False
+    without_score = 0
+    if grouped and contract.merge and contract.merge.contenders:
+        grouped.serve = functools.partial(_winners, job)
+
+    def labelled(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        nonlocal graded, without_score
+        for table in tables:
+            labels, scores = table[LABEL].to_numpy(), table[SCORE].to_numpy()
+            usable = ~np.isnan(labels) & ~np.isnan(scores)
+            counts["unlabelled"] += int(np.isnan(labels).sum())
+            without_score += int(np.isnan(scores).sum())
+            graded = graded or not np.isin(labels[usable], (0, 1)).all()
+            if ((labels < 0) | np.isinf(labels)).any() if grouped else graded:
+                raise wrong_labels
+            clicked, scores = labels[usable] > 0, scores[usable]
+            counts["scored"] += len(clicked)
+            counts["positives"] += int(clicked.sum())
+            losses.append(_loss(scores, clicked, logits))
+            yield pa.table({"score": scores.astype(np.float64), "clicked": clicked})
+
+    tables = (_with_scores(job, part.table, label, score, grouped) for part in parts)
+    won = _pairs_won(sort_on_disk(labelled(grouped.measure(tables) if grouped else tables), ["score"]))
+    pairs = counts["positives"] * (counts["scored"] - counts["positives"])
+    if not counts["scored"] and counts["unlabelled"] < job.source.rows:
+        raise nothing_scored(job, Error("no labelled row got a score: the model gave NaN, or the workflow dropped it"))
+    if not pairs and not grouped:
+        raise nothing_scored(job, wrong_labels)
+    metrics = grouped.metrics() if grouped else {}
+    if pairs and not graded:
+        loss = math.fsum(losses) / counts["scored"]
+        metrics = {"auc": won / pairs} | ({} if math.isnan(loss) else {"log_loss": loss}) | metrics
+    counted = counts["scored"] + counts["unlabelled"] + len(job.source.rejects or ())
+    counts |= {"rows": job.source.rows, "dropped_rows": job.source.rows - counted}
+    # A server does not say how many rows its workflow dropped before a ranking.
+    if not (job.scorer.url and contract.top_k):
+        counts["nan_scores"] = max(without_score - job.dropped, 0)
+    return Evaluation(metrics, counts | (grouped.counts if grouped else {}))
+
+
+def _loss(scores: Array, clicked: Array, logits: bool) -> float:
+    """Summed. NaN if the scores are neither logits nor probabilities."""
+    # A score of 0 or 1 is only as sure as its type can say, so it is clipped as scikit-learn does.
+    least, scores = float(np.finfo(scores.dtype).eps), scores.astype(np.float64)
+    if logits:
+        return float(np.logaddexp(0, np.where(clicked, -scores, scores)).sum())
+    if ((scores < 0) | (scores > 1)).any():
+        return math.nan
+    return float(-np.log(np.clip(np.where(clicked, scores, 1 - scores), least, 1 - least)).sum())
+
+
+def _pairs_won(ascending: Iterator[pa.Table]) -> float:
+    """In how many pairs of a click and a miss the click scores higher. A tie counts as half."""
+    # The last score met may go on in the next table, so it is held back with its misses and clicks.
+    won, below, held = 0.0, 0.0, np.array([-np.inf, 0, 0])
+    for table in ascending:
+        clicked = table["clicked"].to_numpy()
+        scores, level = np.unique(np.append(held[0], table["score"].to_numpy()), return_inverse=True)
+        misses, hits = (np.bincount(level, np.append(*pair)) for pair in ((held[1], ~clicked), (held[2], clicked)))
+        won += float((hits * (below + np.cumsum(misses) - misses / 2))[:-1].sum())
+        below, held = below + misses[:-1].sum(), np.array([scores[-1], misses[-1], hits[-1]])
+    return float(won + held[2] * (below + held[1] / 2))

@@ -1,0 +1,193 @@
+"""Accuracy of a pipeline that recommends items, and with `retrieve` how many right items each stage has left."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import feather
+
+from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS, ROW_INDEX, Output
+from gen_ensemble.data.source import NUMBER
+from gen_ensemble.errors import Error, SpecError
+from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, SOURCE, Stage
+from gen_ensemble.runtime.division import has_key
+from gen_ensemble.runtime.ensemble import Ensemble, Tensors
+from gen_ensemble.runtime.scoring import Send
+from gen_ensemble.runtime.stages import Tracer
+from gen_ensemble.tools.batch.job import Job
+from gen_ensemble.tools.batch.metrics import Evaluation, nothing_scored, run_part
+from gen_ensemble.tools.batch.parts import Part
+from gen_ensemble.tools.batch.ranking_metrics import RankingMetrics
+from gen_ensemble.tools.batch.targets import MERGED_ROWS, Split, by_label, hold_out, one_row_per_request
+
+# Every candidate of so many rows is held at once.
+_ROWS = 4096
+_AT_K = ("recall", "ndcg", "mrr")
+_IN_CATALOGUE = f"recall_{CATALOG_STAGE}"
+
+
+def _stages(manifest: Manifest) -> dict[str, Stage]:
+    """The stages of `retrieve`, by the name of their recall."""
+    return {
+        "recall_" + stage.name.replace(" ", "_"): Stage(
+            stage.name, {column: stage.columns[column] for column in ("user", "item")}
+        )
+        for stage in manifest.stages or ()
+        if stage.name == CANDIDATES or stage.name.startswith(f"{SOURCE} ")
+    }
+
+
+def _stage_metrics(manifest: Manifest) -> list[str]:
+    return [_IN_CATALOGUE, *_stages(manifest)] if manifest.contract.top_k == "candidates" else []
+
+
+def metric_names(manifest: Manifest, k: int) -> list[str]:
+    return [*_stage_metrics(manifest), *(f"{name}@{k}" for name in _AT_K)]
+
+
+class _Watched:
+    """Answers a request, and adds each stage's items for each user. No server tells those."""
+
+    def __init__(self, job: Job) -> None:
+        scorer, manifest = job.scorer, job.scorer.manifest
+        self.stages, self._remote = _stages(manifest), scorer.open() if scorer.url else None
+        ensemble = Ensemble(scorer.repository, manifest.entry, manifest.root)
+        self._trace = Tracer(scorer.repository, ensemble, list(self.stages.values()))
+        self.outputs = [Output(name, "int64", is_list=True) for name in self.stages]
+
+    def __call__(self, request: Tensors) -> Tensors:
+        traced = self._trace(request)
+        answer = self._remote(request) if self._remote else dict(traced.tensors)
+        for output in self.outputs:
+            pairs = traced.stages[self.stages[output.name].name]
+            users, items = (pairs[name]["values"].ravel() for name in ("user", "item"))
+            offsets = np.append(0, np.cumsum(np.bincount(users, minlength=len(answer[COUNT]))))
+            answer |= zip(output.tensors(output.suffix), (items[np.argsort(users)], offsets), strict=True)
+        return answer
+
+
+def evaluate_items(job: Job, k: int | None, label: str | None, user_column: str | None = None) -> Evaluation:
+    """Each metric is a mean over users. A target that cannot be recommended, or no answer, is a miss.
+
+    Without a label, each user's last item is held out. `user_column` tells apart users who send the same request.
+    """
+    manifest = job.scorer.manifest
+    contract = manifest.contract
+    if k and k > contract.k:
+        raise SpecError(
+            f"the repository returns only {contract.k} items", "Build it with a larger top_k.k.", where="--k"
+        )
+    send = None
+    if contract.top_k == "candidates":
+        send = _Watched(job)
+        widened = replace(contract, outputs=(*contract.outputs, *send.outputs))
+        job = replace(job, scorer=replace(job.scorer, manifest=replace(manifest, contract=widened)))
+    path = job.scorer.repository / CATALOG
+    catalog = feather.read_table(path)[0].combine_chunks() if path.exists() else None
+    user = "user" if send else "session"
+    left_out = "unlabelled" if label else "too_short"
+    counts = dict.fromkeys((f"{user}s", left_out, "targets", "unknown_targets", "unanswered"), 0)
+    ranking = RankingMetrics(k or contract.k)
+    stage_sums = collections.defaultdict[str, float](float)
+
+    for split, results in _answered(job, _parts(job, label, user_column), label, send):
+        _add_ranks(ranking, split.targets, results)
+        counts[f"{user}s"] += len(split.targets)
+        counts[left_out] += split.left_out
+        counts["targets"] += sum(map(len, split.targets))
+        counts["unanswered"] += results[ITEM_IDS].null_count
+        if catalog is None:
+            continue
+        catalog_rows = _catalog_rows(split.targets, catalog, split.users[label or str(contract.item)].type)
+        for index, (wanted, known) in enumerate(zip(split.targets, catalog_rows, strict=True)):
+            counts["unknown_targets"] += len(wanted) - len(known)
+            stage_sums[_IN_CATALOGUE] += len(known) / len(wanted)
+            for name in send.stages if send else ():
+                if (proposed := results[name][index].values) is not None:
+                    stage_sums[name] += len(known.intersection(proposed.to_numpy().tolist())) / len(wanted)
+
+    if not ranking.rankings:
+        cause = f"{label} holds no target" if label else f"no {user} has two events, so there is nothing to hold out"
+        raise nothing_scored(job, Error(cause))
+    if counts["unanswered"] == ranking.rankings and job.source.rejects:
+        raise nothing_scored(job, Error(f"no {user} was answered"))
+    metrics = {name: stage_sums[name] / ranking.rankings for name in _stage_metrics(manifest)}
+    return Evaluation(metrics | ranking.means(*_AT_K), {"rows": job.source.rows, **counts, "dropped_rows": job.dropped})
+
+
+def _parts(job: Job, label: str | None, user_column: str | None) -> Iterator[Part]:
+    """Parts that hold whole users."""
+    contract = job.scorer.manifest.contract
+    most = _ROWS if contract.top_k == "candidates" else None
+    if not label or contract.cohesion.combines_rows:
+        return job.parts(most)
+    identity = [*contract.inputs, *(field for field in job.source.fields if field.name == user_column)]
+    return job.parts(most, one_row_per_request(job.source, identity, label))
+
+
+def _answered(
+    job: Job, parts: Iterator[Part], label: str | None, send: Send | None
+) -> Iterator[tuple[Split, pa.Table]]:
+    """Each part's users, and their results in the same order. A user without a result has a row of nulls."""
+    contract = job.scorer.manifest.contract
+    keys = contract.cohesion.grouped_by
+
+    def split_rows(rows: pa.Table) -> Split:
+        return by_label(rows, contract, label) if label else hold_out(rows, contract)
+
+    for part in parts:
+        if part.unfinished:  # it is counted with its last rows
+            run_part(job, part.table, send)
+            continue
+        keyed = part.table.filter(has_key(part.table, keys))
+        job.dropped += len(part.table) - len(keyed)
+        split = split_rows(keyed)
+        results = _run_requests(job, split.requests, send)
+        if len(part.own) < len(part.table):  # the other rows are neighbours, which their own parts count
+            split = split_rows(part.table.slice(part.own.start, len(part.own)))
+        if not keys and ROW_INDEX not in results.column_names:
+            raise Error("this workflow groups by a computed key, so a result has no single target")
+        result_rows = {key: row for row, key in enumerate(_key_values(results, keys or [ROW_INDEX]))}
+        rows = [result_rows.get(key) for key in _key_values(split.users, keys or [NUMBER])]
+        yield split, results.take(pa.array(rows, pa.int64()))
+
+
+def _key_values(table: pa.Table, names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    return zip(*(table[name].to_pylist() for name in names), strict=True)
+
+
+def _run_requests(job: Job, requests: pa.Table, send: Send | None) -> pa.Table:
+    """A request that is refused takes with it all the rows that were merged into it."""
+    rejects = job.source.rejects if job.source.rejects is not None else []
+    before = len(rejects)
+    results = run_part(job, requests, send)
+    if len(rejects) > before and MERGED_ROWS in requests.column_names:
+        merged = dict(_key_values(requests, [NUMBER, MERGED_ROWS]))
+        rejects[before:] = [replace(bad, number=number) for bad in rejects[before:] for number in merged[bad.number]]
+    return results
+
+
+def _add_ranks(ranking: RankingMetrics, targets: list[set[Any]], results: pa.Table) -> None:
+    ranks = []
+    for wanted, items in zip(targets, results[ITEM_IDS].to_pylist(), strict=True):
+        rank_of = {item: rank for rank, item in enumerate(items or (), 1)}
+        ranks += sorted(rank_of.get(item, math.inf) for item in wanted)
+    users = np.repeat(np.arange(len(targets)), list(map(len, targets)))
+    ranking.add(users, np.array(ranks, float), np.ones(len(ranks)))
+
+
+def _catalog_rows(targets: list[set[Any]], catalog: pa.Array, label_type: pa.DataType) -> list[set[int]]:
+    """For each user, the catalogue's rows of those targets that it has."""
+    item_type = getattr(label_type, "value_type", label_type)
+    items = list(set().union(*targets))
+    found = pc.index_in(pa.array(items, item_type), catalog.cast(item_type)).to_pylist()
+    row_of = {item: row for item, row in zip(items, found, strict=True) if row is not None}
+    return [{row_of[item] for item in wanted if item in row_of} for wanted in targets]

@@ -1,0 +1,149 @@
+"""Splits a test file into what each user sends, and the items that should come back."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gen_ensemble.data.columns import Array, Field
+from gen_ensemble.data.contract import Contract
+from gen_ensemble.data.rows import is_list
+from gen_ensemble.data.source import NUMBER
+from gen_ensemble.errors import Error
+from gen_ensemble.runtime.division import arrange, sort_order
+from gen_ensemble.runtime.tensors import Encoded
+from gen_ensemble.tools.batch.sorting import sort_on_disk
+
+# In a row that stands for all of a user's rows: their numbers.
+MERGED_ROWS = "__gen_ensemble_merged_rows__"
+_REQUEST = "__gen_ensemble_request__"
+
+
+@dataclass(frozen=True)
+class Split:
+    requests: pa.Table
+    # A row of each user who has a target, by which that user's result is found, and those targets.
+    users: pa.Table
+    targets: list[set[Any]]
+    # How many users have no target.
+    left_out: int
+
+
+def one_row_per_request(tables: Iterable[pa.Table], fields: Sequence[Field], label: str) -> Iterator[pa.Table]:
+    """Merges the rows that agree in `fields`, wherever they lie. The label becomes the list of all theirs."""
+    keyed = (table.append_column(_REQUEST, _request_keys(table, fields)) for table in tables)
+    held = None
+    for table in filter(len, sort_on_disk(keyed, [_REQUEST, NUMBER])):
+        table = table if held is None else pa.concat_tables([held, table])
+        cuts = arrange(table, [_REQUEST])[1]
+        yield _merged(table.slice(0, cuts[-2]), cuts[:-1], label)
+        held = table.slice(cuts[-2])  # the last request may go on in the next table
+    if held is not None:
+        yield _merged(held, np.array([0, len(held)]), label)
+
+
+def _request_keys(table: pa.Table, fields: Sequence[Field]) -> pa.Array:
+    """Lists cannot be sorted, so a request goes by a hash of what would be sent."""
+    rows = Encoded(table, fields).rows()
+    return pa.array([hashlib.blake2b(repr(row).encode(), digest_size=16).digest() for row in rows], pa.binary())
+
+
+def _merged(table: pa.Table, cuts: Array, label: str) -> pa.Table:
+    labels = table[label].combine_chunks()
+    label_cuts = cuts
+    if is_list(labels.type):
+        label_cuts = np.append(0, np.cumsum(pc.list_value_length(labels).fill_null(0).to_numpy()))[cuts]
+        labels = labels.flatten()
+    merged = table.drop_columns([label, _REQUEST]).take(cuts[:-1])
+    merged = merged.append_column(label, pa.LargeListArray.from_arrays(label_cuts, labels))
+    return merged.append_column(MERGED_ROWS, pa.LargeListArray.from_arrays(cuts, table[NUMBER].combine_chunks()))
+
+
+def by_label(table: pa.Table, contract: Contract, label: str) -> Split:
+    """The targets are in a column: a row's own, or where rows are a session's events, the last that has any."""
+    labels = [set(cell if isinstance(cell, list) else [cell]) - {None} for cell in table[label].to_pylist()]
+    if not contract.cohesion.grouped_by:
+        users = table.filter(pa.array(list(map(bool, labels)), pa.bool_()))
+        return Split(table, users, list(filter(None, labels)), len(table) - len(users))
+    in_time = sort_order(table, [*(contract.ordered_by or ()), NUMBER])
+    order, cuts = arrange(table.take(in_time), contract.cohesion.grouped_by)
+    events = _request_keys(table, contract.inputs).to_pylist()
+    is_sent = np.ones(len(table), bool)
+    first_rows = []
+    targets = []
+    for start, end in itertools.pairwise(cuts):
+        rows = in_time[order[start:end]].tolist()
+        labelled = [row for row in rows if labels[row]]
+        if not labelled:
+            continue
+        first_rows.append(rows[0])
+        if repeats := _repeated_rows(rows, events, labels):
+            is_sent[repeats] = False
+            targets.append(set().union(*(labels[row] for row in rows)))
+        else:
+            targets.append(labels[labelled[-1]])
+    return Split(table.filter(is_sent), table.take(np.array(first_rows, int)), targets, len(cuts) - 1 - len(targets))
+
+
+def _repeated_rows(rows: list[int], events: list[bytes], labels: list[set[Any]]) -> list[int]:
+    """If the whole session is written once for each of its labels, the rows of all the copies but the first."""
+    copies = defaultdict(list)
+    for row in rows:
+        copies[frozenset(labels[row])].append(row)
+    first, *others = copies.values()
+    history = sorted(events[row] for row in first)
+    if all(sorted(events[row] for row in copy) == history for copy in others):
+        return list(itertools.chain(*others))
+    return []
+
+
+def hold_out(table: pa.Table, contract: Contract) -> Split:
+    """Each session's last item is its target, and the rest is its request."""
+    item = str(contract.item)
+    if is_list(table[item].type):
+        return _hold_out_of_lists(table, item)
+    keys = contract.cohesion.grouped_by
+    if not keys or contract.ordered_by is None:
+        raise Error(
+            f"a session's last item is unknown: {item} is no list, and nothing groups and sorts by request columns"
+        )
+    table = table.take(sort_order(table, [*contract.ordered_by, NUMBER]))
+    order, cuts = arrange(table, keys)
+    last = order[cuts[1:] - 1]
+    history = table.take(np.delete(np.arange(len(table)), last)).sort_by(NUMBER)
+    users = table.take(last[np.diff(cuts) > 1])
+    return Split(history, users, [{target} for target in users[item].to_pylist()], len(last) - len(users))
+
+
+def _hold_out_of_lists(table: pa.Table, item: str) -> Split:
+    lengths = pc.list_value_length(table[item]).to_numpy()
+    history = table.filter(lengths > 1)
+    lengths = lengths[lengths > 1]
+    targets = pc.list_flatten(history[item]).take(np.cumsum(lengths) - 1)
+    for index, name in enumerate(history.column_names):
+        if is_list(history[name].type):
+            history = history.set_column(index, name, _without_last(history[name], lengths, name))
+    return Split(history, history, [{target} for target in targets.to_pylist()], len(table) - len(history))
+
+
+def _without_last(column: pa.ChunkedArray, events: Array, name: str) -> pa.Array:
+    """A list that is as long as the items' describes the same events, so its last entry would give the target away."""
+    sizes = pc.list_value_length(column).fill_null(0).to_numpy()
+    same = sizes == events
+    if (~same & (sizes > 0)).any():
+        if same.mean() > 0.5:
+            raise Error(
+                f"{name} is as long as the items' list in most sessions but not in all, so its last event is unknown",
+                "Give it one entry for each event.",
+            )
+        return column.combine_chunks()
+    values = pc.list_flatten(column).take(np.delete(np.arange(sizes.sum()), np.cumsum(sizes)[same] - 1))
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(sizes - same)), values.combine_chunks())

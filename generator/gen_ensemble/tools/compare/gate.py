@@ -1,0 +1,86 @@
+"""Decides whether a release may go ahead. A threshold on something that was not measured fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+
+from gen_ensemble.tools.compare.drift import share
+from gen_ensemble.tools.compare.report import Report
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Named as their flags are."""
+
+    max_mean_drift: float | None = None
+    max_drift: float | None = None
+    min_overlap: float | None = None
+    max_unknown: float | None = None
+    max_unknown_rise: float | None = None
+    max_null: float | None = None
+    max_unmatched: float | None = None
+
+
+def failures(report: Report, thresholds: Thresholds, max_lost_scores: float) -> Iterator[str]:
+    if report["breaking"]:
+        yield "A client of OLD would break."
+    if report.get("error"):
+        yield f"The rows were not compared: {report['error']}"
+        return
+    for name in report["resized"]:
+        yield f"The output {name} has another width in NEW, so a client of OLD would break."
+    if newly := report["refused"]["newly"]:
+        yield f"NEW refuses {newly:,} of the rows that OLD takes."
+    if not report["results"]["matched"] or report["rows"] in (report["refused"]["old"], report["refused"]["new"]):
+        yield "No result of OLD has a counterpart in NEW, so nothing was compared."
+    yield from _lost_scores(report, max_lost_scores)
+    measures = _measures(report)
+    for name, limit in asdict(thresholds).items():
+        if limit is None:
+            continue
+        flag, least = f"--{name.replace('_', '-')} {limit:g}", name.startswith("min_")
+        if not (found := {what: value for what, value in measures[name].items() if value is not None}):
+            yield f"{flag}: these repositories and rows give no such figure."
+        for what, value in found.items():
+            if not (value >= limit if least else value <= limit):
+                yield f"{flag}: {what} is {value:.4g}."
+        for output in report["scores"] if name.endswith("drift") else ():
+            if count := report["outputs"][output]["incomparable"]:
+                yield f"{flag}: {output} has {count:,} values with no finite counterpart."
+
+
+def _lost_scores(report: Report, limit: float) -> Iterator[str]:
+    if report["never_finite"]:
+        yield f"In NEW, {report['never_finite'][0]} is always NaN or infinite."
+        return
+    ranking = report["top_k"]
+    if ranking and report["results"]["matched"] and not ranking["new_filled"]:
+        yield "NEW returns no item for any of the rows."
+    # Scores before a ranking have no counterparts, so only their shares can be compared.
+    if ranking:
+        lost = {name: shares["new"] - shares["old"] for name, shares in report["not_finite"].items()}
+    else:
+        lost = {name: report["outputs"][name]["lost"] or 0 for name in report["scores"]}
+    for name, lost_share in lost.items():
+        if lost_share > limit:
+            yield f"--max-lost-scores {limit:g}: NEW turns a share of {lost_share:.4g} of {name} into NaN or infinity."
+
+
+def _measures(report: Report) -> Mapping[str, Mapping[str, float | None]]:
+    scores, results = {name: report["outputs"][name] for name in report["scores"]}, report["results"]
+    keys = {f"{one['column']} in its {one['in']}": one for one in report["keys"] if one["new"] and one["new"]["keys"]}
+    unmatched = results["only_old"] + results["only_new"]
+    return {
+        "max_mean_drift": {f"the mean drift of {name}": one["mean_drift"] for name, one in scores.items()},
+        "max_drift": {f"the largest drift of {name}": one["max_drift"] for name, one in scores.items()},
+        "min_overlap": {"the overlap": (report["top_k"] or {}).get("overlap")},
+        "max_unknown": {f"the unknown share of {name}": one["new"]["unknown"] for name, one in keys.items()},
+        "max_unknown_rise": {
+            f"the rise in the unknown share of {name}": one["new"]["unknown"] - one["old"]["unknown"]
+            for name, one in keys.items()
+            if one["old"] and one["old"]["keys"]
+        },
+        "max_null": {f"the null share of {name}": one["new"]["null"] for name, one in keys.items()},
+        "max_unmatched": {"the share of unmatched results": share(unmatched, unmatched + results["matched"])},
+    }

@@ -1,0 +1,163 @@
+"""A first spec, from the artifacts alone."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gen_ensemble.data import storage
+from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES
+from gen_ensemble.errors import Error, SpecError, suggest
+from gen_ensemble.frontends.nvtabular.read import read_workflow
+from gen_ensemble.frontends.nvtabular.saved import Workflow
+from gen_ensemble.models.framework import Drafting, quoted
+from gen_ensemble.repository.images import default_image
+from gen_ensemble.repository.manifest import files_in
+from gen_ensemble.spec.schema import json_schema
+from gen_ensemble.tools.init.artifacts import framework_of
+from gen_ensemble.tools.init.keys import Drafted, draft_tables
+from gen_ensemble.tools.init.stages import Retrieving
+
+SCHEMA_FILE = "gen-ensemble.schema.json"
+_HEADER = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
+_EXAMPLES = TEMPLATES.with_name("examples")
+_DATA = (".pt", ".parquet")
+
+
+def _drafting(model: Path, workflow: Workflow | None, slot_sizes: Callable[[], str]) -> Drafting:
+    outputs = workflow.output.outputs if workflow else {}
+    categorical = [name for name, one in outputs.items() if "embedding_sizes" in one.properties]
+    floats = [name for name, one in outputs.items() if name not in categorical and str(one.type).startswith("float")]
+    return Drafting(model, workflow is not None, categorical, floats, slot_sizes)
+
+
+def name_after(artifact: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", artifact.resolve().stem).strip("_") or "model"
+
+
+def tables_of(given: Sequence[str], workflow: Path | None) -> list[Drafted]:
+    nodes = read_workflow(workflow).nodes if workflow and given else ()
+    return draft_tables(given, {name for node in nodes if node.operator == "Categorify" for name in node.inputs})
+
+
+def draft(
+    path: Path,
+    name: str,
+    workflow: Path | None,
+    model: Path | None,
+    tables: Sequence[Drafted],
+    slot_sizes: Callable[[], str],
+    retrieval: Retrieving | None = None,
+) -> str:
+    def relative(artifact: Path) -> str:
+        return quoted(Path(os.path.relpath(artifact, path.parent.resolve())).as_posix())
+
+    def keys_of(artifact: Path) -> list[str]:
+        framework = framework_of(artifact)
+        backends.append(framework.drafted_backend)
+        own = framework.draft(_drafting(artifact, saved, slot_sizes))
+        return [f"framework: {framework.name}", f"path: {relative(artifact)}", *own]
+
+    saved, backends = read_workflow(workflow) if workflow else None, list[str]()
+    lines = [f"name: {quoted(name)}  # clients call {name}_ens"]
+    if workflow:
+        lines += ["", "workflow:", f"  path: {relative(workflow)}"]
+    if tables:
+        lines += ["", "tables:  # clients send the keys, and none of the other columns"]
+    for table in tables:
+        place = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
+        lines += [f"  {quoted(table.name)}:", f"    path: {place}", f"    key:{_choice(table.key, table.comment)}"]
+    if retrieval:
+        lines += ["", "retrieve:", *_indented(_retrieve(retrieval, keys_of, relative))]
+    if model:
+        lines += ["", "model:", *_indented(keys_of(model))]
+    if retrieval:
+        lines += ["", "top_k:", "  k: 10", "  over: candidates"]
+    elif model:
+        lines += [
+            "",
+            "# Without top_k, the response holds the model's own outputs.",
+            "# top_k:",
+            "#   k: 10",
+            "#   over: rows  # each row is one candidate; or catalog, if each row scores every item",
+            "#   item: item_id  # the request column whose values are returned",
+        ]
+    image = default_image(backends)
+    return "\n".join([*lines, "", "target:", f"  image: {image}", ""])
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _choice(value: str | None, comment: str) -> str:
+    # A column's name may hold a line break, which would end the comment.
+    return ("" if value is None else f" {quoted(value)}") + (f"  # {' '.join(comment.split())}" if comment else "")
+
+
+def _retrieve(
+    retrieval: Retrieving, keys_of: Callable[[Path], list[str]], relative: Callable[[Path], str]
+) -> list[str]:
+    def tower(key: str, artifact: Path) -> list[str]:
+        lines = keys_of(artifact)
+        if names := retrieval.strangers.get(key):
+            held = ", ".join(f"{quoted(name)}: {{value: 0}}" for name in names)
+            lines += [
+                f"# This tower also takes {', '.join(map(quoted, names))}, which belongs to the other side.",
+                "# Merlin's Tags.USER_ID selects every id, which can cause that.",
+                "# Train again without it, or hold it at one code. The choice of code changes the answers:",
+                f"# inputs: {{{held}}}",
+            ]
+        return [f"{key}:", *_indented(lines)]
+
+    stages = retrieval.stages
+    assert stages.query_tower
+    source = tower("model", stages.query_tower)
+    if stages.embeddings:
+        other = f"  # or run {relative(stages.item_tower)} as `item_model`" if stages.item_tower else ""
+        source.append(f"embeddings: {relative(stages.embeddings)}{other}")
+        if retrieval.lacks_ids:
+            source += [
+                "# This file has no ids. Say which item each vector belongs to:",
+                "# ids: rows  # the nth vector is the catalogue's nth row; raw or encoded if n is its id or its code",
+            ]
+    elif stages.item_tower:
+        source += tower("item_model", stages.item_tower)
+    source += ["k: 100  # candidates for each user", "# metric: dot  # or cosine or l2, as in training"]
+    return [
+        f"item:{_choice(retrieval.item, retrieval.comment)}",
+        "sources:",
+        "  nearest:",
+        *_indented(_indented(source)),
+        "# exclude: [seen]  # list columns of item ids",
+        "# where: stock > 0",
+    ]
+
+
+def write_files(files: dict[Path, str | Path], spec: Path, force: bool) -> None:
+    """All or, if one is in the way, none. The spec gets a schema beside it for editors."""
+    taken = [path for path in files if path.exists() and not force]
+    if taken:
+        raise Error("this file exists already", "Choose another place with --output, or pass --force.", where=taken[0])
+    for path, content in {
+        **files,
+        spec: _HEADER + str(files[spec]),
+        spec.with_name(SCHEMA_FILE): json_schema(),
+    }.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(content, path) if isinstance(content, Path) else path.write_text(content, encoding="utf-8")
+
+
+def example_files(name: str, spec: Path) -> dict[Path, str | Path]:
+    known = sorted(path.name for path in _EXAMPLES.iterdir() if path.is_dir())
+    if name not in known:
+        raise SpecError(f"there is no example {name}", suggest(name, known), where="--example")
+    folder = _EXAMPLES / name
+    # In a checkout, the Criteo example's spec is the project's own.
+    source = folder / "spec.yaml" if (folder / "spec.yaml").exists() else PACKAGE.parent.parent / "spec.yaml"
+    text = re.sub(r"(?m)^output:.*\n", "", source.read_text(encoding="utf-8").replace(f"examples/{name}/", ""))
+    needed = (one for one in files_in(folder) if one.startswith(("workflow/", "model")) or one.endswith(_DATA))
+    return {spec: text, **{spec.parent / one: folder / one for one in needed}}

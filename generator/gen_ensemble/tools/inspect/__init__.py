@@ -1,0 +1,1 @@
+"""Describes a repository, a spec or a workflow."""

@@ -1,0 +1,74 @@
+"""A repository's steps, calls and tables as nodes and edges, and those as Mermaid."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gen_ensemble.errors import listing
+from gen_ensemble.repository.check.model import Model
+from gen_ensemble.repository.lineage import REQUEST, RESPONSE, Part
+
+_NAMES_ON_AN_EDGE = 4
+# By the two ends: the names that go along.
+_Edges = dict[tuple[str, str], list[str]]
+
+
+def draw(models: Mapping[str, Model], entry: str, steps: Sequence[str], parts: Sequence[Part]) -> dict[str, Any]:
+    """`carried` has the names that go along each edge."""
+    tables = {part.name: part for part in parts if part.kind == "table"}
+    edges: _Edges = defaultdict(list)
+    for table in tables.values():
+        for origin, columns in (pair for key in table.columns.values() for pair in key.origins.items()):
+            if origin in tables:
+                edges[origin, table.name] += columns
+        for step, columns in table.gives.items():
+            edges[table.name, step] += columns
+    edges |= _between_steps(models[entry], entry)
+
+    def label(step: str) -> str:
+        """A step's name tells what it holds, unless calls are fused into it."""
+        held = [part.name for part in parts if part.kind in ("stage", "call") and step in part.steps]
+        return f"{step} ({models[step].backend})" + (f": {listing(held)}" if len(held) > 1 else "")
+
+    return {
+        "nodes": {REQUEST: REQUEST, **{one: one for one in tables}, **{one: label(one) for one in steps}}
+        | {RESPONSE: RESPONSE},
+        "edges": list(map(list, edges)),
+        "carried": list(edges.values()),
+    }
+
+
+def _between_steps(model: Model, entry: str) -> _Edges:
+    sent, answered = ([one.name for one in side] for side in (model.config.input, model.config.output))
+    steps = model.config.ensemble_scheduling.step
+    if not steps:
+        return {(REQUEST, entry): sent, (entry, RESPONSE): answered}
+    makers = {REQUEST: sent} | {step.model_name: sorted(step.output_map.values()) for step in steps}
+    readers = {step.model_name: set(step.input_map.values()) for step in steps} | {RESPONSE: set(answered)}
+    # Clients never see the names that tensors have between steps.
+    return {
+        (source, target): [name for name in (*sent, *answered) if name in read and name in made]
+        for source, made in makers.items()
+        for target, read in readers.items()
+        if read.intersection(made)
+    }
+
+
+def mermaid(overview: Mapping[str, Any]) -> str:
+    ids = {name: f"n{number}" for number, name in enumerate(overview["nodes"])}
+    tables = {part["name"] for part in overview.get("lineage", ()) if part["kind"] == "table"}
+    lines = ["flowchart LR"]
+    for name, label in overview["nodes"].items():
+        lines.append(f"  {ids[name]}[({_quoted(label)})]" if name in tables else f"  {ids[name]}[{_quoted(label)}]")
+    carried = overview.get("carried") or [[] for _ in overview["edges"]]
+    for (source, target), names in zip(overview["edges"], carried, strict=True):
+        if source in ids and target in ids:
+            text = f"|{_quoted(listing(names, _NAMES_ON_AN_EDGE))}|" if names else ""
+            lines.append(f"  {ids[source]} -->{text} {ids[target]}")
+    return "\n".join(lines)
+
+
+def _quoted(text: str) -> str:
+    return '"' + "".join(one if one.isalnum() or one in " _.,:-()" else f"#{ord(one)};" for one in text) + '"'

@@ -1,0 +1,113 @@
+"""The features of `retrieve`'s models against the real NVTabular, which knows only rows of one user and one item."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from gen_ensemble.codegen.emit.retrieve import Retrieval
+from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.codegen.evaluate import RefusedAtBuild
+from gen_ensemble.data.columns import Field, TypeHint, blank
+from gen_ensemble.data.contract import Contract, Output
+from gen_ensemble.data.rows import arrow_type, conform
+from gen_ensemble.repository.stages import CANDIDATES, FEATURES, ITEM_FEATURES, WORKFLOW
+from gen_ensemble.runtime.tensors import Encoded, decode
+from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tools.verify.report import Report, tolerance_of
+from gen_ensemble.tools.verify.retrieval import Retrieved, Served
+from gen_ensemble.tools.verify.stages import Columns, differences, stage_columns
+from gen_ensemble.tools.verify.watching import Watching
+
+# Of the catalogue, for an item model, and of one request's candidates.
+_MOST_ROWS = 65_536
+_MODELS = {WORKFLOW: "the towers", ITEM_FEATURES: "the item models", FEATURES: "the ranker"}
+
+
+class _Transform:
+    """Some of the workflow's outputs. The tables are joined to the rows, and the library does the rest."""
+
+    def __init__(self, spec: Spec, folder: Path, scratch: Path, names: Collection[str]) -> None:
+        sources = Sources(spec, folder, Path(tempfile.mkdtemp(dir=scratch)), precompute=False)
+        columns = {name: sources.feature(name, TypeHint(), ("workflow",)).parts() for name in names}
+        assert sources.lowering
+        differing, reproduced = sources.lowering.differences, sources.lowering.reproduced
+        self.excused = [name for name, texts in differing.items() if not reproduced.issuperset(texts)]
+        self.names = [name for name in names if name not in self.excused]
+        self._fields = list(sources.request.fields.values())
+        self._compute = Watching(sources.graph, {WORKFLOW: columns})
+
+    def __call__(self, rows: pa.Table) -> Columns:
+        for field in self._fields:
+            if field.name not in rows.column_names:  # a function may be given columns that it does not read
+                rows = rows.append_column(field.name, _blanks(field, len(rows)))
+        found = self._compute(Encoded(conform(rows, self._fields), self._fields).request(0, len(rows)))[WORKFLOW]
+        return stage_columns({name: found[name] for name in self.names})
+
+
+def _blanks(field: Field, rows: int) -> pa.Array:
+    values = pa.array(np.full(rows, blank(field.dtype), field.dtype)).cast(arrow_type(field))
+    return pa.ListArray.from_arrays(pa.array(np.arange(rows + 1, dtype=np.int32)), values) if field.is_list else values
+
+
+class Library:
+    def __init__(
+        self, spec: Spec, retrieval: Retrieval, served: Contract, folder: Path, scratch: Path, report: Report
+    ) -> None:
+        assert spec.workflow
+        real = spec.model_copy(
+            update={
+                "workflow": spec.workflow.model_copy(update={"engine": "nvtabular"}),
+                "serving": spec.serving.model_copy(update={"max_rows": max(_MOST_ROWS, served.max_rows)}),
+            }
+        )
+        self._catalogue, self._transforms = retrieval.catalog, dict[str, _Transform]()
+        self._sent = [
+            Output(one.name, one.type, one.is_list, one.null, suffix="") for one in served.inputs if one.shape is None
+        ]
+        for stage, whose in _MODELS.items():
+            if not (names := list(retrieval.sources.graph.watched.get(stage, ()))):
+                continue
+            if stage != WORKFLOW and retrieval.users.position:
+                report.skipped.append(f"The features of {whose} against NVTabular: the workflow groups or drops rows.")
+                continue
+            self._transforms[stage] = transform = _Transform(real, folder, scratch, names)
+            report.checked.append(f"the features of {whose} against NVTabular, on joined rows")
+            report.skipped += [f"{name} against NVTabular: it is meant to differ." for name in transform.excused]
+        if ITEM_FEATURES in self._transforms:
+            self._compare_items(report)
+
+    def _compare_items(self, report: Report) -> None:
+        """They are computed only in a build, so these are the new compilation's."""
+        catalog, transform = self._catalogue, self._transforms[ITEM_FEATURES]
+        tensors = next(catalog.batches(list(catalog.fields.values()), _MOST_ROWS))
+        ids = catalog.keys[: tensors[catalog.rows.count.name][0]]
+        watched = {name: catalog.graph.watched[ITEM_FEATURES][name] for name in transform.names}
+        ours = stage_columns(Watching(catalog.graph, {"": watched})(tensors)[""])
+        try:
+            theirs = transform(pa.table({catalog.item: ids}))
+        except RefusedAtBuild as error:
+            report.add(ITEM_FEATURES, [("NVTabular", None, "features", f"its error: {error.reason}")], "the catalogue")
+        else:
+            report.add(ITEM_FEATURES, differences(ours, theirs, tolerance_of(ITEM_FEATURES)), "the catalogue")
+
+    def compare(self, served: Served, retrieved: Retrieved, label: str, report: Report) -> None:
+        """Raises `RefusedAtBuild` for rows that the library cannot take."""
+        rows = decode(served.request, self._sent)
+
+        def ours(stage: str, most: int | None = None) -> Columns:
+            found = stage_columns(served.traced.stages.get(stage, {}))
+            return {name: found[name][:most] for name in self._transforms[stage].names if name in found}
+
+        if WORKFLOW in self._transforms:
+            report.compare(WORKFLOW, ours(WORKFLOW), self._transforms[WORKFLOW](rows), label, served.numbers)
+        users, items = (served.values(CANDIDATES, name)[:_MOST_ROWS] for name in ("user", "item"))
+        if FEATURES in self._transforms and len(users):
+            item = self._catalogue.item
+            joined = {name: rows[name].take(users) for name in rows.column_names} | {item: self._catalogue.keys[items]}
+            theirs = self._transforms[FEATURES](pa.table(joined))
+            report.add(FEATURES, retrieved.of_candidates(served, ours(FEATURES, _MOST_ROWS), theirs, FEATURES), label)

@@ -1,0 +1,61 @@
+"""What each row or candidate should be ranked by, computed without our compiler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, Array, DType
+from gen_ensemble.data.contract import SCORES
+from gen_ensemble.repository.stages import MODEL, RANKED
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.tools.verify.formulas.cells import Cells
+from gen_ensemble.tools.verify.formulas.formula import Finder, Formula
+from gen_ensemble.tools.verify.raw_columns import first_of
+from gen_ensemble.tools.verify.report import tolerance_of
+from gen_ensemble.tools.verify.stages import Fault, as_rows, differences
+
+Stages = Mapping[str, Mapping[str, Tensors]]
+# What the report calls the stage.
+SCORE = "top_k.score"
+CHECKED_SCORE = "`top_k.score` against NumPy, on the raw columns and the original model's outputs"
+UNCHECKED_SCORE = "`top_k.score`, so the ranking is held only against what our own compiler makes of it: {}"
+
+
+def formula_scores(text: str, labels: Mapping[str, tuple[str, int]], stages: Stages, raw: Finder, rows: int) -> Array:
+    """`stages` ran the original model, and `labels` name the places of its outputs. Null is NaN."""
+    outputs = {name: _as_scores(parts["values"][:rows]) for name, parts in stages.get(MODEL, {}).items()}
+
+    def output(name: str) -> Cells | None:
+        owner, index = labels.get(name, (name, None))
+        if owner not in outputs:
+            return None
+        values = outputs[owner] if index is None else outputs[owner][:, [index]]
+        width = values.shape[1]
+        return Cells.of(values.ravel(), offsets=None if width == 1 else np.arange(rows + 1) * width)
+
+    find = first_of(output, raw)
+    column = find(text) or Formula.parse(text)(find)
+    return np.broadcast_to(column.cast(_score_type(column.values)).values, rows)
+
+
+def _score_type(values: Array) -> DType:
+    return FLOAT32 if values.dtype.kind == "f" and values.itemsize <= 4 else FLOAT64
+
+
+def _as_scores(output: Array) -> Array:
+    rows = output.reshape(len(output), math.prod(output.shape[1:]))
+    return rows if rows.dtype.kind == "O" else rows.astype(_score_type(rows))
+
+
+def with_scores(stages: Stages, scores: Array | None) -> Stages:
+    """With these in place of the compiled formula's, for the ranking to be judged by."""
+    return stages if scores is None else {**stages, RANKED: {**stages[RANKED], SCORES: {"values": scores}}}
+
+
+def score_faults(stages: Stages, expected: Array) -> Iterator[Fault]:
+    """Where the compiled formula differs, be that among the winners or not."""
+    compiled = stages[RANKED][SCORES]["values"]
+    return differences({SCORES: as_rows(compiled)}, {SCORES: as_rows(expected)}, tolerance_of(SCORE))

@@ -1,5 +1,0 @@
-"""One module per family of operators. Importing this package registers them all."""
-
-from gen_ensemble.workflow.ops import categorify, continuous, functions, groupby, hashed, join, lists, rows, selection
-
-__all__ = ["categorify", "continuous", "functions", "groupby", "hashed", "join", "lists", "rows", "selection"]
