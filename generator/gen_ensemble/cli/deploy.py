@@ -38,9 +38,9 @@ def vertex(
 ) -> None:
     """Upload, register and deploy to a Vertex AI endpoint. Safe to run again."""
     from gen_ensemble.deploy.vertex import deploy
-    from gen_ensemble.deploy.vertex_plan import Options
+    from gen_ensemble.deploy.vertex_plan import VertexOptions
 
-    options = Options(
+    options = VertexOptions(
         project=project,
         region=region,
         image=image,
@@ -87,11 +87,11 @@ def kubernetes(
 ) -> None:
     """Write a Deployment, a Service and an autoscaler. No cluster is contacted."""
     from gen_ensemble.deploy.kubernetes import write_manifests
-    from gen_ensemble.deploy.kubernetes_options import Options
+    from gen_ensemble.deploy.kubernetes_options import VertexOptions
 
     if "://" in out:
         raise SpecError("the manifests are written to a local folder", "Give one.", where="--out")
-    options = Options(
+    options = VertexOptions(
         image=image,
         kserve=kserve,
         name=name,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gen_ensemble.data.cells import Dialect
     from gen_ensemble.data.columns import Field
     from gen_ensemble.data.contract import Contract
-    from gen_ensemble.tools.batch.grouped import Grouped
+    from gen_ensemble.tools.batch.grouped import GroupedMetrics
 
 _DEFAULT_K = 10
 
@@ -150,8 +150,8 @@ def evaluate(
     raise typer.Exit(1 if failed else 0)
 
 
-def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped | None:
-    from gen_ensemble.tools.batch.grouped import Grouped
+def _grouping(group: str | None, k: int | None, contract: Contract) -> GroupedMetrics | None:
+    from gen_ensemble.tools.batch.grouped import GroupedMetrics
 
     by, served = group or contract.ranked_within, contract.ranked_within
     if by is None:
@@ -166,7 +166,7 @@ def _grouping(group: str | None, k: int | None, contract: Contract) -> Grouped |
             )
         if (k or 0) > contract.k:
             raise SpecError(f"{rules}, of only {contract.k} rows", "Build with a larger top_k.k.", where="--k")
-    return Grouped(by, k or contract.k or _DEFAULT_K)
+    return GroupedMetrics(by, k or contract.k or _DEFAULT_K)
 
 
 def _group_field(name: str, source: str, dialect: Dialect) -> Field:

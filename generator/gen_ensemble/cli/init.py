@@ -49,7 +49,7 @@ def init(
     from gen_ensemble.frontends.nvtabular.read import read_workflow
     from gen_ensemble.tools.init.artifacts import find_artifacts, holds_artifacts
     from gen_ensemble.tools.init.draft import draft, example_files, name_after, tables_of, write_files
-    from gen_ensemble.tools.init.stages import Stages, find_embeddings, find_models, find_tables, retrieving
+    from gen_ensemble.tools.init.stages import StageArtifacts, find_embeddings, find_models, find_tables, retrieving
 
     def ask() -> str:
         if slot_sizes is not None or not sys.stdin.isatty():
@@ -57,7 +57,7 @@ def init(
         question = "Which slot_size_array did training use? Give the list, `workflow` or `none`, or leave it for later"
         return str(typer.prompt(question, default="", show_default=False, err=True))
 
-    stages = Stages(query_tower, item_tower, embeddings, item, model)
+    stages = StageArtifacts(query_tower, item_tower, embeddings, item, model)
     if bool(example) == bool(folder or workflow or model or stages.retrieves):
         raise SpecError("give a folder, or --workflow, --model or both, or else --example")
     if example and table:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from gen_ensemble.cli import terminal
 
 if TYPE_CHECKING:
-    from gen_ensemble.deploy.releases.publish import Outcome
+    from gen_ensemble.deploy.releases.publish import Publication
 
 Destination = Annotated[
     str, Argument(metavar="DEST", help="The repository that a server watches: a folder or a bucket.")
@@ -81,7 +81,7 @@ def releases(
     print(json.dumps(pipelines, indent=2, ensure_ascii=False) if as_json else page(pipelines))
 
 
-def _report(outcome: Outcome, urls: list[str] | None) -> None:
+def _report(outcome: Publication, urls: list[str] | None) -> None:
     if not urls:
         terminal.note("No server was asked. One in poll mode switches by itself, and one in explicit mode needs --url.")
     print(f"{outcome.entry}: release {outcome.number}, build {outcome.build[:12]}")

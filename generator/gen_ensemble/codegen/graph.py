@@ -20,7 +20,7 @@ from onnx import helper
 from gen_ensemble.codegen.shapes import Shape, infer_shapes
 from gen_ensemble.codegen.subgraph import MappedConstant, Subgraph, declare, reads, walk
 from gen_ensemble.data.columns import BOOL, INT32, INT64, STRING, Array, DType, Scalar
-from gen_ensemble.repository.lineage import Stored
+from gen_ensemble.repository.lineage import LookupOrigin
 from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.repository.steps import Step, Tensor
 
@@ -223,7 +223,7 @@ class Graph:
         # By stage, column and part: the values that `verify` looks at.
         self.watched: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         # By value: what a table says of it. Lineage is told in the names that values had before any substitution.
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, LookupOrigin] = {}
         # Of keys in vocabularies and tables.
         self.lookups: list[Lookup[str]] = []
         # By substitute: the value that it stands in for.

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Iterable, Iterator
 
-from gen_ensemble.deploy.stores import Missing, Store, read, retried
+from gen_ensemble.deploy.stores import Missing, ReadableStore, read, retried
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.relocation import digest
 
@@ -24,7 +24,7 @@ _BLOCK_BYTES = 1 << 20
 _REMEDY = "Upload or publish that build again."
 
 
-class Damaged(Error):
+class DamagedBuild(Error):
     """A stored build lacks a file, or holds one that its build did not write."""
 
 
@@ -38,7 +38,7 @@ def write_archive(repository: Path, names: Iterable[str], target: Path) -> None:
                 archive.addfile(member, file)
 
 
-def stored_manifest(store: Store, path: str) -> bytes:
+def stored_manifest(store: ReadableStore, path: str) -> bytes:
     """Reads only the manifest of the build at `path`, which is an archive, or a folder with its final slash."""
 
     def first_member() -> bytes:
@@ -48,14 +48,14 @@ def stored_manifest(store: Store, path: str) -> bytes:
     manifest = retried(first_member) if path.endswith(ARCHIVE_SUFFIX) else read(store, path + MANIFEST)
     where = f"{store.location}/{path}".rstrip("/")
     if not manifest:
-        raise Damaged(f"it has no {MANIFEST}, so it is not a complete repository", _REMEDY, where=where)
+        raise DamagedBuild(f"it has no {MANIFEST}, so it is not a complete repository", _REMEDY, where=where)
     try:
         values = json.loads(manifest)
         is_intact = values["digest"] == digest(values) and not any(map(_leads_out, values["files"]))
     except (ValueError, LookupError, TypeError):
         is_intact = False
     if not is_intact:
-        raise Damaged(f"its {MANIFEST} is damaged", _REMEDY, where=where)
+        raise DamagedBuild(f"its {MANIFEST} is damaged", _REMEDY, where=where)
     return manifest
 
 
@@ -64,7 +64,7 @@ def build_id(manifest: dict[str, Any]) -> str:
     return manifest.get("build") or digest(manifest["files"])
 
 
-def copy_build(store: Store, path: str, target: Path) -> dict[str, Any]:
+def copy_build(store: ReadableStore, path: str, target: Path) -> dict[str, Any]:
     """Copies the build at `path` into a new folder, and returns its manifest's values."""
     manifest = stored_manifest(store, path)
     values = json.loads(manifest)
@@ -99,7 +99,7 @@ def copy_build(store: Store, path: str, target: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _members(store: Store, path: str) -> Iterator[Iterator[tuple[str, IO[bytes]]]]:
+def _members(store: ReadableStore, path: str) -> Iterator[Iterator[tuple[str, IO[bytes]]]]:
     """Streams an archive's files. No name in it is trusted: only those that the manifest lists are written."""
     with store.open(path) as stream:
         try:
@@ -107,7 +107,9 @@ def _members(store: Store, path: str) -> Iterator[Iterator[tuple[str, IO[bytes]]
                 files = ((member.name, archive.extractfile(member)) for member in archive if member.isfile())
                 yield ((name, file) for name, file in files if file)
         except tarfile.TarError as error:
-            raise Damaged(f"this archive is damaged: {error}", _REMEDY, where=f"{store.location}/{path}") from error
+            raise DamagedBuild(
+                f"this archive is damaged: {error}", _REMEDY, where=f"{store.location}/{path}"
+            ) from error
 
 
 def _manifest_member(members: Iterator[tuple[str, IO[bytes]]]) -> bytes:
@@ -130,9 +132,9 @@ def _leads_out(name: str) -> bool:
     return name.startswith("/") or ".." in name.split("/")
 
 
-def _lacks(name: str, where: str) -> Damaged:
-    return Damaged(f"it lacks {name}, which its manifest lists", _REMEDY, where=where)
+def _lacks(name: str, where: str) -> DamagedBuild:
+    return DamagedBuild(f"it lacks {name}, which its manifest lists", _REMEDY, where=where)
 
 
-def _differs(name: str, where: str) -> Damaged:
-    return Damaged(f"{name} is damaged: its hash differs from the manifest's", _REMEDY, where=where)
+def _differs(name: str, where: str) -> DamagedBuild:
+    return DamagedBuild(f"{name} is damaged: its hash differs from the manifest's", _REMEDY, where=where)

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from gen_ensemble.deploy.kubernetes_options import Options, check_options, default_name, feast_urls
+from gen_ensemble.deploy.kubernetes_options import KubernetesOptions, check_options, default_name, feast_urls
 from gen_ensemble.deploy.needs import Needs, measure
 from gen_ensemble.deploy.sealed_yaml import write_sealed
 from gen_ensemble.deploy.vertex_plan import is_loopback
@@ -38,7 +38,7 @@ _LIVENESS_SCRIPT = (
 )
 
 
-def write_manifests(folder: Path, options: Options, out: Path, force: bool) -> Path:
+def write_manifests(folder: Path, options: KubernetesOptions, out: Path, force: bool) -> Path:
     repository = find_repository(folder)
     manifest = read_manifest(repository)
     name = options.name or default_name(manifest.entry)
@@ -70,7 +70,7 @@ def _from_secret(secret: str, key: str) -> Object:
     return {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}}
 
 
-def _claim(options: Options) -> tuple[str, str] | None:
+def _claim(options: KubernetesOptions) -> tuple[str, str] | None:
     """The volume claim of --source, and the folder in it."""
     if not options.source or not options.source.startswith("pvc://"):
         return None
@@ -78,7 +78,7 @@ def _claim(options: Options) -> tuple[str, str] | None:
     return claim, f"{_MOUNT}/{path}".rstrip("/")
 
 
-def _environment(name: str, options: Options) -> list[Object]:
+def _environment(name: str, options: KubernetesOptions) -> list[Object]:
     values = {"GEN_ENSEMBLE_CONTROL": options.control, "GEN_ENSEMBLE_METRICS": str(options.metrics).lower()}
     if options.source:
         claim = _claim(options)
@@ -88,7 +88,7 @@ def _environment(name: str, options: Options) -> list[Object]:
     return [*(_plain(key, value) for key, value in values.items()), *token]
 
 
-def _feast_environment(name: str, needs: Needs, options: Options) -> list[Object]:
+def _feast_environment(name: str, needs: Needs, options: KubernetesOptions) -> list[Object]:
     if not needs.stores:
         if options.feast_url or options.feast_secret:
             flag = "--feast-url" if options.feast_url else "--feast-secret"
@@ -112,7 +112,7 @@ def _probe(path: str, period: int, failures: int) -> Object:
     return {"httpGet": call, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
-def _liveness_probe(needs: Needs, options: Options) -> Object:
+def _liveness_probe(needs: Needs, options: KubernetesOptions) -> Object:
     """No route of Triton's notices that a Python step has died. A later release may bring such a step."""
     if not (needs.python or options.watches):
         return _probe("/v2/health/live", 10, 6)
@@ -120,7 +120,7 @@ def _liveness_probe(needs: Needs, options: Options) -> Object:
     return {"exec": command, "periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 3}
 
 
-def _resources(needs: Needs, options: Options) -> Object:
+def _resources(needs: Needs, options: KubernetesOptions) -> Object:
     requests = {"cpu": options.cpu or str(needs.cores), "memory": options.memory or f"{needs.memory_mib}Mi"}
     # An estimate is no ground for killing a server, and a limit on CPU would stall requests.
     limits = {"memory": options.memory} if options.memory else {}
@@ -137,7 +137,7 @@ def _resources(needs: Needs, options: Options) -> Object:
     return _present(requests=requests, limits=limits)
 
 
-def _pod(entry: str, needs: Needs, options: Options, environment: list[Object]) -> Object:
+def _pod(entry: str, needs: Needs, options: KubernetesOptions, environment: list[Object]) -> Object:
     volumes: list[Object] = []
     mounts: list[Object] = []
     if needs.python or options.watches:  # a later release may bring a Python step
@@ -179,7 +179,7 @@ def _pod(entry: str, needs: Needs, options: Options, environment: list[Object]) 
     )
 
 
-def _ports(options: Options) -> dict[str, int]:
+def _ports(options: KubernetesOptions) -> dict[str, int]:
     return {"http": _HTTP, "grpc": _GRPC, **({"metrics": _METRICS} if options.metrics else {})}
 
 
@@ -191,18 +191,18 @@ def _labels(name: str) -> Object:
     return {"app.kubernetes.io/name": name, "app.kubernetes.io/managed-by": "gen-ensemble"}
 
 
-def _scraping(options: Options) -> Object:
+def _scraping(options: KubernetesOptions) -> Object:
     return {"prometheus.io/scrape": "true", "prometheus.io/port": str(_METRICS)} if options.metrics else {}
 
 
 def _object(
-    api: str, kind: str, name: str, options: Options, spec: Object, annotations: Object | None = None
+    api: str, kind: str, name: str, options: KubernetesOptions, spec: Object, annotations: Object | None = None
 ) -> Object:
     metadata = _present(name=name, namespace=options.namespace, labels=_labels(name), annotations=annotations)
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
-def _deployment(name: str, pod: Object, options: Options) -> list[Object]:
+def _deployment(name: str, pod: Object, options: KubernetesOptions) -> list[Object]:
     least, most = options.replicas
     # It has no `replicas`, which each apply would take back from the autoscaler.
     deployment = {
@@ -225,7 +225,7 @@ def _deployment(name: str, pod: Object, options: Options) -> list[Object]:
     ]
 
 
-def _inference_service(name: str, pod: Object, options: Options) -> Object:
+def _inference_service(name: str, pod: Object, options: KubernetesOptions) -> Object:
     least, most = options.replicas
     scaling = {"minReplicas": least, "maxReplicas": most, "scaleMetric": "cpu", "scaleTarget": _CPU_PERCENT}
     predictor = {**scaling, "deploymentStrategy": _ROLLOUT, **pod}

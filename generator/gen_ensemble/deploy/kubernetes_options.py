@@ -19,7 +19,7 @@ _URL = r"https?://[^\s/@]+(/\S*)?"
 
 
 @dataclass(frozen=True)
-class Options:
+class KubernetesOptions:
     image: str
     kserve: bool
     name: str | None
@@ -55,12 +55,12 @@ def default_name(entry: str) -> str:
     return f"{name[: _LONGEST_DEFAULT - 7].rstrip('-')}-{hashlib.sha256(entry.encode()).hexdigest()[:6]}"
 
 
-def check_options(options: Options, name: str) -> None:
+def check_options(options: KubernetesOptions, name: str) -> None:
     if problems := list(_problems(options, name)):
         raise SpecError.of(problems)
 
 
-def _problems(options: Options, name: str) -> Iterator[Problem]:
+def _problems(options: KubernetesOptions, name: str) -> Iterator[Problem]:
     for flag, pattern, remedy in (
         ("image", r"[A-Za-z0-9](?!.*://)[\w./:@-]*", "Give the pushed image, as REGISTRY/IMAGE:TAG."),
         ("name", rf"(?=[a-z]){_LABEL}", "Use up to 63 of a-z, 0-9 and inner -, with a letter first."),

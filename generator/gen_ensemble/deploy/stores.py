@@ -32,11 +32,11 @@ class Missing(Error):
         super().__init__("there is no such file", where=where)
 
 
-class Interrupted(Error):
+class ReadInterrupted(Error):
     """A read failed in a way that another try may mend."""
 
 
-class Store(Protocol):
+class ReadableStore(Protocol):
     """Names are paths relative to `location`."""
 
     location: str
@@ -48,11 +48,11 @@ class Store(Protocol):
         """Returns the files that match a glob, each with a text that changes whenever the file does."""
 
 
-def open_store(location: str) -> Store:
+def open_store(location: str) -> ReadableStore:
     return CloudStorage(location) if location.startswith("gs://") else FolderStore(Path(location))
 
 
-def read(store: Store, name: str) -> bytes | None:
+def read(store: ReadableStore, name: str) -> bytes | None:
     """Returns None if there is no such file."""
 
     def attempt() -> bytes:
@@ -67,7 +67,7 @@ def read(store: Store, name: str) -> bytes | None:
 
 def retried(action: Callable[[], T]) -> T:
     for attempt in range(_ATTEMPTS - 1):
-        with contextlib.suppress(Interrupted):
+        with contextlib.suppress(ReadInterrupted):
             return action()
         time.sleep(0.2 * 2**attempt)
     return action()
@@ -162,10 +162,10 @@ class CloudStorage:
         except urllib.error.HTTPError as error:
             if error.code == 404 and error.url != _TOKEN_URL:
                 raise Missing(where) from error
-            kind = Interrupted if error.code >= 500 or error.code in (408, 429) else Error
+            kind = ReadInterrupted if error.code >= 500 or error.code in (408, 429) else Error
             raise kind(f"reading failed: {error}", remedy, where=where) from error
         except (OSError, http.client.HTTPException, ValueError) as error:
-            raise Interrupted(f"reading failed: {error}", remedy, where=where) from error
+            raise ReadInterrupted(f"reading failed: {error}", remedy, where=where) from error
 
     def _authorization(self) -> dict[str, str]:
         token = self._token

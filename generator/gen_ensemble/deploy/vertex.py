@@ -13,7 +13,7 @@ from gen_ensemble.deploy.vertex_api import Api, sdk
 from gen_ensemble.deploy.vertex_plan import (
     NEW,
     Deployment,
-    Options,
+    VertexOptions,
     check_options,
     plan,
     raw_predict_call,
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _NEW_ID_DIGITS = 9
 
 
-def deploy(location: str, options: Options, dry_run: bool) -> str:
+def deploy(location: str, options: VertexOptions, dry_run: bool) -> str:
     """Returns the command that calls the endpoint or, for a dry run, a JSON description of the work."""
     check_options(options, [kind.name for kind in sdk().AcceleratorType if kind.name.startswith("NVIDIA")])
     if not options.image.startswith(f"{options.region}-docker.pkg.dev/"):
@@ -54,7 +54,7 @@ def deploy(location: str, options: Options, dry_run: bool) -> str:
     return raw_predict_call(deployment, lasting, endpoint.dedicated_endpoint_dns)
 
 
-def _mention_driver(repository: Path, options: Options) -> None:
+def _mention_driver(repository: Path, options: VertexOptions) -> None:
     """The API can neither tell nor choose the driver, and a start that fails shows only after a long wait."""
     warning = images.driver_warning(read_manifest(repository).image, "Vertex AI's GPU driver")
     if options.accelerator and warning:

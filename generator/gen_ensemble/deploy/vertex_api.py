@@ -12,7 +12,7 @@ from typing import Any
 
 from google.protobuf.json_format import ParseError
 
-from gen_ensemble.deploy.vertex_plan import Options, is_loopback
+from gen_ensemble.deploy.vertex_plan import VertexOptions, is_loopback
 from gen_ensemble.errors import Error
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def sdk() -> Any:
         ) from error
 
 
-class Refused(Error):
+class VertexCallFailed(Error):
     """A call failed. The status is 503 also where no answer came."""
 
     def __init__(self, status: int, cause: str, where: str) -> None:
@@ -58,9 +58,11 @@ def _explained(where: str) -> Iterator[None]:
     except GoogleAPICallError as error:
         status = int(error.code or 500)
         # The message starts with the request's method and URL.
-        raise Refused(status, f"Vertex AI answered {status}: {error.message.split(': ', 1)[-1]}", where) from error
+        raise VertexCallFailed(
+            status, f"Vertex AI answered {status}: {error.message.split(': ', 1)[-1]}", where
+        ) from error
     except (OSError, TransportError) as error:
-        raise Refused(503, f"Vertex AI did not answer: {error}", where) from error
+        raise VertexCallFailed(503, f"Vertex AI did not answer: {error}", where) from error
     except GoogleAuthError as error:
         raise Error(f"there are no usable Google Cloud credentials: {error}", _LOG_IN) from error
     except ParseError as error:
@@ -73,7 +75,7 @@ def _pause(count: int) -> None:
 
 
 class Api:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: VertexOptions) -> None:
         self.types = sdk()
         self._timeout = options.timeout
         settings = {"transport": "rest", "client_options": {"api_endpoint": options.api}}
@@ -90,7 +92,7 @@ class Api:
             try:
                 with _explained(where):
                     return method(request=request, timeout=_REQUEST_SECONDS)
-            except Refused as error:
+            except VertexCallFailed as error:
                 if error.status not in _TRANSIENT or attempt + 1 == ATTEMPTS:
                     raise
                 log.info("%s; trying again", error.problems[0].cause)
@@ -101,7 +103,7 @@ class Api:
         """None if there is no such resource."""
         try:
             return self.call(method, name, {"name": name})
-        except Refused as error:
+        except VertexCallFailed as error:
             if error.status == 404:
                 return None
             raise
@@ -114,7 +116,7 @@ class Api:
         These calls have no request id, and one that seems to fail may have started an operation. So each attempt first
         waits for the operations on `name`, and looks again.
         """
-        failure = Refused(503, "Vertex AI did not answer", name)
+        failure = VertexCallFailed(503, "Vertex AI did not answer", name)
         accepted = False
         for attempt in range(ATTEMPTS + 1):
             settled = self._settle(name)
@@ -130,7 +132,7 @@ class Api:
                 try:
                     with _explained(name):
                         started = send().operation
-                except Refused as error:
+                except VertexCallFailed as error:
                     if error.status not in {*_TRANSIENT, 409}:
                         raise
                     failure = error
@@ -141,7 +143,9 @@ class Api:
                         remedy = "Mend the cause and run this again. A container's own output is in Cloud Logging."
                         raise Error(f"the operation failed: {ended.error.message}", remedy, where=ended.name)
                     accepted = True
-                    failure = Refused(503, ended.error.message or "it was created, but has not appeared yet", name)
+                    failure = VertexCallFailed(
+                        503, ended.error.message or "it was created, but has not appeared yet", name
+                    )
                     continue
             _pause(attempt)
         raise failure
@@ -152,7 +156,7 @@ class Api:
         while True:
             try:
                 page = self.call(self.endpoints.list_operations, name, {"name": name, "page_token": token})
-            except Refused as error:
+            except VertexCallFailed as error:
                 if error.status in _TRANSIENT or error.status == 401:
                     raise
                 if error.status != 404:

@@ -31,7 +31,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE
 
 
 @dataclass(frozen=True)
-class Options:
+class VertexOptions:
     """The flags of `deploy vertex`, under the same names."""
 
     project: str
@@ -78,7 +78,7 @@ class Options:
 class Deployment:
     """The three resources are in the JSON form of the API."""
 
-    options: Options
+    options: VertexOptions
     model_id: str
     endpoint_id: str
     model: dict[str, Any]
@@ -102,12 +102,12 @@ def is_loopback(url: str) -> bool:
         return False
 
 
-def check_options(options: Options, accelerators: Collection[str]) -> None:
+def check_options(options: VertexOptions, accelerators: Collection[str]) -> None:
     if problems := list(_problems(options, accelerators)):
         raise SpecError.of(problems)
 
 
-def _problems(options: Options, accelerators: Collection[str]) -> Iterator[Problem]:
+def _problems(options: VertexOptions, accelerators: Collection[str]) -> Iterator[Problem]:
     for name, pattern, remedy in (
         ("project", r"[a-z0-9][a-z0-9.:-]*", "Give the project's id or number, not its display name."),
         ("region", r"[a-z]+(-[a-z]+)+\d+", "Give a region such as us-central1, not a zone."),
@@ -137,7 +137,7 @@ def _problems(options: Options, accelerators: Collection[str]) -> Iterator[Probl
         yield Problem(f"it is below --min-replicas, {options.min_replicas}", "Raise it.", "--max-replicas")
 
 
-def plan(repository: Path, options: Options) -> Deployment:
+def plan(repository: Path, options: VertexOptions) -> Deployment:
     digest = transfer.verify(repository)
     manifest = read_manifest(repository)
     if added := [name for name in files_in(repository) if name not in manifest.files and name != MANIFEST]:

@@ -12,7 +12,7 @@ Origins = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Traced:
+class ColumnOrigin:
     # The nearest columns that it is made of.
     origins: Origins
     # None where it is passed on as it is.
@@ -29,13 +29,13 @@ class Part:
     # The steps that hold it.
     steps: list[str]
     # A table's key, a stage's results, a call's inputs, or the response's columns.
-    columns: dict[str, Traced]
+    columns: dict[str, ColumnOrigin]
     # By step: what it reads from a table, or what a call there returns.
     gives: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Stored:
+class LookupOrigin:
     """What a table says of a value that it looks up."""
 
     table: str

@@ -13,7 +13,15 @@ from gen_ensemble.data.contract import KEPT_ROWS, PLACES
 from gen_ensemble.errors import Crashed, Error, Refused
 from gen_ensemble.repository.config import as_json, read_config, versions
 from gen_ensemble.runtime.runners import open_runner, runner_name
-from gen_ensemble.runtime.runners.base import BadRequest, Declared, Place, Unavailable, Unloadable, declared, fits
+from gen_ensemble.runtime.runners.base import (
+    BadRequest,
+    ConfiguredTensor,
+    ModelLocation,
+    Unavailable,
+    Unloadable,
+    declared,
+    fits,
+)
 from gen_ensemble.runtime.runners.feast_client import OutOfReach
 from gen_ensemble.runtime.runners.feast_runner import FeastRunner
 
@@ -53,7 +61,7 @@ class Model:
         if (runner := runner_name(config)) in EXTRAS:
             extras.locate(EXTRAS[runner], EXTRAS[runner])
         try:
-            self._runner = open_runner(config, Place(versions(folder)[-1], root, constants))
+            self._runner = open_runner(config, ModelLocation(versions(folder)[-1], root, constants))
         except Unloadable as error:
             raise Error(
                 f"this model does not load: {error}", "Mend that, and build again.", where=folder.name
@@ -103,7 +111,7 @@ class Model:
             raise Error(f"a batch holds 1 to {self._max_batch} rows, not {len(array)}", where=self.folder)
 
 
-def _reshapes(sources: dict[str, Declared], targets: dict[str, Declared]) -> Reshapes:
+def _reshapes(sources: dict[str, ConfiguredTensor], targets: dict[str, ConfiguredTensor]) -> Reshapes:
     return {name: (one.shape, targets[name].shape) for name, one in sources.items() if one != targets[name]}
 
 

@@ -9,7 +9,7 @@ from gen_ensemble.errors import Problem
 from gen_ensemble.repository.check import read_models
 from gen_ensemble.repository.config import as_json
 from gen_ensemble.runtime.runners import open_runner
-from gen_ensemble.runtime.runners.base import Place, Unloadable
+from gen_ensemble.runtime.runners.base import ModelLocation, Unloadable
 
 
 def loading_problems(repository: Path, known: Sequence[Problem]) -> list[Problem]:
@@ -32,7 +32,7 @@ def loading_problems(repository: Path, known: Sequence[Problem]) -> list[Problem
             continue
         for folder in model.loaded:
             try:
-                open_runner(as_json(config) | {"backend": model.backend}, Place(folder))
+                open_runner(as_json(config) | {"backend": model.backend}, ModelLocation(folder))
             except Unloadable as error:
                 problems.append(model.problem(str(error), "Make the config agree with the model's file."))
     return problems

@@ -12,7 +12,7 @@ from gen_ensemble.data.contract import COUNT, SCORES, Contract
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.stages import MODEL, QUERY, RANKED, Stage
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.stages import Traced
+from gen_ensemble.runtime.stages import TracedRequest
 
 # By what a message calls some scores: how many there are (`all`), and how many are `finite` and `invalid`.
 ScoreCounts = dict[str, Counter[str]]
@@ -29,7 +29,7 @@ def score_stages(manifest: Manifest) -> list[Stage]:
     return stages
 
 
-def count_scores(contract: Contract, traced: Traced) -> ScoreCounts:
+def count_scores(contract: Contract, traced: TracedRequest) -> ScoreCounts:
     watched = dict(_watched_scores(traced.stages)) or dict(_returned_scores(contract, traced.tensors))
     counts = {}
     for name, scores in watched.items():

@@ -18,7 +18,7 @@ from gen_ensemble.runtime.ensemble import Ensemble, Tensors
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedRequest:
     # Every tensor of the ensemble.
     tensors: Tensors
     # By stage, column and part.
@@ -39,7 +39,7 @@ class Tracer:
             if inner := sorted(wanted[step] - {tensor.name for tensor in (*config.input, *config.output)}):
                 self._sessions[step] = _showing(versions(repository / step)[-1] / "model.onnx", inner)
 
-    def __call__(self, request: Tensors) -> Traced:
+    def __call__(self, request: Tensors) -> TracedRequest:
         seen = {Probe("", name): array for name, array in request.items()}
 
         def watch(step: str, inputs: Tensors, outputs: Tensors) -> None:
@@ -55,7 +55,7 @@ class Tracer:
             }
             for stage in self._stages
         }
-        return Traced(tensors, stages)
+        return TracedRequest(tensors, stages)
 
 
 def _showing(path: Path, names: Sequence[str]) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gen_ensemble.codegen.graph import REFUSAL, Graph
 from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.data.contract import Contract
-from gen_ensemble.repository.lineage import REQUEST, RESPONSE, Origins, Part, Traced, When
+from gen_ensemble.repository.lineage import REQUEST, RESPONSE, ColumnOrigin, Origins, Part, When
 from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, QUERY, RANKED, Probe
 
 # These leave each value as it is.
@@ -40,7 +40,7 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
         }
         # The catalogue is not looked up by a key: whatever reads it has its rows' numbers.
         indexes = list(dict.fromkeys(one.index for one in own.values()))
-        keys = {} if table == CATALOG_STAGE else {key: Traced(tracer.trace(key, indexes).origins)}
+        keys = {} if table == CATALOG_STAGE else {key: ColumnOrigin(tracer.trace(key, indexes).origins)}
         parts.append(Part(table, "table", steps(own), keys, gives))
     calls = [call for name, call in graph.calls.items() if name in live]
     # Tables, calls and queries are watched too, and so are the inner workings of a ranking.
@@ -55,10 +55,12 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
             tracer.stop_at(stage, columns)
     for call in calls:
         # Every input is at least reshaped for its call, which says nothing.
-        traced = {own: Traced(tracer.trace(own, [name]).origins) for own, name in call.inputs.items()}
+        traced = {own: ColumnOrigin(tracer.trace(own, [name]).origins) for own, name in call.inputs.items()}
         held = steps(call.outputs.values())
         parts.append(Part(call.label, "call", held, traced, {step: list(call.outputs) for step in held}))
-    answers = {one.name: Traced(tracer.trace(one.name, one.tensors(one.suffix)).origins) for one in contract.outputs}
+    answers = {
+        one.name: ColumnOrigin(tracer.trace(one.name, one.tensors(one.suffix)).origins) for one in contract.outputs
+    }
     ordered = _in_running_order(parts, list(dict.fromkeys(probe.step for probe in probes.values())))
     return (*ordered, Part(RESPONSE, "response", [], answers, {}))
 
@@ -98,7 +100,7 @@ class _Tracer:
             for name in values.values():
                 self._stops[self._graph.original(name)].insert(0, _Origin(stage, (column,)))
 
-    def trace(self, column: str, values: Sequence[str]) -> Traced:
+    def trace(self, column: str, values: Sequence[str]) -> ColumnOrigin:
         met = list(self._walk(values))
         found: list[_Origin] = []
         for choices in sorted((self._stops[name] for name in met if name in self._stops), key=len):
@@ -109,7 +111,7 @@ class _Tracer:
             origins[one.part] += [name for name in one.columns if name not in origins[one.part]]
         makers = [self._makers[name] for name in met if name in self._makers and name not in self._stops]
         when: When | None = "build" if any(one.at_build for one in found) else None
-        return Traced(dict(origins), "request" if any(node.op_type not in _COPIES for node in makers) else when)
+        return ColumnOrigin(dict(origins), "request" if any(node.op_type not in _COPIES for node in makers) else when)
 
     def _walk(self, values: Sequence[str]) -> Iterator[str]:
         """The values that these are made of, down to the nearest columns."""

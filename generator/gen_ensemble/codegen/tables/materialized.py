@@ -120,11 +120,11 @@ class MaterializedTable(ABC):
         read = tuple(field.name for field in self._needed(Computation([column.values])))
         self.graph.stored[found.name] = self._lineage(column, read, index)
 
-    def _lineage(self, column: Column, read: tuple[str, ...], index: Column) -> lineage.Stored:
+    def _lineage(self, column: Column, read: tuple[str, ...], index: Column) -> lineage.LookupOrigin:
         computed = column.values.name not in self.graph.declared
         if column.source and column.source not in self.fields:  # a raw column of a table that it keys
             read, computed = (column.source,), False
-        return lineage.Stored(self.stage, read, computed, self.key_field.name, index.values.name)
+        return lineage.LookupOrigin(self.stage, read, computed, self.key_field.name, index.values.name)
 
     def _needed(self, computation: Computation) -> list[Field]:
         inputs = computation.inputs

@@ -25,7 +25,7 @@ _BACKEND_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class ContainerSettings:
     control: str
     # The folder that is served, or with `control`, the folder or URL that is watched.
     root: str
@@ -38,7 +38,7 @@ class Settings:
     triton_flags: Sequence[str]
 
 
-def read_settings(baked_root: str, arguments: Sequence[str]) -> Settings:
+def read_settings(baked_root: str, arguments: Sequence[str]) -> ContainerSettings:
     """The arguments are an optional root, and then Triton's flags."""
     control = _variable("GEN_ENSEMBLE_CONTROL", "none", "none|poll|explicit", "none, poll or explicit")
     seconds = _variable("GEN_ENSEMBLE_POLL_SECONDS", "15", "[1-9][0-9]{0,5}", "a whole number, from 1 to 999999")
@@ -58,7 +58,7 @@ def read_settings(baked_root: str, arguments: Sequence[str]) -> Settings:
         cause = "Vertex AI's port would leave model control open to every client"
         raise SpecError(cause, "Unset GEN_ENSEMBLE_CONTROL, and release with `gen-ensemble deploy vertex`.")
     token = control_token() or secrets.token_hex(16)
-    return Settings(control, root, storage_uri, int(seconds), metrics == "true", token, arguments[has_root:])
+    return ContainerSettings(control, root, storage_uri, int(seconds), metrics == "true", token, arguments[has_root:])
 
 
 def _variable(name: str, default: str, pattern: str, choices: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gen_ensemble.deploy.entrypoint.fetch import manifest_of, prepare
-from gen_ensemble.deploy.entrypoint.settings import Settings, backend_flags, flag_values, http_address
+from gen_ensemble.deploy.entrypoint.settings import ContainerSettings, backend_flags, flag_values, http_address
 from gen_ensemble.deploy.releases.follower import LENIENT_READINESS, Follower
 from gen_ensemble.deploy.releases.trial import LOAD_SECONDS
 from gen_ensemble.deploy.stores import open_store
@@ -25,7 +25,7 @@ _SERVER = "tritonserver"
 _EXPLICIT = ("--model-control-mode=explicit", "--load-model=*")
 
 
-def start(settings: Settings, baked_root: str, baked_entry: str) -> int:
+def start(settings: ContainerSettings, baked_root: str, baked_entry: str) -> int:
     """Returns Triton's exit status, unless this process has become Triton."""
     # As process 1, Python would ignore these signals for the length of a download.
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -38,7 +38,7 @@ def start(settings: Settings, baked_root: str, baked_entry: str) -> int:
     return _follow(settings)
 
 
-def _become_triton(settings: Settings, baked_root: str, baked_entry: str) -> NoReturn:
+def _become_triton(settings: ContainerSettings, baked_root: str, baked_entry: str) -> NoReturn:
     root = Path(settings.root)
     if settings.control == "none":
         prepare(root, Path(baked_root), settings.storage_uri)
@@ -56,7 +56,7 @@ def _become_triton(settings: Settings, baked_root: str, baked_entry: str) -> NoR
     os.execvp(_SERVER, [_SERVER, *flags, *_common_flags(settings)])
 
 
-def _common_flags(settings: Settings) -> list[str]:
+def _common_flags(settings: ContainerSettings) -> list[str]:
     flags = [] if settings.metrics else ["--allow-metrics=false"]
     # In its mode `none` Triton refuses model control by itself, and HugeCTR's images are too old for these flags.
     if settings.control != "none" or "explicit" in flag_values(settings.triton_flags, "--model-control-mode"):
@@ -76,7 +76,7 @@ def _check_watched_folder(root: Path) -> None:
         )
 
 
-def _safe_path(settings: Settings) -> str:
+def _safe_path(settings: ContainerSettings) -> str:
     """Triton hands a Python model's path to a shell unquoted, so an unusual root is reached through a link."""
     if settings.root.startswith("gs://") or re.fullmatch(r"[\w./-]*", settings.root, re.ASCII):
         return settings.root
@@ -88,7 +88,7 @@ def _safe_path(settings: Settings) -> str:
     return str(link)
 
 
-def _follow(settings: Settings) -> int:
+def _follow(settings: ContainerSettings) -> int:
     if Path(settings.root, "ps.json").exists():
         cause = "native HugeCTR cannot be switched live, so there is nothing to follow"
         raise SpecError(cause, "Unset GEN_ENSEMBLE_CONTROL.", where=settings.root)

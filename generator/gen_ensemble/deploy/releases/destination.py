@@ -13,7 +13,7 @@ from gen_ensemble.deploy.copying import copy_build, stored_manifest, write_archi
 from gen_ensemble.deploy.releases import config_text, layout
 from gen_ensemble.deploy.releases.layout import REQUEST, History
 from gen_ensemble.deploy.releases.placeholder import is_placeholder, write_placeholder
-from gen_ensemble.deploy.releases.places import INCOMPLETE, Place
+from gen_ensemble.deploy.releases.places import INCOMPLETE, WritableStore
 from gen_ensemble.deploy.stores import read
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.repository.config import CONFIG
@@ -22,7 +22,7 @@ from gen_ensemble.repository.manifest import MANIFEST, Manifest, contract_text, 
 
 
 @dataclass(frozen=True)
-class Release:
+class LocalRelease:
     """A numbered build, in a local folder."""
 
     number: int
@@ -65,11 +65,11 @@ def build_of(manifest: Manifest) -> str:
     return manifest.build or digest(manifest.files)
 
 
-def published_pipelines(place: Place) -> list[str]:
+def published_pipelines(place: WritableStore) -> list[str]:
     return [entry for entry in sorted(layout.switches(place)) if Destination(place, entry).history()]
 
 
-def choose_pipeline(place: Place, found: list[str], name: str | None) -> str:
+def choose_pipeline(place: WritableStore, found: list[str], name: str | None) -> str:
     if not found:
         raise Error("nothing has been published here", "Give the DEST of `publish`.", where=place.location)
     chosen = [entry for entry in found if name in (None, entry, entry.removesuffix("_ens"))]
@@ -82,7 +82,7 @@ def choose_pipeline(place: Place, found: list[str], name: str | None) -> str:
 
 
 class Destination:
-    def __init__(self, place: Place, entry: str) -> None:
+    def __init__(self, place: WritableStore, entry: str) -> None:
         self.place = place
         self.entry = entry
         self._switch = f"{entry}/{CONFIG}"
@@ -122,13 +122,13 @@ class Destination:
             return read_manifest(folder)
 
     @contextlib.contextmanager
-    def fetched(self, number: int, path: str) -> Iterator[Release]:
+    def fetched(self, number: int, path: str) -> Iterator[LocalRelease]:
         """Copies a stored release to a temporary folder, and checks its hashes."""
         with storage.scratch(f"{self.place.location}/{self.entry}/{number}") as folder:
             copy_build(self.place, path, folder)
-            yield Release(number, folder, read_manifest(folder))
+            yield LocalRelease(number, folder, read_manifest(folder))
 
-    def store(self, release: Release) -> bool:
+    def store(self, release: LocalRelease) -> bool:
         """Writes the release's archive, unless it is there and intact. Tells whether it wrote."""
         name = layout.archive_name(self.entry, release.number, release.build)
         with tempfile.TemporaryDirectory(prefix="gen-ensemble-") as folder:
@@ -144,7 +144,7 @@ class Destination:
         if read(self.place, name) != request:
             self.place.write(name, request)
 
-    def add_steps(self, release: Release) -> bool:
+    def add_steps(self, release: LocalRelease) -> bool:
         """Copies the steps that are not there yet. Tells whether there were any."""
         missing = [step for step in release.steps if not self._has_model(step)]
         for step in missing:
@@ -159,7 +159,7 @@ class Destination:
                 (folder / CONFIG).write_bytes(config_text.renamed(config, step).encode())
         return bool(missing)
 
-    def add_trial(self, release: Release) -> None:
+    def add_trial(self, release: LocalRelease) -> None:
         """Adds the release's ensemble under a name that no client calls."""
         if self._has_model(release.trial):
             return

@@ -21,7 +21,7 @@ from gen_ensemble.deploy.releases import config_text, layout
 from gen_ensemble.deploy.releases.config_text import CONFIG
 from gen_ensemble.deploy.releases.placeholder import write_placeholder
 from gen_ensemble.deploy.releases.trial import try_release
-from gen_ensemble.deploy.stores import Store, read
+from gen_ensemble.deploy.stores import ReadableStore, read
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.triton_api import TritonApi, parameter
 from gen_ensemble.runtime.triton_process import Triton
@@ -38,7 +38,7 @@ _LONGEST_PAUSE_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ReleaseRefusal:
     """Why a follower does not serve the release that a switch names."""
 
     serial: int
@@ -46,18 +46,20 @@ class Refusal:
     reason: str
 
 
-def reported_refusals(api: TritonApi) -> dict[str, Refusal] | None:
+def reported_refusals(api: TritonApi) -> dict[str, ReleaseRefusal] | None:
     """Returns a server's refusals by pipeline, or None if the server is not a follower."""
     config = api.config(STATUS_MODEL)
     if config is None:
         return None
-    return {entry: Refusal(**values) for entry, values in json.loads(parameter(config, _STATUS_PARAMETER)).items()}
+    return {
+        entry: ReleaseRefusal(**values) for entry, values in json.loads(parameter(config, _STATUS_PARAMETER)).items()
+    }
 
 
 class Follower:
     """The Triton that it serves with must be in explicit mode, and load all of `models` as it starts."""
 
-    def __init__(self, store: Store, folder: Path, triton: Triton, cycle_seconds: float) -> None:
+    def __init__(self, store: ReadableStore, folder: Path, triton: Triton, cycle_seconds: float) -> None:
         """`folder` is an empty folder for the follower's own use, and `triton` is what releases are tried in."""
         self._store = store
         self.models = folder / "models"
@@ -131,14 +133,14 @@ class _Served:
 class _Pipeline:
     """Follows one pipeline. Its methods take no `api` until Triton has started, and then only write files."""
 
-    def __init__(self, entry: str, store: Store, models: Path, incoming: Path, triton: Triton) -> None:
+    def __init__(self, entry: str, store: ReadableStore, models: Path, incoming: Path, triton: Triton) -> None:
         self._entry = entry
         self._store = store
         self._models = models
         self._incoming = incoming / entry
         self._triton = triton
         self._served: _Served | None = None
-        self.refusal: Refusal | None = None
+        self.refusal: ReleaseRefusal | None = None
         self._switch_version = ""
         self._failures = 0
         self._next_try = 0.0
@@ -158,7 +160,7 @@ class _Pipeline:
             state = f"Release {self._served.number} serves on" if self._served else "Nothing is served"
             log.warning("%s: %s, and the next try is in %g seconds.", self._entry, state, pause)
 
-    def _catch_up(self, api: TritonApi | None) -> Refusal | None:
+    def _catch_up(self, api: TritonApi | None) -> ReleaseRefusal | None:
         history = layout.History()
         try:
             name = f"{self._entry}/{CONFIG}"
@@ -181,9 +183,9 @@ class _Pipeline:
                 self._refused(history, number, error)
         return refusal
 
-    def _refused(self, history: layout.History, number: int | None, error: Exception) -> Refusal:
+    def _refused(self, history: layout.History, number: int | None, error: Exception) -> ReleaseRefusal:
         log.warning("%s: %s is refused: %s", self._entry, f"release {number}" if number else "it", _reason(error))
-        return Refusal(history.serial, number, _reason(error))
+        return ReleaseRefusal(history.serial, number, _reason(error))
 
     def _serve_release(
         self, number: int, history: layout.History, parameters: dict[str, str], api: TritonApi | None

@@ -21,7 +21,7 @@ from typing import Iterable
 from gen_ensemble.deploy.copying import ARCHIVE_SUFFIX
 from gen_ensemble.deploy.releases import config_text
 from gen_ensemble.deploy.releases.config_text import CONFIG
-from gen_ensemble.deploy.stores import Store
+from gen_ensemble.deploy.stores import ReadableStore
 from gen_ensemble.errors import Error
 
 LAYOUT = 2
@@ -73,7 +73,7 @@ def read_history(switch: str, where: str) -> History | None:
         raise Error("the list of releases in this file is damaged", "Restore the file.", where=where) from error
 
 
-def switches(store: Store) -> dict[str, str]:
+def switches(store: ReadableStore) -> dict[str, str]:
     """Returns the name of each ensemble, with a text that changes whenever its config does. This is one listing."""
     return {name.partition("/")[0]: version for name, version in store.find(f"*_ens/{CONFIG}").items()}
 
@@ -91,18 +91,18 @@ def archive_suffix(archive: str) -> str:
     return step_suffix(archive.split(".")[-2])
 
 
-def archives(store: Store, entry: str) -> dict[int, str]:
+def archives(store: ReadableStore, entry: str) -> dict[int, str]:
     pattern = re.compile(rf"{re.escape(entry)}\.(\d+)\.[0-9a-f]+{re.escape(ARCHIVE_SUFFIX)}")
     found = map(pattern.fullmatch, store.find(f"{entry}.*{ARCHIVE_SUFFIX}"))
     return {int(match[1]): match[0] for match in found if match}
 
 
-def first_layout_copies(store: Store, entry: str) -> dict[int, str]:
+def first_layout_copies(store: ReadableStore, entry: str) -> dict[int, str]:
     numbers = (name.split("/")[1] for name in store.find(f"{entry}/*/{FIRST_LAYOUT_RECORD}"))
     return {int(number): f"{entry}/{number}/repository/" for number in numbers if number.isdecimal()}
 
 
-def stored_releases(store: Store, entry: str, history: History) -> dict[int, str]:
+def stored_releases(store: ReadableStore, entry: str, history: History) -> dict[int, str]:
     """Returns the path of each kept release, as `copy_build` takes it."""
     return first_layout_copies(store, entry) if history.layout == 1 else archives(store, entry)
 

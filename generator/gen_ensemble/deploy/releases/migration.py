@@ -6,7 +6,7 @@ import json
 import logging
 from dataclasses import replace
 
-from gen_ensemble.deploy.copying import Damaged
+from gen_ensemble.deploy.copying import DamagedBuild
 from gen_ensemble.deploy.releases import config_text, layout
 from gen_ensemble.deploy.releases.destination import Destination
 from gen_ensemble.deploy.releases.layout import FIRST_LAYOUT_RECORD, LAYOUT, History
@@ -40,7 +40,7 @@ def remove_adopted_files(destination: Destination) -> None:
 def _has_plain_build(destination: Destination) -> bool:
     try:
         return destination.manifest_at("").entry == destination.entry
-    except Damaged:
+    except DamagedBuild:
         return False
 
 
@@ -84,7 +84,7 @@ def _archive(destination: Destination, number: int, path: str) -> bool:
         with destination.fetched(number, path) as release:
             destination.store(release)
             destination.add_version(number, release.request)
-    except Damaged as error:
+    except DamagedBuild as error:
         log.warning("Release %d cannot be kept for a rollback. %s", number, error)
         destination.add_version(number, b"{}")
         return False

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from gen_ensemble.data import storage
-from gen_ensemble.deploy.stores import FolderStore, Missing, Store, matches, read
+from gen_ensemble.deploy.stores import FolderStore, Missing, ReadableStore, matches, read
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.config import CONFIG
 from gen_ensemble.repository.manifest import file_hash, files_in
@@ -28,7 +28,7 @@ RENEWAL_SECONDS = 5.0
 INCOMPLETE = b"This model is being copied or removed by gen-ensemble.\n"
 
 
-class Place(Store, Protocol):
+class WritableStore(ReadableStore, Protocol):
     """A store that can also be written."""
 
     def children(self, name: str) -> list[str]:
@@ -52,7 +52,7 @@ class Place(Store, Protocol):
     def locked(self, name: str) -> contextlib.AbstractContextManager[None]: ...
 
 
-def open_place(location: str) -> Place:
+def open_place(location: str) -> WritableStore:
     path = storage.local_path(location)
     return Bucket(storage.locate(location)) if path is None else Folder(path)
 

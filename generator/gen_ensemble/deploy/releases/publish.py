@@ -11,7 +11,7 @@ from pathlib import Path
 from gen_ensemble.deploy.releases import layout, vetting
 from gen_ensemble.deploy.releases.destination import (
     Destination,
-    Release,
+    LocalRelease,
     build_of,
     choose_pipeline,
     published_pipelines,
@@ -38,7 +38,7 @@ class Audience:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Publication:
     entry: str
     number: int
     build: str
@@ -46,7 +46,7 @@ class Outcome:
     repeated: bool = False
 
 
-def publish(repository: Path, location: str, audience: Audience, keep: int, force: bool) -> Outcome:
+def publish(repository: Path, location: str, audience: Audience, keep: int, force: bool) -> Publication:
     transfer.verify(repository)
     manifest = read_manifest(repository)
     destination = Destination(open_place(location), manifest.entry)
@@ -58,15 +58,15 @@ def publish(repository: Path, location: str, audience: Audience, keep: int, forc
         history = migrate(destination)
         if not force:
             vetting.refuse_breaking(destination, history, manifest)
-        release = Release(_number_for(build_of(manifest), destination, history), repository, manifest)
+        release = LocalRelease(_number_for(build_of(manifest), destination, history), repository, manifest)
         repaired = destination.store(release)
         vet = None if rehearsed else functools.partial(vetting.vet_answer, manifest.contract)
         switch = Switch(destination, history, servers, audience.poll_seconds)
         switch.to(release, _after_publishing(history, release.number, keep), repaired, vet)
-    return Outcome(manifest.entry, release.number, release.build)
+    return Publication(manifest.entry, release.number, release.build)
 
 
-def rollback(location: str, name: str | None, audience: Audience, number: int | None = None) -> Outcome:
+def rollback(location: str, name: str | None, audience: Audience, number: int | None = None) -> Publication:
     place = open_place(location)
     destination = Destination(place, choose_pipeline(place, published_pipelines(place), name))
     servers = [connect(url, audience.timeout) for url in audience.urls]
@@ -78,7 +78,7 @@ def rollback(location: str, name: str | None, audience: Audience, number: int | 
         with destination.fetched(number, destination.path_of(number, history)) as release:
             switch = Switch(destination, history, servers, audience.poll_seconds)
             switch.to(release, _after_rolling_back(history, number))
-    return Outcome(destination.entry, number, release.build, repeated)
+    return Publication(destination.entry, number, release.build, repeated)
 
 
 def _number_for(build: str, destination: Destination, history: History) -> int:

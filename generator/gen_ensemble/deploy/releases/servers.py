@@ -21,7 +21,7 @@ from gen_ensemble.runtime.triton_api import (
 _UNLOAD_SECONDS = 30
 
 
-def connect(url: str, timeout: float) -> Server:
+def connect(url: str, timeout: float) -> ControlledServer:
     """A server that cannot be reached or controlled fails now, before anything is written."""
     api = TritonApi(url, timeout, control_token())
     if reported_refusals(api) is not None:
@@ -30,7 +30,7 @@ def connect(url: str, timeout: float) -> Server:
     return DirectServer(api)
 
 
-class Server:
+class ControlledServer:
     def __init__(self, api: TritonApi) -> None:
         self.api = api
 
@@ -53,7 +53,7 @@ class Server:
             )
 
 
-class FollowingServer(Server):
+class FollowingServer(ControlledServer):
     """It copies, tries and loads a release by itself, so there is only its verdict to wait for."""
 
     def switch(self, entry: str, number: int, steps: Collection[str], serial: int) -> None:
@@ -69,7 +69,7 @@ class FollowingServer(Server):
         self._wait(has_switched, f"the server does not answer with release {number}")
 
 
-class DirectServer(Server):
+class DirectServer(ControlledServer):
     """A Triton that reads the published folder itself. In explicit mode it takes orders, and in poll mode it looks."""
 
     def load(self, models: Collection[str]) -> None:

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from gen_ensemble.deploy.releases import config_text
-from gen_ensemble.deploy.releases.destination import Destination, Release
+from gen_ensemble.deploy.releases.destination import Destination, LocalRelease
 from gen_ensemble.deploy.releases.follower import HANDOVER_SECONDS
 from gen_ensemble.deploy.releases.layout import History
 from gen_ensemble.deploy.releases.migration import remove_adopted_files
-from gen_ensemble.deploy.releases.servers import DirectServer, Server
+from gen_ensemble.deploy.releases.servers import ControlledServer, DirectServer
 from gen_ensemble.errors import Error
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _SCAN_SECONDS = 2
 
 class Switch:
     def __init__(
-        self, destination: Destination, before: History, servers: Sequence[Server], poll_seconds: float
+        self, destination: Destination, before: History, servers: Sequence[ControlledServer], poll_seconds: float
     ) -> None:
         self._destination = destination
         self._before = before
@@ -33,7 +33,7 @@ class Switch:
         self._poll_seconds = poll_seconds
 
     def to(
-        self, release: Release, planned: History, repaired: bool = False, vet: Callable[[Any], None] | None = None
+        self, release: LocalRelease, planned: History, repaired: bool = False, vet: Callable[[Any], None] | None = None
     ) -> None:
         """`planned` lists the releases to keep. `vet` judges each server's answer to the sample request."""
         destination = self._destination
@@ -62,7 +62,7 @@ class Switch:
         destination.remove_archives_except({*after.numbers, *after.withdrawn}, after)
         remove_adopted_files(destination)
 
-    def _try_on_direct_servers(self, release: Release, vet: Callable[[Any], None] | None) -> None:
+    def _try_on_direct_servers(self, release: LocalRelease, vet: Callable[[Any], None] | None) -> None:
         if self._direct:
             self._destination.add_trial(release)
         for server in self._direct:
@@ -72,7 +72,7 @@ class Switch:
             if vet:
                 vet(answer)
 
-    def _completed(self, planned: History, release: Release, steps_are_new: bool) -> History:
+    def _completed(self, planned: History, release: LocalRelease, steps_are_new: bool) -> History:
         """Waits as long as a polling Triton needs, and returns the history that the switch is to hold."""
         before = self._before
         old_steps = config_text.step_names(self._old_config)
@@ -102,7 +102,7 @@ class Switch:
             log.info("Waiting %g seconds for any Triton that polls this folder itself. See --poll-seconds.", seconds)
             time.sleep(seconds)
 
-    def _undo(self, release: Release, written: History | None) -> str:
+    def _undo(self, release: LocalRelease, written: History | None) -> str:
         """Goes back to what was served, and returns a sentence on how things stand.
 
         The release's archive stays, so that its number is never given to another build.

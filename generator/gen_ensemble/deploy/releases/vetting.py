@@ -14,7 +14,7 @@ import numpy as np
 from gen_ensemble.data.contract import Contract
 from gen_ensemble.deploy.releases.destination import Destination
 from gen_ensemble.deploy.releases.layout import History
-from gen_ensemble.deploy.releases.places import Place
+from gen_ensemble.deploy.releases.places import WritableStore
 from gen_ensemble.deploy.releases.reading import open_build
 from gen_ensemble.deploy.stores import read
 from gen_ensemble.errors import Error
@@ -25,13 +25,13 @@ from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, Manifest, rea
 from gen_ensemble.repository.write import PARAMETER_SERVER
 from gen_ensemble.runtime.ensemble import EXTRAS, Ensemble, StoreOutOfReach, Tensors, runners
 from gen_ensemble.runtime.score_counts import ScoreCounts, count_scores, invalid_share, never_finite, score_stages
-from gen_ensemble.runtime.stages import Traced, Tracer
+from gen_ensemble.runtime.stages import TracedRequest, Tracer
 from gen_ensemble.runtime.tensors import sample_request
 
 log = logging.getLogger(__name__)
 
 
-def refuse_unwatched(place: Place) -> None:
+def refuse_unwatched(place: WritableStore) -> None:
     """Refuses the folders above and below a repository, where a release would be published and never served."""
     if read(place, f"{REPOSITORY}/{MANIFEST}") is not None:
         raise Error(
@@ -95,7 +95,7 @@ def rehearse(repository: Path, manifest: Manifest, destination: str, has_server:
 def vet_answer(contract: Contract, answer: Mapping[str, Any]) -> None:
     """Judges a server's JSON answer to the sample request, for a release that could not be rehearsed."""
     response = {output["name"]: np.reshape(output["data"], output["shape"]) for output in answer["outputs"]}
-    _refuse_never_finite(count_scores(contract, Traced(response, {})))
+    _refuse_never_finite(count_scores(contract, TracedRequest(response, {})))
 
 
 def _tracer(repository: Path, manifest: Manifest) -> Tracer:

@@ -8,15 +8,15 @@ from gen_ensemble.errors import Error, Problem
 from gen_ensemble.repository import images
 from gen_ensemble.repository.check.backends import check_backend
 from gen_ensemble.repository.check.ensemble import check_ensemble
-from gen_ensemble.repository.check.model import Model, check_model, read_model
+from gen_ensemble.repository.check.model import ModelFolder, check_model, read_model
 from gen_ensemble.repository.check.parameter_server import check_parameter_server
 from gen_ensemble.repository.check.paths import check_paths
 from gen_ensemble.repository.manifest import is_ours, read_manifest
 
 
-def read_models(repository: Path) -> tuple[dict[str, Model | None], list[Problem]]:
+def read_models(repository: Path) -> tuple[dict[str, ModelFolder | None], list[Problem]]:
     """Every model by name. One that cannot be read is None."""
-    models: dict[str, Model | None] = {}
+    models: dict[str, ModelFolder | None] = {}
     problems = []
     for folder in sorted(path for path in repository.iterdir() if path.is_dir()):
         try:

@@ -13,13 +13,13 @@ from google.protobuf.message import DecodeError
 
 from gen_ensemble.errors import Problem, suggest
 from gen_ensemble.repository import images
-from gen_ensemble.repository.check.model import MODEL_FILES, Model, type_name
+from gen_ensemble.repository.check.model import MODEL_FILES, ModelFolder, type_name
 
 # The highest IR version and opset, up to each release whose ONNX Runtime is known.
 _ONNX_LIMITS = {"25.02": (10, 21), "26.07": (13, 26)}
 
 
-def check_backend(model: Model, reference: str) -> Iterator[Problem]:
+def check_backend(model: ModelFolder, reference: str) -> Iterator[Problem]:
     image, backend = images.known_image(reference), model.backend
     own_library = any(model.folder.glob(f"**/libtriton_{backend}.so"))
     if image and backend and backend not in image.backends and not own_library:
@@ -47,7 +47,7 @@ def check_backend(model: Model, reference: str) -> Iterator[Problem]:
                 yield Problem(cause, remedy, str(path))
 
 
-def _mixed_up_strings(model: Model) -> Iterator[Problem]:
+def _mixed_up_strings(model: ModelFolder) -> Iterator[Problem]:
     """libtorch copies each request's strings from the start of the whole batch's list."""
     config = model.config
     native = model.backend == "pytorch" and config.runtime != "model.py"

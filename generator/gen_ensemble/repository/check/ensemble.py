@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gen_ensemble.errors import Problem, suggest
-from gen_ensemble.repository.check.model import Model, shapes_agree, type_name
+from gen_ensemble.repository.check.model import ModelFolder, shapes_agree, type_name
 
 _NOT_FOR_ENSEMBLES = (
     "backend",
@@ -25,7 +25,7 @@ _NOT_FOR_ENSEMBLES = (
 class _Use:
     """One model's view of an ensemble tensor."""
 
-    model: Model
+    model: ModelFolder
     tensor: Any
 
     @property
@@ -36,7 +36,7 @@ class _Use:
         return f"{type_name(self.tensor)} {self.shape} in {self.model.folder.name}"
 
 
-def check_ensemble(ensemble: Model, models: Mapping[str, Model | None]) -> Iterator[Problem]:
+def check_ensemble(ensemble: ModelFolder, models: Mapping[str, ModelFolder | None]) -> Iterator[Problem]:
     config, steps = ensemble.config, ensemble.config.ensemble_scheduling.step
     for field, _ in config.ListFields():
         if field.name in _NOT_FOR_ENSEMBLES:
@@ -67,7 +67,7 @@ def check_ensemble(ensemble: Model, models: Mapping[str, Model | None]) -> Itera
     yield from _flow(ensemble)
 
 
-def _contains(model: Model, ensemble: Model, models: Mapping[str, Model | None]) -> bool:
+def _contains(model: ModelFolder, ensemble: ModelFolder, models: Mapping[str, ModelFolder | None]) -> bool:
     reached = [model.folder.name]
     for name in reached:
         inner = models.get(name)
@@ -76,7 +76,7 @@ def _contains(model: Model, ensemble: Model, models: Mapping[str, Model | None])
     return ensemble.folder.name in reached
 
 
-def _step(ensemble: Model, step: Any, model: Model, uses: dict[str, list[_Use]]) -> Iterator[Problem]:
+def _step(ensemble: ModelFolder, step: Any, model: ModelFolder, uses: dict[str, list[_Use]]) -> Iterator[Problem]:
     name, limit = step.model_name, model.config.max_batch_size
     if not step.input_map or not step.output_map:
         yield ensemble.problem(f"the step {name} has no input_map or no output_map", "Map at least one tensor in each.")
@@ -100,7 +100,7 @@ def _step(ensemble: Model, step: Any, model: Model, uses: dict[str, list[_Use]])
             )
 
 
-def _flow(ensemble: Model) -> Iterator[Problem]:
+def _flow(ensemble: ModelFolder) -> Iterator[Problem]:
     config, steps = ensemble.config, ensemble.config.ensemble_scheduling.step
     inputs, outputs = ({tensor.name for tensor in side} for side in (config.input, config.output))
     produced = Counter(name for step in steps for name in step.output_map.values())

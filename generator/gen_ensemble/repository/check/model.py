@@ -26,7 +26,7 @@ MODEL_FILES = {
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelFolder:
     folder: Path
     config: Config
     backend: str
@@ -52,7 +52,7 @@ class Model:
         return Problem(cause, remedy, str(self.folder / CONFIG))
 
 
-def read_model(folder: Path) -> Model:
+def read_model(folder: Path) -> ModelFolder:
     config = read_config(folder) if (folder / CONFIG).exists() else parse_fields({})
     present = [config.default_model_filename, *(path.name for one in versions(folder) for path in one.iterdir())]
     guess = next((backend for name, backend in MODEL_FILES.items() if name in present), "")
@@ -62,10 +62,10 @@ def read_model(folder: Path) -> Model:
             "Write one, or move the folder out of the repository.",
             where=folder,
         )
-    return Model(folder, config, config.backend or BACKEND_OF.get(config.platform) or guess)
+    return ModelFolder(folder, config, config.backend or BACKEND_OF.get(config.platform) or guess)
 
 
-def check_model(model: Model) -> Iterator[Problem]:
+def check_model(model: ModelFolder) -> Iterator[Problem]:
     config, folder = model.config, model.folder
     if config.name not in ("", folder.name):
         yield model.problem(f"name is {config.name!r}, but the folder is {folder.name!r}", "Make them equal.")
@@ -96,7 +96,7 @@ def check_model(model: Model) -> Iterator[Problem]:
             yield model.problem(f"warm-up {sample.name!r}: {cause}", "Make the sample a valid request, or remove it.")
 
 
-def _backend_and_platform(model: Model) -> Iterator[Problem]:
+def _backend_and_platform(model: ModelFolder) -> Iterator[Problem]:
     platform = model.config.platform
     built_in = model.backend in BACKEND_OF.values()
     if model.config.HasField("ensemble_scheduling"):
@@ -133,7 +133,7 @@ def _tensor_faults(tensor: Any, max_batch_size: int, folder: Path) -> Iterator[t
         yield f"the label file {tensor.label_filename} is missing", "Put it beside the config."
 
 
-def _scheduling(model: Model) -> Iterator[Problem]:
+def _scheduling(model: ModelFolder) -> Iterator[Problem]:
     config, batching = model.config, model.config.dynamic_batching
     for size in batching.preferred_batch_size:
         if not 0 < size <= config.max_batch_size:
@@ -154,7 +154,7 @@ def _scheduling(model: Model) -> Iterator[Problem]:
             )
 
 
-def _warmup_faults(sample: Any, model: Model) -> Iterator[str]:
+def _warmup_faults(sample: Any, model: ModelFolder) -> Iterator[str]:
     if sample.batch_size > max(1, model.config.max_batch_size):
         yield "its batch_size is above max_batch_size"
     for tensor in model.config.input:

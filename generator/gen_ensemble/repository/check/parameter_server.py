@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gen_ensemble.errors import Problem, listing
-from gen_ensemble.repository.check.model import Model, type_name
+from gen_ensemble.repository.check.model import ModelFolder, type_name
 from gen_ensemble.repository.write import PARAMETER_SERVER
 
 _ALWAYS = ["sparse_files", "max_batch_size", "deployed_device_list", "default_value_for_each_table"]
@@ -21,7 +21,7 @@ NEVER_MIXED = frozenset({"ReduceMean", "Scale", "Softmax", "Sub"})
 _FIRST_WITH_MLP = "22.11"
 
 
-def check_parameter_server(repository: Path, models: Sequence[Model], release: str) -> Iterator[Problem]:
+def check_parameter_server(repository: Path, models: Sequence[ModelFolder], release: str) -> Iterator[Problem]:
     served = {model.folder.name: model for model in models if model.backend in _REQUIRED}
     if not served:
         return
@@ -40,7 +40,9 @@ def check_parameter_server(repository: Path, models: Sequence[Model], release: s
         yield Problem(cause, remedy, str(path))
 
 
-def _faults(server: Any, entries: dict[str, Any], served: dict[str, Model], release: str) -> Iterator[tuple[str, str]]:
+def _faults(
+    server: Any, entries: dict[str, Any], served: dict[str, ModelFolder], release: str
+) -> Iterator[tuple[str, str]]:
     if "supportlonglong" not in server:
         yield "supportlonglong is missing", "Set it to true for INT64 keys."
     if list(entries) != sorted(entries):
@@ -70,7 +72,7 @@ def _true(value: object) -> bool:
     return str(value).lower() in ("true", "1")
 
 
-def _layer_kinds(entry: dict[str, Any], model: Model) -> set[str]:
+def _layer_kinds(entry: dict[str, Any], model: ModelFolder) -> set[str]:
     """Empty if the graph is not among the model's files, since its path is one in the container."""
     name = Path(str(entry.get("network_file"))).name
     try:
@@ -80,7 +82,7 @@ def _layer_kinds(entry: dict[str, Any], model: Model) -> set[str]:
         return set()
 
 
-def _absent_layers(entry: dict[str, Any], model: Model, release: str) -> Iterator[tuple[str, str]]:
+def _absent_layers(entry: dict[str, Any], model: ModelFolder, release: str) -> Iterator[tuple[str, str]]:
     kinds = _layer_kinds(entry, model)
     mixed = _true(model.parameters.get("mixed_precision", entry.get("use_mixed_precision")))
     for kind in sorted(kinds & (NEVER_MIXED if mixed else ONLY_MIXED)):
@@ -92,7 +94,7 @@ def _absent_layers(entry: dict[str, Any], model: Model, release: str) -> Iterato
         yield f"the backend has no MLP layer in release {release}", f"Use an image from {_FIRST_WITH_MLP} on."
 
 
-def _disagreements(entry: dict[str, Any], model: Model, long_keys: bool) -> Iterator[tuple[str, str]]:
+def _disagreements(entry: dict[str, Any], model: ModelFolder, long_keys: bool) -> Iterator[tuple[str, str]]:
     config, parameters, equal = model.config, model.parameters, "Make them equal."
     types = {tensor.name: type_name(tensor) for tensor in config.input}
     wanted = {"DES": "TYPE_FP32", "CATCOLUMN": "TYPE_INT64" if long_keys else "TYPE_UINT32", "ROWINDEX": "TYPE_INT32"}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from .base import Place, Runner, Unloadable
+from .base import ModelLocation, Runner, Unloadable
 
 BACKENDS = ("onnxruntime", "hugectr", "pytorch", "tensorflow")
 # Names the runner of a Python step, for images that lack the native backend.
@@ -22,7 +22,7 @@ def runner_name(config: dict[str, Any]) -> str:
     return str(config.get("parameters", {}).get(RUNNER_PARAMETER, {}).get("string_value") or config.get("backend"))
 
 
-def open_runner(config: dict[str, Any], place: Place) -> Runner:
+def open_runner(config: dict[str, Any], place: ModelLocation) -> Runner:
     backend = runner_name(config)
     if backend not in (*BACKENDS, "nvtabular", LIVE):
         raise Unloadable(f"the backend {backend!r} cannot be run without a server")

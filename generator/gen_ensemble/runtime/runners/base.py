@@ -27,7 +27,7 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
-class Place:
+class ModelLocation:
     folder: Path  # the version folder
     # Where absolute paths say that the repository is, if it is really elsewhere.
     root: str | None = None
@@ -50,7 +50,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Declared:
+class ConfiguredTensor:
     """A configured tensor as the model sees it: with its batch axis, and reshaped."""
 
     dtype: np.dtype[Any]
@@ -67,12 +67,12 @@ def numpy_type(data_type: str) -> np.dtype[Any]:
     return np.dtype({"string": "object"}.get(name, name.replace("fp", "float")))
 
 
-def declared(config: Mapping[str, Any], side: str, reshaped: bool = True) -> dict[str, Declared]:
+def declared(config: Mapping[str, Any], side: str, reshaped: bool = True) -> dict[str, ConfiguredTensor]:
     batch = [-1] if int(config.get("max_batch_size", 0)) else []
     tensors = {}
     for tensor in config.get(side, []):
         dims = tensor["reshape"].get("shape", []) if reshaped and "reshape" in tensor else tensor["dims"]
-        tensors[tensor["name"]] = Declared(numpy_type(tensor["data_type"]), (*batch, *map(int, dims)))
+        tensors[tensor["name"]] = ConfiguredTensor(numpy_type(tensor["data_type"]), (*batch, *map(int, dims)))
     return tensors
 
 

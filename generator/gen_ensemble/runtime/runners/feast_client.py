@@ -80,7 +80,7 @@ def _left(deadline: float) -> float:
     return left
 
 
-class Client:
+class FeastClient:
     def __init__(self, table: str, url: str, timeout_ms: int) -> None:
         """Nothing can fail here, so that the server loads while the store is down."""
         self._table, self._timeout_ms = table, timeout_ms

@@ -10,9 +10,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Mapping
 
-from .base import Place, Runner, Unavailable
+from .base import ModelLocation, Runner, Unavailable
 from .feast_client import StoreFailure, TimedOut
-from .feast_table import Table
+from .feast_table import FeastTable
 
 if TYPE_CHECKING:
     from .base import Tensors
@@ -29,7 +29,7 @@ def _readers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(32, "live")
 
 
-def _outcome(table: Table, inputs: Tensors) -> Tensors | Exception:
+def _outcome(table: FeastTable, inputs: Tensors) -> Tensors | Exception:
     try:
         return table.rows(inputs)
     except Exception as error:
@@ -39,9 +39,9 @@ def _outcome(table: Table, inputs: Tensors) -> Tensors | Exception:
 class FeastRunner(Runner):
     concatenates = False
 
-    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
-        self.tables = [Table(json.loads(path.read_bytes())) for path in sorted(place.folder.glob(f"*{SETTINGS}"))]
+        self.tables = [FeastTable(json.loads(path.read_bytes())) for path in sorted(place.folder.glob(f"*{SETTINGS}"))]
         self._queues = place.served
         self._timed_out: tuple[float, str] = (-math.inf, "")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 
 from .base import BadRequest
-from .feast_client import Client, StoreFailure
+from .feast_client import FeastClient, StoreFailure
 
 if TYPE_CHECKING:
     from .base import Tensors
@@ -23,7 +23,7 @@ _NO_TIME = -(2**63)
 _FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-class Table:
+class FeastTable:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self.name: str = settings["table"]
@@ -31,7 +31,7 @@ class Table:
         self.inputs: list[str] = settings["inputs"]
         self.outputs = [name for column in settings["columns"] for name in column["tensors"]]
         # By process, since a fork would share them. In process, several threads may each hold one.
-        self._idle: dict[int, list[Client]] = {}
+        self._idle: dict[int, list[FeastClient]] = {}
 
     def rows(self, inputs: Tensors) -> Tensors:
         settings = self._settings
@@ -51,7 +51,7 @@ class Table:
         try:
             client = idle.pop()
         except IndexError:
-            client = Client(self.name, self._settings["url"], self._settings["timeout_ms"])
+            client = FeastClient(self.name, self._settings["url"], self._settings["timeout_ms"])
         try:
             return client.get(request)
         finally:

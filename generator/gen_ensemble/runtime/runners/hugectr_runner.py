@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 import numpy as np
 
-from .base import BadRequest, Place, Runner, Unloadable
+from .base import BadRequest, ModelLocation, Runner, Unloadable
 from .hugectr_layers import check_layers, forward
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _defaults(entry: dict[str, Any], embeddings: list[dict[str, Any]]) -> list[f
     return [layer["sparse_embedding_hparam"].get("default_emb_vec_value", 0.0) for layer in embeddings]
 
 
-class Table:
+class EmbeddingTable:
     def __init__(self, folder: Path, layer: dict[str, Any], slots: int, default: float) -> None:
         settings = layer["sparse_embedding_hparam"]
         self.top, self.slots, self.default, self.mean = (
@@ -74,7 +74,7 @@ class Table:
 class HugeCtrRunner(Runner):
     concatenates = False
 
-    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
         try:
             self._load(config, place)
@@ -83,7 +83,7 @@ class HugeCtrRunner(Runner):
         except (OSError, ValueError) as error:
             raise Unloadable(str(error)) from error
 
-    def _load(self, config: Mapping[str, Any], place: Place) -> None:
+    def _load(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         server = json.loads((place.repository / "ps.json").read_bytes())
         entry = {model["model"]: model for model in server["models"]}[config["name"]]
         self._check_tensors()
@@ -100,7 +100,7 @@ class HugeCtrRunner(Runner):
         embeddings, self._layers = layers[:count], layers[count:]
         check_layers(self._layers, _true(self.parameters.get("mixed_precision", entry.get("use_mixed_precision"))))
         self._tables = [
-            Table(place.local(folder), layer, sparse["slot_num"], default)
+            EmbeddingTable(place.local(folder), layer, sparse["slot_num"], default)
             for folder, layer, sparse, default in zip(
                 entry["sparse_files"], embeddings, self._data["sparse"], _defaults(entry, embeddings)
             )

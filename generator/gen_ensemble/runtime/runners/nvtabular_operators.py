@@ -92,7 +92,7 @@ def _list_slice(transform: Any, selector: Any, frame: Any) -> Any:
     return transform(selector, frame.assign(**{name: frame[name].map(list) for name in selector.names}))
 
 
-class Rows:
+class WorkflowTransformer:
     def __init__(self, output: Any, drop_rows: bool, hash: str | None, orders: dict[str, list[Any]]) -> None:
         self._output, self._hash, self._orders = output, hash, orders
         # By operator: which of the rows that it got stands for each that it left, and where each of those went.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 import numpy as np
 
-from .base import BadRequest, Place, Runner, Unloadable, utf8
+from .base import BadRequest, ModelLocation, Runner, Unloadable, utf8
 
 if TYPE_CHECKING:
     from .base import Array, Tensors
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     nvtabular: Any = importlib.import_module("nvtabular")
-    from .nvtabular_operators import Rows, filler, pd
+    from .nvtabular_operators import WorkflowTransformer, filler, pd
 
 PREFIX = "nvt:"
 
@@ -64,7 +64,7 @@ def _sent(values: Any, column: dict[str, Any]) -> Array:
 
 
 class NvtabularRunner(Runner):
-    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
         self._settings = settings = json.loads((place.folder / "settings.json").read_bytes())
         running = "{}.{}".format(*sys.version_info)
@@ -85,7 +85,7 @@ class NvtabularRunner(Runner):
             for name in set(sys.modules) - before:
                 if str(getattr(sys.modules[name], "__file__", "")).startswith(str(place.folder)):
                     del sys.modules[name]
-        self._rows = Rows(
+        self._rows = WorkflowTransformer(
             self._workflow.output_node, settings["drop_rows"], settings["hash"], settings.get("orders", {})
         )
 

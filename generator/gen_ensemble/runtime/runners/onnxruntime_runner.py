@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 import onnxruntime
 
-from .base import BadRequest, Place, Runner, Unloadable, utf8
+from .base import BadRequest, ModelLocation, Runner, Unloadable, utf8
 
 if TYPE_CHECKING:
     from .base import Tensors
@@ -61,7 +61,7 @@ def signature(arguments: list[Any]) -> dict[str, tuple[Any, list[int]]]:
 
 
 class OnnxRunner(Runner):
-    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
         # In a Python step, Triton sets the file name to model.py.
         named = config.get("default_model_filename") if config["backend"] != "python" else None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 import torch
 
-from .base import Place, Runner, Unloadable
+from .base import ModelLocation, Runner, Unloadable
 
 if TYPE_CHECKING:
     from .base import Array, Tensors
@@ -35,7 +35,7 @@ def _positions(names: list[str]) -> list[int]:
 class TorchRunner(Runner):
     repeats_strings = True
 
-    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
         try:
             with warnings.catch_warnings():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 import numpy as np
 
-from .base import Place, Runner, Unloadable, utf8
+from .base import ModelLocation, Runner, Unloadable, utf8
 
 if TYPE_CHECKING:
     from .base import Tensors
@@ -81,7 +81,7 @@ def feed(function: Any, inputs: Tensors) -> Tensors:
 
 
 class TensorFlowRunner(Runner):
-    def __init__(self, config: Mapping[str, Any], place: Place) -> None:
+    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
         try:
             self._model = tf.saved_model.load(

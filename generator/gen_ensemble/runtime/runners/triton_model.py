@@ -12,7 +12,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from . import open_runner
-from .base import BadRequest, Place
+from .base import BadRequest, ModelLocation
 
 if TYPE_CHECKING:
     from .base import Array, Tensors
@@ -45,7 +45,7 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         folder = Path(args["model_repository"], args["model_version"])
-        place = Place(folder, os.environ.get("GEN_ENSEMBLE_ROOT"), served=True)
+        place = ModelLocation(folder, os.environ.get("GEN_ENSEMBLE_ROOT"), served=True)
         # A framework's modules are never garbage. Searching them slows the start, the odd request and the stop.
         gc.disable()
         try:

@@ -21,7 +21,7 @@ SCORE, LABEL, GROUP = (f"__gen_ensemble_{name}__" for name in ("score", "label",
 
 
 @dataclass
-class Grouped:
+class GroupedMetrics:
     # The column of the groups.
     by: str
     k: int

@@ -22,10 +22,10 @@ from gen_ensemble.data.source import NUMBER, Source
 from gen_ensemble.data.writers import choose_writer, writing
 from gen_ensemble.errors import SpecError
 from gen_ensemble.runtime.merging import merge_rankings, settle
-from gen_ensemble.tools.batch.parts import Part, cut, sorts_by_group
+from gen_ensemble.tools.batch.parts import InputPart, cut, sorts_by_group
 from gen_ensemble.tools.batch.progress import Checkpoints, checkpointed
 from gen_ensemble.tools.batch.rejects import write_rejects
-from gen_ensemble.tools.batch.scorer import Outcome, Scorer
+from gen_ensemble.tools.batch.scorer import ScoredPart, Scorer
 from gen_ensemble.tools.batch.workers import workers
 from gen_ensemble.version import __version__
 
@@ -45,20 +45,20 @@ class Job:
     # The numbers of a server's releases that answered, in order.
     releases: list[str] = field(default_factory=list)
 
-    def parts(self, most: int | None = None, tables: Iterable[pa.Table] | None = None) -> Iterator[Part]:
+    def parts(self, most: int | None = None, tables: Iterable[pa.Table] | None = None) -> Iterator[InputPart]:
         """At least one, so that even no rows give the results' columns. `tables` replace the source's own."""
         manifest = self.scorer.manifest
         cells = self.scorer.cells() + sum(abs(math.prod(one.inner)) for one in self.source.fields)
         size = max(1, min(formats.ROWS, most or formats.ROWS, _CELLS_PER_PART // cells))
         stop = self.source.reject if self.source.rejects is None else None
         parts = cut(self.source if tables is None else tables, manifest.contract, size, stop)
-        yield next(parts, None) or Part(
+        yield next(parts, None) or InputPart(
             conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)
         )
         yield from parts
 
-    def _outcomes(self, checkpoints: Checkpoints | None) -> Iterator[Outcome]:
-        pending: collections.deque[tuple[int, Part, Outcome | Callable[[], Outcome]]] = collections.deque()
+    def _outcomes(self, checkpoints: Checkpoints | None) -> Iterator[ScoredPart]:
+        pending: collections.deque[tuple[int, InputPart, ScoredPart | Callable[[], ScoredPart]]] = collections.deque()
         with workers(self.scorer, self.workers, self.scheduler) as (submit, depth):
             for numbered in itertools.chain(enumerate(self.parts()), [None]):
                 if numbered:

@@ -18,9 +18,9 @@ from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.runtime import scoring
 from gen_ensemble.runtime.merging import settle
-from gen_ensemble.tools.batch.grouped import GROUP, LABEL, SCORE, Grouped
+from gen_ensemble.tools.batch.grouped import GROUP, LABEL, SCORE, GroupedMetrics
 from gen_ensemble.tools.batch.job import Job
-from gen_ensemble.tools.batch.parts import Part
+from gen_ensemble.tools.batch.parts import InputPart
 from gen_ensemble.tools.batch.sorting import sort_on_disk
 
 
@@ -31,7 +31,7 @@ class Evaluation:
 
 
 def run_part(job: Job, table: pa.Table, send: scoring.Send | None = None) -> pa.Table:
-    outcome = job.scorer(Part(table, range(len(table))), send)
+    outcome = job.scorer(InputPart(table, range(len(table))), send)
     for bad in outcome.bad:
         job.source.reject(bad)
     job.dropped += outcome.dropped
@@ -81,7 +81,7 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
     return pa.table({NUMBER: results[ROW_INDEX], SCORE: column})
 
 
-def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, grouped: Grouped | None) -> pa.Table:
+def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, grouped: GroupedMetrics | None) -> pa.Table:
     """Every row that is not rejected, since one that gets no score is a miss in its group."""
     rejects = job.source.rejects if job.source.rejects is not None else []
     before, scored = len(rejects), _scored_rows(job, table, score)
@@ -100,7 +100,7 @@ def _winners(job: Job, group: pa.Table) -> Array:
     return np.asarray(pc.list_flatten(served[ROW_INDEX]))
 
 
-def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Grouped | None = None) -> Evaluation:
+def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: GroupedMetrics | None = None) -> Evaluation:
     """With groups, labels may be grades, of which there is no AUC."""
     contract = job.scorer.manifest.contract
     if contract.cohesion.grouped_by or contract.cohesion.reach:

@@ -18,7 +18,7 @@ from gen_ensemble.tools.batch.sorting import sort_on_disk
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     table: pa.Table
     # The rows that it answers for. The others are only their neighbours.
     own: range
@@ -46,7 +46,7 @@ def _resized(tables: Iterable[pa.Table], most: int, least: int = 1) -> Iterator[
 
 def cut(
     tables: Iterable[pa.Table], contract: Contract, size: int, stop: Callable[[BadRow], None] | None = None
-) -> Iterator[Part]:
+) -> Iterator[InputPart]:
     """`stop` is told of an overlong session as soon as one shows, which may be long before the sort ends."""
     cohesion = contract.cohesion
     # An input that one request could hold stays whole wherever that may matter.
@@ -75,16 +75,16 @@ def sorts_by_group(contract: Contract) -> bool:
     return not contract.cohesion.grouped_by and any(one.name == contract.ranked_within for one in contract.inputs)
 
 
-def _part(table: pa.Table, unfinished: bool = False) -> Part:
-    return Part(table, range(len(table)), unfinished)
+def _part(table: pa.Table, unfinished: bool = False) -> InputPart:
+    return InputPart(table, range(len(table)), unfinished)
 
 
-def _with_neighbours(pieces: Iterator[pa.Table], reach: int) -> Iterator[Part]:
+def _with_neighbours(pieces: Iterator[pa.Table], reach: int) -> Iterator[InputPart]:
     current = next(pieces)
     before = current.slice(0, 0)
     for after in itertools.chain(pieces, [current.schema.empty_table()]):
         own = range(len(before), len(before) + len(current))
-        yield Part(pa.concat_tables([before, current, after.slice(0, reach)]), own)
+        yield InputPart(pa.concat_tables([before, current, after.slice(0, reach)]), own)
         before, current = current.slice(max(len(current) - reach, 0)), after
 
 
@@ -103,7 +103,7 @@ def _watched(pieces: Iterator[pa.Table], contract: Contract, stop: Callable[[Bad
         yield table
 
 
-def _whole_sessions(ascending: Iterator[pa.Table], contract: Contract) -> Iterator[Part]:
+def _whole_sessions(ascending: Iterator[pa.Table], contract: Contract) -> Iterator[InputPart]:
     cohesion, held, too_long = contract.cohesion, None, _too_long(contract)
     if cohesion.reach and not set(cohesion.grouped_by) <= set(cohesion.partitioned_by):
         raise inseparable(contract)

@@ -15,8 +15,8 @@ import pyarrow as pa
 from gen_ensemble.data.source import NUMBER, BadRow
 from gen_ensemble.data.writers import writing
 from gen_ensemble.repository.output import locked
-from gen_ensemble.tools.batch.parts import Part
-from gen_ensemble.tools.batch.scorer import Outcome
+from gen_ensemble.tools.batch.parts import InputPart
+from gen_ensemble.tools.batch.scorer import ScoredPart
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ class Checkpoints:
     def path(self, number: int) -> Path:
         return self.folder / f"{number}.arrow"
 
-    def load(self, number: int, part: Part) -> Outcome | None:
+    def load(self, number: int, part: InputPart) -> ScoredPart | None:
         """None unless the file is whole, and about these very rows."""
         if not self.path(number).is_file():
             return None
@@ -60,9 +60,9 @@ class Checkpoints:
         table = pa.ipc.open_stream(pa.py_buffer(stored[:-4])).read_all()
         dropped, bad, narrowed, *releases = json.loads(table.schema.metadata[b"outcome"])
         columns = [one.cast(pa.int64()) if place in narrowed else one for place, one in enumerate(table.columns)]
-        return Outcome(pa.table(columns, table.column_names), dropped, [BadRow(**row) for row in bad], (*releases,))
+        return ScoredPart(pa.table(columns, table.column_names), dropped, [BadRow(**row) for row in bad], (*releases,))
 
-    def save(self, number: int, part: Part, outcome: Outcome) -> None:
+    def save(self, number: int, part: InputPart, outcome: ScoredPart) -> None:
         columns, narrowed = outcome.results.columns, []
         # Encoded ids rarely need 64 bits, and narrowing them takes less time than writing them.
         for place, column in enumerate(columns):
@@ -94,6 +94,6 @@ class _Summed:
         self._file.write(data)
 
 
-def _seed(part: Part) -> int:
+def _seed(part: InputPart) -> int:
     """A checksum starts from the numbers of the rows, so it fails for any others."""
     return zlib.crc32(part.table[NUMBER].to_numpy()[part.own.start : part.own.stop].tobytes())

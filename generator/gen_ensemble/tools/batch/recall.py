@@ -24,9 +24,9 @@ from gen_ensemble.runtime.scoring import Send
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.tools.batch.job import Job
 from gen_ensemble.tools.batch.metrics import Evaluation, nothing_scored, run_part
-from gen_ensemble.tools.batch.parts import Part
+from gen_ensemble.tools.batch.parts import InputPart
 from gen_ensemble.tools.batch.ranking_metrics import RankingMetrics
-from gen_ensemble.tools.batch.targets import MERGED_ROWS, Split, by_label, hold_out, one_row_per_request
+from gen_ensemble.tools.batch.targets import MERGED_ROWS, HoldOut, by_label, hold_out, one_row_per_request
 
 # Every candidate of so many rows is held at once.
 _ROWS = 4096
@@ -123,7 +123,7 @@ def evaluate_items(job: Job, k: int | None, label: str | None, user_column: str 
     return Evaluation(metrics | ranking.means(*_AT_K), {"rows": job.source.rows, **counts, "dropped_rows": job.dropped})
 
 
-def _parts(job: Job, label: str | None, user_column: str | None) -> Iterator[Part]:
+def _parts(job: Job, label: str | None, user_column: str | None) -> Iterator[InputPart]:
     """Parts that hold whole users."""
     contract = job.scorer.manifest.contract
     most = _ROWS if contract.top_k == "candidates" else None
@@ -134,13 +134,13 @@ def _parts(job: Job, label: str | None, user_column: str | None) -> Iterator[Par
 
 
 def _answered(
-    job: Job, parts: Iterator[Part], label: str | None, send: Send | None
-) -> Iterator[tuple[Split, pa.Table]]:
+    job: Job, parts: Iterator[InputPart], label: str | None, send: Send | None
+) -> Iterator[tuple[HoldOut, pa.Table]]:
     """Each part's users, and their results in the same order. A user without a result has a row of nulls."""
     contract = job.scorer.manifest.contract
     keys = contract.cohesion.grouped_by
 
-    def split_rows(rows: pa.Table) -> Split:
+    def split_rows(rows: pa.Table) -> HoldOut:
         return by_label(rows, contract, label) if label else hold_out(rows, contract)
 
     for part in parts:

@@ -23,7 +23,7 @@ from gen_ensemble.runtime.division import arrange
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors, runners
 from gen_ensemble.runtime.merging import merge_rankings
 from gen_ensemble.runtime.scoring import Send, score_part
-from gen_ensemble.tools.batch.parts import Part
+from gen_ensemble.tools.batch.parts import InputPart
 
 # A usual part. The more rows look a vocabulary up at once, the more of them find it in the CPU's cache.
 _BULK_ROWS = formats.ROWS
@@ -36,7 +36,7 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoredPart:
     results: pa.Table
     dropped: int
     bad: list[BadRow] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Scorer:
             return False
         return bool(self.url) or runners(self.repository, self.manifest.entry) == {"onnxruntime"}
 
-    def __call__(self, part: Part, send: Send | None = None) -> Outcome:
+    def __call__(self, part: InputPart, send: Send | None = None) -> ScoredPart:
         opened = self._opened()
         contract = replace(self.manifest.contract, max_rows=opened.max_rows)
         releases = dict[str, None]()
@@ -85,18 +85,18 @@ class Scorer:
 
         return replace(self._own(part, contract, noting), releases=tuple(releases))
 
-    def _own(self, part: Part, contract: Contract, send: Send) -> Outcome:
+    def _own(self, part: InputPart, contract: Contract, send: Send) -> ScoredPart:
         outcome = self._score(part.table, contract, send)
         results, own = outcome.results, part.own
         if len(own) == len(part.table) or outcome.bad:
             return outcome
         if ROW_INDEX not in results.column_names:
-            return Outcome(results.slice(own.start, len(own)), 0)
+            return ScoredPart(results.slice(own.start, len(own)), 0)
         first, last = part.table[NUMBER][own.start], part.table[NUMBER][own.stop - 1]
         results = results.filter((pc.field(ROW_INDEX) >= first) & (pc.field(ROW_INDEX) <= last))
-        return Outcome(results, len(own) - len(results[ROW_INDEX].unique()))
+        return ScoredPart(results, len(own) - len(results[ROW_INDEX].unique()))
 
-    def _score(self, table: pa.Table, contract: Contract, send: Send) -> Outcome:
+    def _score(self, table: pa.Table, contract: Contract, send: Send) -> ScoredPart:
         numbers, cohesion = table[NUMBER].to_numpy(), contract.cohesion
         try:
             scored = score_part(table, contract, send, numbers)
@@ -112,9 +112,9 @@ class Scorer:
         identified = cohesion.grouped_by or contract.merge or ROW_INDEX in results.column_names
         if (self.tolerant or self.numbered) and not identified and len(results) == len(table):
             results = results.append_column(ROW_INDEX, pa.array(numbers))
-        return Outcome(results, scored.dropped)
+        return ScoredPart(results, scored.dropped)
 
-    def _isolate(self, table: pa.Table, contract: Contract, send: Send, error: Refused) -> Outcome:
+    def _isolate(self, table: pa.Table, contract: Contract, send: Send, error: Refused) -> ScoredPart:
         order, cuts = np.arange(len(table)), np.arange(len(table) + 1)
         if contract.cohesion.grouped_by:
             order, cuts = arrange(table, contract.cohesion.grouped_by)
@@ -129,7 +129,7 @@ class Scorer:
                 break
         results = pa.concat_tables(one.results for one in outcomes)
         results = merge_rankings(results, contract) if contract.merge else results
-        return Outcome(results, sum(one.dropped for one in outcomes), [row for one in outcomes for row in one.bad])
+        return ScoredPart(results, sum(one.dropped for one in outcomes), [row for one in outcomes for row in one.bad])
 
 
 @dataclass(frozen=True)

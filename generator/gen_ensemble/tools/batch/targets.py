@@ -28,7 +28,7 @@ _REQUEST = "__gen_ensemble_request__"
 
 
 @dataclass(frozen=True)
-class Split:
+class HoldOut:
     requests: pa.Table
     # A row of each user who has a target, by which that user's result is found, and those targets.
     users: pa.Table
@@ -67,12 +67,12 @@ def _merged(table: pa.Table, cuts: Array, label: str) -> pa.Table:
     return merged.append_column(MERGED_ROWS, pa.LargeListArray.from_arrays(cuts, table[NUMBER].combine_chunks()))
 
 
-def by_label(table: pa.Table, contract: Contract, label: str) -> Split:
+def by_label(table: pa.Table, contract: Contract, label: str) -> HoldOut:
     """The targets are in a column: a row's own, or where rows are a session's events, the last that has any."""
     labels = [set(cell if isinstance(cell, list) else [cell]) - {None} for cell in table[label].to_pylist()]
     if not contract.cohesion.grouped_by:
         users = table.filter(pa.array(list(map(bool, labels)), pa.bool_()))
-        return Split(table, users, list(filter(None, labels)), len(table) - len(users))
+        return HoldOut(table, users, list(filter(None, labels)), len(table) - len(users))
     in_time = sort_order(table, [*(contract.ordered_by or ()), NUMBER])
     order, cuts = arrange(table.take(in_time), contract.cohesion.grouped_by)
     events = _request_keys(table, contract.inputs).to_pylist()
@@ -90,7 +90,7 @@ def by_label(table: pa.Table, contract: Contract, label: str) -> Split:
             targets.append(set().union(*(labels[row] for row in rows)))
         else:
             targets.append(labels[labelled[-1]])
-    return Split(table.filter(is_sent), table.take(np.array(first_rows, int)), targets, len(cuts) - 1 - len(targets))
+    return HoldOut(table.filter(is_sent), table.take(np.array(first_rows, int)), targets, len(cuts) - 1 - len(targets))
 
 
 def _repeated_rows(rows: list[int], events: list[bytes], labels: list[set[Any]]) -> list[int]:
@@ -105,7 +105,7 @@ def _repeated_rows(rows: list[int], events: list[bytes], labels: list[set[Any]])
     return []
 
 
-def hold_out(table: pa.Table, contract: Contract) -> Split:
+def hold_out(table: pa.Table, contract: Contract) -> HoldOut:
     """Each session's last item is its target, and the rest is its request."""
     item = str(contract.item)
     if is_list(table[item].type):
@@ -120,10 +120,10 @@ def hold_out(table: pa.Table, contract: Contract) -> Split:
     last = order[cuts[1:] - 1]
     history = table.take(np.delete(np.arange(len(table)), last)).sort_by(NUMBER)
     users = table.take(last[np.diff(cuts) > 1])
-    return Split(history, users, [{target} for target in users[item].to_pylist()], len(last) - len(users))
+    return HoldOut(history, users, [{target} for target in users[item].to_pylist()], len(last) - len(users))
 
 
-def _hold_out_of_lists(table: pa.Table, item: str) -> Split:
+def _hold_out_of_lists(table: pa.Table, item: str) -> HoldOut:
     lengths = pc.list_value_length(table[item]).to_numpy()
     history = table.filter(lengths > 1)
     lengths = lengths[lengths > 1]
@@ -131,7 +131,7 @@ def _hold_out_of_lists(table: pa.Table, item: str) -> Split:
     for index, name in enumerate(history.column_names):
         if is_list(history[name].type):
             history = history.set_column(index, name, _without_last(history[name], lengths, name))
-    return Split(history, history, [{target} for target in targets.to_pylist()], len(table) - len(history))
+    return HoldOut(history, history, [{target} for target in targets.to_pylist()], len(table) - len(history))
 
 
 def _without_last(column: pa.ChunkedArray, events: Array, name: str) -> pa.Array:

@@ -20,11 +20,11 @@ import numpy as np
 from gen_ensemble import extras
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.tools.batch.parts import Part
-from gen_ensemble.tools.batch.scorer import Outcome, Scorer
+from gen_ensemble.tools.batch.parts import InputPart
+from gen_ensemble.tools.batch.scorer import ScoredPart, Scorer
 
 # Starts scoring a part, and returns a function that waits for it.
-Submit = Callable[[Part], Callable[[], Outcome]]
+Submit = Callable[[InputPart], Callable[[], ScoredPart]]
 # Also how many parts to keep under way.
 Workers = tuple[Submit, int]
 # Starting processes takes about as long as scoring this many parts.
@@ -71,7 +71,7 @@ def _processes(scorer: Scorer, count: int) -> Iterator[Workers]:
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
     numbers = itertools.count()
 
-    def submit(part: Part) -> Callable[[], Outcome]:
+    def submit(part: InputPart) -> Callable[[], ScoredPart]:
         if next(numbers) < _PARTS_BEFORE_POOL:
             return functools.partial(scorer, part)
         return pool.submit(scorer, _compact(part)).result
@@ -98,13 +98,13 @@ def _dask(scorer: Scorer, address: str) -> Iterator[Workers]:
         yield (lambda part: _on_cluster(client.submit(scorer, _compact(part), pure=False))), 2 * slots
 
 
-def _compact(part: Part) -> Part:
+def _compact(part: InputPart) -> InputPart:
     """A slice would otherwise be pickled with all that it was cut from."""
     return replace(part, table=part.table.take(np.arange(len(part.table))))
 
 
-def _on_cluster(future: Any) -> Callable[[], Outcome]:
-    def wait() -> Outcome:
+def _on_cluster(future: Any) -> Callable[[], ScoredPart]:
+    def wait() -> ScoredPart:
         try:
             return future.result()
         except Error:

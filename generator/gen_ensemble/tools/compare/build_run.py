@@ -17,7 +17,7 @@ from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.stages import WORKFLOW
 from gen_ensemble.runtime.scoring import Send
 from gen_ensemble.tools.batch.job import Job
-from gen_ensemble.tools.batch.scorer import Opened, Outcome, Scorer
+from gen_ensemble.tools.batch.scorer import Opened, ScoredPart, Scorer
 from gen_ensemble.tools.compare.keys import Counting
 
 
@@ -40,7 +40,7 @@ class _Scorer(Scorer):
     def _opened(self) -> Opened:
         return Opened(self.counting, self.manifest.contract.max_rows)
 
-    def _score(self, table: pa.Table, contract: Contract, send: Send) -> Outcome:
+    def _score(self, table: pa.Table, contract: Contract, send: Send) -> ScoredPart:
         outcome = super()._score(table, contract, send)
         self.counting.commit()
         return outcome

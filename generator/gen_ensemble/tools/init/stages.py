@@ -29,7 +29,7 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Stages:
+class StageArtifacts:
     query_tower: Path | None = None
     item_tower: Path | None = None
     embeddings: Path | None = None
@@ -47,7 +47,7 @@ def _role(model: Path, folder: Path) -> str | None:
     return roles[0] if len(roles) == 1 or "ranker" in roles else None
 
 
-def find_models(folder: Path, given: Stages) -> Stages:
+def find_models(folder: Path, given: StageArtifacts) -> StageArtifacts:
     """`given`, and the folder's other models. Unless retrieval is asked for, their names must all speak for it."""
     named = {path.resolve() for path in (given.query_tower, given.item_tower, given.ranker) if path}
     others = [path for path in models_in(folder) if path.resolve() not in named]
@@ -82,7 +82,9 @@ def _id_of_vectors(path: Path) -> str | None:
     return ids[0] if len(ids) == 1 and (len(types) == 2 if lists else len(types) > 4) else None
 
 
-def find_embeddings(folder: Path, stages: Stages, workflow: Workflow | None, tables: Sequence[Drafted]) -> Path | None:
+def find_embeddings(
+    folder: Path, stages: StageArtifacts, workflow: Workflow | None, tables: Sequence[Drafted]
+) -> Path | None:
     """Vectors that the workflow reads are features, and those of another id than the item's are the users'."""
     item, read = _item(stages, tables)[0], set(workflow.inputs if workflow else ())
     found = loose_files(folder, ".faiss") + [
@@ -122,7 +124,7 @@ def _reads(model: Path | None) -> set[str]:
     return {name.removesuffix(VALUES).removesuffix(OFFSETS) for name in names}
 
 
-def _item(stages: Stages, tables: Sequence[Drafted]) -> tuple[str | None, str]:
+def _item(stages: StageArtifacts, tables: Sequence[Drafted]) -> tuple[str | None, str]:
     """The column of item ids, and why, or else what to choose from."""
     if stages.item:
         return stages.item, ""
@@ -137,7 +139,7 @@ def _item(stages: Stages, tables: Sequence[Drafted]) -> tuple[str | None, str]:
 
 @dataclass(frozen=True)
 class Retrieving:
-    stages: Stages
+    stages: StageArtifacts
     item: str | None
     # Why that is the item, or what the user can choose from.
     comment: str
@@ -154,7 +156,7 @@ def _lacks_ids(embeddings: Path, item: str) -> bool:
         return False
 
 
-def retrieving(stages: Stages, tables: Sequence[Drafted]) -> Retrieving:
+def retrieving(stages: StageArtifacts, tables: Sequence[Drafted]) -> Retrieving:
     if not stages.query_tower:
         raise SpecError("retrieval needs the model that makes a query of each user", "Give it.", where="--query-tower")
     if not (stages.embeddings or stages.item_tower):

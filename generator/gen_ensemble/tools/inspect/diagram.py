@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gen_ensemble.errors import listing
-from gen_ensemble.repository.check.model import Model
+from gen_ensemble.repository.check.model import ModelFolder
 from gen_ensemble.repository.lineage import REQUEST, RESPONSE, Part
 
 _NAMES_ON_AN_EDGE = 4
@@ -15,7 +15,7 @@ _NAMES_ON_AN_EDGE = 4
 _Edges = dict[tuple[str, str], list[str]]
 
 
-def draw(models: Mapping[str, Model], entry: str, steps: Sequence[str], parts: Sequence[Part]) -> dict[str, Any]:
+def draw(models: Mapping[str, ModelFolder], entry: str, steps: Sequence[str], parts: Sequence[Part]) -> dict[str, Any]:
     """`carried` has the names that go along each edge."""
     tables = {part.name: part for part in parts if part.kind == "table"}
     edges: _Edges = defaultdict(list)
@@ -40,7 +40,7 @@ def draw(models: Mapping[str, Model], entry: str, steps: Sequence[str], parts: S
     }
 
 
-def _between_steps(model: Model, entry: str) -> _Edges:
+def _between_steps(model: ModelFolder, entry: str) -> _Edges:
     sent, answered = ([one.name for one in side] for side in (model.config.input, model.config.output))
     steps = model.config.ensemble_scheduling.step
     if not steps:

@@ -15,7 +15,7 @@ from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.frontends.nvtabular.summary import summarize
 from gen_ensemble.frontends.nvtabular.user_code import labels
 from gen_ensemble.repository.check import read_models
-from gen_ensemble.repository.check.model import Model, type_name
+from gen_ensemble.repository.check.model import ModelFolder, type_name
 from gen_ensemble.repository.manifest import is_ours, read_manifest
 from gen_ensemble.runtime.runners.feast_client import variable
 from gen_ensemble.tools.inspect.diagram import draw
@@ -24,7 +24,7 @@ Overview = dict[str, Any]
 _BLANKS: dict[str, Any] = {"BYTES": "", "BOOL": False}
 
 
-def _tensors(model: Model, side: str) -> list[dict[str, Any]]:
+def _tensors(model: ModelFolder, side: str) -> list[dict[str, Any]]:
     batch = [-1] if model.config.max_batch_size > 0 else []
     return [
         {

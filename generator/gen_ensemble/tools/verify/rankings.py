@@ -19,7 +19,7 @@ from gen_ensemble.data.contract import CAPPED, ITEM_IDS, PRIORITY, ROW_INDEX, SC
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.repository.stages import MODEL, RANKED, WORKFLOW
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.stages import Traced
+from gen_ensemble.runtime.stages import TracedRequest
 from gen_ensemble.runtime.tensors import decode
 from gen_ensemble.spec.schema import TopKSpec
 from gen_ensemble.tools.verify.stages import Fault, stage_columns
@@ -54,7 +54,7 @@ class Judge:
     ranking: Ranking
     top_k: TopKSpec
 
-    def faults(self, request: Tensors, answer: Tensors, theirs: Traced, places: Array) -> Iterator[Fault]:
+    def faults(self, request: Tensors, answer: Tensors, theirs: TracedRequest, places: Array) -> Iterator[Fault]:
         """`theirs` ran the original model, and `places` is the request row that each of its rows stands for."""
         results = decode(answer, self.contract.outputs).to_pylist()
         ranked, scores = theirs.stages.get(RANKED, {}), self._scores(theirs.stages)

@@ -22,7 +22,7 @@ from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.stages import QUERY, RANKED, SOURCE
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.stages import Traced
+from gen_ensemble.runtime.stages import TracedRequest
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import LONGEST, Spec
@@ -139,11 +139,11 @@ class Reference:
             self._compare_with_library(seen, self.retrieved, label, report)
         elif self._judge:
             scores = self._row_scores(self._judge, theirs, at_rows(raw, places), numbers[places], label, report)
-            theirs = Traced(theirs.tensors, with_scores(theirs.stages, scores))
+            theirs = TracedRequest(theirs.tensors, with_scores(theirs.stages, scores))
             report.add("ranking", self._judge.faults(request, answer, theirs, places), label)
 
     def _row_scores(
-        self, judge: Judge, theirs: Traced, raw: Finder, numbers: Array, label: str, report: Report
+        self, judge: Judge, theirs: TracedRequest, raw: Finder, numbers: Array, label: str, report: Report
     ) -> Array | None:
         """For each row that is ranked. None unless the score is an expression that can be evaluated here."""
         if judge.ranking.output or not (judge.top_k.score and self._built.model):

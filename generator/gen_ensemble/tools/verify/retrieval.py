@@ -22,7 +22,7 @@ from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS, Contract
 from gen_ensemble.frontends.retrieval.matching import positions
 from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, FEATURES, MODEL, QUERY, RANKED, SOURCE, WORKFLOW
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.stages import Traced
+from gen_ensemble.runtime.stages import TracedRequest
 from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
 from gen_ensemble.tools.verify.catalog import Listing
 from gen_ensemble.tools.verify.formulas.cells import Cells
@@ -53,7 +53,7 @@ class Served:
     """One request, and what the repository made of it."""
 
     request: Tensors
-    traced: Traced
+    traced: TracedRequest
     # The request's row that each user stands for, and what that row is called.
     places: Array
     numbers: Array
