@@ -16,7 +16,7 @@ from benchmarks.common import Figure, build, median_seconds
 from benchmarks.contenders import Contender, add_floor
 from benchmarks.load import Connection, prepare
 from gen_ensemble.runtime.server import Server
-from tests.store import Store
+from tests.support.store import Store
 
 USERS, KEYS, REPEATS = 1000, (1, 100), 500
 _MODEL = (

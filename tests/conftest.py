@@ -11,6 +11,8 @@ import pytest
 
 from gen_ensemble.models.tensorflow import child
 
+pytest_plugins = ["tests.support.fakes.cloud"]
+
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)

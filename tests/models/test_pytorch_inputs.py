@@ -1,78 +1,15 @@
-"""Models that once gave a wrong score, or a false pass, with no error. Expected values are PyTorch's own."""
+"""How a build feeds a PyTorch model's inputs. Expected values are PyTorch's own."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from torch import Tensor, nn
 
-from gen_ensemble.runtime.server import Server
-from tests.parity import through_triton
-from tests.support import build, cli, post, predict, try_build, try_predict
-from tests.test_pytorch import CASE, EXPECTED, FEATURES, ITEM, PRICE, ROWS, Base, assert_scores, spec_for
-
-ITEMS = pq.read_table(next(CASE.glob("workflow/**/unique.item.parquet")))["item"].to_pylist()
-WIDTH = 3 + len(ITEMS)
-CATALOG = {"top_k": {"k": 3, "over": "catalog", "item": "item"}}
-
-
-class Masked(Base):
-    def forward(self, item: Tensor, price: Tensor):
-        return torch.cat([self.score(item, price), torch.full_like(price[:, None], -1e9)], 1)
-
-
-class MaskedCentred(Base):
-    def forward(self, item: Tensor, price: Tensor):
-        return torch.cat([self.score(item, price - price.mean()), torch.full_like(price[:, None], -1e9)], 1)
-
-
-def test_a_masked_logit_hides_neither_dropout_nor_company(tmp_path):
-    noisy = torch.jit.trace(Masked(), (ITEM, PRICE), check_trace=False)
-    try_build(tmp_path, spec_for(tmp_path, noisy)).fails(2, "varies between calls")
-    try_build(tmp_path, spec_for(tmp_path, MaskedCentred())).fails(2, "depends on the other rows")
-    served = predict(build(tmp_path, spec_for(tmp_path, Masked(), runtime="onnx")), ROWS)
-    np.testing.assert_allclose(np.array(served["OUTPUT__0"].to_pylist())[:, 0], EXPECTED, atol=1e-5)
-
-
-class Scorer(nn.Module):
-    def __init__(self, kind):
-        super().__init__()
-        torch.manual_seed(0)
-        self.table, self.kind = nn.Embedding(WIDTH, WIDTH), kind
-
-    def forward(self, item: Tensor):
-        scores = self.table(item)
-        if self.kind == "argsort":
-            return scores, scores.argsort(1, descending=True)
-        if self.kind == "mask":
-            return scores, (scores > 0).long()
-        if self.kind == "ranks":
-            return scores, scores.argsort(1).argsort(1)
-        best = scores.topk(8) if self.kind == "topk" else scores.sort(1, descending=True)
-        return best[0], best[1]
-
-
-def best_items():
-    return [[ITEMS[at] for at in row] for row in Scorer("").table(ITEM)[:, 3:].topk(3).indices.tolist()]
-
-
-@pytest.mark.parametrize(
-    ("kind", "said"),
-    [("argsort", "is not used"), ("mask", "is not used"), ("topk", "ranked already"), ("sort", "ranked already")],
-)
-def test_an_integer_output_counts_as_ids_only_if_the_sample_shows_it(tmp_path, kind, said):
-    assert said in try_build(tmp_path, spec_for(tmp_path, Scorer(kind)) | CATALOG).passes().err
-    assert predict(tmp_path / "out/model_repository", ROWS)["item_ids"].to_pylist() == best_items()
-
-
-def test_doubtful_ids_are_asked_for(tmp_path):
-    spec = spec_for(tmp_path, Scorer("ranks")) | CATALOG
-    try_build(tmp_path, spec).fails(2, "top_k.ids", "does not show whether OUTPUT__1")
-    assert predict(build(tmp_path, spec, "--set", "top_k.ids=none"), ROWS)["item_ids"].to_pylist() == best_items()
+from tests.support import build, cli, predict, try_build, try_predict
+from tests.support.pytorch_models import FEATURES, ITEM, ROWS, WIDTH, Base, assert_scores, spec_for
 
 
 class Normalised(Base):
@@ -96,22 +33,6 @@ def test_the_build_says_what_it_decided(tmp_path):
     said = try_build(tmp_path, spec_for(tmp_path, torch.jit.script(Optional()))).passes().err
     for phrase in ("Item from item", "like boost", "right with zeros: hist", "Item as int32 [rows]", "eval mode"):
         assert phrase in said
-
-
-class Labeller(nn.Module):
-    def forward(self, price: Tensor):
-        return ["dear" if bool(one > 0) else "cheap" for one in price]
-
-
-def test_text_outputs_stay_with_their_request(tmp_path):
-    serving = {"model": {"dynamic_batching": True}}
-    repository = build(
-        tmp_path, spec_for(tmp_path, Labeller(), inputs={"price": {"shape": [-1]}}) | {"serving": serving}
-    )
-    assert "dynamic_batching" not in (repository / "m/config.pbtxt").read_text()
-    with Server(repository) as server, ThreadPoolExecutor(8) as pool:
-        parts = pool.map(lambda start: through_triton(server, repository, ROWS[start : start + 5]), range(0, 40, 5))
-        assert pa.concat_tables(parts)["OUTPUT__0"].to_pylist() == Labeller()(PRICE[:40])
 
 
 class Averaged(Base):
@@ -172,36 +93,3 @@ def test_a_table_must_hold_the_vocabulary(tmp_path):
     assert "larger" not in try_build(tmp_path, spec_for(tmp_path, Table(WIDTH))).passes().err
     said = try_build(tmp_path, spec_for(tmp_path, Table(WIDTH + 70))).passes().err
     assert f"item has {WIDTH} ids and {WIDTH + 70} rows" in said
-
-
-class Brittle(nn.Module):
-    def forward(self, item: Tensor):
-        if bool((item == 14).any()):
-            raise ValueError("no such row")
-        return item.float()
-
-
-def test_a_crash_fails_verify(tmp_path):
-    result = cli("verify", build(tmp_path, spec_for(tmp_path, Brittle()))).fails(1)
-    assert ("no such row" in result.out, "skipped" in result.out) == (True, False)
-
-
-class Logarithm(nn.Module):
-    def forward(self, x: Tensor):
-        return x.log()
-
-
-@pytest.mark.server
-def test_a_ranking_never_answers_with_nan(tmp_path):
-    spec = spec_for(tmp_path, torch.jit.trace(Logarithm(), torch.ones(2)), workflow=False)
-    body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [-1, 1]}]}).encode()
-    with Server(build(tmp_path, spec | {"top_k": {"k": 2, "over": "rows"}})) as server:
-        answer = post(f"http://{server.http}/v2/models/m_ens/infer", body)[1]
-    outputs = {one["name"]: one["data"] for one in json.loads(json.dumps(answer, allow_nan=False))["outputs"]}
-    assert (outputs["count"], outputs["row_index"][0]) == ([1], 1)
-
-
-@pytest.mark.parametrize("suffix", [".pt", ".ckpt"])
-def test_a_state_dict_gets_advice_under_any_name(tmp_path, suffix):
-    torch.save({"state_dict": Base().state_dict()}, tmp_path / f"model{suffix}")
-    assert "torch.jit.script" in cli("init", "--model", tmp_path / f"model{suffix}", "-o", tmp_path).err
