@@ -87,11 +87,11 @@ def kubernetes(
 ) -> None:
     """Write a Deployment, a Service and an autoscaler. No cluster is contacted."""
     from gen_ensemble.deploy.kubernetes import write_manifests
-    from gen_ensemble.deploy.kubernetes_options import VertexOptions
+    from gen_ensemble.deploy.kubernetes_options import KubernetesOptions
 
     if "://" in out:
         raise SpecError("the manifests are written to a local folder", "Give one.", where="--out")
-    options = VertexOptions(
+    options = KubernetesOptions(
         image=image,
         kserve=kserve,
         name=name,
