@@ -1,4 +1,4 @@
-"""Tests touch loopback only, and in CI they never skip."""
+"""Tests touch loopback only, and in CI the whole suite never skips."""
 
 import gc
 import importlib.metadata
@@ -11,7 +11,7 @@ import pytest
 
 from gen_ensemble.models.tensorflow import child
 
-pytest_plugins = ["tests.support.fakes.cloud"]
+pytest_plugins = ["tests.support.fakes.cloud", "tests.support.fast_tier"]
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
@@ -43,9 +43,9 @@ sys.addaudithook(_only_loopback)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not item.config.getoption("fast"):
         report.outcome = "failed"
     return report
 

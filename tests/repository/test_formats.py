@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -24,7 +26,18 @@ def assert_answers(repository, spec, *flags):
 
 
 def test_the_current_format_is_kept():
-    assert f"format-{FORMAT_VERSION}" in {spec.parent.name for spec in SPECS}
+    """Every format up to the current one has specs, and for each spec a frozen repository that is in that format."""
+    for version in range(1, FORMAT_VERSION + 1):
+        folder = CASES / f"format-{version}"
+        specs = sorted(folder.glob("*.yaml"))
+        assert specs, f"{folder} has no specs. CONTRIBUTING.md says how to freeze a format."
+        with tarfile.open(folder / "repositories.tar.xz") as archive:
+            frozen = {
+                Path(member.name).parent.name: json.load(archive.extractfile(member))["format_version"]
+                for member in archive
+                if Path(member.name).name == "manifest.json"
+            }
+        assert frozen == {spec.stem: version for spec in specs}
 
 
 @pytest.mark.server
