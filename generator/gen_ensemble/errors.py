@@ -70,7 +70,15 @@ class Refused(Error):
 
 
 class TooLarge(Refused):
-    """Fewer rows may fit."""
+    """The request is too large, so one with fewer rows may succeed."""
+
+
+class TooManyRows(TooLarge):
+    """The request comes to more rows or candidates than the pipeline takes."""
+
+
+class TooManyBytes(TooLarge):
+    """The request or its answer has more bytes than the server lets through."""
 
 
 class Crashed(Refused):

@@ -15,7 +15,7 @@ from gen_ensemble.data import formats
 from gen_ensemble.data.columns import Field
 from gen_ensemble.data.contract import BatchingConstraints, Contract
 from gen_ensemble.errors import Refused
-from gen_ensemble.runtime.scoring import requests
+from gen_ensemble.runtime.splitting.requests import requests
 from tests.support import build, predict, try_predict
 from tests.support.fitting import fit, nvt, transform
 from tests.support.parity import assert_same

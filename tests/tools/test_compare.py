@@ -200,3 +200,14 @@ def test_changes_to_a_contract(change, said, reverse_breaks):
     assert said in sentence
     assert len((breaking_changes if reverse_breaks else harmless_changes)(changed, BASE)) == 1
     assert breaking_changes(changed, changed) == harmless_changes(changed, changed) == []
+
+
+def test_a_changed_separator_breaks_rows_that_were_written_with_the_old_one():
+    plain, bars, commas = (
+        replace(BASE, inputs=(Field("genres", "string", is_list=True, separator=separator),))
+        for separator in (None, "|", ",")
+    )
+    assert breaking_changes(bars, commas) == ["The input genres has the separator ',', where it had the separator '|'."]
+    assert breaking_changes(bars, plain) == ["The input genres has no separator, where it had the separator '|'."]
+    assert breaking_changes(plain, bars) == []
+    assert harmless_changes(plain, bars) == ["The input genres has the separator '|', where it had no separator."]

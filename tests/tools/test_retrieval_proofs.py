@@ -124,6 +124,16 @@ def test_only_a_near_tie_at_the_cut_off_may_go_either_way(served, passes):
     assert (wrong is None) == passes
 
 
+@pytest.mark.parametrize(
+    ("served", "eligible", "passes"),
+    [([2, 3], [1, 1, 1, 1], True), ([0], [1, 1, 1, 1], False), ([], [0, 0, 0, 1], False), ([3], [0, 0, 0, 1], True)],
+)
+def test_an_approximate_search_gives_fewer_than_k_only_if_no_more_are_eligible(served, eligible, passes):
+    search = Search(np.arange(4), np.array([[3], [2], [1], [0]], "f4"), "dot", 2, False, 1e-5)
+    proposed = Proposed(np.array(served, int), None, np.array(eligible, bool), np.arange(4))
+    assert (search.judge(proposed, np.ones(1, "f4")) is None) == passes
+
+
 def test_every_model_s_features_are_held_against_nvtabular(tmp_path):
     mixed = [["user", "item"]] >> ops.TargetEncoding("click", kfold=1, out_dtype="float32") >> ops.Rename(name="liked")
     doubled = ["price", "age"] >> ops.LambdaOp(lambda column: column * 2)

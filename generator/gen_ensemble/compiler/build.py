@@ -34,7 +34,8 @@ from gen_ensemble.repository.steps import StepPlan
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
 from gen_ensemble.runtime.live import with_given
-from gen_ensemble.runtime.scoring import first_request, score
+from gen_ensemble.runtime.scoring import score
+from gen_ensemble.runtime.splitting.requests import first_request
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded, request_json
 from gen_ensemble.spec.load import load_spec

@@ -24,7 +24,7 @@ from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.frontends.retrieval.matching import positions
 from gen_ensemble.repository.stages import MODEL
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.scoring import requests
+from gen_ensemble.runtime.splitting.requests import requests
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded
 

@@ -52,6 +52,10 @@ def _inputs(old: Contract, new: Contract) -> Iterator[_Change]:
             if was.length != now.length and was.is_list and now.is_list:
                 sentence = f"The input {name} has {_length(now)} in a row, where it had {_length(was)}."
                 yield _Change(now.length is not None, sentence)
+            if was.separator != now.separator and was.is_list and now.is_list:
+                # Tensors are not affected, but rows that are written with the old separator would be misread.
+                sentence = f"The input {name} has {_separator(now)}, where it had {_separator(was)}."
+                yield _Change(was.separator is not None, sentence)
 
 
 def _outputs(old: Contract, new: Contract) -> Iterator[_Change]:
@@ -91,6 +95,10 @@ def _same(one: object, other: object) -> bool:
 
 def _marker(field: Field) -> str:
     return "no null marker" if field.null is None else f"the null marker {field.null!r}"
+
+
+def _separator(field: Field) -> str:
+    return "no separator" if field.separator is None else f"the separator {field.separator!r}"
 
 
 def _length(field: Field) -> str:

@@ -10,8 +10,9 @@ from pathlib import Path
 from gen_ensemble import extras
 from gen_ensemble.data.columns import Array
 from gen_ensemble.data.contract import KEPT_ROWS, PLACES
-from gen_ensemble.errors import Crashed, Error, Refused
+from gen_ensemble.errors import Crashed, Error
 from gen_ensemble.repository.config import as_json, read_config, versions
+from gen_ensemble.runtime.refusals import refusal_from
 from gen_ensemble.runtime.runners import open_runner, runner_name
 from gen_ensemble.runtime.runners.base import (
     BadRequest,
@@ -23,7 +24,6 @@ from gen_ensemble.runtime.runners.base import (
     fits,
 )
 from gen_ensemble.runtime.runners.feast_client import OutOfReach
-from gen_ensemble.runtime.runners.feast_runner import FeastRunner
 
 Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
@@ -66,7 +66,7 @@ class Model:
             raise Error(
                 f"this model does not load: {error}", "Mend that, and build again.", where=folder.name
             ) from error
-        self.live_tables = self._runner.tables if isinstance(self._runner, FeastRunner) else []
+        self.live_tables = self._runner.live_tables
         self._reshaped_inputs = _reshapes(self._inputs, self._runner.inputs)
         self._reshaped_outputs = _reshapes(self._runner.outputs, self._outputs)
         self._admitted: list[object] = []
@@ -90,7 +90,7 @@ class Model:
         try:
             outputs = self._runner.run(admitted)
         except BadRequest as error:
-            raise Refused(str(error)) from error
+            raise refusal_from(str(error)) from error
         except Unavailable as error:
             kind = StoreOutOfReach if isinstance(error.__cause__, OutOfReach) else Error
             raise kind(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error

@@ -17,10 +17,11 @@ import tritonclient.http
 from tritonclient import utils
 
 from gen_ensemble.data.columns import STRING, Array
-from gen_ensemble.errors import Error, Refused, SpecError, TooLarge
+from gen_ensemble.errors import Error, SpecError, TooManyBytes
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.repository.identity import BUILD_PARAMETER
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.refusals import refusal_from
 from gen_ensemble.runtime.transports import GrpcApi, VertexApi
 from gen_ensemble.runtime.triton_api import Rejected, TritonApi, Unreachable, is_transient, parameter
 
@@ -121,10 +122,10 @@ class Remote:
         message = error.message
         # The native backend quotes a failed check as the name of its node.
         if refusal := re.search(r"Bad request: (.*?)(?: *' Status Message|$)", message, re.DOTALL):
-            return Refused(refusal[1])
+            return refusal_from(refusal[1])
         # Vertex AI limits answers too, and their size is not known beforehand.
         if error.status == 413 or re.search(r"size.* (exceeds|too large)|exceeds.* size", message):
-            return TooLarge(message)
+            return TooManyBytes(message)
         if isinstance(self._api, VertexApi) and "dedicated" in message.lower():
             return Error(message, "Give the endpoint's own URL, which `deploy` prints.", where=self.url)
         return Error(f"the server answered: {message}", "Check that it serves this build.", where=self.url)
@@ -135,7 +136,7 @@ class Remote:
         inputs = _inputs(tritonclient.http.InferInput, request)
         body, json_size = tritonclient.http.InferenceServerClient.generate_request_body(inputs)
         if len(body) > self._limit:
-            raise TooLarge(f"the request has {len(body):,} bytes, and the server takes {self._limit:,}")
+            raise TooManyBytes(f"the request has {len(body):,} bytes, and the server takes {self._limit:,}")
         kind = f"{_VERTEX_TYPE}{json_size}" if isinstance(self._api, VertexApi) else "application/octet-stream"
         headers = {"Content-Type": kind, "Inference-Header-Content-Length": str(json_size)}
         answer = self._api.send(self.url, body, headers)

@@ -2,102 +2,93 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.data.columns import Array
-from gen_ensemble.data.contract import CONTENDERS, KEPT_ROWS, ROW_INDEX, SPLIT_IT, Contract
-from gen_ensemble.errors import Refused
-from gen_ensemble.runtime.division import divide, sharers
+from gen_ensemble.data.contract import CONTENDERS, KEPT_ROWS, ROW_INDEX, Contract
+from gen_ensemble.errors import TooManyRows
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.merging import merge_rankings, open_outputs, settle
-from gen_ensemble.runtime.tensors import Encoded, decode_all
+from gen_ensemble.runtime.merging import finish_rankings, merge_rankings, mergeable_outputs
+from gen_ensemble.runtime.splitting.requests import requests
+from gen_ensemble.runtime.splitting.retry import retry_smaller
+from gen_ensemble.runtime.tensors import decode_all
 
+# Answers one request, in this process or on a server.
 Send = Callable[[Tensors], Tensors]
+_NEIGHBOUR = -1
 
 
 @dataclass(frozen=True)
 class Scored:
     results: pa.Table
-    # Input rows that went into no result.
+    # How many input rows went into no result.
     dropped: int
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One request."""
-
-    tensors: Tensors
-    # Each of its rows' number in the input.
-    numbers: Array
-    # The rows that it answers for. The others are only their neighbours.
-    own: range
-
-
-def requests(table: pa.Table, contract: Contract) -> Iterator[Piece]:
-    order, spans = divide(table, contract)
-    if not np.array_equal(order, np.arange(len(table))):
-        table = table.take(order)
-    encoded = Encoded(table, contract.inputs)
-    for low, start, end, high in spans:
-        yield Piece(encoded.request(low, high, start), order[low:high], range(start - low, end - low))
 
 
 def score(table: pa.Table, contract: Contract, send: Send) -> Scored:
     scored = score_part(table, contract, send, np.arange(len(table)))
-    return Scored(settle(scored.results, contract), scored.dropped)
+    return Scored(finish_rankings(scored.results, contract), scored.dropped)
 
 
-def score_part(table: pa.Table, contract: Contract, send: Send, numbers: Array) -> Scored:
-    """Its rankings stay open to those of other parts. `numbers` are what `row_index` should call the rows."""
-    try:
-        return _score_part(table, contract, send, numbers)
-    except Refused as error:  # only the server knows how many candidates a request comes to
-        most = min(contract.cohesion.max_results, len(table)) // 2
-        if not (most and SPLIT_IT in str(error)):
-            raise
-    return score_part(table, replace(contract, cohesion=replace(contract.cohesion, max_results=most)), send, numbers)
+def score_part(table: pa.Table, contract: Contract, send: Send, row_numbers: Array) -> Scored:
+    """Scores a part of a larger input, and leaves its rankings ready to be merged with those of other parts.
+
+    `row_numbers` are the rows' numbers in the whole input, by which `row_index` refers to them.
+    """
+    return retry_smaller(
+        lambda limits: _score_requests(table, limits, send, row_numbers), contract, len(table), on=TooManyRows
+    )
 
 
-def _score_part(table: pa.Table, contract: Contract, send: Send, numbers: Array) -> Scored:
-    responses, places, kept, outputs = [], [], 0, open_outputs(contract)
-    indexed = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
-    for piece in requests(table, contract):
-        response, own = send(piece.tensors), piece.own
-        index = response[ROW_INDEX] if indexed else np.arange(len(piece.numbers))[:, None]
-        for name in {ROW_INDEX, ROW_INDEX + CONTENDERS}.intersection(response) if indexed else ():
-            response[name] = np.where(
-                response[name] < 0, response[name], numbers[piece.numbers][np.maximum(response[name], 0)]
-            )
-        # For each result, the input row that it is about, or -1 if that is only a neighbour.
-        wanted = (index[:, 0] >= own.start) & (index[:, 0] < own.stop)
-        places.append(np.where(wanted, piece.numbers[np.maximum(index[:, 0], 0)], -1))
-        if indexed and not contract.merge:
-            kept += len(np.unique(index[wanted]))
+def _score_requests(table: pa.Table, contract: Contract, send: Send, row_numbers: Array) -> Scored:
+    has_row_index = any(output.name == ROW_INDEX and not output.suffix for output in contract.outputs)
+    responses = []
+    # For each result: the row of the table that it is about, or `_NEIGHBOUR` if another request answers for that row.
+    table_rows = []
+    kept_count = 0
+    for request in requests(table, contract):
+        response = send(request.tensors)
+        if has_row_index:
+            request_rows = response[ROW_INDEX]
+            _renumber(response, row_numbers[request.numbers])
         else:
-            kept += int(response[KEPT_ROWS][0]) if KEPT_ROWS in response else len(own)
+            request_rows = np.arange(len(request.numbers))[:, None]
         responses.append(response)
-    results = decode_all(responses, outputs)
+
+        first_rows = request_rows[:, 0]
+        is_own = (first_rows >= request.own.start) & (first_rows < request.own.stop)
+        table_rows.append(np.where(is_own, request.numbers[np.maximum(first_rows, 0)], _NEIGHBOUR))
+        if has_row_index and not contract.merge:
+            kept_count += len(np.unique(request_rows[is_own]))
+        elif KEPT_ROWS in response:
+            kept_count += int(response[KEPT_ROWS][0])
+        else:
+            kept_count += len(request.own)
+
+    results = decode_all(responses, mergeable_outputs(contract))
     if len(responses) > 1 and contract.merge:
         results = merge_rankings(results, contract)
     elif len(responses) > 1 and not contract.cohesion.grouped_by:
-        results = _in_input_order(results, np.concatenate(places))
-    return Scored(results, len(table) - kept)
+        results = _in_input_order(results, np.concatenate(table_rows))
+    return Scored(results, len(table) - kept_count)
 
 
-def _in_input_order(results: pa.Table, places: Array) -> pa.Table:
-    # The lengths differ where a computed key has grouped the rows.
-    if len(results) != len(places) or (np.diff(places, prepend=0) >= 0).all():
+def _renumber(response: Tensors, row_numbers: Array) -> None:
+    """Replaces a response's indices of the request's rows with those rows' numbers. Padding is negative, and stays."""
+    for name in (ROW_INDEX, ROW_INDEX + CONTENDERS):
+        if name in response:
+            indices = response[name]
+            response[name] = np.where(indices < 0, indices, row_numbers[np.maximum(indices, 0)])
+
+
+def _in_input_order(results: pa.Table, table_rows: Array) -> pa.Table:
+    """Sorts the results by the rows that they are about, and drops those about neighbours."""
+    grouped_by_computed_key = len(results) != len(table_rows)
+    if grouped_by_computed_key or (np.diff(table_rows, prepend=0) >= 0).all():
         return results
-    order = np.argsort(places, kind="stable")
-    return results.take(order[places[order] >= 0])
-
-
-def first_request(table: pa.Table, contract: Contract) -> int:
-    """How many of a few rows can travel together."""
-    return int(
-        min([len(table), contract.cohesion.max_results or len(table), *np.flatnonzero(sharers(table, contract))[:1]])
-    )
+    order = np.argsort(table_rows, kind="stable")
+    return results.take(order[table_rows[order] != _NEIGHBOUR])

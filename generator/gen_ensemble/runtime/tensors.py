@@ -39,19 +39,21 @@ class Encoded:
             values = _mark(array, field).reshape(-1, *(() if flat else inner or [1]))
             (self._scalars if field.per_row else self._shared)[field.name] = values
 
-    def rows(self) -> Iterator[Hashable]:
-        """For each row, something that is equal for rows that would be sent alike."""
+    def row_keys(self) -> Iterator[Hashable]:
+        """Returns a key for each row that is equal for rows that would be sent alike."""
         columns = [_cells(array) for array in (*self._scalars.values(), *self._shared.values())]
         for _, values, offsets in self._lists:
             columns.append([_cells(values[None, start:end])[0] for start, end in itertools.pairwise(offsets)])
         return zip(*columns, strict=True)
 
-    def request(self, start: int, end: int, leader: int | None = None) -> Tensors:
-        """`leader` is the row whose values serve all the rows. Default: the first."""
-        leader = start if leader is None else leader
+    def request(self, start: int, end: int, shared_row: int | None = None) -> Tensors:
+        """Returns the rows from `start` to `end`. A column sent only once comes from `shared_row`, or the first."""
+        shared_row = start if shared_row is None else shared_row
         tensors = {name: array[start:end] for name, array in self._scalars.items()}
         for name, array in self._shared.items():
-            tensors[name] = array[leader] if len(array) else np.full(array.shape[1:], blank(array.dtype), array.dtype)
+            tensors[name] = (
+                array[shared_row] if len(array) else np.full(array.shape[1:], blank(array.dtype), array.dtype)
+            )
         for (values_name, offsets_name), values, offsets in self._lists:
             tensors[values_name] = values[offsets[start] : offsets[end]]
             tensors[offsets_name] = (offsets[start : end + 1] - offsets[start]).astype(INT32)

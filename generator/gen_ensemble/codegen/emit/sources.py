@@ -44,8 +44,8 @@ from gen_ensemble.frontends.nvtabular.untranslated import missing_functions
 from gen_ensemble.frontends.tables.files import Reading, located, open_table
 from gen_ensemble.frontends.tables.live import open_live
 from gen_ensemble.repository.stages import WORKFLOW
-from gen_ensemble.runtime.division import sharers
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.splitting.requests import number_users
 from gen_ensemble.runtime.tensors import Encoded
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -197,7 +197,7 @@ class Sources:
         fields = with_lengths(self.request.fields.values(), self.graph.facts())
         rows = (generate(self.request, fields) if generated else self.rows(fields))[:most]
         # A request holds one value of a shared column, so the commonest is taken.
-        users = sharers(rows, Contract(self.request.max_rows, fields, (), self.request.cohesion))
+        users = number_users(rows, Contract(self.request.max_rows, fields, (), self.request.cohesion))
         rows = rows.filter(users == np.bincount(users, minlength=1).argmax())
         return Encoded(rows, fields).request(0, len(rows))
 

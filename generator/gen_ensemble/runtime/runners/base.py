@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence
 
 import numpy as np
 
@@ -80,11 +80,20 @@ def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
     return len(shape) == len(pattern) and all(want in (-1, size) for size, want in zip(shape, pattern))
 
 
+class LiveTensors(Protocol):
+    """The names of the tensors by which one live table is read."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+
 class Runner:
     # Whether the native backend joins the requests of a dynamic batch into one call.
     concatenates = True
     # Whether it gives each of those requests its strings from the start of an output, rather than its own.
     repeats_strings = False
+    # The tables that it reads from a feature store.
+    live_tables: Sequence[LiveTensors] = ()
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.inputs, self.outputs = declared(config, "input"), declared(config, "output")

@@ -38,10 +38,13 @@ def _outcome(table: FeastTable, inputs: Tensors) -> Tensors | Exception:
 
 class FeastRunner(Runner):
     concatenates = False
+    live_tables: list[FeastTable]
 
     def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
         super().__init__(config)
-        self.tables = [FeastTable(json.loads(path.read_bytes())) for path in sorted(place.folder.glob(f"*{SETTINGS}"))]
+        self.live_tables = [
+            FeastTable(json.loads(path.read_bytes())) for path in sorted(place.folder.glob(f"*{SETTINGS}"))
+        ]
         self._queues = place.served
         self._timed_out: tuple[float, str] = (-math.inf, "")
 
@@ -49,7 +52,7 @@ class FeastRunner(Runner):
         """Reads those tables whose keys it is given. A server gives all."""
         if self._queues and time.monotonic() - self._timed_out[0] < _QUEUED:
             raise Unavailable(self._timed_out[1])
-        tables = [table for table in self.tables if table.inputs[0] in inputs]
+        tables = [table for table in self.live_tables if table.inputs[0] in inputs]
         others = [_readers(os.getpid()).submit(_outcome, table, inputs) for table in tables[1:]]
         outcomes = [*(_outcome(table, inputs) for table in tables[:1]), *(one.result() for one in others)]
         failures = [(table, one) for table, one in zip(tables, outcomes) if isinstance(one, Exception)]

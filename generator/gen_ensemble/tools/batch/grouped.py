@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.data.columns import Array
+from gen_ensemble.data.grouping import group_rows, has_key
+from gen_ensemble.data.sorting import sort_on_disk
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error
-from gen_ensemble.runtime.division import arrange, has_key
 from gen_ensemble.tools.batch.ranking_metrics import RankingMetrics, ranks_within
-from gen_ensemble.tools.batch.sorting import sort_on_disk
 
 # Each row's score and label, both NaN where it has none, and its group.
 SCORE, LABEL, GROUP = (f"__gen_ensemble_{name}__" for name in ("score", "label", "group"))
@@ -43,7 +43,7 @@ class GroupedMetrics:
             self.counts["ungrouped_rows"] += len(table) - len(keyed)
             if len(keyed):  # its last group may go on in the next
                 rows = pa.concat_tables([*held, keyed])
-                cuts = arrange(rows, [GROUP])[1]
+                cuts = group_rows(rows, [GROUP])[1]
                 self._add(rows.slice(0, cuts[-2]), cuts[:-1])
                 held = [rows.slice(cuts[-2])]
         for rows in held:

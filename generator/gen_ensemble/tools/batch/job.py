@@ -21,8 +21,8 @@ from gen_ensemble.data.rows import conform
 from gen_ensemble.data.source import NUMBER, Source
 from gen_ensemble.data.writers import choose_writer, writing
 from gen_ensemble.errors import SpecError
-from gen_ensemble.runtime.merging import merge_rankings, settle
-from gen_ensemble.tools.batch.parts import InputPart, cut, sorts_by_group
+from gen_ensemble.runtime.merging import finish_rankings, merge_rankings
+from gen_ensemble.runtime.splitting.parts import InputPart, sorts_by_group, split_into_parts
 from gen_ensemble.tools.batch.progress import Checkpoints, checkpointed
 from gen_ensemble.tools.batch.rejects import write_rejects
 from gen_ensemble.tools.batch.scorer import ScoredPart, Scorer
@@ -51,7 +51,7 @@ class Job:
         cells = self.scorer.cells() + sum(abs(math.prod(one.inner)) for one in self.source.fields)
         size = max(1, min(formats.ROWS, most or formats.ROWS, _CELLS_PER_PART // cells))
         stop = self.source.reject if self.source.rejects is None else None
-        parts = cut(self.source if tables is None else tables, manifest.contract, size, stop)
+        parts = split_into_parts(self.source if tables is None else tables, manifest.contract, size, stop)
         yield next(parts, None) or InputPart(
             conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)
         )
@@ -87,10 +87,10 @@ class Job:
                 ready = max(len(table) - 1, 0) if sorts_by_group(contract) else 0
                 table, held = table.slice(0, ready), table.slice(ready)
             self.results += len(table)
-            yield settle(table, contract)
+            yield finish_rankings(table, contract)
         if held is not None:
             self.results += len(held)
-            yield settle(held, contract)
+            yield finish_rankings(held, contract)
 
     def write(self, location: str, rejects: Path | None, raw_text: bool = False) -> None:
         """The output appears only once it is whole, and the rows that it lacks are listed."""

@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 from gen_ensemble.data.columns import Array
 from gen_ensemble.data.contract import COUNT, ROW_INDEX, SCORES
 from gen_ensemble.data.rows import is_list
+from gen_ensemble.data.sorting import sort_on_disk
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.runtime import scoring
-from gen_ensemble.runtime.merging import settle
+from gen_ensemble.runtime.merging import finish_rankings
+from gen_ensemble.runtime.splitting.parts import InputPart
 from gen_ensemble.tools.batch.grouped import GROUP, LABEL, SCORE, GroupedMetrics
 from gen_ensemble.tools.batch.job import Job
-from gen_ensemble.tools.batch.parts import InputPart
-from gen_ensemble.tools.batch.sorting import sort_on_disk
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Evaluation:
 
 
 def run_part(job: Job, table: pa.Table, send: scoring.Send | None = None) -> pa.Table:
-    outcome = job.scorer(InputPart(table, range(len(table))), send)
+    outcome = job.scorer(InputPart.without_neighbours(table), send)
     for bad in outcome.bad:
         job.source.reject(bad)
     job.dropped += outcome.dropped
@@ -57,7 +57,8 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
         # A request of no more rows than k, or than any cap, gets every row back.
         size = min(contract.k, contract.max_rows, *contract.merge.caps.values())
         results = pa.concat_tables(
-            settle(run_part(job, table.slice(start, size)), contract) for start in range(0, len(table) or 1, size)
+            finish_rankings(run_part(job, table.slice(start, size)), contract)
+            for start in range(0, len(table) or 1, size)
         )
         columns = {NUMBER: pc.list_flatten(results[ROW_INDEX]), SCORE: pc.list_flatten(results[SCORES])}
         if contract.ranked_within:

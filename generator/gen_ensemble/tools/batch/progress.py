@@ -15,7 +15,7 @@ import pyarrow as pa
 from gen_ensemble.data.source import NUMBER, BadRow
 from gen_ensemble.data.writers import writing
 from gen_ensemble.repository.output import locked
-from gen_ensemble.tools.batch.parts import InputPart
+from gen_ensemble.runtime.splitting.parts import InputPart
 from gen_ensemble.tools.batch.scorer import ScoredPart
 
 

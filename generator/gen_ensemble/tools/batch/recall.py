@@ -14,17 +14,17 @@ import pyarrow.compute as pc
 from pyarrow import feather
 
 from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS, ROW_INDEX, Output
+from gen_ensemble.data.grouping import has_key
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, SOURCE, Stage
-from gen_ensemble.runtime.division import has_key
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors
 from gen_ensemble.runtime.scoring import Send
+from gen_ensemble.runtime.splitting.parts import InputPart
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.tools.batch.job import Job
 from gen_ensemble.tools.batch.metrics import Evaluation, nothing_scored, run_part
-from gen_ensemble.tools.batch.parts import InputPart
 from gen_ensemble.tools.batch.ranking_metrics import RankingMetrics
 from gen_ensemble.tools.batch.targets import MERGED_ROWS, HoldOut, by_label, hold_out, one_row_per_request
 

@@ -14,16 +14,17 @@ import pyarrow.compute as pc
 from gen_ensemble.codegen import limits
 from gen_ensemble.data import formats
 from gen_ensemble.data.contract import RELEASE, ROW_INDEX, BatchingConstraints, Contract
+from gen_ensemble.data.grouping import group_rows
 from gen_ensemble.data.source import NUMBER, BadRow
-from gen_ensemble.errors import Error, Refused, TooLarge
+from gen_ensemble.errors import Error, Refused, TooManyBytes
 from gen_ensemble.repository.config import read_config
 from gen_ensemble.repository.manifest import Manifest, contract_text, parse_contract, read_manifest
 from gen_ensemble.repository.stages import WORKFLOW
-from gen_ensemble.runtime.division import arrange
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors, runners
 from gen_ensemble.runtime.merging import merge_rankings
 from gen_ensemble.runtime.scoring import Send, score_part
-from gen_ensemble.tools.batch.parts import InputPart
+from gen_ensemble.runtime.splitting.parts import InputPart
+from gen_ensemble.runtime.splitting.retry import retry_smaller
 
 # A usual part. The more rows look a vocabulary up at once, the more of them find it in the CPU's cache.
 _BULK_ROWS = formats.ROWS
@@ -46,7 +47,7 @@ class ScoredPart:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Small enough to send to another process, which then loads the repository once."""
+    """A scorer is small enough to send to another process, which then loads the repository once."""
 
     repository: Path
     manifest: Manifest
@@ -63,8 +64,8 @@ class Scorer:
         return _open(self.repository, self.url, str(self.manifest.files))
 
     def cells(self) -> int:
-        """About how many values one result has."""
-        return sum(abs(math.prod(one.dims)) for one in read_config(self.repository / self.manifest.entry).output)
+        """Returns about how many values one result has."""
+        return sum(abs(math.prod(output.dims)) for output in read_config(self.repository / self.manifest.entry).output)
 
     def suits_threads(self) -> bool:
         """Threads gain while a server or ONNX Runtime works. Text is handled by Python, one thread at a time."""
@@ -78,63 +79,78 @@ class Scorer:
         contract = replace(self.manifest.contract, max_rows=opened.max_rows)
         releases = dict[str, None]()
 
-        def noting(request: Tensors) -> Tensors:
+        def send_and_note_release(request: Tensors) -> Tensors:
             response = (send or opened.send)(request)
             releases.update(dict.fromkeys(map(str, response.get(RELEASE, ()))))
             return response
 
-        return replace(self._own(part, contract, noting), releases=tuple(releases))
-
-    def _own(self, part: InputPart, contract: Contract, send: Send) -> ScoredPart:
-        outcome = self._score(part.table, contract, send)
-        results, own = outcome.results, part.own
-        if len(own) == len(part.table) or outcome.bad:
-            return outcome
-        if ROW_INDEX not in results.column_names:
-            return ScoredPart(results.slice(own.start, len(own)), 0)
-        first, last = part.table[NUMBER][own.start], part.table[NUMBER][own.stop - 1]
-        results = results.filter((pc.field(ROW_INDEX) >= first) & (pc.field(ROW_INDEX) <= last))
-        return ScoredPart(results, len(own) - len(results[ROW_INDEX].unique()))
+        scored = self._score(part.table, contract, send_and_note_release)
+        return replace(_without_neighbours(scored, part), releases=tuple(releases))
 
     def _score(self, table: pa.Table, contract: Contract, send: Send) -> ScoredPart:
-        numbers, cohesion = table[NUMBER].to_numpy(), contract.cohesion
         try:
-            scored = score_part(table, contract, send, numbers)
-        except TooLarge as error:
-            if contract.max_rows == 1:
-                raise Error(f"one row is too large: {error}") from error
-            return self._score(table, replace(contract, max_rows=min(contract.max_rows, len(table)) // 2 or 1), send)
+            return retry_smaller(
+                lambda limits: self._score_or_find_bad_rows(table, limits, send), contract, len(table), on=TooManyBytes
+            )
+        except TooManyBytes as error:
+            raise Error(f"one row is too large: {error}") from error
+
+    def _score_or_find_bad_rows(self, table: pa.Table, contract: Contract, send: Send) -> ScoredPart:
+        batching = contract.cohesion
+        row_numbers = table[NUMBER].to_numpy()
+        try:
+            scored = score_part(table, contract, send, row_numbers)
+        except TooManyBytes:
+            raise  # No row is at fault, and `_score` tries smaller requests.
         except Refused as error:
-            if cohesion.reach or cohesion.indivisible or not len(table):
-                raise  # without a row, its neighbours would get other answers
-            return self._isolate(table, contract, send, error)
+            if batching.reach or batching.indivisible or not len(table):
+                raise  # Without a row, its neighbours would get other answers.
+            return self._find_bad_rows(table, contract, send, error)
         results = scored.results
-        identified = cohesion.grouped_by or contract.merge or ROW_INDEX in results.column_names
-        if (self.tolerant or self.numbered) and not identified and len(results) == len(table):
-            results = results.append_column(ROW_INDEX, pa.array(numbers))
+        is_identified = batching.grouped_by or contract.merge or ROW_INDEX in results.column_names
+        if (self.tolerant or self.numbered) and not is_identified and len(results) == len(table):
+            results = results.append_column(ROW_INDEX, pa.array(row_numbers))
         return ScoredPart(results, scored.dropped)
 
-    def _isolate(self, table: pa.Table, contract: Contract, send: Send, error: Refused) -> ScoredPart:
-        order, cuts = np.arange(len(table)), np.arange(len(table) + 1)
+    def _find_bad_rows(self, table: pa.Table, contract: Contract, send: Send, error: Refused) -> ScoredPart:
+        """Bisects a refused table, down to the single rows or sessions that are refused."""
         if contract.cohesion.grouped_by:
-            order, cuts = arrange(table, contract.cohesion.grouped_by)
-        if len(cuts) == 2:
-            first = BadRow.of(0, error)
-            bad = [BadRow(number, first.cause, crashed=first.crashed) for number in table[NUMBER].to_pylist()]
-            return replace(self._score(table.slice(0, 0), contract, send), bad=bad)
-        outcomes = []
-        for half in np.split(order, [cuts[len(cuts) // 2]]):
-            outcomes.append(self._score(table.take(half), contract, send))
-            if outcomes[-1].bad and not self.tolerant:
+            order, offsets = group_rows(table, contract.cohesion.grouped_by)
+        else:
+            order = np.arange(len(table))
+            offsets = np.arange(len(table) + 1)
+        if len(offsets) == 2:
+            fault = BadRow.of(0, error)
+            bad_rows = [BadRow(number, fault.cause, crashed=fault.crashed) for number in table[NUMBER].to_pylist()]
+            return replace(self._score(table.slice(0, 0), contract, send), bad=bad_rows)
+
+        halves = []
+        for rows in np.split(order, [offsets[len(offsets) // 2]]):
+            halves.append(self._score(table.take(rows), contract, send))
+            if halves[-1].bad and not self.tolerant:
                 break
-        results = pa.concat_tables(one.results for one in outcomes)
-        results = merge_rankings(results, contract) if contract.merge else results
-        return ScoredPart(results, sum(one.dropped for one in outcomes), [row for one in outcomes for row in one.bad])
+        results = pa.concat_tables(half.results for half in halves)
+        if contract.merge:
+            results = merge_rankings(results, contract)
+        return ScoredPart(results, sum(half.dropped for half in halves), [row for half in halves for row in half.bad])
+
+
+def _without_neighbours(scored: ScoredPart, part: InputPart) -> ScoredPart:
+    """Drops the results of the rows that the part holds only as neighbours."""
+    own = part.own
+    if len(own) == len(part.table) or scored.bad:
+        return scored
+    if ROW_INDEX not in scored.results.column_names:
+        return ScoredPart(scored.results.slice(own.start, len(own)), 0)
+    first = part.table[NUMBER][own.start]
+    last = part.table[NUMBER][own.stop - 1]
+    results = scored.results.filter((pc.field(ROW_INDEX) >= first) & (pc.field(ROW_INDEX) <= last))
+    return ScoredPart(results, len(own) - len(results[ROW_INDEX].unique()))
 
 
 @dataclass(frozen=True)
 class ServedScorer(Scorer):
-    """Knows only what a server says of its pipeline, and reads no repository."""
+    """This scorer knows only what a server says of its pipeline, and reads no repository."""
 
     release: int = 1
     result_cells: int = 1
@@ -155,11 +171,11 @@ class ServedScorer(Scorer):
 
 
 @functools.lru_cache(maxsize=1)
-def _connect(url: str, entry: str, release: int, stated: str) -> Opened:
+def _connect(url: str, entry: str, release: int, stated_contract: str) -> Opened:
     from gen_ensemble.runtime.client import Following
     from gen_ensemble.runtime.remote import Remote
 
-    contract = parse_contract(stated, url)
+    contract = parse_contract(stated_contract, url)
     return Opened(Following(Remote(url, entry), contract, release), contract.max_rows)
 
 
@@ -184,7 +200,10 @@ def _open(repository: Path, url: str | None, files: str) -> Opened:
 
 
 def _bulk_constants(repository: Path, manifest: Manifest) -> Tensors:
-    """What raises the limit on rows, if no answer depends on it. A model keeps it, since it bounds its memory."""
+    """Returns the constants that raise the limit on rows, if no answer depends on that limit.
+
+    A pipeline with a model keeps its limit, which bounds the model's memory.
+    """
     contract = manifest.contract
     independent = contract.cohesion == BatchingConstraints() and not contract.merge
     only_workflow = [stage.name for stage in manifest.stages or ()] == [WORKFLOW]

@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 
 from gen_ensemble.data.columns import Array, Field
 from gen_ensemble.data.contract import Contract
+from gen_ensemble.data.grouping import group_rows, sort_order
 from gen_ensemble.data.rows import is_list
+from gen_ensemble.data.sorting import sort_on_disk
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error
-from gen_ensemble.runtime.division import arrange, sort_order
 from gen_ensemble.runtime.tensors import Encoded
-from gen_ensemble.tools.batch.sorting import sort_on_disk
 
 # In a row that stands for all of a user's rows: their numbers.
 MERGED_ROWS = "__gen_ensemble_merged_rows__"
@@ -43,7 +43,7 @@ def one_row_per_request(tables: Iterable[pa.Table], fields: Sequence[Field], lab
     held = None
     for table in filter(len, sort_on_disk(keyed, [_REQUEST, NUMBER])):
         table = table if held is None else pa.concat_tables([held, table])
-        cuts = arrange(table, [_REQUEST])[1]
+        cuts = group_rows(table, [_REQUEST])[1]
         yield _merged(table.slice(0, cuts[-2]), cuts[:-1], label)
         held = table.slice(cuts[-2])  # the last request may go on in the next table
     if held is not None:
@@ -52,7 +52,7 @@ def one_row_per_request(tables: Iterable[pa.Table], fields: Sequence[Field], lab
 
 def _request_keys(table: pa.Table, fields: Sequence[Field]) -> pa.Array:
     """Lists cannot be sorted, so a request goes by a hash of what would be sent."""
-    rows = Encoded(table, fields).rows()
+    rows = Encoded(table, fields).row_keys()
     return pa.array([hashlib.blake2b(repr(row).encode(), digest_size=16).digest() for row in rows], pa.binary())
 
 
@@ -74,7 +74,7 @@ def by_label(table: pa.Table, contract: Contract, label: str) -> HoldOut:
         users = table.filter(pa.array(list(map(bool, labels)), pa.bool_()))
         return HoldOut(table, users, list(filter(None, labels)), len(table) - len(users))
     in_time = sort_order(table, [*(contract.ordered_by or ()), NUMBER])
-    order, cuts = arrange(table.take(in_time), contract.cohesion.grouped_by)
+    order, cuts = group_rows(table.take(in_time), contract.cohesion.grouped_by)
     events = _request_keys(table, contract.inputs).to_pylist()
     is_sent = np.ones(len(table), bool)
     first_rows = []
@@ -116,7 +116,7 @@ def hold_out(table: pa.Table, contract: Contract) -> HoldOut:
             f"a session's last item is unknown: {item} is no list, and nothing groups and sorts by request columns"
         )
     table = table.take(sort_order(table, [*contract.ordered_by, NUMBER]))
-    order, cuts = arrange(table, keys)
+    order, cuts = group_rows(table, keys)
     last = order[cuts[1:] - 1]
     history = table.take(np.delete(np.arange(len(table)), last)).sort_by(NUMBER)
     users = table.take(last[np.diff(cuts) > 1])

@@ -20,7 +20,7 @@ import numpy as np
 from gen_ensemble import extras
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.tools.batch.parts import InputPart
+from gen_ensemble.runtime.splitting.parts import InputPart
 from gen_ensemble.tools.batch.scorer import ScoredPart, Scorer
 
 # Starts scoring a part, and returns a function that waits for it.

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.data.columns import Array
-from gen_ensemble.runtime.division import arrange
-from gen_ensemble.tools.batch.sorting import sort_on_disk
+from gen_ensemble.data.grouping import group_rows
+from gen_ensemble.data.sorting import sort_on_disk
 
 _SIDE, _PLACE = "side", "place"
 
@@ -70,7 +70,7 @@ def match(old: Iterator[pa.Table], new: Iterator[pa.Table], identity: Sequence[s
 
 
 def _cuts(table: pa.Table, keys: Sequence[str]) -> Array:
-    return arrange(table, keys)[1] if keys else np.array([0, len(table)])
+    return group_rows(table, keys)[1] if keys else np.array([0, len(table)])
 
 
 def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:

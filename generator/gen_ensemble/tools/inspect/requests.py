@@ -14,27 +14,29 @@ from gen_ensemble.data.source import Source
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.repository.config import read_config
 from gen_ensemble.repository.manifest import is_ours, read_manifest
-from gen_ensemble.runtime.scoring import requests
+from gen_ensemble.runtime.splitting.constraints import with_max_results
+from gen_ensemble.runtime.splitting.parts import split_into_parts
+from gen_ensemble.runtime.splitting.requests import requests
 from gen_ensemble.runtime.tensors import request_json
-from gen_ensemble.tools.batch.parts import cut
 from gen_ensemble.tools.inspect.overview import Overview, blank_request, curl
 
 _MOST_REQUESTS, _PART_ROWS = 256, 1 << 16
 
 
 def write(
-    repository: Path, found: Overview, request: Path | None, perf_data: Path | None, rows: str | None, batch: int
+    repository: Path, overview: Overview, request: Path | None, perf_data: Path | None, rows: str | None, batch: int
 ) -> Overview:
     """Returns the commands that send the files."""
     if not is_ours(repository):
         if rows:
             raise SpecError("another tool's repository does not say how rows become tensors", where="--rows")
-        bodies = [json.dumps(blank_request(found["inputs"])).encode()]
+        bodies = [json.dumps(blank_request(overview["inputs"])).encode()]
     elif rows:
         bodies = _of_rows(read_manifest(repository).contract, rows, batch, _MOST_REQUESTS if perf_data else 1)
     else:
         bodies = [(repository / "request.json").read_bytes()]
-    entry, commands = found["entry"], {}
+    entry = overview["entry"]
+    commands = {}
     if request:
         request.write_bytes(bodies[0])
         commands["curl"] = curl(entry, f"@{request}")
@@ -47,26 +49,27 @@ def write(
     return commands
 
 
-def _of_rows(contract: Contract, location: str, batch: int, most: int) -> list[bytes]:
-    part = next(cut(Source(location, contract.inputs), contract, _PART_ROWS), None)
+def _of_rows(contract: Contract, location: str, batch: int, max_requests: int) -> list[bytes]:
+    part = next(split_into_parts(Source(location, contract.inputs), contract, _PART_ROWS), None)
     if part is None:
         raise Error("there are no rows to make a request of", where=location)
-    cohesion = contract.cohesion
-    if cohesion.indivisible:
+    batching = contract.cohesion
+    table = part.table
+    if batching.indivisible:
         contract = replace(contract, max_rows=min(contract.max_rows, batch))
-        table = part.table.slice(0, contract.max_rows)
+        table = table.slice(0, contract.max_rows)
     else:
-        limit = min(batch, cohesion.max_results or batch)
-        contract, table = replace(contract, cohesion=replace(cohesion, max_results=limit)), part.table
-        if cohesion.reach and not cohesion.grouped_by:
-            contract = replace(contract, max_rows=min(contract.max_rows, batch + 2 * cohesion.reach))
-    return [request_json(piece.tensors) for piece in itertools.islice(requests(table, contract), most)]
+        contract = with_max_results(contract, min(batch, batching.max_results or batch))
+        if batching.reach and not batching.grouped_by:
+            contract = replace(contract, max_rows=min(contract.max_rows, batch + 2 * batching.reach))
+    return [request_json(request.tensors) for request in itertools.islice(requests(table, contract), max_requests)]
 
 
 def _step(inputs: list[dict[str, Any]], batched: bool) -> dict[str, Any]:
     """perf_analyzer makes its own batches, so for a model that takes those it is given one row, without that axis."""
     step = {}
-    for one in inputs:
-        rows, shape = (one["shape"][0], one["shape"][1:]) if batched else (1, one["shape"])
-        step[one["name"]] = {"content": one["data"][: len(one["data"]) // rows], "shape": shape}
+    for tensor in inputs:
+        rows = tensor["shape"][0] if batched else 1
+        shape = tensor["shape"][1:] if batched else tensor["shape"]
+        step[tensor["name"]] = {"content": tensor["data"][: len(tensor["data"]) // rows], "shape": shape}
     return step

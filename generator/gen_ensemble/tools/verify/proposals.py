@@ -92,4 +92,7 @@ class Search:
                 f"{served.named(ours)}, with the similarities {true[ours[:10]].tolist()}",
                 f"{served.named(theirs)}, with {true[theirs[:10]].tolist()}",
             )
+        # An approximate search may miss the nearest items, but it probes on until it has enough.
+        if len(items) < len(best):
+            return "item", f"{len(items)} items", f"{len(best)}, since at least so many pass the filters"
         return None

@@ -9,12 +9,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from gen_ensemble.data.columns import Array
+from gen_ensemble.data.tolerance import FEATURE_TOLERANCE, SCORE_TOLERANCE
 from gen_ensemble.repository.stages import CATALOG_STAGE, FEATURES, ITEM_FEATURES, WORKFLOW
 from gen_ensemble.tools.verify.stages import Columns, Fault, differences
 
 
 def tolerance_of(stage: str) -> float:
-    return 1e-5 if stage in (WORKFLOW, FEATURES, ITEM_FEATURES, CATALOG_STAGE) else 1e-4
+    return FEATURE_TOLERANCE if stage in (WORKFLOW, FEATURES, ITEM_FEATURES, CATALOG_STAGE) else SCORE_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Difference:
     rows: str = ""
 
     def __str__(self) -> str:
-        place = "" if self.row is None else f", row {self.row}"
-        place += f" of {self.rows}" if self.rows else ""
-        return f"{self.stage}: {self.column}{place}: served {self.served}, expected {self.expected}"
+        location = "" if self.row is None else f", row {self.row}"
+        location += f" of {self.rows}" if self.rows else ""
+        return f"{self.stage}: {self.column}{location}: served {self.served}, expected {self.expected}"
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Report:
     def add(self, stage: str, faults: Iterable[Fault], rows: str) -> None:
         """Only a column's first difference is kept."""
         for column, row, served, expected in faults:
-            if not any((one.stage, one.column) == (stage, column) for one in self.differences):
+            if not any((known.stage, known.column) == (stage, column) for known in self.differences):
                 self.differences.append(Difference(stage, column, row, served, expected, rows))
 
     def compare(self, stage: str, ours: Columns, theirs: Columns, rows: str, numbers: Array | None = None) -> None:
@@ -64,4 +65,4 @@ class Report:
             self.add(stage, [(column, row, served, expected)], rows)
 
     def differs_in(self, *stages: str) -> bool:
-        return any(one.stage in stages for one in self.differences)
+        return any(difference.stage in stages for difference in self.differences)

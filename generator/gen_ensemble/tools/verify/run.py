@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.data.columns import Array
-from gen_ensemble.data.contract import KEPT_ROWS, SPLIT_IT
+from gen_ensemble.data.contract import KEPT_ROWS, Contract
 from gen_ensemble.data.rows import conform
 from gen_ensemble.data.source import Source, read_all
-from gen_ensemble.errors import Crashed, Error, Refused
+from gen_ensemble.errors import Crashed, Error, Refused, TooManyRows
 from gen_ensemble.repository.manifest import MANIFEST, Manifest, file_hash, files_in, read_manifest
 from gen_ensemble.runtime.ensemble import Tensors, stores_held
 from gen_ensemble.runtime.remote import Remote
-from gen_ensemble.runtime.scoring import requests
+from gen_ensemble.runtime.splitting.requests import requests
+from gen_ensemble.runtime.splitting.retry import halve_limit, retry_smaller
 from gen_ensemble.runtime.tensors import sample_request
 from gen_ensemble.tools.verify.boundary_cases import KNOWN, edge_rows
 from gen_ensemble.tools.verify.reference import Reference, build_reference
@@ -41,7 +42,8 @@ def verify(repository: Path, options: Options) -> Report:
     if report.differences:
         return report
     with contextlib.ExitStack() as stack:
-        contract, reference = manifest.contract, build_reference(repository, manifest, options, report, stack)
+        contract = manifest.contract
+        reference = build_reference(repository, manifest, options, report, stack)
         # Otherwise, a value that changes between two reads would be reported as a difference.
         stack.enter_context(stores_held())
         for live in contract.live:
@@ -62,9 +64,11 @@ def verify(repository: Path, options: Options) -> Report:
         if reference and reference.sample:
             for numbers, request in run.requests(read_all(Source(reference.sample, contract.inputs))):
                 run.compare("the sample", numbers, request)
-        sample, first = sample_request(repository, contract), next(one for one in contract.inputs if one.per_row)
+        sample = sample_request(repository, contract)
+        first_input = next(column for column in contract.inputs if column.per_row)
+        sample_rows = len(sample[first_input.tensors()[-1]]) - first_input.is_list
         try:
-            run.compare("the sample", np.arange(len(sample[first.tensors()[-1]]) - first.is_list), sample)
+            run.compare("the sample", np.arange(sample_rows), sample)
         except Refused as error:  # a build cannot tell which keys a store has
             if isinstance(error, Crashed) or not (contract.live and run.answers):
                 raise
@@ -73,7 +77,8 @@ def verify(repository: Path, options: Options) -> Report:
             reference.retrieved.conclude(report)
         report.checked.append(f"{len(run.answers)} requests" + (f", also on {options.url}" if remote else ""))
         saved_answers(options, run.answers, remote or run.served.pipeline.ensemble, report)
-    report.checked, report.skipped = (list(dict.fromkeys(lines)) for lines in (report.checked, report.skipped))
+    report.checked = list(dict.fromkeys(report.checked))
+    report.skipped = list(dict.fromkeys(report.skipped))
     return report
 
 
@@ -89,20 +94,24 @@ class _Run:
     def requests(self, table: pa.Table) -> Iterable[tuple[Array, Tensors]]:
         contract = self.served.pipeline.manifest.contract
         table = conform(table, contract.inputs)
-        while True:
-            pieces = [(one.numbers, one.tensors) for one in requests(table, contract)]
-            most = min(contract.cohesion.max_results, len(table)) // 2
-            if not (most and contract.top_k == "candidates" and any(self._too_many(one) for _, one in pieces)):
-                return pieces
-            contract = replace(contract, cohesion=replace(contract.cohesion, max_results=most))
 
-    def _too_many(self, request: Tensors) -> bool:
-        """Only the pipeline knows how many candidates a request comes to."""
+        def split(limits: Contract) -> list[tuple[Array, Tensors]]:
+            pieces = [(request.numbers, request.tensors) for request in requests(table, limits)]
+            # Requests that cannot be made smaller are compared as they are, so that their refusal is reported.
+            if contract.top_k == "candidates" and halve_limit(limits, len(table), TooManyRows):
+                for _, request in pieces:
+                    self._raise_if_too_many_rows(request)
+            return pieces
+
+        return retry_smaller(split, contract, len(table), on=TooManyRows)
+
+    def _raise_if_too_many_rows(self, request: Tensors) -> None:
         try:
             self.served.pipeline.ensemble(request)
-        except Refused as error:
-            return SPLIT_IT in str(error)
-        return False
+        except TooManyRows:
+            raise
+        except Refused:
+            return  # The comparison reports any other refusal.
 
     def compare_without_results(self, retrieved: Retrieved, table: pa.Table) -> None:
         try:
@@ -128,7 +137,8 @@ class _Run:
         try:
             pieces = self.requests(table)
         except Error:  # these rows cannot be split into requests
-            pieces, refused = [], True
+            pieces = []
+            refused = True
         for numbers, request in pieces:
             try:
                 self.compare(label, numbers + (first or 0), request)
@@ -146,11 +156,9 @@ class _Run:
 
 
 def _changed_files(repository: Path, manifest: Manifest) -> Iterator[Difference]:
-    present = set(files_in(repository)) - {MANIFEST}
-    for name in sorted(present | set(manifest.files)):
-        found, listed = (
-            file_hash(repository / name)[:12] if name in present else "no file",
-            manifest.files.get(name, "no file")[:12],
-        )
-        if found != listed:
-            yield Difference("files", name, None, found, listed)
+    on_disk = set(files_in(repository)) - {MANIFEST}
+    for name in sorted(on_disk | set(manifest.files)):
+        actual = file_hash(repository / name)[:12] if name in on_disk else "no file"
+        recorded = manifest.files.get(name, "no file")[:12]
+        if actual != recorded:
+            yield Difference("files", name, None, actual, recorded)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gen_ensemble.data.columns import Array, default_marker
 from gen_ensemble.data.contract import KEPT_ROWS
+from gen_ensemble.data.tolerance import same_values
 from gen_ensemble.repository.migrations import format_1_stages
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.pipeline import Pipeline
@@ -52,37 +53,33 @@ def as_columns(tensors: Tensors) -> Columns:
     return {name: as_rows(array) for name, array in tensors.items() if name != KEPT_ROWS}
 
 
-def _same(ours: Array, theirs: Array, tolerance: float) -> bool:
-    if ours.shape != theirs.shape:
-        return False
-    if "f" not in (ours.dtype.kind, theirs.dtype.kind):
-        return bool(np.array_equal(ours, theirs))
-    floats, others = (ours, theirs) if ours.dtype.kind == "f" else (theirs, ours)
-    if others.dtype.kind != "f":  # a float that rounds an id is close to it, and yet another id
-        large = np.abs(floats) >= 2**53
-        if floats[large].tolist() != others[large].tolist():
-            return False
-    return bool(np.allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance / 10, equal_nan=True))
-
-
 def _all_same(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
-    """At once, since a request may have tens of thousands of candidates."""
+    """Compares all the rows at once, since a request may have tens of thousands of candidates."""
     if not ours or list(map(len, ours)) != list(map(len, theirs)):
         return False
-    return _same(np.concatenate(ours), np.concatenate(theirs), tolerance)
+    return same_values(np.concatenate(ours), np.concatenate(theirs), tolerance)
 
 
 def differences(ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]], tolerance: float) -> Iterator[Fault]:
-    """For each column that differs: its first such row, and both values."""
+    """Yields the first differing row of each column that has one, with both values."""
     for name in dict.fromkeys([*ours, *theirs]):
-        sizes = [f"{len(side[name])} rows" if name in side else "no such column" for side in (ours, theirs)]
-        if sizes[0] != sizes[1]:
-            yield name, None, sizes[0], sizes[1]
+        our_size = _describe_size(ours, name)
+        their_size = _describe_size(theirs, name)
+        if our_size != their_size:
+            yield name, None, our_size, their_size
             continue
         if _all_same(ours[name], theirs[name], tolerance):
             continue
-        pairs = enumerate(zip(ours[name], theirs[name], strict=True))
-        for row, pair in ((row, pair) for row, pair in pairs if not _same(*pair, tolerance)):
-            mine, other = (str(cell.tolist()[0] if len(cell) == 1 else cell.tolist())[:200] for cell in pair)
-            yield name, row, mine, other
-            break
+        for row, (our_cell, their_cell) in enumerate(zip(ours[name], theirs[name], strict=True)):
+            if not same_values(our_cell, their_cell, tolerance):
+                yield name, row, _describe_cell(our_cell), _describe_cell(their_cell)
+                break
+
+
+def _describe_size(columns: Mapping[str, list[Any]], name: str) -> str:
+    return f"{len(columns[name])} rows" if name in columns else "no such column"
+
+
+def _describe_cell(cell: Array) -> str:
+    values = cell.tolist()
+    return str(values[0] if len(cell) == 1 else values)[:200]
