@@ -1,0 +1,60 @@
+site_name: gen-ensemble
+site_description: Compile an NVTabular workflow and a recommender into a Triton model repository.
+site_dir: build/site
+strict: true
+# Links then work when the site is opened from a disk.
+use_directory_urls: false
+
+theme:
+  name: mkdocs
+  # The theme would load it from another host.
+  highlightjs: false
+
+exclude_docs: |
+  generate.py
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/start.md
+      - tutorials/hugectr.md
+      - tutorials/pytorch.md
+  - Guides:
+      - guides/retrieval.md
+      - guides/tables.md
+      - guides/live.md
+      - guides/ranking.md
+      - guides/predict.md
+      - guides/verify.md
+      - guides/compare.md
+      - guides/releases.md
+      - guides/deployment.md
+      - guides/kubernetes.md
+      - guides/vertex.md
+      - guides/storage.md
+      - guides/migrating.md
+  - Reference:
+      - reference/spec.md
+      - reference/commands.md
+      - reference/python.md
+      - reference/requests.md
+      - reference/files.md
+      - reference/operators.md
+      - reference/functions.md
+      - reference/models.md
+      - reference/hugectr.md
+      - reference/tensorflow.md
+      - reference/trees.md
+      - reference/search.md
+      - reference/benchmarks.md
+      - reference/limits.md
+      - reference/glossary.md
+  - Internals:
+      - internals/architecture.md
