@@ -34,6 +34,13 @@ def functions() -> str:
     return ", ".join(f"`{name}`" for name in FUNCTIONS) + "."
 
 
+def _cell(text: str) -> str:
+    """Returns text that fits in one cell of a Markdown table."""
+    # MkDocs and GitHub disagree on how to escape a bar between backticks, but both read an entity.
+    text = re.sub(r"`([^`]*)`", lambda code: f"<code>{code[1]}</code>" if "|" in code[1] else code[0], text)
+    return " ".join(text.replace("|", "&#124;").split())
+
+
 def _keys(properties: dict[str, Any], definitions: dict[str, Any], prefix: str) -> Iterator[str]:
     for name, key in properties.items():
         options = key.get("anyOf", [key])
@@ -45,15 +52,22 @@ def _keys(properties: dict[str, Any], definitions: dict[str, Any], prefix: str) 
         choices = [f"`{value}`" for one in options for value in one.get("enum", [])]
         default = "" if key.get("default") in (None, [], {}) or sections else f"`{json.dumps(key['default'])}`"
         values = f" One of {', '.join(choices)}." if choices and name != "slot_size_array" else ""
-        yield f"| `{prefix}{name}` | {default if 'default' in key else 'required'} | {key['description']}{values} |"
+        meaning = _cell(key["description"] + values)
+        yield f"| `{prefix}{name}` | {default if 'default' in key else 'required'} | {meaning} |"
         for section, part in sections if prefix + name not in ALIKE else ():
             yield from _keys(section["properties"], definitions, f"{prefix}{name}.{part}")
 
 
 def spec() -> str:
+    """Lists the plain keys in one table, and then each section's keys under a heading of its own."""
     schema = json.loads(json_schema())
-    return "\n".join(
-        ["| Key | Default | Meaning |", "|---|---|---|", *_keys(schema["properties"], schema["$defs"], "")]
+    tables: dict[str, list[str]] = {"Top-level keys": []}
+    for name, key in schema["properties"].items():
+        rows = list(_keys({name: key}, schema["$defs"], ""))
+        tables.setdefault(name if len(rows) > 1 else "Top-level keys", []).extend(rows)
+    return "\n\n".join(
+        "\n".join([f"## {heading}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows])
+        for heading, rows in tables.items()
     )
 
 
@@ -77,7 +91,12 @@ def commands(command: Any = None, name: str = "gen-ensemble") -> str:
 
 def filled(text: str) -> str:
     pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
-    return re.sub(pattern, lambda part: f"{part[1]}{globals()[part[2]]()}\n{part[3]}", text, flags=re.DOTALL)
+
+    def fill(part: re.Match[str]) -> str:
+        # Without the blank lines, MkDocs would take the closing comment for a row of the table.
+        return f"{part[1]}\n{globals()[part[2]]().strip()}\n\n{part[3]}"
+
+    return re.sub(pattern, fill, text, flags=re.DOTALL)
 
 
 if __name__ == "__main__":
