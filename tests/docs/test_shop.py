@@ -63,7 +63,7 @@ def merged(spec, more):
 
 
 def test_the_tutorial_shows_the_example_and_its_rules_hold(tmp_path):
-    spec, more, _ = blocks("guides/retrieval.md")
+    spec, more = blocks("guides/retrieval.md")[:2]
     assert spec == yaml.safe_load((SHOP / "spec.yaml").read_text())
     rows, items = pd.read_parquet(SHOP / "rows.parquet"), pd.read_parquet(SHOP / "items.parquet").set_index("item_id")
     shown = ", ".join(f'"{one}"' for one in rows["expected"][0][:3])
