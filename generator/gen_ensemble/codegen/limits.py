@@ -1,4 +1,4 @@
-"""The limits on a request's rows, texts and lists.
+"""Emits the checks that refuse a request with too many rows, or with a text or a list that is too long.
 
 The limit on rows is one constant, which batch scoring can find again and raise for itself.
 """
@@ -30,9 +30,10 @@ class Lengths:
 
 
 def check_rows(count: Value, most: int, why: str, passed: Value | None = None) -> Value:
-    """`[0]`, in a request that fails if `count` is above `most`. It takes half the nodes of `Value.unless`.
+    """Return the value `[0]`, whose computation fails the request if `count` is above `most`.
 
-    `passed` is the `[0]` of checks that must come first.
+    The count is divided by `most + 1` and used as an index, which is out of range unless it is 0. That takes half the
+    nodes of `Value.unless`. `passed` is the `[0]` of any checks that must come first.
     """
     excess = count.op("Div", _divisor(most), label=_LABEL)
     message = f"a request holds at most {most} rows ({why}){SPLIT_IT}"
@@ -40,23 +41,23 @@ def check_rows(count: Value, most: int, why: str, passed: Value | None = None) -
 
 
 def check_lengths(texts: Mapping[str, Value], offsets: Mapping[str, Value], most: Lengths) -> Value | None:
-    """`[0]`, in a request that fails if a text or a list is too long. None if there are no such columns.
+    """Return the value `[0]`, whose computation fails the request if a text or a list is too long.
 
-    `texts` are the text columns' values, and `offsets` the list columns'. One quick test of them all clears a usual
-    request, which then skips the columns' own checks.
+    `texts` are the text columns' values, and `offsets` are the list columns' offsets. With neither, return None. One
+    quick test of them all clears a usual request, which then skips the check of each column.
     """
-    doubts = []
+    quick_tests = []
     if texts:
         # Reshaping would copy each string, so most columns keep the shape that they came in.
         columns = [text if text.shape == (-1, 1) else text.reshape(-1, 1) for text in texts.values()]
         all_text = Value.append(*columns)
-        doubts.append(strings.has_more_bytes(all_text, min(most.text, strings.MOST_COUNTED_BYTES)).reshape(-1))
+        quick_tests.append(strings.has_more_bytes(all_text, min(most.text, strings.MOST_COUNTED_BYTES)).reshape(-1))
     if offsets:
         totals = Value.append(*(column.slice(-1) for column in offsets.values()))
-        doubts.append(totals > most.list)
-    if not doubts:
+        quick_tests.append(totals > most.list)
+    if not quick_tests:
         return None
-    graph = doubts[0].graph
+    graph = quick_tests[0].graph
     zero = graph.constant([0], INT64)
 
     def check_each() -> list[Value]:
@@ -73,12 +74,12 @@ def check_lengths(texts: Mapping[str, Value], offsets: Mapping[str, Value], most
                 passed = passed.unless(part, message)
         return [passed]
 
-    in_doubt = Value.append(*doubts).cast(INT32).op("ReduceSum", keepdims=0) > 0
-    return graph.choose(in_doubt, check_each, lambda: [zero])[0].shaped(1)
+    may_be_too_long = Value.append(*quick_tests).cast(INT32).op("ReduceSum", keepdims=0) > 0
+    return graph.choose(may_be_too_long, check_each, lambda: [zero])[0].shaped(1)
 
 
 def raised(model: Path, most: int) -> dict[str, Array]:
-    """The constants to replace so that a model takes `most` rows. Empty if that cannot be done."""
+    """Return the constants to replace so that a model takes `most` rows, or none if that cannot be done."""
     nodes = onnx.load(model, load_external_data=False).graph.node
     names = [node.input[1] for node in nodes if node.name == _LABEL]
     # Equal constants are stored once, so this one may mean something else too.

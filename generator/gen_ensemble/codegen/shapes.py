@@ -1,4 +1,4 @@
-"""The shapes of a piece's values, by ONNX's own inference."""
+"""Infers the shapes of a subgraph's values, with ONNX's own inference."""
 
 from __future__ import annotations
 
@@ -16,19 +16,22 @@ Shape = tuple[int, ...]
 _ELEMENTWISE = ("MurmurHash3", "LabelEncoder")
 
 
-def infer_shapes(piece: Subgraph, known: Mapping[str, Shape], dtypes: Mapping[str, DType]) -> dict[str, Shape]:
-    """-1 is a size that varies. A value whose rank cannot be told is left out."""
-    tables = {name: one for name, one in piece.constants.items() if isinstance(one, MappedConstant)}
-    nodes = [_simplified(node, dtypes) for node in piece.nodes]
-    inputs = (*piece.inputs, *(Tensor(name, one.dtype, one.shape) for name, one in tables.items()))
-    small = {name: one for name, one in piece.constants.items() if name not in tables}
-    model = Subgraph(nodes, small, inputs, ()).model(lambda name, table: onnx.TensorProto())
+def infer_shapes(subgraph: Subgraph, known: Mapping[str, Shape], dtypes: Mapping[str, DType]) -> dict[str, Shape]:
+    """Return each value's shape, in which -1 is a size that varies. A value of unknown rank is left out."""
+    tables = {name: constant for name, constant in subgraph.constants.items() if isinstance(constant, MappedConstant)}
+    nodes = [_simplified(node, dtypes) for node in subgraph.nodes]
+    # Inference needs only the tables' shapes, so they are declared as inputs and never read.
+    inputs = (*subgraph.inputs, *(Tensor(name, constant.dtype, constant.shape) for name, constant in tables.items()))
+    small_constants = {name: constant for name, constant in subgraph.constants.items() if name not in tables}
+    model = Subgraph(nodes, small_constants, inputs, ()).model(lambda name, table: onnx.TensorProto())
     made = {name for node in nodes for name in node.output}
     model.graph.value_info.extend(declare(Tensor(name, dtypes[name], known[name])) for name in made & set(known))
     return {
-        one.name: tuple(size.dim_value if size.HasField("dim_value") else -1 for size in one.type.tensor_type.shape.dim)
-        for one in onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
-        if one.type.tensor_type.HasField("shape")
+        value.name: tuple(
+            size.dim_value if size.HasField("dim_value") else -1 for size in value.type.tensor_type.shape.dim
+        )
+        for value in onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+        if value.type.tensor_type.HasField("shape")
     }
 
 

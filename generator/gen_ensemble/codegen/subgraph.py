@@ -1,4 +1,4 @@
-"""Some nodes of a graph, with what they read and give, as an ONNX model."""
+"""Holds some nodes of a graph, with their constants, inputs and outputs, and writes them as an ONNX model."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class MappedConstant:
     parts: Iterable[Array | Path]
 
     def append_to(self, path: Path, name: str) -> onnx.TensorProto:
+        """Append the bytes to a file, starting on a page boundary, and return the tensor that points to them."""
         with path.open("ab") as file:
             file.write(bytes(-file.tell() % _PAGE))
             offset = file.tell()
@@ -59,12 +60,16 @@ class Subgraph:
     outputs: tuple[Tensor, ...]
 
     def model(self, store: Callable[[str, MappedConstant], onnx.TensorProto]) -> onnx.ModelProto:
-        """`store` puts a table somewhere, and says where."""
+        """Return the ONNX model.
+
+        `store` writes a mapped constant somewhere, and returns the tensor that points there.
+        """
         constants = [
             store(name, value) if isinstance(value, MappedConstant) else numpy_helper.from_array(value, name)
             for name, value in self.constants.items()
         ]
-        inputs, outputs = ([declare(tensor) for tensor in side] for side in (self.inputs, self.outputs))
+        inputs = [declare(tensor) for tensor in self.inputs]
+        outputs = [declare(tensor) for tensor in self.outputs]
         domains = sorted({"", *(node.domain for node in walk(self.nodes))} & set(OPSETS))
         return helper.make_model(
             helper.make_graph(self.nodes, "step", inputs, outputs, constants),
@@ -74,7 +79,7 @@ class Subgraph:
         )
 
     def model_in(self, folder: Path) -> onnx.ModelProto:
-        """With its tables written to that folder."""
+        """Return the ONNX model, after writing its mapped constants to this folder."""
         return self.model(lambda name, table: table.append_to(folder / TABLES_FILE, name))
 
     def save(self, path: Path) -> None:
@@ -82,7 +87,7 @@ class Subgraph:
 
 
 def walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those in their branches and bodies, at any depth."""
+    """Yield the nodes, and those in their branches and loop bodies at any depth."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -90,10 +95,11 @@ def walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    return [name for one in walk([node]) for name in one.input if name]
+    """Return the names that a node reads, including those that its branches and loop bodies read."""
+    return [name for inner in walk([node]) for name in inner.input if name]
 
 
 def declare(tensor: Tensor) -> onnx.ValueInfoProto:
-    """Triton has no scalars, so an empty shape stands for an unknown one."""
+    """Return a tensor's ONNX declaration. Triton has no scalars, so an empty shape stands for an unknown one."""
     shape = [None if size < 0 else size for size in tensor.shape] or None
     return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)

@@ -1,1 +1,1 @@
-"""One module or package per framework, behind the interface in `base`."""
+"""Connects trained models to a pipeline. Each framework has a package that implements `framework.Framework`."""

@@ -1,4 +1,8 @@
-"""Finds the columns that feed each input of a model."""
+"""Decides which columns feed each input of a model.
+
+An input is matched to a column by its name, unless `model.inputs` in the spec says otherwise. A list column may feed
+several inputs, such as its values and its offsets. They share one `Fit`, which says how the list is padded or cut.
+"""
 
 from __future__ import annotations
 
@@ -18,22 +22,25 @@ from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.signature import Argument
 from gen_ensemble.sections import ModelInput
 
-# Merlin's names for the parts of a ragged list.
+# Merlin's names for the parts of a ragged list, such as `genres__offsets`.
 _PART = re.compile(r"(.+)__(values|offsets|lengths|nnzs)")
+# A model that takes one of these parts reads the list flat, not as a padded matrix.
 _FLAT_PARTS = ("values", "starts", "offsets")
 
 
 @dataclass(frozen=True)
 class Binding:
+    """One input of a model, with the columns that feed it and what the spec says about it."""
+
     name: str
     argument: Argument
     options: ModelInput
     columns: Mapping[str, Column] = field(default_factory=dict)
-    # Which part of a list the tensor is, unless it is the whole.
+    # The part of a list that the input takes, such as "offsets" or "mask". It is empty for a whole column.
     part: str = ""
-    # For each column that is a list.
+    # How each list column is padded or cut, by the column's name.
     fits: Mapping[str, Fit] = field(default_factory=dict)
-    # A tensor that is the same for all rows, and so has no axis for them.
+    # This is set instead of `columns` for a request tensor that serves all rows, and so has no axis for them.
     shared: Value | None = None
 
     @property
@@ -42,10 +49,12 @@ class Binding:
 
     @property
     def holds_elements(self) -> bool:
+        """Return whether the input takes a column's values, rather than a list's offsets, lengths or mask."""
         return self.part in ("", "values")
 
 
 def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput]) -> list[Binding]:
+    """Return a binding for each input that is fed, in the model's order. `given` is the spec's `model.inputs`."""
     problems = Problems()
     for name in given:
         if name not in arguments:
@@ -55,33 +64,40 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         shapes = listing(f"{name} {list(argument.shape or ())}" for name, argument in arguments.items())
         remedy = "Export it with a dynamic first axis."
         raise SpecError(f"no input of the model takes any number of rows: {shapes}", remedy, key=("model", "path"))
-    chosen, fixed = [], [name for name in arguments if name in given and given[name].value is not None]
+    fixed_names = [name for name in arguments if name in given and given[name].value is not None]
+    chosen: list[tuple[Binding, list[str]]] = []
     for name, argument in arguments.items():
-        with problems.gather():
-            chosen += [] if name in fixed else _choose(context, name, argument, given.get(name, ModelInput()))
-    lists = {name for one, names in chosen if one.part or one.options.shapes_a_list for name in names}
+        if name not in fixed_names:
+            with problems.gather():
+                chosen += _choose_columns(context, name, argument, given.get(name, ModelInput()))
+    list_names = {name for binding, names in chosen if binding.part or binding.options.shapes_a_list for name in names}
     bindings = {}
     # Only a list's elements can tell its type, so they go first.
-    for one, names in sorted(chosen, key=lambda pair: (pair[0].part != "values", not pair[0].holds_elements)):
+    for binding, names in sorted(chosen, key=lambda pair: (pair[0].part != "values", not pair[0].holds_elements)):
         with problems.gather():
-            bindings[one.name] = _read(context, one, names, lists)
+            bindings[binding.name] = _read_columns(context, binding, names, list_names)
     problems.raise_any()
-    for column in [column for one in bindings.values() for column in one.columns.values()][:1]:
-        bindings |= {
-            name: _fixed(name, _as_stated(arguments[name], given[name]), given[name], column.rows) for name in fixed
-        }
-    return _aligned(fitted([bindings[name] for name in arguments if name in bindings]))
+    columns = [column for binding in bindings.values() for column in binding.columns.values()]
+    if columns:
+        for name in fixed_names:
+            argument = _with_stated_type(arguments[name], given[name])
+            bindings[name] = _bind_fixed_value(name, argument, given[name], columns[0].rows)
+    in_order = [bindings[name] for name in arguments if name in bindings]
+    return _check_shared_offsets(fit_lists(in_order))
 
 
-def _as_stated(argument: Argument, options: ModelInput) -> Argument:
+def _with_stated_type(argument: Argument, options: ModelInput) -> Argument:
+    """Return the argument with the shape that the spec states, and with the spec's type if the file gives none."""
     if options.shape is not None:
         argument = replace(argument, shape=tuple(options.shape), traced=False)
     return replace(argument, dtype=storage(options.dtype)) if options.dtype and argument.dtype is None else argument
 
 
-def _fixed(name: str, argument: Argument, options: ModelInput, rows: RowSpace) -> Binding:
-    """The same value in every row."""
-    value, shape, key = options.value, argument.shape or (-1,), ("model", "inputs", name, "value")
+def _bind_fixed_value(name: str, argument: Argument, options: ModelInput, rows: RowSpace) -> Binding:
+    """Feed an input with the spec's `value`, repeated in every row."""
+    value = options.value
+    shape = argument.shape or (-1,)
+    key = ("model", "inputs", name, "value")
     assert value is not None
     dtype = argument.dtype or storage(type_name(np.asarray(value).dtype))
     inner = (shape[1:] if shape[0] == -1 else shape) or (1,)
@@ -93,47 +109,68 @@ def _fixed(name: str, argument: Argument, options: ModelInput, rows: RowSpace) -
     return Binding(name, argument, options, {f"{name} = {value!r}": Column(values, rows, inner=inner)})
 
 
-def _aligned(bindings: list[Binding]) -> list[Binding]:
-    """Flat values without offsets of their own, such as a bag's weights, are cut into rows by another list's."""
-    cutters = {name: one for one in bindings if one.part in ("starts", "offsets", "lengths") for name in one.columns}
-    if len(cutters) != 1:
+def _check_shared_offsets(bindings: list[Binding]) -> list[Binding]:
+    """Refuse a request in which lists that share one offsets input differ in length.
+
+    Flat values without offsets of their own, such as an EmbeddingBag's weights, are cut into rows by another list's.
+    """
+    offset_bindings = {
+        name: binding
+        for binding in bindings
+        if binding.part in ("starts", "offsets", "lengths")
+        for name in binding.columns
+    }
+    if len(offset_bindings) != 1:
         return bindings
-    ((leader, cutter),) = cutters.items()
-    offsets, done = cutter.columns[leader].offsets, []
-    for one in bindings:
-        columns = dict(one.columns)
-        for name, column in one.columns.items():
-            follows = one.part == "values" and name != leader and one.fits[name] == cutter.fits[leader]
+    ((leader, offset_binding),) = offset_bindings.items()
+    offsets = offset_binding.columns[leader].offsets
+    checked = []
+    for binding in bindings:
+        columns = dict(binding.columns)
+        for name, column in binding.columns.items():
+            follows = binding.part == "values" and name != leader and binding.fits[name] == offset_binding.fits[leader]
             if follows and column.offsets and offsets:
                 message = f"a row of {name} must be as long as that of {leader}, whose offsets the model uses for both"
                 columns[name] = replace(column, values=column.values.unless(~column.offsets.equals(offsets), message))
-        done.append(replace(one, columns=columns))
-    return done
+        checked.append(replace(binding, columns=columns))
+    return checked
 
 
-def _spelling(name: str) -> str:
-    """Python and TensorFlow cannot keep a name such as `Item_id-list`."""
+def _normalized_name(name: str) -> str:
+    """Drop the case and punctuation of a name such as `Item_id-list`, which Python and TensorFlow cannot keep."""
     return re.sub(r"\W", "_", name).lower()
 
 
 def spelled_like(name: str, columns: Collection[str]) -> str | None:
-    alike = {column for column in columns if _spelling(column) == _spelling(name)}
-    return name if name in columns else alike.pop() if len(alike) == 1 else None
+    """Return the column of this name, or else the only one that differs from it just in case and punctuation."""
+    alike = {column for column in columns if _normalized_name(column) == _normalized_name(name)}
+    if name in columns:
+        return name
+    return alike.pop() if len(alike) == 1 else None
 
 
-def _choose(context: Context, name: str, argument: Argument, options: ModelInput) -> list[tuple[Binding, list[str]]]:
-    """The input, unless it is left out, with the names of its columns. None means a tensor of the request."""
+def _choose_columns(
+    context: Context, name: str, argument: Argument, options: ModelInput
+) -> list[tuple[Binding, list[str]]]:
+    """Return the input's binding with the names of its columns, or nothing for an optional input that has no column.
+
+    An empty list of names means that the request carries the input as a tensor of its own.
+    """
     key = ("model", "inputs", name)
-    argument = _as_stated(argument, options)
+    argument = _with_stated_type(argument, options)
     if options.stack:
         return [(Binding(name, argument, options), options.stack)]
-    stem, part = options.column or name, ""
+    stem = options.column or name
+    part = ""
     for spelled in (stem, name):
         if not part and spelled not in context.outputs and (match := _PART.fullmatch(spelled)):
-            stem, part = match[1] if spelled == stem else stem, match[2].replace("nnzs", "lengths")
+            if spelled == stem:
+                stem = match[1]
+            part = match[2].replace("nnzs", "lengths")
     binding = Binding(name, argument, options, part=options.part or part)
-    if found := stem if options.column else spelled_like(stem, context.outputs):
-        return [(binding, [found])]
+    column_name = stem if options.column else spelled_like(stem, context.outputs)
+    if column_name:
+        return [(binding, [column_name])]
     if argument.optional:
         return []
     if context.has_workflow and not argument.bypasses:
@@ -146,13 +183,14 @@ def _choose(context: Context, name: str, argument: Argument, options: ModelInput
     return [(binding, [stem] if binding.part or options.shapes_a_list else [])]
 
 
-def _read(context: Context, binding: Binding, names: Sequence[str], lists: set[str]) -> Binding:
+def _read_columns(context: Context, binding: Binding, names: Sequence[str], list_names: set[str]) -> Binding:
+    """Return the binding with its columns. `list_names` are the columns that some input reads as a list."""
     dtype = binding.argument.dtype
-    kind = type_name(dtype) if dtype is not None and binding.holds_elements else None
-    if not names and binding.name not in lists:
-        return _own_tensor(context, binding, kind)
+    type_hint = type_name(dtype) if dtype is not None and binding.holds_elements else None
+    if not names and binding.name not in list_names:
+        return _bind_request_tensor(context, binding, type_hint)
     columns = {
-        name: context.column(name, TypeHint(kind, True if name in lists else None), binding.key)
+        name: context.column(name, TypeHint(type_hint, True if name in list_names else None), binding.key)
         for name in names or [binding.name]
     }
     for name, column in columns.items():
@@ -163,49 +201,61 @@ def _read(context: Context, binding: Binding, names: Sequence[str], lists: set[s
     return replace(binding, columns=columns)
 
 
-def _own_tensor(context: Context, binding: Binding, kind: str | None) -> Binding:
-    """The request carries the model's input under its own name, in its own shape."""
-    request, name, shape = context.request, binding.name, binding.argument.shape
-    described = request.describe(name, TypeHint(kind, shape=shape))
-    if described.per_row:
-        return replace(binding, columns={name: context.raw(name, TypeHint(kind, shape=shape))})
+def _bind_request_tensor(context: Context, binding: Binding, type_hint: str | None) -> Binding:
+    """Feed an input from a request tensor that has the input's own name and shape."""
+    request = context.request
+    name = binding.name
+    shape = binding.argument.shape
+    request_field = request.describe(name, TypeHint(type_hint, shape=shape))
+    if request_field.per_row:
+        return replace(binding, columns={name: context.raw(name, TypeHint(type_hint, shape=shape))})
     if math.prod(shape or ()) < 1 or -1 in (shape or ()):
         raise SpecError(f"{name} has the shape {list(shape or ())}; only its first size may vary", key=binding.key)
-    return replace(binding, shared=request.shared(described))
+    return replace(binding, shared=request.shared(request_field))
 
 
-def fitted(bindings: Sequence[Binding]) -> list[Binding]:
-    """Settles how each list fits. An input that only describes a list follows the one that holds its elements."""
-    done = []
-    for one in bindings:
+def fit_lists(bindings: Sequence[Binding]) -> list[Binding]:
+    """Return the bindings with their `fits`, which say how each list column is padded or cut."""
+    fitted = []
+    for binding in bindings:
         fits = {
-            name: _fit(one, name, [other for other in bindings if name in other.columns])
-            for name, column in one.columns.items()
+            name: _shared_fit(binding, name, [other for other in bindings if name in other.columns])
+            for name, column in binding.columns.items()
             if column.offsets
         }
-        done.append(replace(one, fits=fits))
-    return done
+        fitted.append(replace(binding, fits=fits))
+    return fitted
 
 
-def _fit(binding: Binding, name: str, readers: Sequence[Binding]) -> Fit:
-    described = any(not one.holds_elements for one in readers)
+def _shared_fit(binding: Binding, name: str, readers: Sequence[Binding]) -> Fit:
+    """Return how the list `name` is fitted for one input. `readers` are all the inputs that read that list.
+
+    An input that only describes the list, such as its mask, follows the input that holds the elements.
+    """
+    described = any(not reader.holds_elements for reader in readers)
     if not binding.part:
         return _own_fit(binding, name, described)
-    matrices = [one for one in readers if not one.part]
-    if binding.part == "lengths" and not any(one.holds_elements or one.part in _FLAT_PARTS for one in readers):
+    matrices = [reader for reader in readers if not reader.part]
+    if binding.part == "lengths" and not any(reader.holds_elements or reader.part in _FLAT_PARTS for reader in readers):
         # No padding reaches the model, so there is none to count.
         alone = _own_fit(binding, name, described)
         return replace(alone, form="matrix") if alone.form == "filled" else alone
-    flat = [one for one in readers if one.part in _FLAT_PARTS or (one.part == "lengths" and not matrices)]
+
+    # The leaders are the inputs whose options decide the fit.
+    flat = [reader for reader in readers if reader.part in _FLAT_PARTS or (reader.part == "lengths" and not matrices)]
     # The parts of a flat list are one thing, so what the spec says of one holds for all.
-    leaders = [one for one in flat if one.options.shapes_a_list or one.options.truncate] or flat[:1]
-    if binding.part not in _FLAT_PARTS:
-        leaders = [*matrices, *leaders] if binding.part == "lengths" else matrices or [binding]
-    fits = {one.name: _own_fit(one, name, described) for one in leaders}
-    choices = {fit for fit in fits.values() if binding.part in _FLAT_PARTS or _agrees(binding.options, fit)}
-    if len({(fit.width, fit.is_flat, fit.side if binding.part != "lengths" else "") for fit in choices}) != 1 or (
-        binding.part in _FLAT_PARTS and len(choices) > 1
-    ):
+    leaders = [reader for reader in flat if reader.options.shapes_a_list or reader.options.truncate] or flat[:1]
+    is_flat_part = binding.part in _FLAT_PARTS
+    if binding.part == "lengths":
+        leaders = [*matrices, *leaders]
+    elif not is_flat_part:
+        leaders = matrices or [binding]
+
+    fits = {leader.name: _own_fit(leader, name, described) for leader in leaders}
+    choices = {fit for fit in fits.values() if is_flat_part or _agrees(binding.options, fit)}
+    # A list's length does not depend on the side on which it is padded.
+    layouts = {(fit.width, fit.is_flat, fit.side if binding.part != "lengths" else "") for fit in choices}
+    if len(layouts) != 1 or (is_flat_part and len(choices) > 1):
         raise SpecError(
             f"{binding.name} describes {name}, which {listing(dict.fromkeys([*fits, binding.name]))} pad or cut in "
             "different ways",
@@ -217,24 +267,33 @@ def _fit(binding: Binding, name: str, readers: Sequence[Binding]) -> Fit:
 
 
 def _agrees(options: ModelInput, fit: Fit) -> bool:
-    """Whether all that the spec says of a describing input holds for this fit."""
+    """Return whether this fit agrees with every option that the spec sets on an input that describes a list."""
     side = options.side if "side" in options.model_fields_set else None
-    said = ((options.pad or options.length, fit.width), (side, fit.side), (options.truncate, fit.truncate))
-    return all(own in (None, other) for own, other in said)
+    comparisons = ((options.pad or options.length, fit.width), (side, fit.side), (options.truncate, fit.truncate))
+    return all(stated in (None, actual) for stated, actual in comparisons)
 
 
 def _own_fit(binding: Binding, name: str, described: bool) -> Fit:
-    options, column, argument = binding.options, binding.columns[name], binding.argument
+    """Return the fit that an input's own options and shape ask for.
+
+    `described` says whether some input takes the list's offsets, lengths or mask.
+    """
+    options = binding.options
+    column = binding.columns[name]
+    argument = binding.argument
     fit = Fit(options.length or options.pad, options.truncate, "matrix", options.side, options.pad_value)
     if binding.part in (*_FLAT_PARTS, "lengths"):
         if options.length:
             return replace(fit, form="vector")
         return replace(fit, width=fit.width or column.longest, form="filled" if options.pad else "flat")
     shape = argument.shape or ()
-    declared = math.prod(shape[shape[:1] == (-1,) :]) if len(binding.columns) == 1 and len(shape) > 1 else -1
-    if declared < 1 or (argument.traced and column.longest):
+    # The model's file fixes the list's length only if the input is a matrix that one column fills.
+    declared_width = -1
+    if len(binding.columns) == 1 and len(shape) > 1:
+        declared_width = math.prod(shape[1:] if shape[0] == -1 else shape)
+    if declared_width < 1 or (argument.traced and column.longest):
         return replace(fit, width=fit.width or column.longest, form="vector" if options.length else "matrix")
     # Floats of a fixed number are a vector, unless something shows that they are a sequence.
-    sequence = described or column.longest or column.of_events or options.truncate or options.shapes_a_list
-    vector = options.length or (column.dtype.kind == "f" and not sequence)
-    return replace(fit, width=fit.width or declared, form="vector" if vector else "matrix")
+    is_sequence = described or column.longest or column.of_events or options.truncate or options.shapes_a_list
+    is_vector = options.length or (column.dtype.kind == "f" and not is_sequence)
+    return replace(fit, width=fit.width or declared_width, form="vector" if is_vector else "matrix")

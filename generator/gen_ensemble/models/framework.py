@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gen_ensemble.data.storage import Entry, Location
 
 
-# The keys of every model. Any that a framework adds needs a default, since the other frameworks leave it out.
+# These are the spec keys of every model. A key that a framework adds needs a default, since the others leave it out.
 class ModelKeys(Section):
     path: Text
     """The model's file or folder."""
@@ -27,7 +27,7 @@ class ModelKeys(Section):
     """The framework's own Triton backend, or a conversion to ONNX."""
 
 
-# The keys of a model that `wiring.wire` connects.
+# These are the spec keys of a model that `wiring.wire` connects.
 class TensorKeys(ModelKeys):
     inputs: ModelInputs = {}
     """Which columns feed a tensor, where its name is not a column's."""
@@ -40,12 +40,13 @@ Keys = TypeVar("Keys", bound=ModelKeys)
 
 @dataclass(frozen=True)
 class Signs:
-    """How `init` knows a model's path."""
+    """The marks by which `init` recognises a file or a folder as a framework's model."""
 
-    # A file's endings, and globs for what a folder holds.
+    # The endings of a model that is a file.
     suffixes: tuple[str, ...] = ()
+    # Globs for what a model that is a folder holds.
     contents: tuple[str, ...] = ()
-    # A look inside, where other files end the same.
+    # This looks inside the path, for formats whose ending other files have too.
     confirm: Callable[[Path], bool] = lambda path: True
 
     def match(self, path: Path) -> bool:
@@ -63,7 +64,7 @@ class Drafting:
     # The workflow's outputs: those with a vocabulary, and the other floats.
     categorical: Sequence[str]
     continuous: Sequence[str]
-    # The answer to `--slot-sizes`, for which it may prompt.
+    # This returns the value of `--slot-sizes`, and may prompt the user for it.
     slot_sizes: Callable[[], str]
 
 
@@ -72,7 +73,7 @@ class Download:
     """A model at a URL, and the path in an empty folder at which it must arrive."""
 
     source: Location
-    # What lies below a folder. A file has one entry, with the empty name.
+    # The files below the URL, by relative name. A single file has one entry, whose name is empty.
     files: Mapping[str, Entry]
     path: Path
 
@@ -83,15 +84,19 @@ class Download:
 
 @dataclass(frozen=True)
 class Framework(Generic[Keys]):
-    """Its errors name keys as `("model", ...)`, wherever the model stands in the spec. `placed` corrects that."""
+    """Everything that gen-ensemble knows about one kind of model. `registry.py` lists the instances.
+
+    A framework's errors name keys as `("model", ...)`, wherever the model stands in the spec. `placed` corrects that.
+    """
 
     # The value of `model.framework`.
     name: str
     keys: type[Keys]
+    # This loads the model, and returns the step that serves it with the values that feed it.
     connect: Callable[[Context, Keys], Connected]
-    # From the section's raw values, which may have any type, and whether there is a workflow.
+    # This checks the section's raw values, which may have any type. It is also told whether the spec has a workflow.
     rules: Callable[[Mapping[Any, Any], bool], Iterable[Problem]] = lambda values, has_workflow: ()
-    # What a search of a folder takes for a model, and what else is one when the user names it.
+    # `init` takes a path for a model if it matches `found_by`, or if the user names it and it matches `named_by`.
     found_by: Signs = Signs()
     named_by: Signs = Signs()
     # What messages call a model that is a folder.
@@ -99,26 +104,26 @@ class Framework(Generic[Keys]):
     # The lines that `init` writes after `framework` and `path`, and the Triton backend that serves that draft.
     draft: Callable[[Drafting], list[str]] = lambda drafting: []
     drafted_backend: str = "onnxruntime"
-    # For `init`: the names of a model's inputs, as far as its file readily tells. The build reports a bad file.
+    # This gives `init` the names of a model's inputs, as far as its file readily tells. The build reports a bad file.
     reads: Callable[[Path], Iterable[str]] = lambda path: ()
-    # Those of gen-ensemble's extras that a build needs.
+    # The extras of the gen-ensemble package that a build needs.
     extras: tuple[str, ...] = ()
-    # Where a model is more or less than all that its URL names.
+    # This downloads a model that needs more or fewer files than its URL names.
     download: Callable[[Download, Keys], None] | None = None
 
     def own_keys(self, model: ModelKeys) -> Keys:
-        """Its part of a validated section, which has the keys of all frameworks."""
+        """Return this framework's part of a validated section, which has the keys of all frameworks."""
         values = {name: value for name, value in model if name in self.keys.model_fields}
         return self.keys.model_construct(model.model_fields_set & set(values), **values)
 
 
-def placed(problem: Problem, place: Key) -> Problem:
-    """A framework's problem, for a model that stands at this key."""
+def placed(problem: Problem, spec_path: Key) -> Problem:
+    """Return a framework's problem with its leading key `model` replaced by the model's real path in the spec."""
     if problem.key[:1] != ("model",):
         return problem
-    return replace(problem, key=(*place, *problem.key[1:]))
+    return replace(problem, key=(*spec_path, *problem.key[1:]))
 
 
 def quoted(value: object) -> str:
-    """For a draft. JSON is YAML, and keeps every name as text."""
+    """Return a value as YAML for a drafted spec. JSON is valid YAML, and its quotes keep every name as text."""
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Lists as models take them: padded to a matrix, or flat with offsets, with their lengths and masks."""
+"""Emits a list column as models take it: padded to a matrix, or flat with offsets, and with its lengths and mask."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Window:
-    """The elements of each list that the model gets."""
+    """The range of each row's list that the model gets, after any truncation."""
 
     fit: Fit
     starts: Value
@@ -40,8 +40,11 @@ class Window:
 
     @classmethod
     def of(cls, name: str, column: Column, fit: Fit, key: Key) -> Window:
+        """Apply a fit to a list column. A request whose list cannot be made to fit is refused."""
         assert column.offsets is not None
-        starts, lengths, width = column.offsets.slice(0, -1), ragged.lengths(column.offsets), fit.width
+        starts = column.offsets.slice(0, -1)
+        lengths = ragged.lengths(column.offsets)
+        width = fit.width
         if fit.form == "vector" and width:
             remedy = "set `pad` for that input if shorter ones are meant to be padded"
             lengths = lengths.unless(~lengths.equals(width), f"a row of {name} must hold {width} values; {remedy}")
@@ -60,26 +63,28 @@ class Window:
             )
             return cls(fit, starts, lengths.unless(lengths > width, message))
         kept = lengths.at_most(width)
-        return cls(fit, starts + lengths - kept if fit.truncate == "keep_last" else starts, kept)
+        if fit.truncate == "keep_last":
+            starts = starts + lengths - kept
+        return cls(fit, starts, kept)
 
     def never_empty(self, count: Value) -> Window:
-        """With no rows, the model gets one list, whose only element is padding."""
+        """Add one list, whose only element is padding, if the number of rows `count` is zero."""
         filler = self.lengths.like([1]).slice(count)
         return Window(self.fit, self.starts.append(filler * -1), self.lengths.append(filler))
 
-    def _cells(self, place: Value, starts: Value, lengths: Value, room: Value) -> Value:
-        """The element at each place of a list of `room` cells, or -1 for padding."""
+    def _element_indices(self, position: Value, starts: Value, lengths: Value, width: Value) -> Value:
+        """Return the index of the element at each position of a list that is padded to `width`, or -1 for padding."""
         if self.fit.side == "left":
-            place = place - (room - lengths)
-            return (starts + place).replace(place < 0, -1)
-        return (starts + place).replace(place >= lengths, -1)
+            position = position - (width - lengths)
+            return (starts + position).replace(position < 0, -1)
+        return (starts + position).replace(position >= lengths, -1)
 
     def _padded(self, values: Value, index: Value) -> Value:
         pad = self.fit.pad_value
         return values.append([blank(values.dtype) if pad is None else pad]).take(index)
 
-    def _grid(self) -> tuple[Value, Value]:
-        """The places of a matrix's row, and how many there are."""
+    def _row_positions(self) -> tuple[Value, Value]:
+        """Return the positions in one row of the padded matrix, and the matrix's width."""
         lengths = self.lengths
         if self.fit.width:
             return lengths.like(list(range(self.fit.width))), lengths.like([self.fit.width])
@@ -87,27 +92,34 @@ class Window:
         return longest.arange(), longest
 
     def matrix(self, values: Value) -> Value:
-        """`[rows, width]`. Without a width, as wide as the longest list."""
-        place, room = self._grid()
-        return self._padded(values, self._cells(place, self.starts.unsqueeze(1), self.lengths.unsqueeze(1), room))
+        """Return the lists as a padded `[rows, width]` matrix.
+
+        Without a set width, it is as wide as the longest list.
+        """
+        positions, width = self._row_positions()
+        return self._padded(
+            values, self._element_indices(positions, self.starts.unsqueeze(1), self.lengths.unsqueeze(1), width)
+        )
 
     def mask(self) -> Value:
-        """Which cells of the matrix hold an element."""
-        (place, room), lengths = self._grid(), self.lengths.unsqueeze(1)
-        return place >= room - lengths if self.fit.side == "left" else place < lengths
+        """Return which cells of the padded matrix hold an element."""
+        positions, width = self._row_positions()
+        lengths = self.lengths.unsqueeze(1)
+        return positions >= width - lengths if self.fit.side == "left" else positions < lengths
 
-    def sizes(self, stretch: Value | None) -> Value:
-        """Each list's length. `stretch` says which flat lists are padded to the limit."""
+    def sizes(self, pad_to_limit: Value | None) -> Value:
+        """Return each list's length as the model sees it. `pad_to_limit` marks the flat lists that are padded."""
         if self.fit.form == "filled":
-            stretch = self.lengths.graph.constant([True])
-        if stretch is None or self.fit.width is None or not self.fit.is_flat:
+            pad_to_limit = self.lengths.graph.constant([True])
+        if pad_to_limit is None or self.fit.width is None or not self.fit.is_flat:
             return self.lengths
-        return self.lengths.replace(stretch, self.fit.width)
+        return self.lengths.replace(pad_to_limit, self.fit.width)
 
-    def flat(self, values: Value, stretch: Value | None) -> Value:
-        sizes = self.sizes(stretch).cast(INT64)
+    def flat(self, values: Value, pad_to_limit: Value | None) -> Value:
+        """Return the elements of all the lists in one 1-D tensor, with any padding that `sizes` counts."""
+        sizes = self.sizes(pad_to_limit).cast(INT64)
         offsets = ragged.offsets_of(sizes)
         owners = ragged.owners(offsets)
-        place = offsets.slice(-1).arange() - offsets.take(owners)
-        starts, lengths, room = (one.take(owners) for one in (self.starts, self.lengths, sizes))
-        return self._padded(values, self._cells(place, starts, lengths, room))
+        positions = offsets.slice(-1).arange() - offsets.take(owners)
+        starts, lengths, widths = (by_row.take(owners) for by_row in (self.starts, self.lengths, sizes))
+        return self._padded(values, self._element_indices(positions, starts, lengths, widths))

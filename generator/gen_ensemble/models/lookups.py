@@ -52,8 +52,11 @@ def finish_lookups(step: Step, input_names: Mapping[str, str], never_negative: C
 
 
 def _name_lookups(graph: onnx.GraphProto, input_names: Mapping[str, str]) -> None:
-    """A runtime's error quotes the name of the node that failed, which is how a refusal reaches the client."""
-    origins = {own: {name} for own, name in input_names.items()}
+    """Name each lookup node for the inputs that its ids come from.
+
+    A runtime's error quotes the name of the node that failed, which is how a refusal reaches the client.
+    """
+    origins = {step_name: {name} for step_name, name in input_names.items()}
     taken = {node.name for node in walk(graph.node)}
     for node in walk(graph.node):
         if node.op_type in _LOOKUPS and origins.get(node.input[1]) and not node.name.startswith(REFUSAL):
@@ -68,6 +71,7 @@ def _name_lookups(graph: onnx.GraphProto, input_names: Mapping[str, str]) -> Non
 
 
 def _drop_needless_guards(graph: onnx.GraphProto, never_negative: set[str]) -> None:
+    """Remove the guards against negative ids where the ids cannot be negative, since each costs time."""
     scalars = _integer_scalars(graph)
     # The comparisons that are never true, each with the ids that it tests.
     tested_ids: dict[str, str] = {}

@@ -26,7 +26,7 @@ _FORMATS: tuple[tuple[bytes, str, str | None], ...] = (
 
 
 def refuse_other_format(path: Path, remedy: str) -> None:
-    """Raises if the file begins like one of them. `remedy` says how to write a file that the framework reads."""
+    """Raise if the file is in a known format. `remedy` says how to write a file that the framework reads."""
     with path.open("rb") as file:
         start = file.read(64)
     for pattern, description, own_remedy in _FORMATS:

@@ -1,4 +1,4 @@
-"""Every framework. `framework.py` says what one defines, and `wiring.wire` connects most kinds of model."""
+"""Lists every framework. `framework.py` says what one defines, and `wiring.wire` connects most kinds of model."""
 
 from __future__ import annotations
 

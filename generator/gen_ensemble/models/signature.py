@@ -1,4 +1,4 @@
-"""A model that maps tensors to tensors, as the wiring sees it."""
+"""Defines `TensorModel`, the interface through which `wiring` tries and packages a model of any framework."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.steps import Step, Tensor
 
 Tensors = dict[str, Array]
-# Inputs, with the original's answers to them.
+# Each check is a set of inputs, with the original model's answers to them.
 Checks = list[tuple[Tensors, Tensors]]
 
 
 @dataclass(frozen=True)
 class Argument:
-    """A model input. None is what the file does not tell."""
+    """One input of a model. Its type or shape is None where the model's file does not tell it."""
 
     dtype: DType | None = None
     shape: tuple[int, ...] | None = None
@@ -31,7 +31,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Packaged:
-    """The step, with its own names for the model's inputs and outputs."""
+    """The step that serves a model. `inputs` and `outputs` map the model's names for its tensors to the step's."""
 
     step: Step
     inputs: Mapping[str, str]
@@ -47,6 +47,8 @@ class ConversionCrashed(SpecError):
 
 
 class TensorModel(ABC):
+    """A model that maps named tensors to named tensors."""
+
     arguments: dict[str, Argument]
     notes: tuple[str, ...] = ()
     # The number of rows that it was traced with, where its file tells.
@@ -54,14 +56,14 @@ class TensorModel(ABC):
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:
-        """The original, in its own framework."""
+        """Run the original model in its own framework, and return its outputs."""
 
     @abstractmethod
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
-        """The step that serves these of its tensors. It does not batch yet."""
+        """Return the step that serves these of the model's tensors. The caller sets up its batching."""
 
     def learn(self, failure: Exception) -> bool:
-        """Whether a failed run has revealed another argument."""
+        """Return whether a failed run has revealed another input, which is then added to `arguments`."""
         return False
 
     def why_it_varies(self) -> str | None:

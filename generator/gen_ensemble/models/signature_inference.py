@@ -18,105 +18,121 @@ _USUAL_BATCH_SIZES = (*range(1, 11), 16, 32, 64, 100, 128, 256)
 
 
 def output_shapes(trial: Trial) -> dict[str, Tensor]:
-    """The outputs that have one entry for each row."""
+    """Return the type and shape of each output that has one entry for each row."""
     first, second = (trial.run(rows) for rows in trial.batches)
-    sizes = tuple((len(rows),) for rows in trial.batches)
-    found = {}
+    row_counts = tuple((len(rows),) for rows in trial.batches)
+    outputs = {}
     for name, array in first.items():
-        other = second[name].shape
-        if (array.shape[:1], other[:1]) == sizes and len(other) == array.ndim:
-            shape = tuple(size if size == again else -1 for size, again in zip(array.shape, other, strict=True))
-            found[name] = Tensor(name, array.dtype, shape)
-    if not found:
+        second_shape = second[name].shape
+        if (array.shape[:1], second_shape[:1]) == row_counts and len(second_shape) == array.ndim:
+            shape = tuple(
+                size if size == second_size else -1 for size, second_size in zip(array.shape, second_shape, strict=True)
+            )
+            outputs[name] = Tensor(name, array.dtype, shape)
+    if not outputs:
         given = listing(f"{name} {list(array.shape)}" for name, array in first.items())
         raise Failed(f"no output has one entry for each of {len(trial.rows)} rows: {given}")
-    return found
+    return outputs
 
 
 def _open_inputs(trial: Trial) -> list[str]:
-    return [one.name for one in trial.bindings if None in (one.argument.dtype, one.argument.shape)]
+    """Return the names of the inputs whose type or shape is not known."""
+    return [binding.name for binding in trial.bindings if None in (binding.argument.dtype, binding.argument.shape)]
 
 
-def _looks(inputs: Tensors) -> dict[str, str]:
+def _describe_types(inputs: Tensors) -> dict[str, str]:
     return {name: f"{array.dtype} {['rows', *array.shape[1:]]}".replace("'", "") for name, array in inputs.items()}
 
 
-def readings(trial: Trial) -> Iterator[Trial]:
-    """Each distinct way of feeding it, the most usual first."""
+def distinct_guesses(trial: Trial) -> Iterator[Trial]:
+    """Yield a trial for each guess that feeds the model in a different way, the most usual first."""
     seen = []
     for guess in GUESSES if _open_inputs(trial) else GUESSES[:1]:
-        reading = replace(trial, guess=guess)
-        if (looks := _looks(reading.inputs([0]))) not in seen:
-            seen.append(looks)
-            yield reading
+        guessed = replace(trial, guess=guess)
+        if (types := _describe_types(guessed.inputs([0]))) not in seen:
+            seen.append(types)
+            yield guessed
 
 
-def working(trial: Trial) -> list[Trial]:
-    """The readings under which the model answers. If there is none, raises what `learn` could not mend."""
-    found, failures = [], []
-    for reading in readings(trial):
+def working_guesses(trial: Trial) -> list[Trial]:
+    """Return a trial for each guess under which the model answers.
+
+    If there is none, raise the first failure, unless the model has learned of another input from the failures.
+    """
+    working = []
+    failures = []
+    for guessed in distinct_guesses(trial):
         try:
-            output_shapes(reading)
-            found.append(reading)
+            output_shapes(guessed)
+            working.append(guessed)
         except Failed as failure:
             failures.append(failure)
-    if not found and not any(map(trial.model.learn, failures)):
+    if not working and not any(map(trial.model.learn, failures)):
         raise failures[0]
-    return found
+    return working
 
 
 def fixed_batch_size(trial: Trial) -> int | None:
     """Return the only number of rows that the model answers, if there is such a number."""
     sizes = {*_USUAL_BATCH_SIZES, trial.model.example_rows or 1}
-    for reading in readings(trial):
-        answered = [size for size in sizes if _answers_each_row(reading, size)]
+    for guessed in distinct_guesses(trial):
+        answered = [size for size in sizes if _answers_each_row(guessed, size)]
         if len(answered) == 1:
             return answered[0]
     return None
 
 
 def _answers_each_row(trial: Trial, size: int) -> bool:
-    """The rows are all the same, so that only their number can be at fault."""
+    """Return whether the model answers a batch of this size. Its rows are all alike, so only their number matters."""
     with contextlib.suppress(Error, Failed):
         return any(array.shape[:1] == (size,) for array in trial.run([0] * size).values())
     return False
 
 
 def difference(trial: Trial, other: Trial) -> dict[str, dict[str, object]]:
-    """The inputs that `other` feeds differently, with the keys that would ask for that."""
-    ours, theirs = _looks(trial.inputs([0])), other.inputs([0])
+    """Return the inputs that `other` feeds differently, each with the spec keys that would ask for that."""
+    trial_types = _describe_types(trial.inputs([0]))
+    other_inputs = other.inputs([0])
     return {
-        name: {"dtype": theirs[name].dtype.name, "shape": [-1, *theirs[name].shape[1:]]}
-        for name, looks in _looks(theirs).items()
-        if looks != ours[name]
+        name: {"dtype": other_inputs[name].dtype.name, "shape": [-1, *other_inputs[name].shape[1:]]}
+        for name, description in _describe_types(other_inputs).items()
+        if description != trial_types[name]
     }
 
 
-def refuse_doubt(trials: list[Trial]) -> None:
-    """An added axis that just passes through was not meant. Other answers of the same shape cannot be told apart."""
+def refuse_ambiguity(trials: list[Trial]) -> None:
+    """Refuse a model that runs under two guesses and gives different answers of the same shape.
+
+    Nothing tells which of those is right. A guess that changes the answers' shape has only added an axis that passes
+    through the model, so it is ignored.
+    """
     first, *others = trials
-    ours, names = first.run(first.rows), list(output_shapes(first))
+    first_answers = first.run(first.rows)
+    names = list(output_shapes(first))
     for other in others:
-        theirs = other.run(other.rows)
-        alike = all(name in theirs and ours[name].shape == theirs[name].shape for name in names)
-        if alike and any(differ(ours[name], theirs[name]) for name in names):
+        other_answers = other.run(other.rows)
+        same_shapes = all(
+            name in other_answers and first_answers[name].shape == other_answers[name].shape for name in names
+        )
+        if same_shapes and any(differ(first_answers[name], other_answers[name]) for name in names):
             name = next(iter(difference(first, other)))
             raise SpecError(
-                f"the model runs with {name} as {_looks(first.inputs([0]))[name]} and as "
-                f"{_looks(other.inputs([0]))[name]}, and gives other answers",
+                f"the model runs with {name} as {_describe_types(first.inputs([0]))[name]} and as "
+                f"{_describe_types(other.inputs([0]))[name]}, and gives other answers",
                 "Set the `dtype` and `shape` that training used, with -1 for the rows.",
                 key=("model", "inputs", name),
             )
 
 
-def decided(trial: Trial) -> list[str]:
-    """Notes for the user."""
-    looks, by_look = _looks(trial.inputs([0])), dict[str, list[str]]()
-    for one in trial.bindings:
-        if one.name in _open_inputs(trial):
-            shown = looks[one.name].partition(" ")[0] if one.part or one.fits else looks[one.name]
-            by_look.setdefault(shown, []).append(one.name)
-    if not by_look:
+def describe_guess(trial: Trial) -> list[str]:
+    """Return a note that tells the user how the inputs of unknown type or shape are fed."""
+    types = _describe_types(trial.inputs([0]))
+    names_by_type = dict[str, list[str]]()
+    for binding in trial.bindings:
+        if binding.name in _open_inputs(trial):
+            description = types[binding.name].partition(" ")[0] if binding.part or binding.fits else types[binding.name]
+            names_by_type.setdefault(description, []).append(binding.name)
+    if not names_by_type:
         return []
-    fed = "; ".join(f"{listing(names, 6)} as {look}" for look, names in by_look.items())
+    fed = "; ".join(f"{listing(names, 6)} as {description}" for description, names in names_by_type.items())
     return [f"The model's file leaves its inputs open. It runs with {fed}."]

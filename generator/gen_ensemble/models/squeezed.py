@@ -1,4 +1,4 @@
-"""A model that ends in `squeeze()` loses its row axis when it gets one row."""
+"""Restores the row axis that a model which ends in `squeeze()` loses when it gets one row."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ class RowAxes:
         self._lost: set[str] = set()
 
     def restore(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        ranks, restored = tuple(array.ndim for array in inputs.values()), dict(outputs)
+        ranks = tuple(array.ndim for array in inputs.values())
+        restored = dict(outputs)
         for name, array in outputs.items():
             known = self._shapes.get((ranks, name), ())
             if array.ndim >= len(known):
@@ -25,5 +26,9 @@ class RowAxes:
         return restored
 
     def reshapes(self, outputs: list[Tensor]) -> dict[str, list[int]]:
-        """The shapes that the served model must give these outputs."""
-        return {one.name: list(one.shape) for one in outputs if one.name in self._lost and -1 not in one.shape[1:]}
+        """Return the shape that the served model must give each output that can lose its row axis."""
+        return {
+            tensor.name: list(tensor.shape)
+            for tensor in outputs
+            if tensor.name in self._lost and -1 not in tensor.shape[1:]
+        }

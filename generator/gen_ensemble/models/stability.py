@@ -1,4 +1,8 @@
-"""Proves that a model's answer for a row depends on nothing but that row."""
+"""Checks that a model's answer for a row depends on nothing but that row.
+
+Triton merges requests into batches, and clients split large requests. Either would silently change the answers of a
+model that is random, keeps state or looks across its rows.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ _ANY_CAUSE = (
 
 
 def refuse_noise(trial: Trial, names: Sequence[str]) -> None:
+    """Refuse a model whose outputs `names` vary between calls with the same input."""
     inputs = trial.inputs(trial.rows)
     first, *later = (trial.call(inputs) for _ in range(3))
     for name in names:
@@ -39,8 +44,8 @@ def refuse_noise(trial: Trial, names: Sequence[str]) -> None:
 
 
 def needs_padding(trials: Sequence[Trial], names: Sequence[str]) -> bool:
-    """Whether rows stop affecting each other only once every list is padded. Raises if not even then."""
-    unstable = next(filter(None, (_depends_on_company(trial, names) for trial in trials)), None)
+    """Return whether every list must be padded to keep rows from affecting each other. Raise if that does not help."""
+    unstable = next(filter(None, (_output_affected_by_batch(trial, names) for trial in trials)), None)
     if unstable and not all(_padding_mends(trial, names) for trial in trials):
         raise SpecError(
             f"the model's {unstable} for a row depends on the other rows in the call, and padding does not mend that",
@@ -51,8 +56,8 @@ def needs_padding(trials: Sequence[Trial], names: Sequence[str]) -> bool:
     return unstable is not None
 
 
-def _depends_on_company(trial: Trial, names: Sequence[str]) -> str | None:
-    """The first output in which some row alone gets another answer than among the others."""
+def _output_affected_by_batch(trial: Trial, names: Sequence[str]) -> str | None:
+    """Return the first output in which some row gets another answer alone than among the others."""
     together = trial.run(trial.rows)
     for row in trial.rows[:4]:
         alone = trial.run([row])
@@ -63,10 +68,14 @@ def _depends_on_company(trial: Trial, names: Sequence[str]) -> str | None:
 
 
 def _padding_mends(trial: Trial, names: Sequence[str]) -> bool:
-    """It must also give what the model's own padding does when a list of full length is in the call."""
-    padded, rows = replace(trial, padded=True), trial.rows
-    if _depends_on_company(padded, names):
+    """Return whether padding every list to its limit makes the rows independent.
+
+    The answers must also be those that the model's own padding gives when a list of full length is in the call.
+    """
+    padded = replace(trial, padded=True)
+    rows = trial.rows
+    if _output_affected_by_batch(padded, names):
         return False
-    ours = padded.run(rows)
-    own = trial.call(trial.inputs([0, *rows], [True] + [False] * len(rows)))
-    return not any(differ(ours[name], own[name][1:]) for name in names)
+    with_our_padding = padded.run(rows)
+    with_model_padding = trial.call(trial.inputs([0, *rows], [True] + [False] * len(rows)))
+    return not any(differ(with_our_padding[name], with_model_padding[name][1:]) for name in names)

@@ -1,4 +1,9 @@
-"""Connects any model that maps tensors to tensors, and proves on a sample that it can be served."""
+"""Connects any model that maps tensors to tensors, and checks on a sample that it can be served.
+
+`wire` binds columns to the model's inputs (`binding`), finds the types and shapes that its file leaves open
+(`signature_inference`), and checks that rows do not affect each other (`stability`) and that extreme inputs do no harm
+(`boundary_cases`). Then it emits the nodes that feed the model (`glue`), and packages the model as a step.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +23,16 @@ from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.lookups import finish_lookups
-from gen_ensemble.models.mismatch_diagnosis import suspects
+from gen_ensemble.models.mismatch_diagnosis import diagnose_mismatch
 from gen_ensemble.models.one_row import OneRow, takes_one_row
-from gen_ensemble.models.probe import Sample, Trial
+from gen_ensemble.models.probe import ModelSample, Trial
 from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
-from gen_ensemble.models.worker import Crashed, Failed
+from gen_ensemble.models.worker import Failed, ModelCrashed
 from gen_ensemble.repository.steps import Tensor
 
 
 def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
+    """Return the model's step, with the values that feed it. The model is closed afterwards."""
     with contextlib.closing(model):
         return _wire(context, keys, model)
 
@@ -35,76 +41,85 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
     if context.is_tower and takes_one_row(model):
         model = OneRow(model)
     rows, trials = _first_run(context, keys, model)
-    trial, notes = trials[0], list(model.notes)
+    trial = trials[0]
+    notes = list(model.notes)
     try:
-        names = list(signature_inference.output_shapes(trial))
-        stability.refuse_noise(trial, names)
-        if not context.has_expected:  # which settles it
-            signature_inference.refuse_doubt(trials)
+        output_names = list(signature_inference.output_shapes(trial))
+        stability.refuse_noise(trial, output_names)
+        # Where the spec gives expected answers, those show whether the guess is right.
+        if not context.has_expected:
+            signature_inference.refuse_ambiguity(trials)
         trial = boundary_cases.find_vectors(trial)
-        _fix_lengths(context, trial.bindings)
+        _limit_list_lengths(context, trial.bindings)
         if keys.rows_interact or isinstance(model, OneRow):
             rows.count.graph.note(rows.count, Shared((None,)))
-        elif stability.needs_padding([trial, *_generated(context, trial, rows)], names):
+        elif stability.needs_padding([trial, *_generated_trials(context, trial, rows)], output_names):
             trial = replace(trial, padded=True)
             notes.append("The model's answers depend on the longest list in a call, so each is padded to its limit.")
-        trial, guards = boundary_cases.guard_empty_lists(trial)
-        notes += [*_decisions(trial), *guards, *boundary_cases.check_vocabularies(trial)]
-        outputs, checks = signature_inference.output_shapes(trial), _checks(trial)
+        trial, empty_list_notes = boundary_cases.guard_empty_lists(trial)
+        notes += [*_describe_defaults(trial), *empty_list_notes, *boundary_cases.check_vocabularies(trial)]
+        outputs = signature_inference.output_shapes(trial)
+        checks = _record_answers(trial)
         try:
             feeds, packaged = _package(context, trial, rows, outputs, checks)
         except ConversionCrashed:
             # ONNX Runtime can crash on an empty list that the original takes.
             if not (lists := boundary_cases.may_be_empty(trial)):
                 raise
-            trial, guards = boundary_cases.refuse_empty(trial, lists)
-            notes += guards
-            feeds, packaged = _package(context, trial, rows, outputs, _checks(trial))
+            trial, empty_list_notes = boundary_cases.refuse_empty(trial, lists)
+            notes += empty_list_notes
+            feeds, packaged = _package(context, trial, rows, outputs, _record_answers(trial))
     except Failed as failure:
         raise _explain(context, failure, trial) from failure
-    if left_out := [name for name in checks[0][1] if name not in outputs]:
+    _, sample_answers = checks[0]
+    if left_out := [name for name in sample_answers if name not in outputs]:
         notes.append(f"The model's {listing(left_out)} has no entry for each row, and is left out.")
 
-    # An id that nothing has validated could fail the other requests of its batch.
-    unchecked = {
-        name: column
-        for one in trial.bindings
-        for name, column in one.columns.items()
-        if one.holds_elements
-        and feeds[one.name].value.dtype.kind in "iu"
-        and (name not in trial.bounds or _may_be_negative(column))
-        and one.options.value is None
-    }
+    unchecked_ids = _unchecked_id_columns(trial, feeds)
     step = packaged.step
-    dynamic = all(tensor.shape[:1] == (-1,) for tensor in (*step.inputs, *step.outputs))
-    if dynamic and packaged.joins and all(feed.batches for feed in feeds.values()) and not keys.rows_interact:
-        step = replace(step, max_batch_size=context.serving.max_rows, dynamic_batching=not unchecked)
+    takes_any_rows = all(tensor.shape[:1] == (-1,) for tensor in (*step.inputs, *step.outputs))
+    if takes_any_rows and packaged.joins and all(feed.batches for feed in feeds.values()) and not keys.rows_interact:
+        step = replace(step, max_batch_size=context.serving.max_rows, dynamic_batching=not unchecked_ids)
     return Connected(
         step,
         {packaged.inputs[name]: feed.value for name, feed in feeds.items() if name in packaged.inputs},
         rows,
         notes=tuple(notes),
-        names={own: name for name, own in packaged.outputs.items()},
+        names={step_name: name for name, step_name in packaged.outputs.items()},
         observed={name: tensor.shape for name, tensor in outputs.items()},
-        suspects=functools.partial(suspects, trial, rows),
-        answers=checks[0][1],
-        raw_ids=tuple(column.source for column in unchecked.values() if column.source),
+        suspects=functools.partial(diagnose_mismatch, trial, rows),
+        answers=sample_answers,
+        raw_ids=tuple(column.source for column in unchecked_ids.values() if column.source),
     )
+
+
+def _unchecked_id_columns(trial: Trial, feeds: Mapping[str, Feed]) -> dict[str, Column]:
+    """Return the integer columns whose range is not known. A bad id in one could fail every request of its batch."""
+    return {
+        name: column
+        for binding in trial.bindings
+        for name, column in binding.columns.items()
+        if binding.holds_elements
+        and feeds[binding.name].value.dtype.kind in "iu"
+        and (name not in trial.bounds or _may_be_negative(column))
+        and binding.options.value is None
+    }
 
 
 def _package(
     context: Context, trial: Trial, rows: RowSpace, outputs: Mapping[str, Tensor], checks: Checks
 ) -> tuple[dict[str, Feed], Packaged]:
-    stretch = rows.count.graph.constant([True]) if trial.padded else None
-    glue = Glue(rows, trial.guess, trial.bounds, stretch)
+    """Emit the value that feeds each input, and package the model as a step that takes those values."""
+    pad_to_limit = rows.count.graph.constant([True]) if trial.padded else None
+    glue = Glue(rows, trial.guess, trial.bounds, pad_to_limit)
     feeds = {binding.name: glue.feed(binding) for binding in trial.bindings}
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = trial.model.package(context.name, inputs, list(outputs.values()), checks)
     if not packaged.converted:
         return feeds, packaged
-    input_names = {own: name for name, own in packaged.inputs.items()}
+    input_names = {step_name: name for name, step_name in packaged.inputs.items()}
     encoded = [binding.name for binding in trial.bindings if _holds_only_codes(binding)]
-    never_negative = [own for own, name in input_names.items() if name in encoded]
+    never_negative = [step_name for step_name, name in input_names.items() if name in encoded]
     return feeds, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
 
 
@@ -115,41 +130,52 @@ def _may_be_negative(column: Column) -> bool:
 
 
 def _holds_only_codes(binding: Binding) -> bool:
-    """Lists are left out, since their padding may be negative."""
+    """Return whether an input takes nothing but an encoder's codes.
+
+    A list does not count: its padding may be negative.
+    """
     columns = binding.columns.values()
     return bool(columns) and all(column.encoding and not column.offsets and not column.null for column in columns)
 
 
 def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[RowSpace, list[Trial]]:
-    """Each way in which the model runs. A failure may reveal another input, so this may take several rounds."""
+    """Return the model's rows, and a trial for each way of feeding it that works.
+
+    A failure may reveal another input, so this can take several rounds.
+    """
     while True:
         bindings = bind(context, model.arguments, keys.inputs)
-        columns = {name: column for one in bindings for name, column in one.columns.items()}
+        columns = {name: column for binding in bindings for name, column in binding.columns.items()}
         if not columns:
             raise SpecError("no column feeds the model", "Name them under `model.inputs`.", key=("model", "inputs"))
-        _fix_lengths(context, bindings)
+        _limit_list_lengths(context, bindings)
         rows = common_rows(columns)
         _share_fixed_inputs(context, bindings, rows)
-        sample = Sample.of(bindings, rows, context.sample())
+        sample = ModelSample.of(bindings, rows, context.sample())
         if not sample.rows:
             raise SpecError("the workflow drops every row of the sample", "Give rows that it keeps.", key=("sample",))
         trial = Trial(model, bindings, sample, context.bounds(columns), GUESSES[0])
         try:
-            if trials := signature_inference.working(trial):
+            if trials := signature_inference.working_guesses(trial):
                 return rows, trials
         except Failed as failure:
+            # An embedding table that is too small is a likely cause, and has a better message.
             boundary_cases.check_vocabularies(boundary_cases.with_small_ids(trial))
             raise _explain(context, failure, trial) from failure
 
 
 def _share_fixed_inputs(context: Context, bindings: Sequence[Binding], rows: RowSpace) -> None:
-    """An input with no axis for the rows makes a request one user's: all its rows agree in what that is made from."""
+    """Record the request columns in which all the rows of a request must agree.
+
+    An input with no axis for the rows has one value for each request, so the rows must agree in whatever it is made
+    from.
+    """
     shared: list[str | None] = []
-    for one in bindings:
-        if one.shared:
-            shared.append(one.name)
-        elif not one.part and one.argument.shape is not None and one.argument.shape[:1] != (-1,):
-            for column in one.columns.values():
+    for binding in bindings:
+        if binding.shared:
+            shared.append(binding.name)
+        elif not binding.part and binding.argument.shape is not None and binding.argument.shape[:1] != (-1,):
+            for column in binding.columns.values():
                 if column.source in context.request.fields:
                     shared.append(column.source)
                 else:  # a group's rows need not agree in what its features are made from
@@ -157,28 +183,30 @@ def _share_fixed_inputs(context: Context, bindings: Sequence[Binding], rows: Row
     rows.count.graph.note(rows.count, Shared(tuple(shared)))
 
 
-def _fix_lengths(context: Context, bindings: Sequence[Binding]) -> None:
-    for one in bindings:
-        for name, fit in one.fits.items():
+def _limit_list_lengths(context: Context, bindings: Sequence[Binding]) -> None:
+    """Tell the request how long the model lets each list be."""
+    for binding in bindings:
+        for name, fit in binding.fits.items():
             if fit.width:
-                context.request.limit_length(name, one.columns[name], fit.width, exact=fit.form == "vector")
+                context.request.limit_length(name, binding.columns[name], fit.width, exact=fit.form == "vector")
 
 
-def _generated(context: Context, trial: Trial, rows: RowSpace) -> Iterator[Trial]:
-    """The generated rows vary in length, which a user's sample may not."""
+def _generated_trials(context: Context, trial: Trial, rows: RowSpace) -> Iterator[Trial]:
+    """Yield a trial on generated rows, if the model takes them. Their lists vary in length, as a user's may not."""
     if context.has_sample and context.has_workflow:
         with contextlib.suppress(Error, Failed):
-            other = replace(trial, sample=Sample.of(trial.bindings, rows, context.sample(True)))
+            other = replace(trial, sample=ModelSample.of(trial.bindings, rows, context.sample(True)))
             if other.sample.rows and signature_inference.output_shapes(other):
                 yield other
 
 
-def _checks(trial: Trial) -> Checks:
+def _record_answers(trial: Trial) -> Checks:
+    """Run the model on usual and on extreme inputs, and return its answers, which a conversion must reproduce."""
     checks = [(inputs, trial.call(inputs)) for inputs in map(trial.inputs, [*trial.batches, [0]])]
-    for inputs in boundary_cases.edge_inputs(trial):
+    for inputs in boundary_cases.boundary_inputs(trial):
         try:
             checks.append((inputs, trial.call(inputs)))
-        except Crashed as crash:
+        except ModelCrashed as crash:
             raise SpecError(
                 f"the model would take a server down: {crash} on a valid request",
                 f"It was given: {_describe(inputs)}.\nIf a list was too long for it, set `pad` under `model.inputs`.",
@@ -189,30 +217,34 @@ def _checks(trial: Trial) -> Checks:
     return checks
 
 
-def _decisions(trial: Trial) -> list[str]:
-    """What was settled without the spec's word."""
-    renamed, padded, vectors = [], [], []
-    for one in trial.bindings:
-        for name in one.columns:
-            if not (
-                one.options.value is not None or one.options.column or one.options.stack or one.name.startswith(name)
-            ):
-                renamed.append(f"{one.name} from {name}")
-        for name, fit in one.fits.items() if not one.part and not one.options.shapes_a_list else ():
+def _describe_defaults(trial: Trial) -> list[str]:
+    """Return notes that tell the user what was decided where the spec says nothing."""
+    renamed = []
+    padded = []
+    vectors = []
+    for binding in trial.bindings:
+        options = binding.options
+        source_is_stated = options.value is not None or options.column or options.stack
+        for name in binding.columns:
+            if not source_is_stated and not binding.name.startswith(name):
+                renamed.append(f"{binding.name} from {name}")
+        if binding.part or options.shapes_a_list:
+            continue
+        for name, fit in binding.fits.items():
             if fit.form == "vector":
                 vectors.append(f"{name} {fit.width}")
-            elif not one.columns[name].padded:
+            elif not binding.columns[name].padded:
                 padded.append(name)
-    unfed = [name for name in trial.model.arguments if name not in [one.name for one in trial.bindings]]
-    notes = {
+    bound_names = {binding.name for binding in trial.bindings}
+    unfed = [name for name in trial.model.arguments if name not in bound_names]
+    names_by_template = {
         "Inputs are fed from columns of a like name: {}.": renamed,
         "No column is named like {}, so the model's own default applies.": unfed,
         "Lists are padded on the right with zeros: {}. `side` and `pad_value` change that.": padded,
         "Vectors must have just their length: {}. `pad` would accept shorter ones.": vectors,
     }
-    return signature_inference.decided(trial) + [
-        text.format(listing(names, 6)) for text, names in notes.items() if names
-    ]
+    notes = [template.format(listing(names, 6)) for template, names in names_by_template.items() if names]
+    return signature_inference.describe_guess(trial) + notes
 
 
 def _describe(inputs: Tensors) -> str:
@@ -220,6 +252,7 @@ def _describe(inputs: Tensors) -> str:
 
 
 def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
+    """Return the error for a model that fails on the sample, with the remedies that could apply."""
     if batch_size := signature_inference.fixed_batch_size(trial):
         return SpecError(
             f"the model answers only a batch of {batch_size}, as when a trace has recorded its example's size",
@@ -229,9 +262,9 @@ def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
         )
     given = _describe(trial.inputs(trial.rows))
     remedy = "Check `model.inputs`, which can also set an input's `dtype` and `shape`"
-    if any(one.part == "offsets" for one in trial.bindings):
+    if any(binding.part == "offsets" for binding in trial.bindings):
         remedy += ", or `part: starts` for offsets that leave out the end, as EmbeddingBag's do"
-    if any(fit == Fit() for one in trial.bindings for fit in one.fits.values()):
+    if any(fit == Fit() for binding in trial.bindings for fit in binding.fits.values()):
         remedy += ", or a list's `length` or `pad`"
     remedy += "." if context.has_sample else ", or give real request rows with `sample`."
     cause = f"the model fails on the sample: {failure}"

@@ -25,7 +25,7 @@ class Failed(Exception):
     """The model raised an exception, or gave nothing for each row."""
 
 
-class Crashed(Failed):
+class ModelCrashed(Failed):
     """The model's library ended or hung its process, as it would a server's."""
 
 
@@ -46,10 +46,10 @@ class Worker(Generic[Result]):
             connection.send(arguments)
             if not connection.poll(_TIMEOUT_SECONDS):
                 self.stop()
-                raise Crashed(f"it gave no answer in {_TIMEOUT_SECONDS} seconds")
+                raise ModelCrashed(f"it gave no answer in {_TIMEOUT_SECONDS} seconds")
             failure, result = connection.recv()
         except (EOFError, OSError):
-            raise Crashed(f"its library crashed ({_describe(self.stop())})") from None
+            raise ModelCrashed(f"its library crashed ({_describe(self.stop())})") from None
         if failure is not None:
             raise Failed(failure)
         return result
@@ -58,14 +58,14 @@ class Worker(Generic[Result]):
         """End the child, if there is one, and return its exit code."""
         if self._child is None:
             return None
-        connection, end = self._child
+        connection, kill_child = self._child
         self._child = None
-        exit_code = end()
+        exit_code = kill_child()
         connection.close()
         return exit_code
 
     def _start(self) -> tuple[Connection, Callable[[], int | None]]:
-        ours, theirs = Pipe()
+        parent_end, child_end = Pipe()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which the job does not use
@@ -73,9 +73,9 @@ class Worker(Generic[Result]):
         except OSError as error:
             raise Error(f"cannot start a process to try the model in: {error}", "Free some memory.") from error
         if pid == 0:
-            _serve(self._job, theirs)
-        theirs.close()
-        self._child = (ours, weakref.finalize(self, _end, pid))
+            _serve(self._job, child_end)
+        child_end.close()
+        self._child = (parent_end, weakref.finalize(self, _end, pid))
         return self._child
 
 

@@ -1,1 +1,1 @@
-"""Finding each user's candidates in a catalogue."""
+"""Nearest-neighbour search as ONNX nodes. `search.search` is the entry point, over an `Exact` or an `Ivf` index."""

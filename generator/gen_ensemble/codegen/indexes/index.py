@@ -1,4 +1,4 @@
-"""What a search needs of the items' vectors, however they are arranged."""
+"""Defines `Index`, the interface that every kind of vector index offers to `search`, and what is passed to one."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from gen_ensemble.data.columns import Array
 Metric = Literal["dot", "cosine", "l2"]
 # No sum of products of numbers up to this size overflows float32.
 LARGEST = 1e16
-# Takes the codes of some items, `[1, items]` int32, and says which each query may have, `[queries, items]`.
+# A filter takes the codes of some items, `[1, items]` int32, and says which each query may have, `[queries, items]`.
 Allows = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
 class Vectors:
-    """Those of the items that can be proposed, in the catalogue's order. There is at least one."""
+    """The vectors of the items that can be proposed, in the catalogue's order. There is at least one."""
 
     # `[items, width]` float32, all finite. For `cosine` they have length 1, or 0.
     values: Array
     # Each one's row in the catalogue.
     rows: Array
     metric: Metric
-    # What a filter that reads the request knows each one by, as int32. None if there is no such filter.
+    # The int32 code by which an `Allows` filter knows each item. It is None if there is no such filter.
     codes: Array | None = None
 
 
@@ -33,20 +33,20 @@ class Vectors:
 class Excluded:
     """The items that some queries must not get."""
 
-    # Both are 1-D: a query's number, and a row of the catalogue.
+    # These are 1-D and of one length. Each pair is a query's number and a row of the catalogue.
     queries: Value
     rows: Value
-    # `[1]`: the most that any one query has.
+    # The largest number of items that any one query excludes, as `[1]`.
     longest: Value
 
 
 class Index(Protocol):
     @property
     def chunk(self) -> int:
-        """How many queries to search for at once, which bounds the memory."""
+        """Return how many queries to search for at once, which bounds the memory."""
 
     def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
-        """Similarities and catalogue rows, each `[queries, at most k]`, best first and ties to the earlier row.
+        """Return similarities and catalogue rows, each `[queries, at most k]`, best first and ties to the earlier row.
 
-        There is at least one query. A place has -inf only if no item that passes the filters is left to fill it.
+        There is at least one query. A similarity is -inf only where no item that passes the filters is left.
         """

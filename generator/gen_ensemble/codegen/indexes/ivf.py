@@ -1,4 +1,8 @@
-"""`index: ivf`: only the lists of items that are nearest to the query are searched."""
+"""The `index: ivf` search, which looks only in the lists of items that are nearest to the query.
+
+IVF stands for "inverted file". The build clusters the items into lists, and a search probes some of those. This module
+chooses how many, by measuring the recall against exact search. `lists.py` has the search itself.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +17,40 @@ from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.indexes.clustering import cluster
 from gen_ensemble.codegen.indexes.exact import Exact
 from gen_ensemble.codegen.indexes.index import LARGEST, Allows, Excluded, Vectors
-from gen_ensemble.codegen.indexes.lists import Lists
+from gen_ensemble.codegen.indexes.lists import InvertedLists
 from gen_ensemble.codegen.indexes.widening import nearest_passing
 from gen_ensemble.data.columns import FLOAT32, INT64, Array
 
+# By default, enough lists are probed to find this share of what exact search finds.
 RECALL = 0.95
 # Fewer different queries than this say too little about the users to come.
-_ENOUGH = 32
-_STAND_INS = 128
-# Takes queries and a number of probes, and gives similarities.
+_ENOUGH_QUERIES = 32
+# Then this many of the items' own vectors are used as queries too.
+_ITEM_QUERY_COUNT = 128
+# A compiled search takes queries and a number of probes, and gives similarities.
 _Search = Callable[[Array, int], Array]
 
 
 class Ivf:
+    """An approximate `Index`. `lists` is its number of lists, and `probes` how many of them a search scans."""
+
     def __init__(self, vectors: Vectors, lists: int | None, probes: int | None, queries: Array, k: int = 100) -> None:
-        """`queries`, `[any number, width]`, are what recall is measured on. The default `probes` is chosen for `k`."""
-        items = len(vectors.rows)
-        self._vectors, self._exact = vectors, Exact(vectors)
-        wanted = min(lists or max(1, min(round(2 * math.sqrt(items)), items // 64)), items)
-        self._lists = Lists(vectors, cluster(vectors.values, vectors.metric, wanted))
+        """Recall is measured on `queries`, `[any number, width]`. The default `probes` is chosen for `k`."""
+        item_count = len(vectors.rows)
+        self._vectors = vectors
+        self._exact = Exact(vectors)
+        list_count = min(lists or max(1, min(round(2 * math.sqrt(item_count)), item_count // 64)), item_count)
+        self._lists = InvertedLists(vectors, cluster(vectors.values, vectors.metric, list_count))
         self.lists = self._lists.count
         # A query of zeros ties with every item, unless distances are measured.
         usable = (np.abs(queries) <= LARGEST).all(1) & (queries.any(1) | (vectors.metric == "l2"))
         self._queries = np.unique(queries[usable].astype(np.float32), axis=0)
-        self._stand_ins = vectors.values[np.random.default_rng(0).permutation(items)[:_STAND_INS]]
-        self._last: dict[tuple[int, bytes], Array] = {}
-        # By k: exact search, and this one.
+        self._item_queries = vectors.values[np.random.default_rng(0).permutation(item_count)[:_ITEM_QUERY_COUNT]]
+        # This caches each query's kth similarity under exact search, by k and the queries' bytes.
+        self._kth_similarities: dict[tuple[int, bytes], Array] = {}
+        # This caches the compiled exact search and the compiled `ivf` search, by k.
         self._searches: dict[int, tuple[_Search, _Search]] = {}
-        self.probes = min(probes or self._enough_probes(k), self.lists)
+        self.probes = min(probes or self._default_probes(k), self.lists)
 
     @property
     def chunk(self) -> int:
@@ -54,21 +64,23 @@ class Ivf:
         return self._lists.nearest(queries, k, self.probes)
 
     def recall(self, k: int) -> float:
-        """The share of exact search's k that is found. With no usable query, some items stand in."""
-        return float(self._recalls(self._queries if len(self._queries) else self._stand_ins, k, self.probes).mean())
+        """Return the share of exact search's k items that is found. With no usable query, items serve as queries."""
+        return float(self._recalls(self._queries if len(self._queries) else self._item_queries, k, self.probes).mean())
 
-    def _enough_probes(self, k: int) -> int:
-        # Enough to hold k items several times over.
+    def _default_probes(self, k: int) -> int:
+        # The probed lists must hold k items several times over.
         least = math.ceil(4 * k * self.lists / len(self._vectors.rows))
-        if len(self._queries) < _ENOUGH:
+        if len(self._queries) < _ENOUGH_QUERIES:
             # An item is an easier query than most users: it lies inside a list.
-            least = max(least, self.lists // 16, 2 * self._fewest(self._stand_ins, k))
-        return max(least, self._fewest(self._queries, k)) if len(self._queries) else least
+            least = max(least, self.lists // 16, 2 * self._fewest_probes(self._item_queries, k))
+        return max(least, self._fewest_probes(self._queries, k)) if len(self._queries) else least
 
-    def _fewest(self, queries: Array, k: int) -> int:
+    def _fewest_probes(self, queries: Array, k: int) -> int:
+        """Return the fewest probes that reach `RECALL` on these queries, by doubling and then by bisection."""
+
         def enough(probes: int) -> bool:
             recalls = self._recalls(queries, k, probes)
-            # Less one standard error, since other users will come.
+            # One standard error is taken off, since other users will come.
             return bool(recalls.mean() - recalls.std() / math.sqrt(len(recalls)) >= RECALL)
 
         high = 1
@@ -77,24 +89,24 @@ class Ivf:
         return bisect.bisect_left(range(high), True, high // 2 + 1, key=enough)
 
     def _recalls(self, queries: Array, k: int, probes: int) -> Array:
-        """An item that ties with the last of exact search's is as good."""
+        """Return each query's recall. An item that ties with the last of exact search's counts as found."""
         if probes >= self.lists:
             return np.ones(len(queries))
         k = min(k, len(self._vectors.rows))
         if k not in self._searches:
-            exactly = self._compiled(lambda queries, _: self._exact.nearest(queries, k, None, None)[0])
-            probing = self._compiled(lambda query, probes: self._lists.nearest(query, k, probes)[0])
-            self._searches[k] = exactly, probing
-        exactly, probing = self._searches[k]
+            exact_search = self._compiled(lambda queries, _: self._exact.nearest(queries, k, None, None)[0])
+            ivf_search = self._compiled(lambda query, probes: self._lists.nearest(query, k, probes)[0])
+            self._searches[k] = exact_search, ivf_search
+        exact_search, ivf_search = self._searches[k]
         key = (k, queries.tobytes())
-        if key not in self._last:
+        if key not in self._kth_similarities:
             parts = np.array_split(queries, math.ceil(len(queries) / self._exact.chunk))
-            self._last[key] = np.concatenate([exactly(part, 0)[:, -1] for part in parts])
-        pairs = zip(queries, self._last[key], strict=True)
-        return np.array([(probing(query[None], probes) >= last).sum() / k for query, last in pairs])
+            self._kth_similarities[key] = np.concatenate([exact_search(part, 0)[:, -1] for part in parts])
+        pairs = zip(queries, self._kth_similarities[key], strict=True)
+        return np.array([(ivf_search(query[None], probes) >= last).sum() / k for query, last in pairs])
 
     def _compiled(self, scores: Callable[[Value, Value], Value]) -> _Search:
-        """The nodes that are served, as a function of queries and probes."""
+        """Return a function that runs the same nodes as the server will, for any queries and number of probes."""
         graph = Graph()
         queries = graph.input("queries", FLOAT32, (-1, self._vectors.values.shape[1]))
         run = Evaluator([scores(queries, graph.input("probes", INT64, (1,)))])

@@ -1,4 +1,4 @@
-"""Sets of pairs of a user and an item."""
+"""Emits set operations on pairs of a user and an item, such as the union of several sources' candidates."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.kernels.segments import sort_order
 from gen_ensemble.data.columns import INT64
 
-# Catalogues have fewer rows.
+# Every catalogue has fewer rows than this, so a user and a row fit in one int64.
 ROWS_END = 2**31
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Users by their number in the request, which never decreases, each with a row of the catalogue. Both are 1-D."""
+    """Two 1-D values of one length: users' numbers in the request, which never decrease, and rows of the catalogue."""
 
     users: Value
     items: Value
 
     @property
     def codes(self) -> Value:
+        """Return one integer for each pair. These sort by user and then by item."""
         return self.users * ROWS_END + self.items
 
     def take(self, index: Value) -> Pairs:
@@ -32,39 +33,40 @@ class Pairs:
         return Pairs(self.users.compress(mask).shaped(-1), self.items.compress(mask).shaped(-1))
 
     def without(self, others: Pairs) -> Pairs:
-        """And without repeats."""
+        """Return the pairs that are not among `others`, each once."""
         return self.where(_is_first(others.codes.append(self.codes)).slice(others.users.size()))
 
 
 def _runs(codes: Value) -> tuple[Value, Value]:
-    """The order that sorts them, and which places of it start a new value. It is cheaper than `Unique`."""
+    """Return the order that sorts the codes, and a mask over it of where a new code starts. `Unique` is slower."""
     order = sort_order(codes)
     ordered = codes.take(order)
     return order, ordered > codes.like([-1]).append(ordered).slice(0, -1)
 
 
 def _is_first(codes: Value) -> Value:
+    """Return a mask of the first occurrence of each code."""
     order, starts = _runs(codes)
     return starts.op("ScatterElements", order, starts)
 
 
 def union(sets: Sequence[Pairs]) -> tuple[Pairs, list[Value]]:
-    """Each pair once, by user and then item. Also where each set's pairs are in that."""
+    """Return each pair once, sorted by user and then item. Also return the index in that of every set's pairs."""
     first, *others = sets
-    whole = Pairs(
-        first.users.append(*(one.users for one in others)), first.items.append(*(one.items for one in others))
-    )
-    order, starts = _runs(whole.codes)
-    places = order.op("ScatterElements", order, starts.cast(INT64).op("CumSum", 0) - 1)
-    own = []
-    for one in sets:
-        own.append(places.slice(0, one.users.size()).shaped(-1))
-        places = places.slice(one.users.size())
-    return whole.take(order.compress(starts)), own
+    all_users = first.users.append(*(pairs.users for pairs in others))
+    all_items = first.items.append(*(pairs.items for pairs in others))
+    joined = Pairs(all_users, all_items)
+    order, starts = _runs(joined.codes)
+    indices = order.op("ScatterElements", order, starts.cast(INT64).op("CumSum", 0) - 1)
+    indices_by_set = []
+    for pairs in sets:
+        indices_by_set.append(indices.slice(0, pairs.users.size()).shaped(-1))
+        indices = indices.slice(pairs.users.size())
+    return joined.take(order.compress(starts)), indices_by_set
 
 
 def first_of_each(pairs: Pairs, users: Value, k: int) -> Pairs:
-    """Each user's first k distinct items."""
+    """Return each user's first k distinct items. `users` is the number of users."""
     pairs = pairs.where(_is_first(pairs.codes))
     starts = ragged.scatter(users, pairs.users, pairs.users * 0 + 1, "add").op("CumSum", 0, exclusive=1)
     return pairs.where(pairs.users.size().arange() - starts.take(pairs.users) < k)

@@ -1,4 +1,4 @@
-"""The recall of an `ivf` source as it is served, with each user's filters."""
+"""Measures the recall of an `ivf` source as it is served, with each user's filters, and raises it if need be."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ from gen_ensemble.codegen.indexes.pairs import Pairs
 from gen_ensemble.data.columns import Array
 from gen_ensemble.runtime.ensemble import Tensors
 
-# Searches an index for a request's users, and gives their pairs and similarities.
+# Such a function searches an index for a request's users, and gives their pairs and similarities.
 Find = Callable[[Index], tuple[Pairs, Value]]
+# The number of probes grows by this factor until the recall is high enough.
 _GROWTH = 1.25
 
 
 def tune_under_filters(
     index: Ivf, exact: Index, find: Find, requests: Sequence[Tensors], may_probe_more: bool
 ) -> float | None:
-    """The recall, after raising the index's `probes` until that is high enough. None if no user has an item."""
+    """Return the recall, after raising the index's `probes` until it is high enough.
+
+    None means no user gets an item.
+    """
     wanted = _similarities(find, exact, requests)
     if not wanted:
         return None
@@ -37,7 +41,7 @@ def tune_under_filters(
 
 
 def _similarities(find: Find, index: Index, requests: Sequence[Tensors]) -> dict[tuple[int, int], Array]:
-    """By the numbers of a request and of a user in it, for the users who get any item."""
+    """Return the similarities of each user who gets any item, by the request's number and the user's number in it."""
     pairs, similarities = find(index)
     compute = Computation([pairs.users, similarities])
     by_user: dict[tuple[int, int], Array] = {}

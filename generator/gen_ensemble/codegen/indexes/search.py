@@ -1,4 +1,4 @@
-"""Each user's nearest items, found for a few users at a time."""
+"""Emits the loop that finds each user's nearest items in an index, a few users at a time to bound the memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gen_ensemble.codegen.indexes.pairs import Pairs
 from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT32, INT64
 
-# How many items one round finds in all, unless a lone user needs more.
+# One round of the loop finds at most this many items in all, unless a lone user needs more.
 _CANDIDATES = 1 << 15
 
 
@@ -24,54 +24,65 @@ def search(
     excluded: Pairs | None = None,
     allows: Callable[[Value, Value], Value] | None = None,
 ) -> tuple[Pairs, Value]:
-    """Up to k pairs for each of `queries`, `[users, width]` float32, and their similarities.
+    """Return up to k pairs for each of `queries`, `[users, width]` float32, and the pairs' similarities.
 
-    `allows` takes some users' numbers, and then what an index gives its own. A query that is not finite finds nothing.
+    `excluded` has the items that each user must not get. `allows` takes some users' numbers and some items' codes, and
+    says which of the items each user may have. A query that is not finite finds nothing.
     """
-    graph, users, chunk = queries.graph, queries.size(), max(1, min(index.chunk, _CANDIDATES // k))
+    graph = queries.graph
+    user_count = queries.size()
+    chunk = max(1, min(index.chunk, _CANDIDATES // k))
     usable = (queries.op("Abs") <= LARGEST).cast(INT32).op("ReduceMin", [1]) > 0
     queries = queries.replace(~usable, 0)
     if metric == "cosine":
         queries = queries.cast(FLOAT64).op("LpNormalization", axis=1).cast(FLOAT32)
     if excluded:
-        lengths = ragged.scatter(users, excluded.users, excluded.users * 0 + 1, "add")
+        lengths = ragged.scatter(user_count, excluded.users, excluded.users * 0 + 1, "add")
         offsets = ragged.offsets_of(lengths)
-    # Every round gives this shape.
-    shape = users.at_most(chunk).append([k]) if chunk > 1 else users.like([1, k])
+    # A loop can only stack results of one shape, so every round is padded to this one.
+    round_shape = user_count.at_most(chunk).append([k]) if chunk > 1 else user_count.like([1, k])
 
-    def find(_: Value, start: Value) -> tuple[Value, list[Value]]:
-        end = (start + chunk).at_most(users) if chunk > 1 else start + 1
-        own_excluded = None
+    def search_round(_: Value, start: Value) -> tuple[Value, list[Value]]:
+        end = (start + chunk).at_most(user_count) if chunk > 1 else start + 1
+        round_excluded = None
         if excluded:
-            size, most = _round(lengths.slice(start, end) + k, chunk)
-            end = start + size
-            first, last = offsets.take(start), offsets.take(end)
-            own_excluded = Excluded(
-                excluded.users.slice(first, last) - start, excluded.items.slice(first, last), most - k
+            round_size, item_count = _plan_round(lengths.slice(start, end) + k, chunk)
+            end = start + round_size
+            first = offsets.take(start)
+            last = offsets.take(end)
+            round_excluded = Excluded(
+                excluded.users.slice(first, last) - start, excluded.items.slice(first, last), item_count - k
             )
-        own_allows = functools.partial(allows, (end - start).arange() + start) if allows else None
-        scores, rows = index.nearest(queries.slice(start, end), k, own_allows, own_excluded)
-        pads = users.like([0, 0]).append(shape - scores.op("Shape", dtype=INT64))
+        round_allows = functools.partial(allows, (end - start).arange() + start) if allows else None
+        scores, rows = index.nearest(queries.slice(start, end), k, round_allows, round_excluded)
+        pads = user_count.like([0, 0]).append(round_shape - scores.op("Shape", dtype=INT64))
         padded = [scores.op("Pad", pads, scores.like(-math.inf)), rows.op("Pad", pads)]
-        return (end < users).op("Squeeze"), [end, start, *padded]
+        return (end < user_count).op("Squeeze"), [end, start, *padded]
 
-    _, starts, scores, rows = graph.loop(users.op("Squeeze"), [users.like([0])], find)
-    scores, rows = scores.reshape(-1), rows.reshape(-1)
-    places = (scores > -math.inf).op("NonZero", dtype=INT64).reshape(-1)
-    owners = places.op("Div", k)
+    _, starts, scores, rows = graph.loop(user_count.op("Squeeze"), [user_count.like([0])], search_round)
+    scores = scores.reshape(-1)
+    rows = rows.reshape(-1)
+    found = (scores > -math.inf).op("NonZero", dtype=INT64).reshape(-1)
+    owners = found.op("Div", k)
     if excluded and chunk > 1:  # some rounds are not full
-        owners = (starts.reshape(-1, 1) + shape.take(0).arange()).reshape(-1).take(owners)
+        owners = (starts.reshape(-1, 1) + round_shape.take(0).arange()).reshape(-1).take(owners)
     kept = usable.reshape(-1).take(owners)
-    owners, places = owners.compress(kept), places.compress(kept)
-    return Pairs(owners.shaped(-1), rows.take(places).shaped(-1)), scores.take(places).shaped(-1)
+    owners = owners.compress(kept)
+    found = found.compress(kept)
+    return Pairs(owners.shaped(-1), rows.take(found).shaped(-1)), scores.take(found).shaped(-1)
 
 
-def _round(counts: Value, chunk: int) -> tuple[Value, Value]:
-    """How many of the next users to search for together, and how many items to find for each of them."""
+def _plan_round(counts: Value, chunk: int) -> tuple[Value, Value]:
+    """Return how many of the next users to search for together, and how many items to find for each of them.
+
+    `counts` has the number of items that each of those users needs.
+    """
     if chunk == 1:
         return counts.like([1]), counts
-    size = counts.size()
-    so_far = counts.op("Expand", size.append(size)).op("Trilu", upper=0)
-    most = so_far.cast(INT32).op("ReduceMax", [1], keepdims=0).cast(INT64)
-    size = (most * (size.arange() + 1) <= _CANDIDATES).cast(INT64).sum(0, keep=True).at_least(1)
-    return size, most.take(size - 1)
+    available = counts.size()
+    # Row i of this triangle has the counts of users 0 to i, so its maximum is the running maximum.
+    triangle = counts.op("Expand", available.append(available)).op("Trilu", upper=0)
+    running_max = triangle.cast(INT32).op("ReduceMax", [1], keepdims=0).cast(INT64)
+    fits = running_max * (available.arange() + 1) <= _CANDIDATES
+    size = fits.cast(INT64).sum(0, keep=True).at_least(1)
+    return size, running_max.take(size - 1)

@@ -1,7 +1,7 @@
-"""An `ivf` search under filters, which probes more lists the more of the nearest items the filters remove.
+"""Emits an `ivf` search under filters, which probes more lists the more of the nearest items the filters remove.
 
-`probes` is enough to find a query's nearest k items. If the kth item that passes the filters is the dth nearest of
-all, the search must instead find the nearest d. So it goes on until it has probed enough lists for that depth.
+`probes` is enough to find a query's nearest k items. If the kth item that passes the filters is the dth nearest of all,
+the search must instead find the nearest d. So it goes on until it has probed enough lists for that depth.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.index import Allows, Excluded
-from gen_ensemble.codegen.indexes.lists import Lists, shortlist_length, slots_of
+from gen_ensemble.codegen.indexes.lists import InvertedLists, shortlist_length, slots_of
 from gen_ensemble.codegen.indexes.rescoring import pick, top
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64
 
@@ -30,9 +30,12 @@ _MOST_SPARE = 8192
 
 
 def nearest_passing(
-    lists: Lists, query: Value, k: int, probes: int, allows: Allows | None, excluded: Excluded | None
+    lists: InvertedLists, query: Value, k: int, probes: int, allows: Allows | None, excluded: Excluded | None
 ) -> tuple[Value, Value]:
-    """Similarities and catalogue rows for one query. There are fewer than k only once every list has been probed."""
+    """Return the similarities and catalogue rows of one query's nearest items that pass the filters.
+
+    There are fewer than k only if every list has been probed.
+    """
     graph = query.graph
     k = min(k, lists.items)
     list_size = lists.items / lists.count
@@ -41,7 +44,10 @@ def nearest_passing(
     def probe(
         _: Value, start: Value, end: Value, shortlist: Value, slots: Value, removed: Value
     ) -> tuple[Value, list[Value]]:
-        """`shortlist` has the rough scores of `slots`, and `removed` those of the better items that were filtered."""
+        """Scan the lists ranked from `start` to `end`, and decide how far the next round must go.
+
+        `shortlist` has the rough scores of `slots`. `removed` has those of the filtered items that beat its kth.
+        """
         blocks, rough = lists.scan(query, lists.most_promising(query, end).slice(start))
         passing = lists.filtered(blocks, rough, allows, excluded)
         depth = removed.size() + excluded.longest if excluded else removed.size()
@@ -51,10 +57,10 @@ def nearest_passing(
         shortlist, order = top(shortlist, shortlist.size(1).at_most(length))
         slots = pick(slots.append(slots_of(blocks, cells), axis=1), order)
 
-        kth = shortlist.slice(k - 1, k, axis=1).reshape(1)
-        newly_removed = rough.reshape(-1).compress(((rough > kth) & (passing < rough)).reshape(-1))
-        removed = removed.compress(removed > kth).append(newly_removed)
-        needed = _lists_needed(removed.size(), k, probes, list_size).replace(kth.equals(-math.inf), math.inf)
+        kth_score = shortlist.slice(k - 1, k, axis=1).reshape(1)
+        newly_removed = rough.reshape(-1).compress(((rough > kth_score) & (passing < rough)).reshape(-1))
+        removed = removed.compress(removed > kth_score).append(newly_removed)
+        needed = _lists_needed(removed.size(), k, probes, list_size).replace(kth_score.equals(-math.inf), math.inf)
         goes_on = (end < lists.count) & (needed > end.cast(FLOAT64) * _TOLERANCE)
         limit = (end * _GROWTH).at_most(end + lists_in_a_round).at_most(lists.count)
         next_end = needed.at_most(limit).op("Ceil").cast(INT64)
@@ -73,7 +79,7 @@ def nearest_passing(
 
 
 def _lists_needed(removed: Value, k: int, probes: int, list_size: float) -> Value:
-    """How many lists hold the nearest `k + removed` items, if `probes` of them hold the nearest k.
+    """Return how many lists hold the nearest `k + removed` items, if `probes` of them hold the nearest k.
 
     Where vectors cluster loosely, that grows more slowly than the square root of the depth. Where they cluster tightly,
     `probes` is small, and it grows with the depth itself. The sum covers both.

@@ -15,10 +15,10 @@ _BATCHES = 32
 
 
 def in_batches(widths: Value, compute: Callable[[Value], list[Value]], dtypes: Sequence[DType]) -> list[Value]:
-    """The results of `compute` for all rows, in their order.
+    """Run `compute` on one batch after another, and return its results for all the rows, in their order.
 
-    `widths` estimates how many cells each row needs, and there is at least one row. `compute` takes the numbers of
-    some rows, the widest first. It gives a 1-D value of each of `dtypes`, with one element for each of those rows.
+    `widths` estimates how many cells each row needs, and there is at least one row. `compute` takes the numbers of some
+    rows, the widest first. It gives a 1-D value of each of `dtypes`, with one element for each of those rows.
     """
     graph = widths.graph
     count = widths.size()
@@ -35,5 +35,5 @@ def in_batches(widths: Value, compute: Callable[[Value], list[Value]], dtypes: S
     # Each result starts with a filler, so that the loop is not compiled for an empty tensor.
     fillers = [graph.constant([blank(dtype)], dtype) for dtype in dtypes]
     _, *results = graph.loop(count.op("Squeeze"), [graph.constant([0], INT64), *fillers], next_batch)
-    places = order.op("ScatterElements", order, count.arange() + 1)
-    return [result.shaped(-1).take(places) for result in results]
+    result_indices = order.op("ScatterElements", order, count.arange() + 1)
+    return [result.shaped(-1).take(result_indices) for result in results]

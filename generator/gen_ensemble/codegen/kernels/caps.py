@@ -1,4 +1,8 @@
-"""Walking down a ranking, and skipping each row whose value already has its share."""
+"""Emits `max_per`: a walk down a ranking that skips each row whose value has already been taken often enough.
+
+The walk is computed for all rows at once. `order` lists the rows by group and then by rank, and every mask here has one
+element for each position in `order`. `alive` marks the rows that may be taken at all.
+"""
 
 from __future__ import annotations
 
@@ -14,53 +18,60 @@ from gen_ensemble.data.columns import INT64
 
 @dataclass(frozen=True)
 class Cap:
+    """A result may hold at most `most` rows that have the same value in `column`."""
+
     column: Column
     most: int
 
 
-def _counter(cells: Groups, order: Value) -> Callable[[Value], Value]:
-    """For a mask over `order`: how many earlier places of the same cell it holds."""
-    cell = cells.index.take(order)
-    by_cell = sort_order(cell)
-    place = by_cell.op("ScatterElements", by_cell, by_cell.size().arange())
-    first = cells.offsets.take(cell)
+def _counter(groups: Groups, order: Value) -> Callable[[Value], Value]:
+    """Return a function that counts, for each position, the earlier positions of its group that a mask holds."""
+    group_numbers = groups.index.take(order)
+    by_group = sort_order(group_numbers)
+    sorted_positions = by_group.op("ScatterElements", by_group, by_group.size().arange())
+    group_starts = groups.offsets.take(group_numbers)
 
     def count(mask: Value) -> Value:
-        before = ragged.offsets_of(mask.cast(INT64).take(by_cell))
-        return before.take(place) - before.take(first)
+        before = ragged.offsets_of(mask.cast(INT64).take(by_group))
+        return before.take(sorted_positions) - before.take(group_starts)
 
     return count
 
 
 def _value_counter(groups: Groups, column: Column, order: Value) -> Callable[[Value], Value]:
-    """The same for each value within a group. `order` is by group, so one stable sort brings each cell together."""
-    plain = column.dtype.kind == "i" and not column.nulls
-    key = (column.values.cast(INT64).reshape(-1) if plain else ranks(column)).take(order)
-    by_cell = sort_order(key)
-    first = run_starts(key.take(by_cell), groups.index.take(order).take(by_cell))
+    """Return a function like `_counter`'s, which counts only the rows that also have the same value in `column`.
+
+    `order` is by group, so one stable sort by value brings such rows together.
+    """
+    is_plain_integer = column.dtype.kind == "i" and not column.nulls
+    key = (column.values.cast(INT64).reshape(-1) if is_plain_integer else ranks(column)).take(order)
+    by_value = sort_order(key)
+    first_of_run = run_starts(key.take(by_value), groups.index.take(order).take(by_value))
 
     def count(mask: Value) -> Value:
-        before = mask.cast(INT64).take(by_cell).op("CumSum", 0, exclusive=1)
-        return by_cell.op("ScatterElements", by_cell, before - before.take(first))
+        before = mask.cast(INT64).take(by_value).op("CumSum", 0, exclusive=1)
+        return by_value.op("ScatterElements", by_value, before - before.take(first_of_run))
 
     return count
 
 
-def _share(cap: Cap, order: Value, k: int) -> Value:
-    """How many of each place's value a result may hold. A null is not limited."""
-    most, nulls = order.like(min(cap.most, k)), cap.column.nulls
+def _allowance(cap: Cap, order: Value, k: int) -> Value:
+    """Return how many rows with each position's value a result may hold. A null is not limited."""
+    most = order.like(min(cap.most, k))
+    nulls = cap.column.nulls
     return most.replace(nulls.reshape(-1).take(order), k) if nulls else most
 
 
 def within_caps(order: Value, alive: Value, groups: Groups, caps: Sequence[Cap], k: int) -> Value:
-    """Which places of `order` the walk takes. Right up to each group's k-th."""
-    tests = [(_value_counter(groups, cap.column, order), _share(cap, order, k)) for cap in caps]
+    """Return a mask of the positions that the walk takes. It is right up to each group's kth taken row."""
+    limits = [(_value_counter(groups, cap.column, order), _allowance(cap, order, k)) for cap in caps]
 
     def with_room(taken: Value) -> Value:
-        room = alive
-        for count, share in tests:
-            room &= count(taken) < share
-        return room
+        """Return the rows that no cap would skip if the rows in `taken` were taken."""
+        has_room = alive
+        for count, allowance in limits:
+            has_room &= count(taken) < allowance
+        return has_room
 
     if len(caps) < 2:
         return with_room(alive)
@@ -76,11 +87,15 @@ def within_caps(order: Value, alive: Value, groups: Groups, caps: Sequence[Cap],
 
 
 def contenders(order: Value, alive: Value, groups: Groups, caps: Sequence[Cap], k: int) -> Value:
-    """Which places could be taken if their group had more rows, which other requests hold."""
-    if len(caps) < 2:  # then a row that loses here loses in any company
+    """Return a mask of the positions that could be taken if their group had more rows, which other requests hold."""
+    if len(caps) < 2:
+        # With one cap, a row that loses here also loses among more rows.
         taken = within_caps(order, alive, groups, caps, k)
         return taken & (_counter(groups, order)(taken) < k)
-    alike, share = groups, order.like(k)
+    # With several, a row surely loses only to better rows that agree with it in every capped column.
+    subgroups = groups
+    allowance = order.like(k)
     for cap in caps:
-        alike, share = alike.divided(cap.column), share.at_most(_share(cap, order, k))
-    return alive & (_counter(alike, order)(alive) < share)
+        subgroups = subgroups.divided(cap.column)
+        allowance = allowance.at_most(_allowance(cap, order, k))
+    return alive & (_counter(subgroups, order)(alive) < allowance)

@@ -1,4 +1,8 @@
-"""A hash table that ONNX can probe in constant time: each key lies in one of two cells."""
+"""A cuckoo hash table of int64 keys, which ONNX can probe in constant time.
+
+The table has two sides of prime lengths. A key lies in one of two cells: its remainder by either side's length. A cell
+holds the key's row, or -1.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,23 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import INT32, INT64, Array
 from gen_ensemble.errors import Error
 
-# Keys handled at a time, which bounds the temporary arrays.
+# This many keys are handled at a time, which bounds the temporary arrays.
 CHUNK = 1 << 21
 _ROUNDS = 500
 _ATTEMPTS = 12
 
 
 def prime_from(start: int) -> int:
-    return next(n for n in itertools.count(start) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    """Return the smallest prime that is at least `start`."""
+    return next(
+        number
+        for number in itertools.count(start)
+        if all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
+    )
 
 
 def empty_cells(count: int) -> Array:
-    """All -1. A large table is built in a file, so that the build's own memory stays small."""
+    """Return cells that are all -1. A large table is built in a file, so that the build's own memory stays small."""
     if count < 8 * CHUNK:
         return np.full(count, -1, INT32)
     with tempfile.TemporaryFile() as file:
@@ -33,18 +42,21 @@ def empty_cells(count: int) -> Array:
 
 
 def _fill(hashes: Array, sizes: tuple[int, int]) -> Array | None:
-    """Each cell's row, or -1. None if these sizes leave some key without a cell."""
+    """Return the cells of both sides, or None if these sizes leave some key without a cell.
+
+    In each round, the keys that have no cell take theirs on one side. The keys that they evict try the other side next.
+    """
     cells = empty_cells(sum(sizes))
     for start in range(0, len(hashes), CHUNK):
-        homeless = np.arange(start, min(start + CHUNK, len(hashes)), dtype=INT32)
+        unplaced = np.arange(start, min(start + CHUNK, len(hashes)), dtype=INT32)
         for turn in range(_ROUNDS):
             side = turn % 2
-            wanted = hashes[homeless] % sizes[side] + side * sizes[0]
+            wanted = hashes[unplaced] % sizes[side] + side * sizes[0]
             evicted = cells[wanted]
-            cells[wanted] = homeless
-            won = cells[wanted] == homeless
-            homeless = np.concatenate([homeless[~won], evicted[won & (evicted >= 0)]])
-            if not len(homeless):
+            cells[wanted] = unplaced
+            won = cells[wanted] == unplaced
+            unplaced = np.concatenate([unplaced[~won], evicted[won & (evicted >= 0)]])
+            if not len(unplaced):
                 break
         else:
             return None
@@ -52,18 +64,19 @@ def _fill(hashes: Array, sizes: tuple[int, int]) -> Array | None:
 
 
 def _table(hashes: Array) -> list[Array]:
-    """Its two sides. A key's cell in each is the key modulo that side's length."""
+    """Return the table's two sides. They grow until every key has a cell."""
     for attempt in range(_ATTEMPTS):
-        first = prime_from(int(len(hashes) * (1.15 + 0.1 * attempt)) + 11 + 7 * attempt)
-        cells = _fill(hashes, (first, prime_from(first + first // 13 + 1)))
+        first_size = prime_from(int(len(hashes) * (1.15 + 0.1 * attempt)) + 11 + 7 * attempt)
+        cells = _fill(hashes, (first_size, prime_from(first_size + first_size // 13 + 1)))
         if cells is not None:
-            return [cells[:first], cells[first:]]
+            return [cells[:first_size], cells[first_size:]]
     raise Error("cannot build a hash table for these keys", "Check that no key is stored several times.")
 
 
 def find(values: Value, keys: Array) -> Value:
-    """The row of each value in `keys`, or -1, as int32."""
-    graph, flat = values.graph, values.reshape(-1)
+    """Return the row of each value in `keys`, or -1, as int32."""
+    graph = values.graph
+    flat = values.reshape(-1)
     stored = graph.constant(keys)
     # On one axis, GatherElements is several times faster than Gather, which copies each element by a call.
     first, second = (graph.constant(side).op("GatherElements", flat % len(side)) for side in _table(keys))

@@ -1,4 +1,4 @@
-"""MurmurHash3 (x86, 32 bits, seed 0) of a value's bytes, as cuDF computes it."""
+"""Emits MurmurHash3 (x86, 32 bits) of a value's bytes, as cuDF computes it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ _GOLDEN_RATIO = 0x9E3779B9
 
 
 def murmur3(values: Value, seed: int = 0) -> Value:
-    """As int64, from 0 to 2**32 - 1."""
+    """Return each value's hash as an int64, from 0 to 2**32 - 1."""
     size = values.dtype.itemsize
     if size < 4:
-        return _short(values.cast(INT64).op("BitwiseAnd", 256**size - 1), size)
+        return _short_murmur3(values.cast(INT64).op("BitwiseAnd", 256**size - 1), size)
     if values.dtype.kind == "u":
         values = values.cast(INT32 if size == 4 else INT64)
     elif values.dtype.kind == "f":
@@ -25,8 +25,8 @@ def murmur3(values: Value, seed: int = 0) -> Value:
     return hashed.cast(INT64)
 
 
-def _short(word: Value, size: int) -> Value:
-    """For one or two bytes, which ONNX Runtime's operator refuses."""
+def _short_murmur3(word: Value, size: int) -> Value:
+    """Hash a value of one or two bytes by arithmetic, since ONNX Runtime's operator refuses those."""
 
     def times(value: Value, factor: int) -> Value:
         return (value * factor).op("BitwiseAnd", _WORD)
@@ -40,6 +40,8 @@ def _short(word: Value, size: int) -> Value:
 
 
 def hash_column(column: Column, legacy: bool) -> Value:
-    hashed, nulls = murmur3(column.values), column.nulls
+    """Hash a column. A null hashes to the largest value, and `legacy` adds the constant that older cuDF does."""
+    hashed = murmur3(column.values)
+    nulls = column.nulls
     hashed = hashed.replace(nulls, _WORD) if nulls else hashed
     return (hashed + _GOLDEN_RATIO).op("BitwiseAnd", _WORD) if legacy else hashed

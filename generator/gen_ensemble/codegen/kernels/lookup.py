@@ -1,4 +1,9 @@
-"""Finding keys in a table, exactly, in the way that suits its size."""
+"""Emits exact lookups of keys, by the method that suits the table.
+
+A small table is one LabelEncoder node. A large one is memory-mapped, so that a server's instances share it: as a plain
+array if its keys are dense integers, as a cuckoo hash table if they are sparse, and through `texts` if they are
+strings.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +16,27 @@ from gen_ensemble.codegen.kernels import cuckoo, texts
 from gen_ensemble.data.columns import FLOAT64, INT64, STRING, Array, Scalar, is_nan
 
 # LabelEncoder is one fast node, but every instance builds its own copy while loading.
-_ALWAYS_INLINE, _INLINE_KEYS = 256, 100_000
+_ALWAYS_INLINE = 256
+_INLINE_KEYS = 100_000
 _INLINE_BUDGET = 64 << 20
-_BYTES_PER_NUMBER, _BYTES_PER_STRING = 60, 380
+# These estimate the memory that one key takes in such a copy.
+_BYTES_PER_NUMBER = 60
+_BYTES_PER_STRING = 380
 
 
 def lookup(
     values: Value, keys: Array, first: int = 0, missing: int = -1, extra: tuple[Scalar, int] | None = None
 ) -> Value:
-    """`first + i` where a value is `keys[i]`, else `missing`. `extra` is one more key, with its result.
+    """Return `first + i` where a value is `keys[i]`, and else `missing`. `extra` is one more key, with its result.
 
     The keys are distinct and have the values' type, which is int64, a float or string.
     """
     cost = len(keys) * (_BYTES_PER_STRING if keys.dtype == STRING else _BYTES_PER_NUMBER)
     graph = values.graph
-    small = _fits_inline(graph, len(keys), cost)
+    is_small = _fits_inline(graph, len(keys), cost)
     # Float keys are ids that a CPU fit widened. True fractions are too rare in such numbers to be worth a table.
-    whole = keys.dtype.kind != "f" or bool(np.all((np.abs(keys) < 2.0**63) & (keys == np.floor(keys))))
-    if small or not whole:
+    has_no_fractions = keys.dtype.kind != "f" or bool(np.all((np.abs(keys) < 2.0**63) & (keys == np.floor(keys))))
+    if is_small or not has_no_fractions:
         graph.private_bytes += cost
         return _inline(values, keys, first, missing, extra)
     if keys.dtype == STRING:
@@ -36,19 +44,25 @@ def lookup(
     else:
         ids = values.cast(INT64)
         rows = mapped_rows(ids, keys.astype(INT64, copy=False)).cast(INT64)
-        rows = rows if values is ids else rows.replace(~ids.cast(values.dtype).equals(values), -1)
+        if values is not ids:
+            # A fraction must not match the whole number that the cast made of it.
+            rows = rows.replace(~ids.cast(values.dtype).equals(values), -1)
     found = (rows + first).replace(rows < 0, missing)
-    return found.replace(values.is_nan() if is_nan(extra[0]) else values.equals(extra[0]), extra[1]) if extra else found
+    if not extra:
+        return found
+    extra_key, extra_result = extra
+    return found.replace(values.is_nan() if is_nan(extra_key) else values.equals(extra_key), extra_result)
 
 
 def find_keys(column: Column, known: Array, first: int, missing: int, null: int) -> Value:
-    """`first + i` where the value is `known[i]`, `null` where it is null, and else `missing`."""
+    """Return `first + i` where the column's value is `known[i]`, `null` where it is null, and else `missing`."""
     values = column.values
     if "f" in (values.dtype.kind, known.dtype.kind):
         dtype = values.dtype if values.dtype == known.dtype else FLOAT64
         return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))
     if known.dtype != STRING:
-        values, known = values.cast(INT64), known.astype(INT64, copy=False)
+        values = values.cast(INT64)
+        known = known.astype(INT64, copy=False)
     if column.null and column.marker is not None and column.source and column.dtype != np.uint64:
         return lookup(values, known, first, missing, (column.marker, null))
     found = lookup(values, known, first, missing)
@@ -56,11 +70,14 @@ def find_keys(column: Column, known: Array, first: int, missing: int, null: int)
 
 
 def _inline(values: Value, keys: Array, first: int, missing: int, extra: tuple[Scalar, int] | None) -> Value:
+    """Look the values up with one LabelEncoder node, which holds the table itself."""
     results = np.arange(first, first + len(keys), dtype=INT64)
-    # An empty table does not load.
-    extra = extra or (None if len(keys) else ("" if keys.dtype == STRING else 0, missing))
+    if not extra and not len(keys):
+        # An empty table does not load.
+        extra = ("" if keys.dtype == STRING else 0, missing)
     if extra:
-        keys, results = np.append(keys, np.array([extra[0]], keys.dtype)), np.append(results, extra[1])
+        keys = np.append(keys, np.array([extra[0]], keys.dtype))
+        results = np.append(results, extra[1])
     return values.op(
         "LabelEncoder",
         dtype=INT64,
@@ -72,10 +89,12 @@ def _inline(values: Value, keys: Array, first: int, missing: int, extra: tuple[S
 
 
 def mapped_rows(values: Value, keys: Array) -> Value:
-    """The row of each int64 value in `keys`, or -1, as int32. It uses only tables that are memory-mapped."""
-    low, high = int(keys.min()), int(keys.max())
+    """Return the row of each int64 value in `keys`, or -1, as int32. Only memory-mapped tables are used."""
+    low = int(keys.min())
+    high = int(keys.max())
     if high - low > 4 * len(keys) + 1024:
         return cuckoo.find(values, keys)
+    # The keys are dense enough to index an array. Its last cell stays -1, for the values that are out of range.
     rows = cuckoo.empty_cells(high - low + 2)
     for start in range(0, len(keys), cuckoo.CHUNK):
         chunk = keys[start : start + cuckoo.CHUNK]
@@ -84,8 +103,9 @@ def mapped_rows(values: Value, keys: Array) -> Value:
 
 
 def gather(table: Array, index: Value, missing: Scalar) -> Value:
-    """`table[index]`, with `missing` where the index is -1."""
-    graph, values = index.graph, np.append(table, np.array([missing], table.dtype))
+    """Return `table[index]`, with `missing` where the index is -1."""
+    graph = index.graph
+    values = np.append(table, np.array([missing], table.dtype))
     cost = len(values) * _BYTES_PER_STRING if values.dtype == STRING else 0
     if cost and not _fits_inline(graph, len(values), cost) and any(values):
         return texts.Texts.of(values).at(index.replace(index < 0, len(table)))
@@ -93,5 +113,6 @@ def gather(table: Array, index: Value, missing: Scalar) -> Value:
     return graph.constant(values).take(index)
 
 
-def _fits_inline(graph: Graph, keys: int, cost: int) -> bool:
-    return keys <= _ALWAYS_INLINE or (keys <= _INLINE_KEYS and graph.private_bytes + cost <= _INLINE_BUDGET)
+def _fits_inline(graph: Graph, key_count: int, cost: int) -> bool:
+    """Return whether a table is small enough for every instance to hold its own copy."""
+    return key_count <= _ALWAYS_INLINE or (key_count <= _INLINE_KEYS and graph.private_bytes + cost <= _INLINE_BUDGET)

@@ -1,6 +1,7 @@
-"""Whether values are in lists, where many values ask about the same list. No list is copied.
+"""Emits tests of whether values are in lists, where many values ask about the same list. No list is copied.
 
-Values and elements are codes: int64 from 0 to below `code_count`, or -1 for one that matches nothing.
+Values and elements are codes: int64 from 0 to below `code_count`, or -1 for one that matches nothing. A value's owner
+is the number of the list that it asks about. An owner and a code are packed into one integer key.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ _FLAGS_PER_KEY = 32
 
 
 def asked_lists(lists: Column, owners: Value) -> tuple[Column, Value]:
-    """Only the lists from the first of `owners` to the last, and the owners counted from there.
+    """Return only the lists from the first of `owners` to the last, and the owners counted from that first one.
 
     `owners` is 1-D, and never decreases.
     """
@@ -26,14 +27,14 @@ def asked_lists(lists: Column, owners: Value) -> tuple[Column, Value]:
     first = owners.append([0]).slice(0, 1)
     last = owners.like([-1]).append(owners.slice(-1)).slice(-1)
     offsets = lists.offsets.slice(first, last + 2)
-    start, end = offsets.slice(0, 1), offsets.slice(-1)
-    return lists.moved(
-        lambda values: values.slice(start, end), RowSpace(last + 1 - first), offsets - start
-    ), owners - first
+    start = offsets.slice(0, 1)
+    end = offsets.slice(-1)
+    asked = lists.moved(lambda values: values.slice(start, end), RowSpace(last + 1 - first), offsets - start)
+    return asked, owners - first
 
 
 def in_lists(codes: Value, owners: Value, elements: Value, offsets: Value, code_count: Value) -> Value:
-    """1-D: whether each code is in the list that `owners` names for it."""
+    """Return a 1-D mask of whether each code is in the list that `owners` names for it."""
     width = code_count + 1
     keys = (ragged.owners(offsets) * width + elements + 1).compress(elements >= 0)
     asked = owners * width + codes + 1
@@ -51,7 +52,7 @@ def in_lists(codes: Value, owners: Value, elements: Value, offsets: Value, code_
 
 
 def is_among(values: Value, keys: Value) -> Value:
-    """Whether each value is one of the keys. Both are 1-D integers."""
+    """Return whether each value is one of the keys. Both are 1-D integers."""
     # A stable sort is cheaper than `Unique`. It puts a key first among its equals.
     both = keys.append(values)
     order = sort_order(both)
@@ -60,7 +61,7 @@ def is_among(values: Value, keys: Value) -> Value:
 
 
 class StoredLists:
-    """Lists that are known in the build. They are kept sorted, and searched by halving."""
+    """Lists that are known at build time. They are stored sorted, and searched by bisection."""
 
     def __init__(self, elements: Array, lengths: Array, code_count: int) -> None:
         self._width = code_count + 1
@@ -72,15 +73,15 @@ class StoredLists:
         self._keys = np.append(keys, np.full(2**self._halvings, np.iinfo(INT64).max))
 
     def starts(self, owners: Value) -> Value:
-        """Where each of these lists begins."""
+        """Return the position at which each of these lists begins."""
         return owners.graph.constant(self._starts, INT64).op("GatherElements", owners)
 
     def hold(self, codes: Value, owners: Value) -> Value:
-        """1-D: whether each code is in the list that `owners` names for it."""
+        """Return a 1-D mask of whether each code is in the list that `owners` names for it."""
         keys = codes.graph.constant(self._keys)
         asked = owners * self._width + codes + 1
-        places = self.starts(owners)
+        positions = self.starts(owners)
         for power in reversed(range(self._halvings)):
-            is_further = keys.op("GatherElements", places + (2**power - 1)) < asked
-            places = places + is_further.cast(INT64) * 2**power
-        return keys.op("GatherElements", places).equals(asked)
+            is_further = keys.op("GatherElements", positions + (2**power - 1)) < asked
+            positions = positions + is_further.cast(INT64) * 2**power
+        return keys.op("GatherElements", positions).equals(asked)

@@ -1,4 +1,7 @@
-"""Measuring and joining strings, for which ONNX has no operators. Every string value here is 1-D, unless stated."""
+"""Emits nodes that measure and join strings, for which ONNX has no operators.
+
+Every string value here is 1-D, unless a function says otherwise.
+"""
 
 from __future__ import annotations
 
@@ -23,19 +26,19 @@ _WIDTHS = (32, _SHORT_BYTES, 512, 2048)
 
 
 def has_more_bytes(text: Value, most: int) -> Value:
-    """Whether each string has more than `most` bytes, which is at most `MOST_COUNTED_BYTES`."""
+    """Return whether each string has more than `most` bytes. `most` is at most `MOST_COUNTED_BYTES`."""
     thousands, rest = divmod(most, _MOST_REPEATS)
     pattern = rf"\C{{{_MOST_REPEATS}}}" * thousands + rf"\C{{{rest}}}\C+"
     return text.op("RegexFullMatch", dtype=BOOL, pattern=pattern)
 
 
 def _count_runs(text: Value, chosen: Value, suffix: str = "") -> Value:
-    """How many whole runs each chosen string has once `suffix` is added to it. The others get 0."""
+    """Return how many whole runs of `_RUN` characters each chosen string has, with `suffix`. The others get 0."""
     # The last string stands for all the others. It also keeps the loop from having no rounds.
     strings = text.compress(chosen).append(["x"])
 
     def count(number: Value) -> tuple[None, list[Value]]:
-        # One at a time, since Tokenizer pads its results to the longest.
+        # Strings are measured one at a time, since Tokenizer pads its results to the longest.
         string = strings.take(number.unsqueeze(0)).op("StringConcat", text.like(suffix))
         pattern = f"(?s).{{1,{_RUN}}}"
         runs = string.op("Tokenizer", domain="com.microsoft", tokenexp=pattern, mincharnum=_RUN, mark=0, pad_value="")
@@ -47,7 +50,7 @@ def _count_runs(text: Value, chosen: Value, suffix: str = "") -> Value:
 
 
 def has_more_characters(text: Value, most: int) -> Value:
-    """Whether each string has more than `most` characters. It takes memory in proportion to the text."""
+    """Return whether each string has more than `most` characters. This takes memory in proportion to the text."""
     # With this suffix, the first character too many completes a run.
     suffix = "x" * (-(most + 1) % _RUN)
     runs = _count_runs(text, has_more_bytes(text, min(most, MOST_COUNTED_BYTES)), suffix)
@@ -55,6 +58,7 @@ def has_more_characters(text: Value, most: int) -> Value:
 
 
 def _estimate_lengths(text: Value) -> Value:
+    """Return a rough length for each string, which is good enough to batch it with strings of a similar one."""
     lengths = text.graph.constant(_WIDTHS[0], INT64)
     for narrower, wider in itertools.pairwise(_WIDTHS):
         lengths = lengths.replace(has_more_bytes(text, narrower), wider)
@@ -62,9 +66,10 @@ def _estimate_lengths(text: Value) -> Value:
 
 
 def by_length(text: Value, compute: Callable[[Value], list[Value]], dtypes: Sequence[DType]) -> list[Value]:
-    """`compute(text)`, where `compute` pads every string to the longest that it is given.
+    """Return `compute(text)`, where `compute` pads every string to the longest that it is given.
 
-    It gives a 1-D value of each of `dtypes`, with one element for each string.
+    If that padding could be large, the strings are computed in batches of similar lengths. `compute` gives a 1-D value
+    of each of `dtypes`, with one element for each string.
     """
     flat = text.reshape(-1)
     # The longest string pads the others. One that is not short weighs as much as too many of them.
@@ -79,17 +84,17 @@ def by_length(text: Value, compute: Callable[[Value], list[Value]], dtypes: Sequ
 
 
 def rewritten(text: Value, compute: Callable[[Value], Value]) -> Value:
-    """`by_length`, for a function from strings to strings."""
+    """Apply a function from strings to strings through `by_length`."""
     return by_length(text, lambda batch: [compute(batch)], [STRING])[0]
 
 
 def widened(cells: Value, value: str | int) -> Value:
-    """A matrix with one more cell at the end of each row."""
+    """Return a matrix with one more cell, which holds `value`, at the end of each row."""
     return cells.append(cells.like(value).op("Expand", cells.size().append([1])), axis=1)
 
 
 def joined(cells: Value) -> Value:
-    """Each row of a matrix as one string. Neighbours are joined in pairs, so the rounds are few."""
+    """Join each row of a matrix into one string. Neighbours are joined in pairs, so the rounds are few."""
 
     def halve(_: Value, parts: Value) -> tuple[Value, list[Value]]:
         padded = widened(parts, "")

@@ -1,4 +1,4 @@
-"""Reads the items' vectors from the file that a team has."""
+"""Reads the items' vectors from a table, a NumPy array or a Faiss index."""
 
 from __future__ import annotations
 
@@ -22,18 +22,23 @@ _NUMPY = "NumPy array"
 
 @dataclass(frozen=True)
 class Embeddings:
-    # One for each vector, as the file has them. They may repeat, or be null.
+    """The vectors that a file holds, with their ids."""
+
+    # There is one id for each vector, as the file has them. They may repeat, or be null.
     ids: pa.Array
-    # `[items, width]` float32, with NaN for null.
+    # This is `[items, width]` float32, with NaN for null.
     values: Array
-    # Where the file states one.
+    # This is set if the file states a metric, as a Faiss index does.
     metric: Metric | None = None
     # Whether the file has no ids, so that these are positions.
     numbered: bool = False
 
 
 def read_embeddings(location: str, item: str, needs_ids: bool = True) -> Embeddings:
-    """`item` names the column of ids. A table must have it if `needs_ids`, since a misnamed one looks like none."""
+    """Read the vectors at a path or URL.
+
+    `item` names the column of ids. A table must have it if `needs_ids`, since a misnamed column looks like none.
+    """
     names = list(find_files(location))
     if not names:
         raise Error("there is no such file, or it matches none", "Check the path.", where=location)
@@ -41,16 +46,16 @@ def read_embeddings(location: str, item: str, needs_ids: bool = True) -> Embeddi
         kind = _format(names[0], path)
         if kind == _TABLE:
             ids, values = read_vector_table(location, item, needs_ids)
-            found = _numbered(values) if ids is None else Embeddings(ids, values)
+            embeddings = _numbered(values) if ids is None else Embeddings(ids, values)
         elif len(names) > 1:
             raise Error(f"the {kind} {names[0]} is one of {len(names)} files", "Name one file.", where=location)
         elif kind == _FAISS:
-            found = Embeddings(*read_faiss(names[0], path))
+            embeddings = Embeddings(*read_faiss(names[0], path))
         else:
-            found = _numbered(_read_array(names[0], path))
-    if not found.values.size:
+            embeddings = _numbered(_read_array(names[0], path))
+    if not embeddings.values.size:
         raise Error("it holds no vectors", "Export the items' vectors again.", where=location)
-    return found
+    return embeddings
 
 
 def _numbered(values: Array) -> Embeddings:
@@ -70,7 +75,7 @@ def _read_array(name: str, path: Path) -> Array:
 
 
 def _format(name: str, path: Path) -> str:
-    """By content, since Faiss files have no usual suffix."""
+    """Tell a file's format by its content, since Faiss files have no usual suffix."""
     try:
         with path.open("rb") as file:
             start = file.read(8)
@@ -78,7 +83,7 @@ def _format(name: str, path: Path) -> str:
         raise Error(f"cannot read it: {error.strerror}", "Check its permissions.", where=name) from error
     if start.startswith(b"\x93NUMPY"):
         return _NUMPY
-    # Four letters for the kind of index, then its width as int32.
+    # A Faiss file starts with four letters for the kind of index, and then has its width as an int32.
     if start.startswith(b"I") and start.endswith(b"\0"):
         return _FAISS
     return _TABLE

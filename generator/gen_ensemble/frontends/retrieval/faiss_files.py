@@ -1,4 +1,4 @@
-"""The vectors in a Faiss index that keeps them whole."""
+"""Reads the vectors out of a Faiss index. Only the flat and IVF-flat kinds keep them without loss."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _REMEDY = "Give a flat or IVF-flat index, with inner product or L2, or the ids a
 
 
 def read_faiss(name: str, path: Path) -> tuple[pa.Array, Array, Metric, bool]:
-    """Ids, vectors, their metric, and whether the ids are only positions."""
+    """Return the ids, the vectors, their metric, and whether the ids are only the vectors' positions."""
     faiss = extras.require("faiss", "faiss")
     with path.open("rb") as file:
         if file.read(2) == b"IB":
             raise Error("this is a binary Faiss index (IndexBinary), which holds no floats", _REMEDY, where=name)
     try:
-        # Mapped where this release can, so that ours is the only copy.
+        # The file is memory-mapped where this release of Faiss can do that, so that ours is the only copy.
         outer = faiss.read_index(str(path), getattr(faiss, "IO_FLAG_MMAP_IFC", 0))
     except (RuntimeError, MemoryError) as error:
         cause = str(error).rpartition("failed: ")[2].strip()
@@ -37,11 +37,15 @@ def read_faiss(name: str, path: Path) -> tuple[pa.Array, Array, Metric, bool]:
     metrics: dict[int, Metric] = {faiss.METRIC_INNER_PRODUCT: "dot", faiss.METRIC_L2: "l2"}
     if index.metric_type not in metrics:
         label = next(
-            one for one in dir(faiss) if one.startswith("METRIC_") and getattr(faiss, one) == index.metric_type
+            constant
+            for constant in dir(faiss)
+            if constant.startswith("METRIC_") and getattr(faiss, constant) == index.metric_type
         )
         raise Error(f"the Faiss metric {label} is not supported", _REMEDY, where=name)
     positions = np.arange(index.ntotal)
-    ids, values = (positions, index.reconstruct_n(0, index.ntotal)) if kind in _FLAT else _listed(faiss, index)
+    ids, values = (
+        (positions, index.reconstruct_n(0, index.ntotal)) if kind in _FLAT else _read_inverted_lists(faiss, index)
+    )
     numbered = id_map is None and np.array_equal(ids, positions)
     if id_map is not None:
         if not np.array_equal(ids, positions) or len(id_map) != len(ids):
@@ -52,7 +56,7 @@ def read_faiss(name: str, path: Path) -> tuple[pa.Array, Array, Metric, bool]:
 
 
 def _unwrapped(faiss: Any, index: Any) -> tuple[Any, Array | None, bool]:
-    """The index inside an id map and an `L2norm`, in either order; the map's ids; and whether it has that `L2norm`."""
+    """Return the index inside any id map and `L2norm`, the map's ids, and whether there was an `L2norm`."""
     id_map = None
     normalized = False
     while True:
@@ -68,20 +72,22 @@ def _unwrapped(faiss: Any, index: Any) -> tuple[Any, Array | None, bool]:
 def _only_normalizes(faiss: Any, index: Any) -> bool:
     if type(index).__name__ != "IndexPreTransform" or not index.chain.size():
         return False
-    transforms = [faiss.downcast_VectorTransform(index.chain.at(place)) for place in range(index.chain.size())]
+    transforms = [faiss.downcast_VectorTransform(index.chain.at(position)) for position in range(index.chain.size())]
     return all(type(transform).__name__ == "NormalizationTransform" and transform.norm == 2 for transform in transforms)
 
 
-def _listed(faiss: Any, index: Any) -> tuple[Array, Array]:
-    """In the order of their ids, so that how the lists were trained makes no difference."""
+def _read_inverted_lists(faiss: Any, index: Any) -> tuple[Array, Array]:
+    """Return an IVF index's ids and vectors, sorted by id, so that how its lists were trained makes no difference."""
     lists = index.invlists
     sizes = {number: size for number in range(index.nlist) if (size := lists.list_size(number))}
     parts = (faiss.rev_swig_ptr(lists.get_ids(number), size) for number, size in sizes.items())
     ids = np.concatenate([np.zeros(0, np.int64), *parts])
     order = np.argsort(ids, kind="stable")
-    places, values, start = np.argsort(order), np.empty((len(ids), index.d), np.float32), 0
+    destinations = np.argsort(order)
+    values = np.empty((len(ids), index.d), np.float32)
+    start = 0
     for number, size in sizes.items():
         codes = faiss.rev_swig_ptr(lists.get_codes(number), size * lists.code_size)
-        values[places[start : start + size]] = codes.view(np.float32).reshape(size, -1)
+        values[destinations[start : start + size]] = codes.view(np.float32).reshape(size, -1)
         start += size
     return ids[order], values

@@ -1,4 +1,9 @@
-"""Which item each vector of a file belongs to. A mistake here gives plausible, wrong answers, so doubt is refused."""
+"""Works out which item each vector of a file belongs to.
+
+The spec's `ids` says how to read the file's ids: as the items' own (`raw`), as the workflow's codes (`encoded`), or as
+the numbers of the catalogue's rows (`rows`). A mistake gives plausible but wrong answers, so a doubtful file is
+refused.
+"""
 
 from __future__ import annotations
 
@@ -16,24 +21,25 @@ from gen_ensemble.frontends.retrieval.embeddings import Embeddings
 
 @dataclass(frozen=True)
 class Keyed:
-    """Distinct raw ids, and the place of each one's vector in the file."""
+    """Distinct raw ids, and in `places` the row of each one's vector in the file."""
 
     ids: Array
     places: Array
 
 
 def positions(values: Array, among: Array) -> Array:
-    """-1 for a value that is not there."""
+    """Return the index of each value in `among`, or -1 for a value that is not there."""
     if (values.dtype == STRING) != (among.dtype == STRING):
         return np.full(len(values), -1)
     common = pa.large_string() if values.dtype == STRING else pa.int64()
     if "f" in (values.dtype.kind, among.dtype.kind):
         common = pa.float64()
-    found = pc.index_in(*(pa.array(one).cast(common, safe=False) for one in (values, among)))
+    found = pc.index_in(*(pa.array(array).cast(common, safe=False) for array in (values, among)))
     return np.asarray(found.fill_null(-1), INT64)
 
 
 def _file_ids(embeddings: Embeddings, key: Key) -> Array:
+    """Return the file's ids as a NumPy array, with whole floats and dates as int64. A null id is refused."""
     ids = embeddings.ids
     if (row := pc.index(pc.is_null(ids, nan_is_null=True), True).as_py()) >= 0:
         raise SpecError(f"the id in row {row + 1} is null", "Drop that row.", key=key)
@@ -44,88 +50,104 @@ def _file_ids(embeddings: Embeddings, key: Key) -> Array:
 
 
 def _real_codes(ids: Array, encoding: Encoding) -> Array:
+    """Return which of these codes stand for an item, rather than for nulls, unknown values or padding."""
     return (ids >= encoding.first) & (ids != encoding.filler)
 
 
-def raw_ids(embeddings: Embeddings, encoding: Encoding | None, place: Key) -> Keyed:
-    """`encoding` is given where the file is keyed by codes. Those that stand for no item are left out."""
-    key = (*place, "embeddings")
+def raw_ids(embeddings: Embeddings, encoding: Encoding | None, spec_path: Key) -> Keyed:
+    """Return the items' own ids, with the rows of their vectors.
+
+    `encoding` is given if the file is keyed by codes. Codes that stand for no item are left out.
+    """
+    key = (*spec_path, "embeddings")
     ids = _file_ids(embeddings, key)
-    places = np.arange(len(ids))
+    vector_rows = np.arange(len(ids))
     if encoding:
         if ids.dtype.kind not in "iu":
-            raise SpecError(f"its ids, such as {ids[0]!r}, are no codes", "Remove this key.", key=(*place, "ids"))
+            raise SpecError(f"its ids, such as {ids[0]!r}, are no codes", "Remove this key.", key=(*spec_path, "ids"))
         end = encoding.first + len(encoding.keys)
-        if len(alien := ids[(ids < 0) | (ids >= end)]):
+        if len(out_of_range := ids[(ids < 0) | (ids >= end)]):
             raise SpecError(
-                f"{len(alien):,} of its ids, such as {alien[0]}, are not among the workflow's codes, 0 to {end - 1}",
+                f"{len(out_of_range):,} of its ids, such as {out_of_range[0]}, are not among the workflow's codes, "
+                f"0 to {end - 1}",
                 "If they are the items' own ids, set `ids: raw`. Else they were made with another workflow.",
-                key=(*place, "ids"),
+                key=(*spec_path, "ids"),
             )
-        places = places[_real_codes(ids, encoding)]
-    first = positions(ids[places], ids[places])
-    if len(again := np.flatnonzero(first != np.arange(len(first)))):
-        rows = listing(places[[first[again[0]], again[0]]] + 1)
-        cause = f"the id {ids[places].tolist()[again[0]]!r} is repeated, in rows {rows}"
+        vector_rows = vector_rows[_real_codes(ids, encoding)]
+    first_occurrences = positions(ids[vector_rows], ids[vector_rows])
+    if len(repeats := np.flatnonzero(first_occurrences != np.arange(len(first_occurrences)))):
+        rows = listing(vector_rows[[first_occurrences[repeats[0]], repeats[0]]] + 1)
+        cause = f"the id {ids[vector_rows].tolist()[repeats[0]]!r} is repeated, in rows {rows}"
         raise SpecError(cause, "Keep one vector for each item. If these are codes, set `ids: encoded`.", key=key)
-    return Keyed(encoding.keys[ids[places] - encoding.first] if encoding else ids, places)
+    return Keyed(encoding.keys[ids[vector_rows] - encoding.first] if encoding else ids, vector_rows)
 
 
-def _distance(ids: Array, others: Array) -> int:
-    """How many are in just one of the two."""
+def _count_unshared(ids: Array, others: Array) -> int:
+    """Return how many ids are in only one of the two arrays."""
     return len(ids) + len(others) - 2 * int((positions(ids, others) >= 0).sum())
 
 
 def check_reading(
-    embeddings: Embeddings, stated: str | None, encoding: Encoding, keys: Array | None, place: Key
+    embeddings: Embeddings, stated: str | None, encoding: Encoding, keys: Array | None, spec_path: Key
 ) -> None:
-    """Small whole numbers can be read either way, so the file's ids are held against what each reading predicts.
+    """Refuse a file whose ids look more like raw ids than the codes that the spec states, or the other way round.
 
-    `keys` are the catalogue's, where a table gives them.
+    Small whole numbers can be read either way, so the file's ids are compared with those that each reading predicts.
+    `keys` are the catalogue's ids, if a table gives them.
     """
-    ids = np.unique(_file_ids(embeddings, (*place, "embeddings")))
+    ids = np.unique(_file_ids(embeddings, (*spec_path, "embeddings")))
     if ids.dtype.kind not in "iu":
         return
     codes = np.arange(len(encoding.keys)) + encoding.first
-    real = _real_codes(codes, encoding)
-    listed = real & (positions(encoding.keys, keys) >= 0) if keys is not None else real
-    misfit = {
-        "raw": min(_distance(ids, one) for one in (encoding.keys[real], keys) if one is not None),
-        "encoded": min(_distance(ids[_real_codes(ids, encoding)], codes[one]) for one in (real, listed)),
+    is_real = _real_codes(codes, encoding)
+    in_catalogue = is_real & (positions(encoding.keys, keys) >= 0) if keys is not None else is_real
+    mismatches = {
+        "raw": min(
+            _count_unshared(ids, predicted) for predicted in (encoding.keys[is_real], keys) if predicted is not None
+        ),
+        "encoded": min(
+            _count_unshared(ids[_real_codes(ids, encoding)], codes[mask]) for mask in (is_real, in_catalogue)
+        ),
     }
     could_be_codes = ids[0] >= 0 and ids[-1] < encoding.first + len(codes)
     if stated == "encoded":
-        wrong = misfit["raw"] == 0 < misfit["encoded"]
+        wrong = mismatches["raw"] == 0 < mismatches["encoded"]
     elif stated == "raw":
-        wrong = could_be_codes and misfit["encoded"] == 0 < misfit["raw"]
+        wrong = could_be_codes and mismatches["encoded"] == 0 < mismatches["raw"]
     else:
-        wrong = could_be_codes and misfit["encoded"] <= misfit["raw"] and not np.array_equal(encoding.keys, codes)
+        wrong = (
+            could_be_codes and mismatches["encoded"] <= mismatches["raw"] and not np.array_equal(encoding.keys, codes)
+        )
     if wrong:
         other = "raw" if stated == "encoded" else "encoded"
         raise SpecError(
             f"its ids look {'like' if stated else 'at least as much like'} "
             f"{'the raw ids' if other == 'raw' else 'the codes'} of {encoding.source}: read as raw ids, "
-            f"{misfit['raw']:,} are missing or unknown, and read as the workflow's codes, {misfit['encoded']:,}",
+            f"{mismatches['raw']:,} are missing or unknown, "
+            f"and read as the workflow's codes, {mismatches['encoded']:,}",
             f"Set `ids: {other}`." + ("" if stated else " Or set `ids: raw`, if they are the items' own."),
-            key=(*place, "ids") if stated else (*place, "embeddings"),
+            key=(*spec_path, "ids") if stated else (*spec_path, "embeddings"),
         )
 
 
 def _counts_from_zero(embeddings: Embeddings) -> bool:
-    """Whether its ids are the vectors' positions, as those of a saved row number are."""
+    """Return whether the file's ids are the vectors' positions, as saved row numbers are."""
     ids = embeddings.ids
     return pa.types.is_integer(ids.type) and np.array_equal(ids.to_numpy(zero_copy_only=False), np.arange(len(ids)))
 
 
 def may_hold_row_numbers(embeddings: Embeddings, keys: Array) -> bool:
-    """Whether its ids fit the numbers of the catalogue's rows, and not the catalogue's ids."""
+    """Return whether the file's ids fit the numbers of the catalogue's rows, and not the catalogue's ids."""
     count = len(embeddings.values)
     return len(keys) == count and _counts_from_zero(embeddings) and bool((positions(keys, np.arange(count)) < 0).any())
 
 
-def by_catalogue_row(embeddings: Embeddings, keys: Array | None, place: Key) -> Keyed:
-    """The reading `ids: rows`. `keys` are the catalogue's in its own order, where a table gives them."""
-    key = (*place, "ids")
+def by_catalogue_row(embeddings: Embeddings, keys: Array | None, spec_path: Key) -> Keyed:
+    """Give the nth vector the id of the catalogue's nth row, as `ids: rows` asks.
+
+    `keys` are the catalogue's ids in its own order, if a table gives them.
+    """
+    key = (*spec_path, "ids")
     if not _counts_from_zero(embeddings):
         raise SpecError("this file has ids of its own", "Remove this key, or set `raw` or `encoded`.", key=key)
     if keys is None:
@@ -140,10 +162,11 @@ def by_catalogue_row(embeddings: Embeddings, keys: Array | None, place: Key) -> 
     return Keyed(keys, np.arange(len(keys)))
 
 
-def check_positions_are_ids(count: int, known: Array, in_row_order: bool, place: Key) -> None:
-    """For a file of `count` vectors without ids, where the spec does not say how to read it.
+def check_positions_are_ids(count: int, known: Array, in_row_order: bool, spec_path: Key) -> None:
+    """Refuse a file of `count` vectors without ids, unless it is safe to take their positions for ids.
 
-    `known` are the items' ids: the catalogue's rows if `in_row_order`, and else all that other artifacts name.
+    This is for a spec that does not say how to read the file. `known` are the items' ids: those of the catalogue's rows
+    if `in_row_order`, and else all that other artifacts name.
     """
     numbers = np.arange(count)
     found = positions(known, numbers)
@@ -161,20 +184,25 @@ def check_positions_are_ids(count: int, known: Array, in_row_order: bool, place:
         f"the {len(known):,} items have ids such as {listing(map(repr, known[:3].tolist()))}",
         "Set `ids: rows` if the nth vector is that of the catalogue's nth row. If a vector's position, from 0, is "
         "its item's id, set `ids: raw`; if it is the workflow's code, set `ids: encoded`.",
-        key=(*place, "embeddings"),
+        key=(*spec_path, "embeddings"),
     )
 
 
-def catalogue_rows(keyed: Keyed, keys: Array, numbered: bool, place: Key) -> Array:
-    """For each id, or -1. `numbered` is for a file that has only positions."""
+def catalogue_rows(keyed: Keyed, keys: Array, numbered: bool, spec_path: Key) -> Array:
+    """Return the catalogue's row for each id, or -1. Refuse a file in which too few ids match.
+
+    `numbered` says that the file has no ids but the vectors' positions.
+    """
     rows = positions(keyed.ids, keys)
     matched = int((rows >= 0).sum())
     if 2 * matched < min(len(rows), len(keys)) or not matched:
-        ours, theirs = (listing(map(repr, one[:3].tolist())) for one in (keyed.ids, keys))
+        file_examples = listing(map(repr, keyed.ids[:3].tolist()))
+        catalogue_examples = listing(map(repr, keys[:3].tolist()))
         raise SpecError(
-            f"only {matched:,} of its {len(rows):,} ids are in the catalogue: it has {ours}, and that has {theirs}",
+            f"only {matched:,} of its {len(rows):,} ids are in the catalogue: it has {file_examples}, "
+            f"and that has {catalogue_examples}",
             ("It has no ids. If its vectors follow the catalogue's rows, set `ids: rows`. " if numbered else "")
             + "If it is keyed by the workflow's codes, `ids` must be `encoded`, and else `raw`.",
-            key=(*place, "embeddings"),
+            key=(*spec_path, "embeddings"),
         )
     return rows

@@ -1,4 +1,4 @@
-"""Vectors in a table of any format: the item column, and either one list column or only numeric columns."""
+"""Reads vectors from a table of any format. Beside the ids it has one list column, or only numeric columns."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LAYOUT = "Keep the item column, and either one list of numbers or one numeric c
 
 
 def read_vector_table(location: str, item: str, needs_ids: bool) -> tuple[pa.Array | None, Array]:
-    """Returns the ids, unless there are none, and the vectors."""
+    """Return the ids, or None if the table has none, and the vectors."""
     columns = infer_types(location, [item]).types
     if needs_ids and item not in columns:
         advice = (
@@ -48,6 +48,7 @@ def read_vector_table(location: str, item: str, needs_ids: bool) -> tuple[pa.Arr
 
 
 def _ids(location: str, item: str, column: Inferred) -> pa.Array:
+    """Read the column of ids. An id may be wrapped in a list of one element."""
     field = Field(item, "string" if column.doubtful else column.type or "int64", bool(column.is_list))
     ids = pa.concat_arrays([chunk[item] for chunk in stored_chunks(location, [field])])
     if not field.is_list:
@@ -61,38 +62,41 @@ def _ids(location: str, item: str, column: Inferred) -> pa.Array:
 
 
 def _coordinates(location: str, columns: Mapping[str, Inferred], item: str) -> list[Field]:
-    found = {
+    """Return the columns that hold the vectors, in the order of the coordinates."""
+    candidates = {
         name: column
         for name, column in columns.items()
         if not (name in (item, *_ROW_NUMBERS) or column.is_label or UNNAMED.fullmatch(name))
     }
-    if not found:
+    if not candidates:
         raise Error(f"it has no vectors beside {item}", _LAYOUT, where=location)
-    lists = [name for name, column in found.items() if column.is_list]
-    if lists and len(found) > 1:
-        others = listing(name for name in found if name != lists[0])
+    lists = [name for name, column in candidates.items() if column.is_list]
+    if lists and len(candidates) > 1:
+        others = listing(name for name in candidates if name != lists[0])
         raise Error(f"beside the list {lists[0]} it has {others}", _LAYOUT, where=location)
-    for name, column in found.items():
+    for name, column in candidates.items():
         if column.type and not re.match("u?int|float", column.type):
             cause = f"the column {name} holds {column.type}, which is not a vector or a coordinate"
             raise Error(cause, _LAYOUT, where=location)
-    return [Field(name, "float32", bool(lists)) for name in _in_order(list(found))]
+    return [Field(name, "float32", bool(lists)) for name in _in_order(list(candidates))]
 
 
 def _in_order(names: list[str]) -> list[str]:
-    """A pivot or a sort by name puts v10 before v2, and the names still tell the coordinates."""
-    numbered = [found for name in names if (found := re.fullmatch(r"(.*?)([0-9]+)", name))]
-    if len(numbered) == len(names) and len({found[1] for found in numbered}) == 1:
-        return [found[0] for found in sorted(numbered, key=lambda found: int(found[2]))]
+    """Sort names such as v1 and v2 by their number, since a pivot or a sort by name puts v10 before v2."""
+    matches = [match for name in names if (match := re.fullmatch(r"(.*?)([0-9]+)", name))]
+    if len(matches) == len(names) and len({match[1] for match in matches}) == 1:
+        return [match[0] for match in sorted(matches, key=lambda match: int(match[2]))]
     return names
 
 
 def _from_lists(location: str, lists: pa.Array, width: int, rows_before: int) -> Array:
-    """`width` is that of earlier rows, or 0. A null or empty list gives a row of NaN."""
+    """Return a list column as a matrix, with NaN for a null or empty list. `width` is that of earlier rows, or 0."""
     lengths = pc.list_value_length(lists).to_numpy()
     rows = np.flatnonzero(lengths)
     width = width or int(lengths[rows[:1]].sum())
-    for row in rows[lengths[rows] != width][:1]:
+    misfits = rows[lengths[rows] != width]
+    if len(misfits):
+        row = misfits[0]
         cause = f"the vector in row {rows_before + row + 1} has {lengths[row]} numbers, but earlier ones have {width}"
         raise Error(cause, "Give every vector the same width.", where=location)
     block = np.full((len(lists), width), np.nan, np.float32)

@@ -1,1 +1,1 @@
-"""HugeCTR dumps, served natively or converted to ONNX."""
+"""Serves a HugeCTR dump, either on Triton's `hugectr` backend or converted to ONNX."""

@@ -1,4 +1,7 @@
-"""Feeds columns to a HugeCTR model."""
+"""Connects a HugeCTR model: finds its dump, and turns columns into its dense features and its keys.
+
+Each sparse column fills one slot. A key is an id plus its slot's offset. A multi-hot slot takes a list of ids.
+"""
 
 from __future__ import annotations
 
@@ -33,19 +36,19 @@ def connect(context: Context, model: HugeCTRKeys) -> Connected:
     widths = [most if column.offsets else 1 for column, most in zip(sparse, most_keys, strict=True)]
     rows = common_rows(dict(zip(model.dense + model.sparse, dense + sparse, strict=True)))
 
-    cells = []
+    ids_by_slot = []
     for slot, (name, column) in enumerate(zip(model.sparse, sparse, strict=True)):
         size = offsets.sizes[slot]
         context.request.suggest(column.source, range(min(size or 8, 8)), longest=widths[slot])
-        cells.append(_cells(name, column, widths[slot], size))
-    ids = never_empty(cells[0].append(*cells[1:], axis=1), rows)
+        ids_by_slot.append(_slot_ids(name, column, widths[slot], size))
+    ids = never_empty(ids_by_slot[0].append(*ids_by_slot[1:], axis=1), rows)
     keys = ids + np.repeat(offsets.starts, widths)
     multi_hot = any(column.offsets for column in sparse)
     if multi_hot:
         keys = keys.replace(ids.equals(NO_KEY), NO_KEY)
-    # Cast after joining where that is the same, which takes one node rather than one for each column.
-    alike = {column.dtype for column in dense} == {FLOAT64}
-    floats = [column.as_float(FLOAT64 if alike else FLOAT32) for column in dense]
+    # Where the result is the same, casting after joining takes one node rather than one for each column.
+    all_float64 = {column.dtype for column in dense} == {FLOAT64}
+    floats = [column.as_float(FLOAT64 if all_float64 else FLOAT32) for column in dense]
     features = never_empty(floats[0].append(*floats[1:], axis=1).cast(FLOAT32), rows) if dense else None
 
     converted = convert(dump, widths, embeddings=model.runtime == "onnx")
@@ -53,15 +56,16 @@ def connect(context: Context, model: HugeCTRKeys) -> Connected:
     if model.runtime == "onnx":
         step = onnx_step(context.name, converted.graph.whole(), max_batch_size=context.serving.max_rows)
         inputs = {"keys": keys, "dense": features or keys}
-        return Connected(step, {t.name: inputs[t.name] for t in step.inputs}, rows, labels, notes)
+        return Connected(step, {tensor.name: inputs[tensor.name] for tensor in step.inputs}, rows, labels, notes)
+
     native.refuse_misserved(context, dump, len(labels))
     bounds = np.cumsum([0, *widths]).tolist()
     counts = [
         (~ids.slice(start, end, axis=1).equals(NO_KEY)).cast(INT64).sum(1, keep=True)
         for start, end in itertools.pairwise(bounds)
     ]
-    settings, decided = native.settings(dump.network, model.parameter_server)
-    notes += decided
+    settings, precision_notes = native.settings(dump.network, model.parameter_server)
+    notes += precision_notes
     step = native.native_step(context, dump, widths, settings)
     inputs = native.request_tensors(dump, features, keys, counts if multi_hot else None)
     # The backend answers with no batch axis, although its config must imply one.
@@ -69,13 +73,18 @@ def connect(context: Context, model: HugeCTRKeys) -> Connected:
 
 
 def _columns(context: Context, model: HugeCTRKeys, network: Network) -> tuple[list[Column], list[Column]]:
+    """Return the dense and the sparse columns, after checking their number and their types against the network."""
     problems = Problems()
     # The graph only proves that a slot is multi-hot where it always has several keys.
-    lists = [(e.fixed_length and most > 1) or None for e in network.embeddings for most in e.most_keys]
+    list_hints = [
+        (embedding.fixed_length and most > 1) or None
+        for embedding in network.embeddings
+        for most in embedding.most_keys
+    ]
     found: dict[str, list[Column]] = {"dense": [], "sparse": []}
-    for role, names, count, wanted in (
+    for role, names, count, hints in (
         ("dense", model.dense, network.dense_width, [TypeHint("float32", False)] * len(model.dense)),
-        ("sparse", model.sparse, network.slots, [TypeHint("int64", is_list) for is_list in lists]),
+        ("sparse", model.sparse, network.slots, [TypeHint("int64", is_list) for is_list in list_hints]),
     ):
         key = ("model", role)
         if len(names) != count:
@@ -86,7 +95,7 @@ def _columns(context: Context, model: HugeCTRKeys, network: Network) -> tuple[li
             with problems.gather():
                 if name in names[:position] and role == "dense":
                     raise SpecError(f"{name} is named twice", key=key)
-                column = context.column(name, wanted[min(position, len(wanted) - 1)], key)
+                column = context.column(name, hints[min(position, len(hints) - 1)], key)
                 found[role].append(column)
                 _check_type(name, column, role)
     problems.raise_any()
@@ -103,8 +112,8 @@ def _check_type(name: str, column: Column, role: str) -> None:
         )
 
 
-def _cells(name: str, column: Column, width: int, size: int | None) -> Value:
-    """A slot's ids as `[rows, width]`."""
+def _slot_ids(name: str, column: Column, width: int, size: int | None) -> Value:
+    """Return a slot's ids as `[rows, width]`. A request with an id or a list that the slot cannot hold is refused."""
     ids = column.values.cast(INT64)
     if column.null:
         ids = ids.unless(column.null, f"{name} must not be null")

@@ -1,4 +1,4 @@
-"""A HugeCTR dump as one ONNX graph."""
+"""Converts a HugeCTR dump to one ONNX graph."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.kernels.lookup import mapped_rows
 from gen_ensemble.data.columns import FLOAT32, INT64
 from gen_ensemble.errors import Error, suggest
-from gen_ensemble.models.hugectr.dump import COPY_AGAIN, Dump, Table
+from gen_ensemble.models.hugectr.dump import COPY_AGAIN, Dump, EmbeddingTable
 from gen_ensemble.models.hugectr.layers import LAYERS, LOSSES, Blob, Weights
 from gen_ensemble.models.hugectr.network import Layer, names, read_json
 
 OUTPUT = "OUTPUT0"
-# Fills the cells of a multi-hot slot that has fewer keys than it may.
+# This fills the cells of a multi-hot slot that has fewer keys than it may.
 NO_KEY = int(np.iinfo(INT64).min)
 
 
@@ -29,15 +29,14 @@ class Converted:
 
 
 def convert(dump: Dump, widths: Sequence[int], embeddings: bool = True) -> Converted:
-    """The graph takes `dense`, and `keys` with `widths[slot]` cells for each slot.
+    """Return a graph that takes `dense`, and `keys` with `widths[slot]` cells for each slot.
 
-    Without `embeddings` it only proves that the layers and the dense file fit together.
+    Without `embeddings` the graph cannot be served. It only proves that the layers and the dense file fit together.
     """
-    graph, network = Graph(), dump.network
-    dense, keys = (
-        graph.input("dense", FLOAT32, [-1, network.dense_width]),
-        graph.input("keys", INT64, [-1, sum(widths)]),
-    )
+    graph = Graph()
+    network = dump.network
+    dense = graph.input("dense", FLOAT32, [-1, network.dense_width])
+    keys = graph.input("keys", INT64, [-1, sum(widths)])
     blobs = {network.dense_name: Blob(dense, (network.dense_width,))}
     for table in dump.tables:
         vectors = _embed(keys, table, widths) if embeddings else dense
@@ -64,7 +63,10 @@ def convert(dump: Dump, widths: Sequence[int], embeddings: bool = True) -> Conve
 
 
 def _final_layers(layers: Sequence[Layer], path: Path) -> list[Layer]:
-    """Those that give the scores. A graph for inference ends in the activation that its loss applied in training."""
+    """Return the layers that give the scores.
+
+    These are the loss layers. A graph for inference has none, and ends in the activation that its loss applied.
+    """
     if losses := [layer for layer in layers if layer["type"] in LOSSES]:
         return losses
     read = {name for layer in layers for name in names(layer.get("bottom", []))}
@@ -76,19 +78,23 @@ def _final_layers(layers: Sequence[Layer], path: Path) -> list[Layer]:
 
 
 def _label_tensors(layers: Sequence[Layer], known: set[str]) -> set[str]:
-    """Older dumps cut several labels out of a tensor that they never declare."""
+    """Return the tensors that hold labels. Older dumps slice those out of a tensor that they never declare."""
     known = known.union(*(names(layer.get("top", "")) for layer in layers))
     cuts = (layer for layer in layers if layer["type"] == "Slice" and names(layer["bottom"])[0] not in known)
     return {top for layer in cuts for top in names(layer["top"])}
 
 
 def _apply(dump: Dump, layer: Layer, blobs: dict[str, Blob], weights: Weights) -> list[Blob]:
-    kind, where = layer["type"], f"{dump.network.path}, layer {layer.get('top')}"
+    """Emit one layer, and return its outputs."""
+    kind = layer["type"]
+    where = f"{dump.network.path}, layer {layer.get('top')}"
     if kind not in LAYERS:
         raise Error(f"{kind} layers are not supported", suggest(kind, LAYERS), where=where)
     try:
-        # The others are labels, or buffers for training.
-        bottoms = names(layer["bottom"])[: 1 if kind in (*LOSSES, "FusedInnerProduct") else None]
+        bottoms = names(layer["bottom"])
+        if kind in (*LOSSES, "FusedInnerProduct"):
+            # The other inputs are labels, or buffers for training.
+            bottoms = bottoms[:1]
         results = LAYERS[kind](layer, [blobs[name] for name in bottoms], weights)
     except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         cause = f"{error} is not defined" if isinstance(error, KeyError) else str(error)
@@ -97,6 +103,7 @@ def _apply(dump: Dump, layer: Layer, blobs: dict[str, Blob], weights: Weights) -
 
 
 def _check_size(dump: Dump, floats: int) -> None:
+    """Refuse a dense file that does not hold exactly the floats that the layers read."""
     size = dump.dense.stat().st_size
     if size == 4 * floats:
         return
@@ -111,16 +118,22 @@ def _check_size(dump: Dump, floats: int) -> None:
     )
 
 
-def _embed(all_keys: Value, table: Table, all_widths: Sequence[int]) -> Value:
-    embedding, slots = table.embedding, table.embedding.slots
-    widths, first = all_widths[slots.start : slots.stop], sum(all_widths[: slots.start])
+def _embed(all_keys: Value, table: EmbeddingTable, all_widths: Sequence[int]) -> Value:
+    """Return one table's embedding of each of its slots, `[rows, slots, width]`.
+
+    A slot's keys are summed or averaged.
+    """
+    embedding = table.embedding
+    slots = table.embedding.slots
+    widths = all_widths[slots.start : slots.stop]
+    first = sum(all_widths[: slots.start])
     keys = all_keys if len(widths) == len(all_widths) else all_keys.slice(first, first + sum(widths), axis=1)
     unknown = np.full((1, embedding.width), embedding.default, FLOAT32)
     stored = keys.graph.table([table.vectors, unknown], FLOAT32, (len(table.keys) + 1, embedding.width))
     vectors = stored.take(mapped_rows(keys, table.keys))
     if sum(widths) == len(widths) and not embedding.default:
         return vectors
-    present = (~keys.equals(NO_KEY)).cast(FLOAT32).unsqueeze(2)
+    has_key = (~keys.equals(NO_KEY)).cast(FLOAT32).unsqueeze(2)
     membership = keys.graph.constant(np.repeat(np.eye(len(widths), dtype=FLOAT32), widths, axis=1))
-    total = membership.op("MatMul", vectors * present)
-    return total / membership.op("MatMul", present).at_least(1) if embedding.combiner == "mean" else total
+    total = membership.op("MatMul", vectors * has_key)
+    return total / membership.op("MatMul", has_key).at_least(1) if embedding.combiner == "mean" else total

@@ -1,4 +1,4 @@
-"""What `init` can tell of a dump's keys."""
+"""Drafts the spec's keys for a HugeCTR dump, as far as `init` can tell them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from gen_ensemble.models.hugectr.dump import find_dump
 
 def draft_keys(drafting: Drafting) -> list[str]:
     dump = find_dump(drafting.path, None)
-    network, dense, sparse = dump.network, list(drafting.continuous), list(drafting.categorical)
+    network = dump.network
+    dense = list(drafting.continuous)
+    sparse = list(drafting.categorical)
     lines = ["runtime: onnx  # runs anywhere; native needs a GPU and the Merlin image"]
     for key, names, count in (("dense", dense, network.dense_width), ("sparse", sparse, network.slots)):
         names = names if drafting.has_workflow else [f"{key}_{number}" for number in range(1, count + 1)]
@@ -23,7 +25,7 @@ def draft_keys(drafting: Drafting) -> list[str]:
     if network.slots == 1 or all(table.embedding.slot_sizes and table.slot_ids is not None for table in dump.tables):
         return lines
     if sizes := " ".join(drafting.slot_sizes().split()):
-        chosen = sizes if sizes.isalpha() else [int(one) for one in re.findall("[0-9]+", sizes)]
+        chosen = sizes if sizes.isalpha() else [int(digits) for digits in re.findall("[0-9]+", sizes)]
         return [*lines, f"slot_size_array: {chosen}"]
     return [
         *lines,
@@ -34,11 +36,12 @@ def draft_keys(drafting: Drafting) -> list[str]:
 
 
 def _ranges(names: list[str]) -> list[str]:
-    """I1, I2, I3 as I{1..3}."""
+    """Shorten consecutively numbered names, such as I1, I2 and I3, to a range such as I{1..3}."""
     match = re.fullmatch(r"(.*?)([1-9]\d*|0)", names[0]) if len(names) > 2 else None
-    numbers = range(int(match[2]), int(match[2]) + len(names)) if match else range(0)
-    return (
-        [f"{match[1]}{{{numbers[0]}..{numbers[-1]}}}"]
-        if match and names == [f"{match[1]}{n}" for n in numbers]
-        else names
-    )
+    if not match:
+        return names
+    prefix = match[1]
+    numbers = range(int(match[2]), int(match[2]) + len(names))
+    if names != [f"{prefix}{number}" for number in numbers]:
+        return names
+    return [f"{prefix}{{{numbers[0]}..{numbers[-1]}}}"]

@@ -17,7 +17,9 @@ _DENSE = re.compile(r"(.*?)(_opt)?_dense_(\d+)\.model")
 
 
 @dataclass(frozen=True)
-class Table:
+class EmbeddingTable:
+    """The folder that holds one embedding layer's keys and vectors."""
+
     folder: Path
     embedding: Embedding
 
@@ -37,18 +39,24 @@ class Table:
 
 @dataclass(frozen=True)
 class Dump:
+    """The files of one snapshot: the graph, the dense layers' weights and the embedding tables."""
+
     network: Network
     dense: Path
-    tables: tuple[Table, ...]
+    tables: tuple[EmbeddingTable, ...]
     notes: tuple[str, ...] = ()
 
     @property
     def statistics(self) -> Path:
+        """Return the file that holds BatchNorm's trained means and variances."""
         return self.dense.with_name(self.dense.name + ".ntp.json")
 
 
 def find_dump(path: Path, snapshot: int | None) -> Dump:
-    """`path` is the dump's folder, or the graph file in it where there are several."""
+    """Return the snapshot that is asked for, or else the newest complete one.
+
+    `path` is the dump's folder, or the graph file in it if there are several.
+    """
     folder = path if path.is_dir() else path.parent
     matches = (_DENSE.fullmatch(file.name) for file in folder.iterdir())
     found = [(int(match[3]), match[1]) for match in matches if match and not match[2]]
@@ -76,7 +84,8 @@ def find_dump(path: Path, snapshot: int | None) -> Dump:
 def _graph_file(folder: Path, prefix: str) -> Path:
     if (folder / f"{prefix}.json").is_file():
         return folder / f"{prefix}.json"
-    graphs, unreadable = [], Problems()
+    graphs = []
+    unreadable = Problems()
     for path in sorted(folder.glob("[!.]*.json")):
         with unreadable.gather():
             if not path.name.endswith(".ntp.json") and isinstance(data := read_json(path), dict) and "layers" in data:
@@ -119,7 +128,7 @@ def _newest_complete(network: Network, folder: Path, prefix: str, iterations: li
 
 def _snapshot(network: Network, folder: Path, prefix: str, iteration: int) -> Dump:
     tables = tuple(
-        Table(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
+        EmbeddingTable(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
         for number, embedding in enumerate(network.embeddings)
     )
     return Dump(network, folder / f"{prefix}_dense_{iteration}.model", tables)
@@ -132,7 +141,7 @@ def _first_missing(dump: Dump) -> Path | None:
     return next((path for path in needed if not path.is_file()), None)
 
 
-def _check_sizes(table: Table) -> None:
+def _check_sizes(table: EmbeddingTable) -> None:
     count, rest = divmod((table.folder / "key").stat().st_size, 8)
     if rest or not count:
         raise Error("this file is empty or truncated: each key takes 8 bytes", COPY_AGAIN, where=table.folder / "key")

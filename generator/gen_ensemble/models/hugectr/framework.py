@@ -1,4 +1,4 @@
-"""`framework: hugectr`."""
+"""Defines `framework: hugectr`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The step for Triton's `hugectr` backend: its tensors, parameters and `ps.json` entry."""
+"""Builds the step for Triton's `hugectr` backend, with its tensors, its parameters and its `ps.json` entry."""
 
 from __future__ import annotations
 
@@ -29,10 +29,12 @@ _SETTINGS: dict[str, type] = {
     "scaler": float,
 }  # fmt: skip
 _FRACTIONS = ("gpucacheper", "hit_rate_threshold", "cache_refresh_percentage_per_iteration")
-_DEFAULTS, _MIXED = "default_value_for_each_table", "use_mixed_precision"
+_DEFAULTS = "default_value_for_each_table"
+_MIXED = "use_mixed_precision"
 
 
 def refuse_misserved(context: Context, dump: Dump, outputs: int) -> None:
+    """Refuse a model or a device that the backend would serve wrongly or not at all."""
     reasons = {
         f"it returns one score per row, and this model has {outputs}": outputs > 1,
         "it does not load BatchNorm's trained statistics": dump.network.has("BatchNorm"),
@@ -51,48 +53,57 @@ def refuse_misserved(context: Context, dump: Dump, outputs: int) -> None:
 
 
 def request_tensors(dump: Dump, dense: Value | None, keys: Value, counts: Sequence[Value] | None) -> dict[str, Value]:
-    """`keys` is `[rows, cells]`. `counts` is each slot's `[rows, 1]` number of keys, unless all have one."""
-    flat, rows = keys.reshape(-1), keys.size()
-    running = []
+    """Return the backend's three inputs: the dense features, the keys, and each slot's offset among the keys.
+
+    `keys` is `[rows, cells]`. `counts` has each slot's number of keys, `[rows, 1]`, and is None if all have one.
+    """
+    flat_keys = keys.reshape(-1)
+    rows = keys.size()
+    offsets_by_table = []
     for table in dump.tables:
         slots = table.embedding.slots
         if counts is None:
-            running.append((rows * len(slots) + 1).arange())
+            offsets_by_table.append((rows * len(slots) + 1).arange())
         else:
-            own = counts[slots.start].append(*counts[slots.start + 1 : slots.stop], axis=1)
-            running.append(ragged.offsets_of(own.reshape(-1)))
+            table_counts = counts[slots.start].append(*counts[slots.start + 1 : slots.stop], axis=1)
+            offsets_by_table.append(ragged.offsets_of(table_counts.reshape(-1)))
     # A config cannot say that a size is 0, so the length is computed, where ONNX Runtime does not infer it.
-    features = dense.reshape(-1) if dense else flat.slice(0, rows * 0).cast(FLOAT32)
+    features = dense.reshape(-1) if dense else flat_keys.slice(0, rows * 0).cast(FLOAT32)
     return {
         "DES": features.unsqueeze(0),
-        "CATCOLUMN": (flat if counts is None else flat.compress(~flat.equals(NO_KEY))).unsqueeze(0),
-        "ROWINDEX": running[0].append(*running[1:]).cast(INT32).unsqueeze(0),
+        "CATCOLUMN": (flat_keys if counts is None else flat_keys.compress(~flat_keys.equals(NO_KEY))).unsqueeze(0),
+        "ROWINDEX": offsets_by_table[0].append(*offsets_by_table[1:]).cast(INT32).unsqueeze(0),
     }
 
 
 def settings(network: Network, stated: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """`model.parameter_server` with the precision that the layers need, and notes for the user."""
+    """Return `model.parameter_server` with the precision that the layers need, and notes for the user."""
     chosen = _checked(stated, len(network.embeddings))
     kinds = {layer["type"] for layer in network.layers}
-    needing, lacking = listing(sorted(kinds & ONLY_MIXED)), listing(sorted(kinds & NEVER_MIXED))
-    if needing and lacking:
-        cause = f"the hugectr backend has {needing} only with mixed precision, and {lacking} only without"
+    only_mixed = listing(sorted(kinds & ONLY_MIXED))
+    never_mixed = listing(sorted(kinds & NEVER_MIXED))
+    if only_mixed and never_mixed:
+        cause = f"the hugectr backend has {only_mixed} only with mixed precision, and {never_mixed} only without"
         raise SpecError(cause, "Use `runtime: onnx`.", key=("model", "runtime"))
-    mixed = chosen.get(_MIXED, bool(needing))
-    if absent := lacking if mixed else needing:
+    mixed = chosen.get(_MIXED, bool(only_mixed))
+    absent = never_mixed if mixed else only_mixed
+    if absent:
         cause = f"the hugectr backend has no {absent} layer {'with' if mixed else 'without'} mixed precision"
         raise SpecError(cause, "Remove this key.", key=("model", "parameter_server", _MIXED))
-    if not needing:
+    if not only_mixed:
         return chosen, ()
     note = (
-        f"The hugectr backend has {needing} only with mixed precision, so that is on. "
+        f"The hugectr backend has {only_mixed} only with mixed precision, so that is on. "
         "`predict` and `serve` compute in float32, and differ from it by float16's rounding."
     )
     return chosen | {_MIXED: True}, (note,)
 
 
 def _graph(network: Network, defaults: list[float] | None) -> Content:
-    """The usual cache takes an unknown key's value from the graph, whatever `ps.json` says."""
+    """Return the graph file, with the value for unknown keys written into it.
+
+    The usual cache takes that value from the graph, whatever `ps.json` says.
+    """
     if defaults is None:
         return network.path
     graph = read_json(network.path)
@@ -101,9 +112,13 @@ def _graph(network: Network, defaults: list[float] | None) -> Content:
     return json.dumps(graph, indent=2).encode()
 
 
-def native_step(context: Context, dump: Dump, widths: Sequence[int], chosen: dict[str, Any]) -> Step:
-    network, folder = dump.network, f"{context.serving.root}/{context.name}/{context.serving.version}"
-    files: dict[str, Content] = {network.path.name: _graph(network, chosen.get(_DEFAULTS)), dump.dense.name: dump.dense}
+def native_step(context: Context, dump: Dump, widths: Sequence[int], server_settings: dict[str, Any]) -> Step:
+    network = dump.network
+    folder = f"{context.serving.root}/{context.name}/{context.serving.version}"
+    files: dict[str, Content] = {
+        network.path.name: _graph(network, server_settings.get(_DEFAULTS)),
+        dump.dense.name: dump.dense,
+    }
     for table in dump.tables:
         files |= {f"{table.folder.name}/{name}": table.folder / name for name in ("key", "emb_vector")}
     # Backend versions each insist on different keys and ignore the others, so all are written.
@@ -129,7 +144,7 @@ def native_step(context: Context, dump: Dump, widths: Sequence[int], chosen: dic
         "maxnum_des_feature_per_sample": network.dense_width,
         "slot_num": network.slots,
         "label_dim": 1,
-    } | chosen
+    } | server_settings
     parameters = {
         "config": entry["network_file"],
         "slots": network.slots,
@@ -155,15 +170,20 @@ def native_step(context: Context, dump: Dump, widths: Sequence[int], chosen: dic
         files=files,
         max_batch_size=context.serving.max_rows,
         device="gpu",
-        parameters={name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in parameters.items()},
+        parameters={
+            name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in parameters.items()
+        },
         parameter_server=entry,
     )
 
 
 def _checked(overrides: dict[str, Any], tables: int) -> dict[str, Any]:
-    problems, checked = Problems(), {}
+    """Return the spec's settings, after checking their names, types and ranges."""
+    problems = Problems()
+    checked = {}
     for name, value in overrides.items():
-        key, kind = ("model", "parameter_server", name), _SETTINGS.get(name)
+        key = ("model", "parameter_server", name)
+        kind = _SETTINGS.get(name)
         checked[name] = float(value) if kind is float and type(value) is int else value
         if kind is None:
             problems.add(SpecError("not a setting that can be chosen", suggest(name, _SETTINGS), key=key))

@@ -1,4 +1,7 @@
-"""The layer graph that `graph_to_json` writes."""
+"""Reads the layer graph that HugeCTR's `graph_to_json` writes.
+
+HugeCTR calls a layer's inputs its `bottom`, and its outputs its `top`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,13 @@ Layer = dict[str, Any]
 
 @dataclass(frozen=True)
 class Embedding:
+    """One embedding layer."""
+
+    # The name of its output.
     top: str
     # Slots are numbered across all tables.
     slots: range
+    # The most keys that each of its slots takes in one row.
     most_keys: tuple[int, ...]
     fixed_length: bool
     width: int
@@ -45,6 +52,7 @@ class Network:
 
 
 def names(value: str | list[str]) -> list[str]:
+    """Return a layer's `top` or `bottom` as a list, since the file writes a single name without one."""
     return [value] if isinstance(value, str) else list(value)
 
 
@@ -62,8 +70,8 @@ def read_network(path: Path) -> Network:
         embeddings: list[Embedding] = []
         for layer in layers:
             if "sparse_embedding_hparam" in layer:
-                first = embeddings[-1].slots.stop if embeddings else 0
-                embeddings.append(_embedding(layer, inputs[layer["bottom"]], first))
+                first_slot = embeddings[-1].slots.stop if embeddings else 0
+                embeddings.append(_embedding(layer, inputs[layer["bottom"]], first_slot))
         if [layer["bottom"] for layer in layers[: len(embeddings)]] != list(inputs) or not inputs:
             raise Error(
                 "each sparse input must feed one embedding layer, in the same order",
@@ -71,14 +79,16 @@ def read_network(path: Path) -> Network:
                 where=path,
             )
         dense = data["dense"]
-        rest = tuple({**layer, "type": str(layer["type"])} for layer in layers[len(embeddings) :])
-        return Network(path, dense["top"], int(dense["dense_dim"]), tuple(embeddings), rest)
+        dense_layers = tuple({**layer, "type": str(layer["type"])} for layer in layers[len(embeddings) :])
+        return Network(path, dense["top"], int(dense["dense_dim"]), tuple(embeddings), dense_layers)
     except (LookupError, TypeError, ValueError) as error:
         raise Error(f"not a HugeCTR graph: {error!r}", "Write it with `model.graph_to_json`.", where=path) from error
 
 
-def _embedding(layer: Layer, sparse: Layer, first: int) -> Embedding:
-    settings, count, most = layer["sparse_embedding_hparam"], int(sparse["slot_num"]), sparse["nnz_per_slot"]
+def _embedding(layer: Layer, sparse: Layer, first_slot: int) -> Embedding:
+    settings = layer["sparse_embedding_hparam"]
+    count = int(sparse["slot_num"])
+    most = sparse["nnz_per_slot"]
     most_keys = tuple(map(int, most if isinstance(most, list) else [most] * count))
     if len(most_keys) != count or settings["combiner"] not in ("sum", "mean"):
         raise ValueError(f"{layer['top']} has a wrong nnz_per_slot or combiner")
@@ -88,7 +98,7 @@ def _embedding(layer: Layer, sparse: Layer, first: int) -> Embedding:
         raise ValueError(f"{layer['top']} needs a slot_size_array of {count} sizes")
     return Embedding(
         top=layer["top"],
-        slots=range(first, first + count),
+        slots=range(first_slot, first_slot + count),
         most_keys=most_keys,
         fixed_length=bool(sparse.get("is_fixed_length")),
         width=int(settings["embedding_vec_size"]),

@@ -12,12 +12,13 @@ from gen_ensemble.models.wiring import wire
 
 
 def connect(context: Context, keys: TensorKeys) -> Connected:
+    """Connect the model, and give a name to each class's column of a classifier's probabilities."""
     model = OnnxModel(context.path, context.scratch)
     connected = wire(context, keys, model)
     labels: dict[str, tuple[str, int]] = {}
     notes = list(connected.notes)
     for output, classes in model.classes.items():
-        labels |= {f"{output}_{label}": (output, place) for place, label in enumerate(classes)}
+        labels |= {f"{output}_{label}": (output, index) for index, label in enumerate(classes)}
         notes.append(
             f"{output} has a column for each class, in this order: {listing(classes)}. "
             f"`top_k.score` takes one by its class, as in {output}_{classes[-1]}."

@@ -13,14 +13,15 @@ from gen_ensemble.repository.check.backends import external_files
 
 
 def download_with_weights(download: Download) -> None:
-    source, path = download.source, download.path
+    source = download.source
+    path = download.path
     storage.download(source, download.files, path)
     if download.is_file and (weights := _external_data(path, source.parent)):
         storage.download(source.parent, weights, path.parent)
 
 
 def _external_data(path: Path, folder: storage.Location) -> dict[str, storage.Entry]:
-    """A damaged model, or one whose weights are missing, is left for the model's reader to explain."""
+    """Return the data files that a model names. A damaged model or a missing file is left for its reader to explain."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:

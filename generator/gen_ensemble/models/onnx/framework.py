@@ -1,4 +1,4 @@
-"""`framework: onnx`."""
+"""Defines `framework: onnx`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _reads(path: Path) -> list[str]:
         model = onnx.ModelProto.FromString((path / "model.onnx" if path.is_dir() else path).read_bytes())
     except (OSError, DecodeError):
         return []
-    return [one.name for one in model.graph.input]
+    return [declared.name for declared in model.graph.input]
 
 
 ONNX = Framework(

@@ -13,7 +13,7 @@ _OPSET = 13
 
 
 def remove_zipmaps(model: onnx.ModelProto) -> dict[str, Classes]:
-    """Each such output keeps its name and becomes `[rows, classes]`. Returns the classes of each, in column order."""
+    """Make each ZipMap output a `[rows, classes]` tensor of the same name, and return its classes in column order."""
     graph = model.graph
     producers = {name: node for node in graph.node for name in node.output}
     zipped = {}

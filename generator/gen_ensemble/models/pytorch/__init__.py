@@ -1,1 +1,1 @@
-"""TorchScript files and `torch.export` archives."""
+"""Serves PyTorch models, from TorchScript files (`script.py`) and `torch.export` archives (`exported.py`)."""

@@ -1,4 +1,8 @@
-"""What a TorchScript `forward` reads. Its signature leaves out a dict's keys, and all types and shapes."""
+"""Finds out which inputs a TorchScript `forward` reads.
+
+Its signature leaves out a dict's keys, and all types and shapes. Those come from its graph, from the example that it
+was traced with, or from its metadata.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,9 @@ from gen_ensemble.data.columns import STRING, DType
 from gen_ensemble.errors import Error
 from gen_ensemble.models.signature import Argument
 
-TENSOR, TEXTS, DICT = "Tensor", "List[str]", "Dict[str, Tensor]"
+TENSOR = "Tensor"
+TEXTS = "List[str]"
+DICT = "Dict[str, Tensor]"
 _ALIASES = {
     "float": "float32",
     "double": "float64",
@@ -29,21 +35,23 @@ _BLANKS = {"int": "0", "float": "0.0", "bool": "False", "str": "''"}
 
 @dataclass
 class Parameter:
+    """One parameter of `forward`. `type` is its TorchScript annotation."""
+
     name: str
     type: str
     used: bool
     has_default: bool
-    # For a dict: the keys that are read, each with whether it may be absent.
+    # For a dict, this has the keys that are read, each with whether it may be absent.
     keys: dict[str, bool] = field(default_factory=dict)
 
     @property
     def is_tensor(self) -> bool:
-        """A string tensor reaches TorchScript as a list."""
+        """Return whether one tensor of a request feeds it. A string tensor reaches TorchScript as a list."""
         return self.type in (TENSOR, "Optional[Tensor]", TEXTS) and self.used
 
     @property
     def blank(self) -> str | None:
-        """TorchScript for a value of its type, to pass where it is never read."""
+        """Return TorchScript source for a value of its type, to pass if it is never read."""
         empty = {"Dict": "{}", "List": "[]", "Optional": "None"}.get(self.type.partition("[")[0])
         if empty:
             return f"torch.jit.annotate({self.type}, {empty})"
@@ -67,43 +75,54 @@ def read_parameters(module: Any) -> list[Parameter]:
         parameter = Parameter(
             declared.name, declared.type.annotation_str, bool(value.uses()), declared.has_default_value()
         )
-        for use in value.uses() if parameter.type == DICT else ():
-            kind, operands = use.user.kind(), list(use.user.inputs())
-            if kind in ("aten::__getitem__", "aten::__contains__", "aten::get") and isinstance(
-                key := operands[1].toIValue(), str
-            ):
-                parameter.keys[key] = parameter.keys.get(key, False) or kind != "aten::__getitem__"
+        if parameter.type == DICT:
+            parameter.keys = _keys_read(value)
         parameters.append(parameter)
     return parameters
 
 
+def _keys_read(dictionary: Any) -> dict[str, bool]:
+    """Return the constant keys that a graph looks up in a dict, each with whether the model tolerates its absence."""
+    keys: dict[str, bool] = {}
+    for use in dictionary.uses():
+        kind = use.user.kind()
+        if kind not in ("aten::__getitem__", "aten::__contains__", "aten::get"):
+            continue
+        key = list(use.user.inputs())[1].toIValue()
+        if isinstance(key, str):
+            keys[key] = keys.get(key, False) or kind != "aten::__getitem__"
+    return keys
+
+
 def traced_arguments(path: Path, parameters: list[Parameter]) -> tuple[dict[str, Argument], int | None]:
-    """A trace of plain tensors remembers its example's types and sizes. Also returns the example's number of rows."""
+    """Return the types and sizes that a trace of plain tensors remembers, and its example's number of rows."""
     example_rows = None
-    found = {one.name: Argument(STRING, (-1,)) for one in parameters if one.type == TEXTS}
+    arguments = {parameter.name: Argument(STRING, (-1,)) for parameter in parameters if parameter.type == TEXTS}
     with zipfile.ZipFile(path) as archive:
         has_example = any(name.endswith("/traced_inputs.pkl") for name in archive.namelist())
-    if has_example and all(one.type == TENSOR for one in parameters):
+    if has_example and all(parameter.type == TENSOR for parameter in parameters):
         values = list(torch.jit.load(path, "cpu", _restore_shapes=True).graph.inputs())[1:]
         for parameter, value in zip(parameters, values, strict=True):
             if value.type().sizes():
                 example_rows = example_rows or value.type().sizes()[0]
-                found[parameter.name] = Argument(
+                arguments[parameter.name] = Argument(
                     numpy_type(value.type().dtype()), (-1, *value.type().sizes()[1:]), traced=True
                 )
-    return found, example_rows
+    return arguments, example_rows
 
 
 def described_arguments(path: Path, metadata: bytes) -> dict[str, Argument]:
-    """From `feature_info` in the extra file `metadata.json`, if there is one."""
+    """Return the inputs that `feature_info` describes in the archive's extra file `metadata.json`, if it has one."""
     if b"feature_info" not in metadata:
         return {}
     try:
-        features = [one for one in json.loads(metadata)["feature_info"] if one["data_type"].lower() == "tensor"]
-        properties = {one["name"]: one["tensor_properties"] for one in features}
+        features = [
+            feature for feature in json.loads(metadata)["feature_info"] if feature["data_type"].lower() == "tensor"
+        ]
+        properties = {feature["name"]: feature["tensor_properties"] for feature in features}
         return {
-            name: Argument(numpy_type(one["dtype"]), tuple(map(int, one["shape"])), bypasses=True)
-            for name, one in properties.items()
+            name: Argument(numpy_type(tensor["dtype"]), tuple(map(int, tensor["shape"])), bypasses=True)
+            for name, tensor in properties.items()
         }
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         remedy = "Each feature needs a name, a data_type, and tensor_properties with a shape and a dtype."

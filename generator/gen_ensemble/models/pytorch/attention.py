@@ -1,6 +1,6 @@
-"""Positions that may attend to nothing, as in an empty list, or in left padding under a causal mask.
+"""Mends attention at positions that may attend to nothing, as in an empty list or left padding under a causal mask.
 
-Training gives them zeros. PyTorch's fused inference kernel and its ONNX exporter give NaN.
+Training gives those positions zeros. PyTorch's fused inference kernel and its ONNX exporter give NaN.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def _has_nan(outputs: Tensors) -> bool:
 
 
 def unfuse_if_nan(module: Any, outputs: Tensors, run: Callable[[], Tensors]) -> Tensors | None:
-    """Takes a script's encoder layers off the fused kernel if that mends its answers, and returns the mended ones."""
+    """Take a script's encoder layers off the fused kernel if that mends its answers, and return the mended answers."""
     # A layer reads this only to choose the kernel.
     flag = "activation_relu_or_gelu"
     layers = [(part, getattr(part, flag)) for part in module.modules() if getattr(part, flag, 0)]
@@ -39,7 +39,7 @@ def unfuse_if_nan(module: Any, outputs: Tensors, run: Callable[[], Tensors]) -> 
 
 
 def exported_attention(op: Any) -> dict[Any, Callable[..., Any]]:
-    """Translations for a `torch.export` program, with one of onnxscript's opsets."""
+    """Return the exporter's translation of attention for a `torch.export` program. `op` is an onnxscript opset."""
     from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention as usual
 
     def translate(
@@ -56,7 +56,7 @@ def exported_attention(op: Any) -> dict[Any, Callable[..., Any]]:
         # The exporter itself minds a boolean mask.
         if attn_mask is None or not attn_mask.dtype.is_floating_point():
             return attended
-        blocked, zero = (op.CastLike(op.Constant(value_float=one), query) for one in (-math.inf, 0.0))
+        blocked, zero = (op.CastLike(op.Constant(value_float=number), query) for number in (-math.inf, 0.0))
         sees = op.Greater(op.ReduceMax(attn_mask, op.Constant(value_ints=[-1])), blocked)
         return op.Where(sees, attended, zero)
 

@@ -1,4 +1,7 @@
-"""`EmbeddingBag` in ONNX. PyTorch's own exporters loop over the bags, and mishandle empty ones or `padding_idx`."""
+"""Converts `EmbeddingBag` to ONNX.
+
+PyTorch's own exporters loop over the bags, and mishandle empty bags or `padding_idx`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ def _pooled(
     has_end: bool,
     padding: int | None,
 ) -> Any:
-    """`op` adds a node in either exporter's way. The ids are flat, and a negative `padding` means none."""
+    """Emit the sum, mean or maximum of each bag's vectors.
+
+    `op` adds a node, in either exporter's way. The ids are flat, and a negative `padding` means that there is none.
+    """
 
     def ints(*values: int) -> Any:
         return op("Constant", value_ints=list(values))
@@ -33,24 +39,24 @@ def _pooled(
     def full(value: float, shape: Any) -> Any:
         return op("Expand", op("CastLike", op("Constant", value_float=value), table), shape)
 
-    ids, offsets = (op("Cast", one, to=TensorProto.INT64) for one in (ids, offsets))
+    ids, offsets = (op("Cast", integers, to=TensorProto.INT64) for integers in (ids, offsets))
     total = op("Shape", ids)
     bounds = offsets if has_end else op("Concat", offsets, total, axis=0)
     ends = op("Slice", bounds, ints(1), ints(_END))
-    bags = op("Shape", ends)
+    bag_count = op("Shape", ends)
     # An id's bag is the number of bags that end at or before it. One spare bag takes the ids that count for none.
     marks = op("Expand", ints(0), op("Add", total, ints(1)))
-    marks = op("ScatterElements", marks, ends, op("Expand", ints(1), bags), reduction="add")
+    marks = op("ScatterElements", marks, ends, op("Expand", ints(1), bag_count), reduction="add")
     owners = op("Slice", op("CumSum", marks, op("Constant", value_int=0)), ints(0), total)
     if padding is not None and padding >= 0:
-        owners = op("Where", op("Equal", ids, ints(padding)), bags, owners)
+        owners = op("Where", op("Equal", ids, ints(padding)), bag_count, owners)
     owners = op("Unsqueeze", owners, ints(1))
 
     def reduced(values: Any, reduction: str, start: float) -> Any:
-        # Not ScatterND, whose threads race on repeated indices.
-        cells = full(start, op("Concat", op("Add", bags, ints(1)), op("Shape", values, start=1), axis=0))
+        # ScatterND is not used, since its threads race on repeated indices.
+        cells = full(start, op("Concat", op("Add", bag_count, ints(1)), op("Shape", values, start=1), axis=0))
         cells = op("ScatterElements", cells, op("Expand", owners, op("Shape", values)), values, reduction=reduction)
-        return op("Slice", cells, ints(0), bags)
+        return op("Slice", cells, ints(0), bag_count)
 
     vectors = op("Gather", table, ids)
     if weights is not None:
@@ -66,7 +72,7 @@ def _pooled(
 
 @contextlib.contextmanager
 def script_bags(opset: int) -> Iterator[None]:
-    """While TorchScript is exported."""
+    """Make the TorchScript exporter use our translation while this context lasts."""
 
     def translate(graph: Any, table: Any, ids: Any, offsets: Any, *settings: Any) -> tuple[Any, ...]:
         def op(kind: str, *inputs: Any, **attributes: Any) -> Any:
@@ -75,9 +81,11 @@ def script_bags(opset: int) -> Iterator[None]:
             typed = {f"{key}_{'s' if isinstance(value, str) else 'i'}": value for key, value in attributes.items()}
             return graph.op(kind, *inputs, **typed)
 
-        given: list[Any] = [None if one.node().mustBeNone() else one for one in settings]
+        given: list[Any] = [None if setting.node().mustBeNone() else setting for setting in settings]
         _, mode, _, weights, has_end, padding = given
-        mode, has_end, padding = (one and symbolic_helper._parse_arg(one, "i") for one in (mode, has_end, padding))
+        mode, has_end, padding = (
+            setting and symbolic_helper._parse_arg(setting, "i") for setting in (mode, has_end, padding)
+        )
         return _pooled(op, table, ids, offsets, mode, weights, has_end, padding), None, None, None
 
     torch.onnx.register_custom_op_symbolic("aten::embedding_bag", translate, opset)
@@ -88,7 +96,7 @@ def script_bags(opset: int) -> Iterator[None]:
 
 
 def exported_bags(opset: Any) -> dict[Any, Callable[..., Any]]:
-    """Translations for a `torch.export` program, with one of onnxscript's opsets."""
+    """Return the exporter's translations for a `torch.export` program. `opset` is one of onnxscript's."""
 
     def op(kind: str, *inputs: Any, **attributes: Any) -> Any:
         return getattr(opset, kind)(*inputs, **attributes)

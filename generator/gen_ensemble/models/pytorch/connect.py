@@ -1,4 +1,4 @@
-"""Tells the kinds of PyTorch file apart."""
+"""Connects a PyTorch model, after telling a TorchScript file from a `torch.export` archive and from bare weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`torch.export` archives. libtorch cannot load them, so they are served through ONNX."""
+"""Loads and runs a `torch.export` archive. libtorch cannot load those, so they are served through ONNX."""
 
 from __future__ import annotations
 
@@ -47,9 +47,10 @@ def _quiet() -> Iterator[None]:
 
 
 def _unguarded(program: Any) -> Any:
-    """Export assumes that no size is 0 or 1, and guards against those, though its operators take them well.
+    """Return the program's module without its guards on sizes.
 
-    The checks of stability and of the conversion then run at those sizes.
+    Export assumes that no size is 0 or 1, and guards against those, although its operators take them well. The checks
+    of stability and of the conversion must run at those sizes.
     """
     module = program.module()
     module._forward_pre_hooks.clear()
@@ -60,24 +61,32 @@ def _unguarded(program: Any) -> Any:
     return module
 
 
-def _name(program: Any, place: Any, own: str, context: Context, inputs: Collection[str]) -> str:
-    """An input's key, or its parameter, whose `own` name in the archive is in lower case."""
-    if hasattr(place[-1], "key"):
-        return str(place[-1].key)
+def _input_name(program: Any, key_path: Any, archive_name: str, context: Context, inputs: Collection[str]) -> str:
+    """Return an input's name: its key if it is in a dict, and else its parameter's.
+
+    `key_path` locates it among the call's arguments. `archive_name` is its name in the archive, which is in lower case.
+    """
+    if hasattr(key_path[-1], "key"):
+        return str(key_path[-1].key)
     parameters = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
-    spelled = next((str(one) for one in parameters if own in (one, one.lower())), own)
+    spelled = next(
+        (str(parameter) for parameter in parameters if archive_name in (parameter, parameter.lower())), archive_name
+    )
     named = [*context.described, *inputs]
     # Clients of a spec that names neither already send the tensor in lower case.
-    return spelled if own not in named and (spelled in named or spelled in context.outputs) else own
+    return spelled if archive_name not in named and (spelled in named or spelled in context.outputs) else archive_name
 
 
 def _forget_derived_sizes(program: Any) -> None:
-    """Loading files a size such as `rows + 1` among the symbols, on which the exporter then fails."""
+    """Remove sizes such as `rows + 1` from the program's symbols.
+
+    Loading puts them there, and the exporter fails on them.
+    """
     for node in program.graph.find_nodes(op="placeholder"):
         for size in getattr(node.meta.get("val"), "shape", ()):
             if isinstance(size, torch.SymInt):
                 ranges = size.node.shape_env.var_to_range
-                for derived in [one for one in ranges if not one.is_Symbol]:
+                for derived in [symbol for symbol in ranges if not symbol.is_Symbol]:
                     del ranges[derived]
 
 
@@ -97,12 +106,16 @@ class Exported(TorchModel):
         flat = [
             values.get(name, name) if isinstance(name, str) else name for name in program.graph_signature.user_inputs
         ]
-        places = pytree.tree_flatten_with_path(pytree.tree_unflatten(flat, program.call_spec.in_spec))[0]
-        # Each is an input's name, or a constant that was fixed when exporting.
+        located_inputs = pytree.tree_flatten_with_path(pytree.tree_unflatten(flat, program.call_spec.in_spec))[0]
+        # For each leaf of the call, this has the input's name, or None and the constant that was fixed when exporting.
         self._flat: list[tuple[str | None, object]] = []
         self.arguments = {}
-        for own, (place, value) in zip(program.graph_signature.user_inputs, places, strict=True):
-            name = _name(program, place, own, context, inputs) if isinstance(value, torch.Tensor) else None
+        for archive_name, (key_path, value) in zip(program.graph_signature.user_inputs, located_inputs, strict=True):
+            name = (
+                _input_name(program, key_path, archive_name, context, inputs)
+                if isinstance(value, torch.Tensor)
+                else None
+            )
             self._flat.append((name, value))
             if name in self.arguments:
                 raise read_twice(name, context.path)
@@ -122,10 +135,8 @@ class Exported(TorchModel):
         extras.locate("onnxscript", "torch")
         from onnxscript import opset20
 
-        sides = {
-            side: {f"{side}:{key}": f"{side}put_{number}" for number, key in enumerate(names)}
-            for side, names in (("in", self.arguments), ("out", self._leaves))
-        }
+        onnx_inputs = {f"in:{key}": f"input_{number}" for number, key in enumerate(self.arguments)}
+        onnx_outputs = {f"out:{key}": f"output_{number}" for number, key in enumerate(self._leaves)}
         path = self._scratch / "model.onnx"
         apply_limits(self._module, self._check_state(checks))
         drop_from_exported(self._program.graph_module)
@@ -134,8 +145,8 @@ class Exported(TorchModel):
         try:
             with _quiet():
                 torch.onnx.export(
-                    self._program, (), path, input_names=list(sides["in"].values()),
-                    output_names=list(sides["out"].values()), opset_version=opset20.version, dynamo=True,
+                    self._program, (), path, input_names=list(onnx_inputs.values()),
+                    output_names=list(onnx_outputs.values()), opset_version=opset20.version, dynamo=True,
                     custom_translation_table=exported_bags(opset20) | exported_attention(opset20),
                 )  # fmt: skip
         except Exception as error:
@@ -145,4 +156,4 @@ class Exported(TorchModel):
         for node in model.graph.node:
             node.ClearField("metadata_props")
         path.write_bytes(model.SerializeToString())
-        return package_converted(path, name, inputs, outputs, checks, sides["in"] | sides["out"], _REMEDY)
+        return package_converted(path, name, inputs, outputs, checks, onnx_inputs | onnx_outputs, _REMEDY)

@@ -11,7 +11,7 @@ import torch
 
 from gen_ensemble.errors import Error, listing
 
-# As TorchScript's code and an archive's JSON both write a call.
+# TorchScript's code and an archive's JSON both write a call in this way.
 _OPERATOR = re.compile(r"\bops\.(\w+)\.(\w+)")
 
 

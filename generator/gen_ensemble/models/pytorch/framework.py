@@ -1,4 +1,4 @@
-"""`framework: pytorch`."""
+"""Defines `framework: pytorch`."""
 
 from __future__ import annotations
 

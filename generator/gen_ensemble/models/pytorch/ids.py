@@ -38,6 +38,7 @@ def among_classes(ids: Tensor, classes: int):
 
 
 def guard_script(graph: Any) -> None:
+    """Put a guard before each lookup in a TorchScript graph."""
     guards = torch.jit.CompilationUnit(_SCRIPTED_GUARDS)
     torch._C._jit_pass_inline(graph)
     for node, name in script_nodes(graph):
@@ -52,7 +53,7 @@ def guard_script(graph: Any) -> None:
 
 
 def guard_exported(module: Any) -> None:
-    """`module` is a program's graph module."""
+    """Put a guard before each lookup in the graph module of a `torch.export` program."""
     aten = torch.ops.aten
     for node, name in exported_nodes(module):
         if name not in _IDS_POSITION:

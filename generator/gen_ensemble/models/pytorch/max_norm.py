@@ -1,4 +1,4 @@
-"""Embeddings with `max_norm`, which scale down a table's rows in place as they look them up.
+"""Handles embeddings with `max_norm`, which scale down a table's rows in place as they look them up.
 
 Scaling every row beforehand gives the same answers, and leaves a conversion nothing to do for each request.
 """
@@ -53,7 +53,8 @@ def declared_limits(module: Any) -> list[NormLimit]:
     for prefix, part in module.named_modules():
         if not all(part._c.hasattr(name) for name in ("max_norm", "norm_type", "weight")):
             continue
-        max_norm, norm_type = part._c.getattr("max_norm"), part._c.getattr("norm_type")
+        max_norm = part._c.getattr("max_norm")
+        norm_type = part._c.getattr("norm_type")
         if max_norm is not None and _exceeds(part.weight, max_norm, norm_type):
             limits.append(NormLimit(f"{prefix}.weight".lstrip("."), max_norm, norm_type))
     return limits

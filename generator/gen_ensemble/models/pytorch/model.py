@@ -1,4 +1,4 @@
-"""What TorchScript and `torch.export` models share: they run in a worker, and may keep state or draw random numbers."""
+"""Holds what TorchScript and `torch.export` models share: they run in a worker, and are checked for hidden state."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The tensors in a result, however it nests dicts, lists and tuples."""
+"""Finds and names the tensors in a model's result, however it nests dicts, lists and tuples."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import torch
 
 @dataclass(frozen=True)
 class Leaf:
+    """One tensor of a result. `path` has the keys and indices that lead to it."""
+
     path: tuple[str | int, ...]
-    # To reshape it to, if any.
+    # The served model reshapes the tensor to this, if it is set.
     shape: list[int] | None = None
 
     def source(self, variable: str, texts: list[str]) -> str:
-        """TorchScript that picks it out. Keys are added to `texts`, the wrapper's list of them."""
+        """Return TorchScript that picks the tensor out of `variable`. Keys are added to `texts`, the wrapper's list."""
         for part in self.path:
             if isinstance(part, str):
                 variable += f"[self.texts[{len(texts)}]]"
@@ -35,9 +37,12 @@ def _walk(value: Any, path: tuple[str | int, ...], names: tuple[str | int, ...])
         for key, item in value.items():
             yield from _walk(item, (*path, key), (*names, key))
     elif isinstance(value, list | tuple):
-        for place, item in enumerate(value):
-            yield from _walk(item, (*path, place), (*names, getattr(value, "_fields", range(len(value)))[place]))
+        # A named tuple's items are called by their fields.
+        labels = getattr(value, "_fields", range(len(value)))
+        for index, item in enumerate(value):
+            yield from _walk(item, (*path, index), (*names, labels[index]))
 
 
 def leaves(result: Any) -> dict[str, tuple[Leaf, Any]]:
+    """Return each tensor of a result with its `Leaf`, by the name that it gets as an output."""
     return {name: (leaf, value) for name, leaf, value in _walk(result, (), ())}

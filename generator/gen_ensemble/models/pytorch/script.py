@@ -1,4 +1,9 @@
-"""TorchScript, wrapped where libtorch could not call it or read its result."""
+"""Loads, runs and packages a TorchScript model.
+
+Triton's `pytorch` backend passes only tensors or one dict of them, and reads only tensors or a tuple of them. Any other
+model gets a wrapper, a generated `forward` that takes the inputs one by one and returns the outputs as a tuple. The
+build always runs the model through such a wrapper, and a conversion to ONNX starts from one.
+"""
 
 from __future__ import annotations
 
@@ -55,9 +60,12 @@ def _types(inputs: Tensors) -> tuple[Tensor, ...]:
 class Script(TorchModel):
     def __init__(self, context: Context, spec: TensorKeys) -> None:
         super().__init__()
-        self._context, self._spec, path, extra = context, spec, context.path, {"metadata.json": b""}
+        self._context = context
+        self._spec = spec
+        path = context.path
+        extra_files = {"metadata.json": b""}
         try:
-            self._module = torch.jit.load(path, "cpu", extra)
+            self._module = torch.jit.load(path, "cpu", extra_files)
             self._parameters = read_parameters(self._module)
         except (RuntimeError, AttributeError) as error:
             refuse_foreign_operators(path)
@@ -74,33 +82,45 @@ class Script(TorchModel):
             self._changed = True
             self.notes += ("Scripting has dropped the model's `max_norm`, which is applied again, as in training.",)
         self._wrappers: dict[tuple[Tensor, ...], Any] = {}
-        self._dicts = [one for one in self._parameters if one.type == DICT and one.used]
+        self._dict_parameters = [
+            parameter for parameter in self._parameters if parameter.type == DICT and parameter.used
+        ]
         traced, self.example_rows = traced_arguments(path, self._parameters)
-        known = traced | described_arguments(path, extra["metadata.json"])
+        known = traced | described_arguments(path, extra_files["metadata.json"])
+        self._find_arguments(known)
+
+    def _find_arguments(self, known: dict[str, Argument]) -> None:
+        """List the model's inputs: its tensor parameters and its dicts' keys. `known` has what the file tells."""
+        path = self._context.path
+        spec = self._spec
         self.arguments = {}
-        for one in self._parameters:
-            if one.is_tensor:
-                optional = one.has_default or one.type.startswith("Optional")
-                self.arguments[one.name] = known.get(
-                    one.name, Argument(optional=optional and one.name not in spec.inputs)
-                )
-            elif one.used and not one.has_default and one not in self._dicts:
+        for parameter in self._parameters:
+            if parameter.is_tensor:
+                may_be_omitted = parameter.has_default or parameter.type.startswith("Optional")
+                optional = may_be_omitted and parameter.name not in spec.inputs
+                self.arguments[parameter.name] = known.get(parameter.name, Argument(optional=optional))
+            elif parameter.used and not parameter.has_default and parameter not in self._dict_parameters:
                 remedy = "Give it a default, or wrap the model in one that takes only tensors."
-                raise Error(f"`forward` reads {one.name}: {one.type}, which no request can carry", remedy, where=path)
-        keys = [*self.arguments, *(key for one in self._dicts for key in one.keys)]
+                cause = f"`forward` reads {parameter.name}: {parameter.type}, which no request can carry"
+                raise Error(cause, remedy, where=path)
+        keys = [*self.arguments, *(key for parameter in self._dict_parameters for key in parameter.keys)]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             raise read_twice(repeated, path)
         # Keys that the code does not spell out may belong to any of the dicts.
-        self._anywhere = [name for name in [*known, *spec.inputs] if name not in self.arguments and self._dicts]
-        for name, optional in (pair for one in self._dicts for pair in one.keys.items()):
-            self.arguments[name] = known.get(name, Argument(optional=optional))
-        described = {name: known.get(name, Argument()) for name in self._anywhere}
-        self._anywhere = [name for name in described if name not in self.arguments]
+        self._unassigned_keys = [
+            name for name in [*known, *spec.inputs] if name not in self.arguments and self._dict_parameters
+        ]
+        for parameter in self._dict_parameters:
+            for name, optional in parameter.keys.items():
+                self.arguments[name] = known.get(name, Argument(optional=optional))
+        described = {name: known.get(name, Argument()) for name in self._unassigned_keys}
+        self._unassigned_keys = [name for name in described if name not in self.arguments]
         self.arguments |= described
         if not self.arguments:
-            self._discover()
+            self._discover_first_key()
 
-    def _discover(self) -> None:
+    def _discover_first_key(self) -> None:
+        """Run the model on an empty dict, so that its KeyError names an input."""
         try:
             self.run({})
         except Exception as failure:  # from the user's model
@@ -111,47 +131,50 @@ class Script(TorchModel):
 
     def learn(self, failure: Exception) -> bool:
         missing = re.search(r"KeyError: (.+)", str(failure))
-        if not missing or not self._dicts or missing[1] in self.arguments:
+        if not missing or not self._dict_parameters or missing[1] in self.arguments:
             return False
         self.arguments[missing[1]] = Argument()
-        self._anywhere.append(missing[1])
+        self._unassigned_keys.append(missing[1])
         return True
 
-    def _call(self, fed: list[str]) -> dict[str, str | list[str] | None]:
-        """For each parameter that is passed: an input's name, those in its dict, or None for a blank."""
+    def _plan_call(self, fed: list[str]) -> dict[str, str | list[str] | None]:
+        """Return what each parameter is passed: an input's name, the names in its dict, or None for a blank value."""
         call: dict[str, str | list[str] | None] = {}
-        for one in self._parameters:
-            if one in self._dicts:
-                call[one.name] = [name for name in fed if name in one.keys or name in self._anywhere]
-            elif one.is_tensor and one.name in fed:
-                call[one.name] = one.name
-            elif not one.has_default:
-                call[one.name] = None
+        for parameter in self._parameters:
+            if parameter in self._dict_parameters:
+                call[parameter.name] = [name for name in fed if name in parameter.keys or name in self._unassigned_keys]
+            elif parameter.is_tensor and parameter.name in fed:
+                call[parameter.name] = parameter.name
+            elif not parameter.has_default:
+                call[parameter.name] = None
         return call
 
-    def _source(self, fed: list[Tensor], texts: list[str]) -> tuple[str, str]:
-        """The wrapper's parameters, and its call of the model."""
+    def _call_source(self, fed: list[Tensor], texts: list[str]) -> tuple[str, str]:
+        """Return the source of the wrapper's parameters, and that of its call of the model."""
         names = [tensor.name for tensor in fed]
         texts += names
         passed = []
-        for name, source in self._call(names).items():
+        for name, source in self._plan_call(names).items():
             if isinstance(source, list):
                 pairs = ", ".join(f"self.texts[{names.index(key)}]: input_{names.index(key)}" for key in source)
                 value: str | None = f"torch.jit.annotate({DICT}, {{{pairs}}})"
             else:
-                blank = next(one.blank for one in self._parameters if one.name == name)
+                blank = next(parameter.blank for parameter in self._parameters if parameter.name == name)
                 value = blank if source is None else f"input_{names.index(source)}"
             if value is None:
                 raise Error(
                     f"no value can be made up for the argument {name}", "Give it a default.", where=self._context.path
                 )
             passed.append(f"{name}={value}")
-        declared = (f"input_{n}: {TEXTS if tensor.dtype == STRING else TENSOR}" for n, tensor in enumerate(fed))
+        declared = (
+            f"input_{number}: {TEXTS if tensor.dtype == STRING else TENSOR}" for number, tensor in enumerate(fed)
+        )
         return ", ".join(["self", *declared]), f"self.model.forward({', '.join(passed)})"
 
     def _wrap(self, fed: list[Tensor], wanted: Sequence[Leaf] = ()) -> Any:
+        """Compile a wrapper that takes the `fed` tensors. It returns the `wanted` leaves, or else the whole result."""
         texts: list[str] = []
-        declared, call = self._source(fed, texts)
+        declared, call = self._call_source(fed, texts)
         returned = ", ".join(leaf.source("result", texts) for leaf in wanted) + "," if wanted else "result"
         return wrap(self._module, f"def forward({declared}):\n    result = {call}\n    return ({returned})\n", texts)
 
@@ -163,7 +186,8 @@ class Script(TorchModel):
         is_first = not self._leaves
         outputs = super().run(inputs)
         if is_first and (unfused := unfuse_if_nan(self._module, outputs, lambda: self._run_apart(inputs))):
-            self._changed, outputs = True, unfused
+            self._changed = True
+            outputs = unfused
             self.notes += ("The model's fused transformer layers answer NaN, so they are served as in training.",)
         return outputs
 
@@ -188,28 +212,28 @@ class Script(TorchModel):
         wanted = [replace(self._leaves[tensor.name], shape=reshapes.get(tensor.name)) for tensor in outputs]
         path = self._context.scratch / "model.pt"
         names = [tensor.name for tensor in inputs]
-        own_outputs = {tensor.name: f"OUTPUT__{number}" for number, tensor in enumerate(outputs)}
-        own_inputs = {key: f"input_{number}" for number, key in enumerate(names)}
+        output_names = {tensor.name: f"OUTPUT__{number}" for number, tensor in enumerate(outputs)}
+        input_names = {key: f"input_{number}" for number, key in enumerate(names)}
         if self._spec.runtime == "onnx":
-            own = {f"in:{k}": v for k, v in own_inputs.items()} | {f"out:{k}": v for k, v in own_outputs.items()}
+            onnx_names = {f"in:{key}": onnx_name for key, onnx_name in input_names.items()}
+            onnx_names |= {f"out:{key}": onnx_name for key, onnx_name in output_names.items()}
             apply_limits(self._module, limits)
-            path = self._export(self._wrap(inputs, wanted), inputs, outputs, checks[0], own)
-            return package_converted(path, name, inputs, outputs, checks, own, _REMEDY)
-        if self._servable(inputs, wanted) and not reshapes:
-            path, own_inputs = self._context.path, {key: key for key in names}
+            path = self._export(self._wrap(inputs, wanted), inputs, outputs, checks[0], onnx_names)
+            return package_converted(path, name, inputs, outputs, checks, onnx_names, _REMEDY)
+        if self._is_servable_as_is(inputs, wanted) and not reshapes:
+            path = self._context.path
+            input_names = {key: key for key in names}
         else:
             self._wrap(inputs, wanted).save(str(path))
-        taken, given = (
-            tuple(Tensor(own[t.name], t.dtype, t.shape) for t in tensors)
-            for own, tensors in ((own_inputs, inputs), (own_outputs, outputs))
-        )
-        step = Step(name, "pytorch", taken, given, {"model.pt": path}, parameters=_PARAMETERS)
+        step_inputs = tuple(Tensor(input_names[tensor.name], tensor.dtype, tensor.shape) for tensor in inputs)
+        step_outputs = tuple(Tensor(output_names[tensor.name], tensor.dtype, tensor.shape) for tensor in outputs)
+        step = Step(name, "pytorch", step_inputs, step_outputs, {"model.pt": path}, parameters=_PARAMETERS)
         # The backend copies every request's strings from the start of the batch.
-        return Packaged(step, own_inputs, own_outputs, joins=all(tensor.dtype != STRING for tensor in outputs))
+        return Packaged(step, input_names, output_names, joins=all(tensor.dtype != STRING for tensor in outputs))
 
-    def _servable(self, inputs: list[Tensor], wanted: list[Leaf]) -> bool:
-        """Whether libtorch can take the file as it is."""
-        types = [one.type for one in self._parameters]
+    def _is_servable_as_is(self, inputs: list[Tensor], wanted: list[Leaf]) -> bool:
+        """Return whether libtorch can serve the file without a wrapper."""
+        types = [parameter.type for parameter in self._parameters]
         positional = set(types) <= {TENSOR, TEXTS} and len(types) == len(inputs)
         sole_dict = types == [DICT] and all(tensor.dtype != STRING for tensor in inputs)
         result = self._module.forward.schema.returns[0].type
@@ -223,15 +247,15 @@ class Script(TorchModel):
         inputs: list[Tensor],
         outputs: list[Tensor],
         check: tuple[Tensors, Tensors],
-        own: dict[str, str],
+        onnx_names: dict[str, str],
     ) -> Path:
+        """Convert a wrapper to ONNX, with one check's inputs as the example, and return the file's path."""
         path = self._context.scratch / "model.onnx"
-        sides = [
-            {own[f"{side}:{t.name}"]: t.shape for t in tensors} for side, tensors in (("in", inputs), ("out", outputs))
-        ]
+        input_shapes = {onnx_names[f"in:{tensor.name}"]: tensor.shape for tensor in inputs}
+        output_shapes = {onnx_names[f"out:{tensor.name}"]: tensor.shape for tensor in outputs}
         axes = {
-            key: {n: f"{key}_{n}" for n, size in enumerate(shape) if size < 0}
-            for key, shape in (sides[0] | sides[1]).items()
+            key: {axis: f"{key}_{axis}" for axis, size in enumerate(shape) if size < 0}
+            for key, shape in (input_shapes | output_shapes).items()
         }
         sample, answers = check
         arguments = tuple(map(to_torch, sample.values()))
@@ -245,7 +269,7 @@ class Script(TorchModel):
                 guard_script(wrapper.graph)
                 drop_from_script(wrapper.graph)
                 torch.onnx.export(
-                    wrapper, arguments, str(path), input_names=list(sides[0]), output_names=list(sides[1]),
+                    wrapper, arguments, str(path), input_names=list(input_shapes), output_names=list(output_shapes),
                     dynamic_axes=axes, opset_version=_OPSET, dynamo=False,
                 )  # fmt: skip
         except Exception as error:  # the exporter's errors share no narrower base

@@ -9,10 +9,14 @@ from torch import Tensor  # noqa: F401  (TorchScript resolves the source's names
 
 
 def wrap(model: Any, source: str, texts: list[str]) -> Any:
-    """The source finds the model as `self.model`, and the user's names in `self.texts`, so none becomes code."""
-    # A class of its own each time, since TorchScript compiles each class only once.
+    """Return a module that holds the model, and whose `forward` is compiled from `source`.
+
+    The source finds the model as `self.model`. It finds the user's names in `self.texts`, so that none becomes code.
+    """
+    # Each wrapper needs a class of its own, since TorchScript compiles each class only once.
     holder = type("Wrapper", (torch.nn.Module,), {})()
-    holder.model, holder.texts = model, [*texts, ""]
+    holder.model = model
+    holder.texts = [*texts, ""]
     wrapper = torch.jit.script(holder.eval())
     wrapper.define(source)
     return wrapper

@@ -14,20 +14,23 @@ _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1", "KERAS_BACKEND": "
 _MARK = "gen-ensemble refusal: "
 
 
-class Refused(Exception):
+class JobFailed(Exception):
     """The job failed. Its argument is the cause."""
 
 
 def run(module: str, *arguments: object) -> None:
+    """Call `job(*arguments)` of the named module of this package in a new process. The arguments arrive as text."""
     command = [sys.executable, "-c", f"from {__name__} import serve; serve()", module, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | _ENVIRONMENT, capture_output=True, text=True, errors="replace")
     if done.returncode:
         _, marked, cause = done.stdout.rpartition(_MARK)
-        raise Refused(json.loads(cause) if marked else (done.stderr.strip() or "it was killed").splitlines()[-1])
+        if marked:
+            raise JobFailed(json.loads(cause))
+        raise JobFailed((done.stderr.strip() or "it was killed").splitlines()[-1])
 
 
 def serve() -> None:
-    """The child's side: calls the module's `job`."""
+    """Run the job that the command line names. This is the child process's entry point."""
     # Looking for garbage among TensorFlow's modules, as they load and again at exit, would take a third of the time.
     gc.set_threshold(200_000)
     try:
@@ -40,5 +43,5 @@ def serve() -> None:
 
 
 def output_name(name: str, inputs: Collection[str]) -> str:
-    """In the converted model, where an output cannot be named like an input."""
+    """Return an output's name in the converted model, where it cannot be the same as an input's."""
     return f"{name}:output" if name in inputs else name

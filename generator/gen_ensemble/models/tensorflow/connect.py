@@ -1,4 +1,4 @@
-"""TensorFlow SavedModels, from Keras 2 or 3 or written by hand, and `.keras` files."""
+"""Connects a TensorFlow SavedModel, from Keras 2 or 3 or written by hand, or a `.keras` file."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ _WHY_UNLOADABLE = (
 
 class SavedModel(TensorModel):
     def __init__(self, context: Context, keys: TensorFlowKeys) -> None:
-        self._context, self._keys, path = context, keys, context.path
+        self._context = context
+        self._keys = keys
+        path = context.path
         extras.locate("tensorflow", "tensorflow")
         if path.suffix == ".keras" and path.is_file():
             path = keras_file.export(path, context.scratch / "exported")
@@ -34,7 +36,8 @@ class SavedModel(TensorModel):
             raise Error("this is not a SavedModel folder: it has no saved_model.pb", remedy, where=path)
         from gen_ensemble.runtime.runners import tensorflow_runner
 
-        self._path, self._runner = path, tensorflow_runner
+        self._path = path
+        self._runner = tensorflow_runner
         try:
             self._loaded = tensorflow_runner.tf.saved_model.load(str(path))
         except Exception as error:  # TensorFlow's errors share no narrower base
@@ -59,20 +62,28 @@ class SavedModel(TensorModel):
             return self._convert(name, inputs, outputs, checks)
         self._check_scalars(outputs, checks)
         # The backend wants outputs just as the signature gives them.
-        given = tuple(Tensor(t.name, t.dtype, self._outputs[t.name][1] or t.shape) for t in outputs)
-        files, parameters = {"model.savedmodel": self._path}, {"TF_SIGNATURE_DEF": self._keys.signature}
-        step = Step(name, "tensorflow", tuple(inputs), given, files, parameters=parameters)
-        return Packaged(step, {t.name: t.name for t in inputs}, {t.name: t.name for t in outputs})
+        step_outputs = tuple(
+            Tensor(tensor.name, tensor.dtype, self._outputs[tensor.name][1] or tensor.shape) for tensor in outputs
+        )
+        files = {"model.savedmodel": self._path}
+        parameters = {"TF_SIGNATURE_DEF": self._keys.signature}
+        step = Step(name, "tensorflow", tuple(inputs), step_outputs, files, parameters=parameters)
+        return Packaged(
+            step, {tensor.name: tensor.name for tensor in inputs}, {tensor.name: tensor.name for tensor in outputs}
+        )
 
     def _check_scalars(self, outputs: list[Tensor], checks: Checks) -> None:
+        """Refuse a model that cannot take its scalar inputs in the shape `[1]`, as the backend feeds them."""
         scalars = self._runner.scalars(self._function)
-        for given, expected in checks if scalars else ():
+        if not scalars:
+            return
+        for given, expected in checks:
             try:
                 answers = self._runner.feed(self._function, given)
             except self._runner.tf.errors.OpError:
                 outcome = "cannot take"
             else:
-                if not any(differ(expected[t.name], answers[t.name]) for t in outputs):
+                if not any(differ(expected[tensor.name], answers[tensor.name]) for tensor in outputs):
                     continue
                 outcome = "answers differently"
             raise SpecError(
@@ -86,15 +97,15 @@ class SavedModel(TensorModel):
         path = self._context.scratch / "model.onnx"
         try:
             child.run("convert", self._path, self._keys.signature, path)
-        except child.Refused as error:
+        except child.JobFailed as error:
             raise SpecError(
                 f"the model cannot be converted to ONNX: {self._runner.reason(error)}",
                 "Use `runtime: native`, or move that work from the model into the workflow.",
                 key=("model", "runtime"),
             ) from error
-        own = {f"in:{t.name}": t.name for t in inputs}
-        own |= {f"out:{t.name}": child.output_name(t.name, self.arguments) for t in outputs}
-        return package_converted(path, name, inputs, outputs, checks, own)
+        onnx_names = {f"in:{tensor.name}": tensor.name for tensor in inputs}
+        onnx_names |= {f"out:{tensor.name}": child.output_name(tensor.name, self.arguments) for tensor in outputs}
+        return package_converted(path, name, inputs, outputs, checks, onnx_names)
 
 
 def connect(context: Context, keys: TensorFlowKeys) -> Connected:

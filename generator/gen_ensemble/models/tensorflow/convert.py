@@ -13,7 +13,7 @@ from tf2onnx import handler, optimizer, tf_loader, tfonnx
 from tf2onnx.graph import Node
 
 from gen_ensemble.models.tensorflow import wide
-from gen_ensemble.models.tensorflow.child import Refused, output_name
+from gen_ensemble.models.tensorflow.child import JobFailed, output_name
 from gen_ensemble.models.tensorflow.site import LOWERINGS
 from gen_ensemble.models.tensorflow.splice import DOMAIN, Splicer, layer_of
 from gen_ensemble.runtime.runners.tensorflow_runner import arguments, tf
@@ -33,16 +33,23 @@ class _Failures(logging.Handler):
             self.nodes.append(str(record.args[0]))
 
     def refuse(self, kinds: Mapping[str, str]) -> None:
+        """Raise one error that names every operation that failed, with its layers.
+
+        `kinds` has each node's operation.
+        """
         layers: dict[str, set[str]] = {}
         for name in self.nodes:
             layers.setdefault(kinds.get(name, "an operation"), set()).add(layer_of(name))
         if layers:
             named = (f"{kind} in {', '.join(sorted(layers[kind]))}" for kind in sorted(layers))
-            raise Refused("these operations have no conversion: " + "; ".join(named))
+            raise JobFailed("these operations have no conversion: " + "; ".join(named))
 
 
 def _shape_lookups(definition: Any) -> None:
-    """Freezing forgets that a lookup's result has the shape of its keys. Each one's may tell the next one's."""
+    """Restore the shapes of table lookups, which are those of their keys. Freezing the graph forgets them.
+
+    One lookup's result may be the next one's keys, so this can take several rounds.
+    """
     pending = [node for node in definition.node if node.op == "LookupTableFindV2"]
     while pending:
         with tf.Graph().as_default() as graph:
@@ -57,9 +64,13 @@ def _shape_lookups(definition: Any) -> None:
 
 
 def _assertions(graph: Any) -> dict[str, str]:
-    """Keras's checks of its inputs, which tf2onnx would drop: a message for each condition that can be converted."""
+    """Return a message for each of Keras's input checks that can be converted, by its condition's name.
+
+    tf2onnx would drop these checks.
+    """
     known = {*handler.tf_op.create_mapping(_OPSET, []), *LOWERINGS}
-    convertible, found = set(), {}
+    convertible = set()
+    found = {}
     for op in graph.get_operations():
         if all(tensor.op in convertible for tensor in op.inputs) and op.type in known:
             convertible.add(op)
@@ -70,7 +81,10 @@ def _assertions(graph: Any) -> dict[str, str]:
 
 
 def _optimized(graph: Any) -> Any:
-    """To survive a pass that fails, tf2onnx copies the graph before each, which takes longer than the passes."""
+    """Optimize the graph, first without tf2onnx's guard against a pass that fails.
+
+    That guard copies the graph before each pass, which takes longer than the passes do.
+    """
     try:
         return optimizer.optimize_graph(copy.deepcopy(graph), catch_errors=False)
     except Exception:  # whatever it would have caught
@@ -78,14 +92,19 @@ def _optimized(graph: Any) -> Any:
 
 
 def job(source: str, signature: str, target: str) -> None:
+    """Convert a signature of the SavedModel at `source`, and write the ONNX file `target`."""
     # tf2onnx keeps nodes in sets, so their addresses would decide which of two equal constants survives.
     Node.__hash__ = lambda node: hash(node.name)
     loaded = tf.saved_model.load(source)
     function = loaded.signatures[signature]
     # A function's outputs are in the order of their sorted names.
-    taken, given = list(arguments(function)), sorted(function.structured_outputs)
-    inputs, outputs = [one.name for one in arguments(function).values()], [one.name for one in function.outputs]
-    names = dict(zip(inputs + outputs, taken + [output_name(name, taken) for name in given], strict=True))
+    input_names = list(arguments(function))
+    output_names = sorted(function.structured_outputs)
+    inputs = [tensor.name for tensor in arguments(function).values()]
+    outputs = [tensor.name for tensor in function.outputs]
+    names = dict(
+        zip(inputs + outputs, input_names + [output_name(name, input_names) for name in output_names], strict=True)
+    )
     definition, tables = tf_loader.from_trackable(loaded, function, inputs, outputs, False)
     # The optimizer does not promise an order.
     definition.node.sort(key=lambda node: node.name)
@@ -93,7 +112,8 @@ def job(source: str, signature: str, target: str) -> None:
     wide.fix_widths(definition)
     definition = wide.sparsify(definition)
 
-    splicer, failures = Splicer(tables, Path(target).parent), _Failures()
+    splicer = Splicer(tables, Path(target).parent)
+    failures = _Failures()
     logging.getLogger("tf2onnx").addHandler(failures)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(definition, name="")

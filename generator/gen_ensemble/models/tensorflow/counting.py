@@ -1,4 +1,4 @@
-"""One-hot, multi-hot and count encodings."""
+"""Lowers TensorFlow's one-hot, multi-hot and count encodings."""
 
 from __future__ import annotations
 
@@ -7,27 +7,31 @@ from dataclasses import dataclass
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import INT64
 from gen_ensemble.models.tensorflow import indexing as ix
-from gen_ensemble.models.tensorflow.site import Declined, Site, lowers
+from gen_ensemble.models.tensorflow.site import Declined, TensorFlowOp, lowers
 
 
 @dataclass(frozen=True)
 class _Entries:
+    """The values that an operation counts. Each has a row, a bin and a weight."""
+
     rows: Value
     bins: Value
     weights: Value
-    # None for a vector, which is counted as a whole.
+    # The number of rows. It is None for a vector, which is counted as a whole.
     height: Value | None
 
 
-def _entries(op: Site, limit: Value | None) -> _Entries:
-    """What is counted, whichever way it is laid out. Bins from `limit` on are dropped."""
+def _entries(op: TensorFlowOp, limit: Value | None) -> _Entries:
+    """Return what is counted, from a ragged, sparse or dense input. Bins from `limit` on are dropped."""
     height: Value | None
     if op.kind.startswith("Ragged"):
         splits, bins = op.inputs[:2]
-        rows, height = ix.owners(splits), splits.size() - 1
+        rows = ix.owners(splits)
+        height = splits.size() - 1
     elif op.kind.startswith("Sparse"):
         indices, bins, shape = op.inputs[:3]
-        rows, height = indices.take(0, axis=1), shape.take([0]) if op.length(2) > 1 else None
+        rows = indices.take(0, axis=1)
+        height = shape.take([0]) if op.length(2) > 1 else None
     else:
         bins = op.inputs[0].reshape(-1)
         rows = bins.size().arange().op("Div", op.inputs[0].size(op.rank(0) - 1).at_least(1)) if op.rank(0) else bins
@@ -43,10 +47,11 @@ def _entries(op: Site, limit: Value | None) -> _Entries:
 
 
 @lowers("Bincount", "DenseBincount", "SparseBincount", "RaggedBincount")
-def count_densely(op: Site) -> list[Value]:
+def count_densely(op: TensorFlowOp) -> list[Value]:
     width = op.inputs[-2].cast(INT64).reshape(1)
     entries = _entries(op, width)
-    cells, shape = entries.rows * width + entries.bins, entries.height.append(width) if entries.height else width
+    cells = entries.rows * width + entries.bins
+    shape = entries.height.append(width) if entries.height else width
     size = entries.height * width if entries.height else width
     if op.attributes.get("binary_output"):
         return [ix.reshaped((ix.tally(cells, size) > 0).cast(op.output_types[0]), shape)]
@@ -54,7 +59,7 @@ def count_densely(op: Site) -> list[Value]:
 
 
 @lowers("DenseCountSparseOutput", "SparseCountSparseOutput", "RaggedCountSparseOutput")
-def count_sparsely(op: Site) -> list[Value]:
+def count_sparsely(op: TensorFlowOp) -> list[Value]:
     most = op.attributes.get("maxlength", -1)
     limit = op.inputs[0].graph.constant([most], INT64) if most >= 0 else None
     entries = _entries(op, limit)
@@ -72,12 +77,16 @@ def count_sparsely(op: Site) -> list[Value]:
 
 
 @lowers("OneHot")
-def one_hot(op: Site) -> list[Value]:
-    """ONNX's own counts a negative index from the end, where TensorFlow gives no hit."""
+def one_hot(op: TensorFlowOp) -> list[Value]:
+    """Compare each index with every bin.
+
+    ONNX's OneHot counts a negative index from the end, and TensorFlow's does not.
+    """
     indices, depth, on, off = op.inputs
     if on.dtype.kind not in "fiub":
         raise Declined
-    axis, bins = op.attributes.get("axis", -1), depth.cast(INT64).arange()
+    axis = op.attributes.get("axis", -1)
+    bins = depth.cast(INT64).arange()
     if axis >= 0:
         bins = bins.reshape(-1, *(1 for _ in range(axis, op.rank(0))))
     return [off.replace(indices.cast(INT64).unsqueeze(axis).equals(bins), on)]

@@ -1,4 +1,4 @@
-"""Lookups, hashes, crosses and buckets."""
+"""Lowers TensorFlow's table lookups, hashes, feature crosses and buckets."""
 
 from __future__ import annotations
 
@@ -10,37 +10,38 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import INT32, INT64, STRING, Array
 from gen_ensemble.models.tensorflow import fingerprints
 from gen_ensemble.models.tensorflow import indexing as ix
-from gen_ensemble.models.tensorflow.site import Declined, Site, lowers
+from gen_ensemble.models.tensorflow.site import Declined, TensorFlowOp, lowers
 
 
 def _position(value: Value, keys: Array) -> Value:
-    """Among the keys, or -1."""
+    """Return each value's index among the keys, or -1."""
     if not len(keys):
         return ix.filled(ix.shape_of(value), -1)
-    text = value.dtype == STRING
-    return (value if text else value.cast(INT64)).op(
+    is_text = value.dtype == STRING
+    return (value if is_text else value.cast(INT64)).op(
         "LabelEncoder",
         dtype=INT64,
         domain="ai.onnx.ml",
         values_int64s=list(range(len(keys))),
         default_int64=-1,
-        **{"keys_strings" if text else "keys_int64s": keys.tolist()},
+        **{"keys_strings" if is_text else "keys_int64s": keys.tolist()},
     )
 
 
 @lowers("LookupTableFindV2")
-def look_up(op: Site) -> list[Value]:
+def look_up(op: TensorFlowOp) -> list[Value]:
     if op.table is None or op.table[1].ndim != 1:
         raise Declined
-    (keys, values), (_, wanted, default) = op.table, op.inputs
+    (keys, values) = op.table
+    (_, wanted, default) = op.inputs
     # A table lists its entries in another order in each process.
     order = np.argsort(keys)
     return [default.like(values[order]).append(default.reshape(1)).take(_position(wanted, keys[order]))]
 
 
 @lowers("Equal", "NotEqual")
-def compare_text(op: Site) -> list[Value]:
-    """With a mask token."""
+def compare_text(op: TensorFlowOp) -> list[Value]:
+    """Compare strings with one constant, as Keras does with a mask token."""
     token = op.constant(1) if op.inputs[0].dtype == STRING else None
     if token is None or token.ndim:
         raise Declined
@@ -49,8 +50,8 @@ def compare_text(op: Site) -> list[Value]:
 
 
 @lowers("StringToHashBucketFast", "StringToHashBucketStrong")
-def hash_integers(op: Site) -> list[Value]:
-    """The input is the integer itself where the graph made text of one."""
+def hash_integers(op: TensorFlowOp) -> list[Value]:
+    """Hash integers as TensorFlow hashes their text. `Splicer` has already bypassed the node that made that text."""
     (numbers,) = op.integers(0)
     text = fingerprints.Decimal(numbers)
     word = fingerprints.siphash(text, op.attributes["key"]) if "key" in op.attributes else fingerprints.farmhash(text)
@@ -65,36 +66,40 @@ def _dense_lists(matrix: Value) -> tuple[Value, Value]:
     return matrix.reshape(-1), (matrix.size() + 1).arange() * matrix.size(1)
 
 
-def _cross(op: Site, lists: Sequence[tuple[Value, Value]]) -> tuple[Value, Value]:
-    """The hash of every choice of one element from each list, and the splits of the rows."""
+def _cross(op: TensorFlowOp, lists: Sequence[tuple[Value, Value]]) -> tuple[Value, Value]:
+    """Return the hash of every choice of one element from each list, and the row splits of those hashes."""
     if not op.attributes["hashed_output"] or any(values.dtype.kind != "i" for values, _ in lists):
         raise Declined
     lengths = [ix.lengths_of(splits) for _, splits in lists]
     splits = ix.splits_of(ix.product(lengths))
     rows = ix.owners(splits)
-    choices = ix.unravel(rows.size().arange() - splits.take(rows), [one.take(rows) for one in lengths])
+    choices = ix.unravel(
+        rows.size().arange() - splits.take(rows), [list_lengths.take(rows) for list_lengths in lengths]
+    )
     word = rows.like(op.attributes["hash_key"])
-    for (values, own), choice in zip(lists, choices, strict=True):
-        word = fingerprints.concatenated(word, values.take(own.take(rows) + choice).cast(INT64))
+    for (values, list_splits), choice in zip(lists, choices, strict=True):
+        word = fingerprints.concatenated(word, values.take(list_splits.take(rows) + choice).cast(INT64))
     return fingerprints.bucket(word, op.attributes["num_buckets"] or 2**63 - 1), splits
 
 
 @lowers("SparseCross")
-def sparse_cross(op: Site) -> list[Value]:
+def sparse_cross(op: TensorFlowOp) -> list[Value]:
     count = op.attributes["N"]
     lists = [_sparse_lists(*op.inputs[number : 3 * count : count]) for number in range(count)]
     values, splits = _cross(op, [*lists, *map(_dense_lists, op.inputs[3 * count :])])
-    rows, lengths = ix.owners(splits), ix.lengths_of(splits)
+    rows = ix.owners(splits)
+    lengths = ix.lengths_of(splits)
     indices = ix.stacked([rows, rows.size().arange() - splits.take(rows)])
     return [indices, values, lengths.size().append(ix.largest(lengths, 0))]
 
 
 @lowers("RaggedCross")
-def ragged_cross(op: Site) -> list[Value]:
-    order, inputs = op.attributes["input_order"].decode(), iter(op.inputs)
+def ragged_cross(op: TensorFlowOp) -> list[Value]:
+    order = op.attributes["input_order"].decode()
+    inputs = iter(op.inputs)
     values, splits, *sparse, dense = ([next(inputs) for _ in range(order.count(kind))] for kind in "RRSSSD")
     lists = {
-        "R": zip(values, (one.cast(INT64) for one in splits), strict=True),
+        "R": zip(values, (row_splits.cast(INT64) for row_splits in splits), strict=True),
         "S": map(_sparse_lists, *sparse),
         "D": map(_dense_lists, dense),
     }
@@ -102,8 +107,8 @@ def ragged_cross(op: Site) -> list[Value]:
 
 
 @lowers("Bucketize")
-def bucketize(op: Site) -> list[Value]:
-    """By binary search. TensorFlow compares integers as float32, and puts NaN last."""
+def bucketize(op: TensorFlowOp) -> list[Value]:
+    """Find each value's bucket by binary search. TensorFlow compares integers as float32, and puts NaN last."""
     values = op.inputs[0] if op.inputs[0].dtype == np.float64 else op.inputs[0].cast(np.dtype(np.float32))
     boundaries = op.attributes.get("boundaries", [])
     halvings = len(boundaries).bit_length()

@@ -1,4 +1,8 @@
-"""TensorFlow's hash functions, on unsigned 64-bit words that are held in int64, whose arithmetic wraps alike."""
+"""Emits TensorFlow's hash functions as ONNX nodes.
+
+They work on unsigned 64-bit words. Those are held in int64 here, whose arithmetic wraps in the same way. The one-letter
+names are those of the published algorithms.
+"""
 
 from __future__ import annotations
 
@@ -26,18 +30,17 @@ def _xor(word: Value, other: Operand) -> Value:
     return word.op("BitwiseXor", word.like(other))
 
 
-def _right(word: Value, bits: int) -> Value:
+def _shift_right(word: Value, bits: int) -> Value:
     unsigned = word.cast(_UINT64)
     return unsigned.op("BitShift", unsigned.like(bits), direction="RIGHT").cast(INT64)
 
 
-def _rotate(word: Value, bits: int) -> Value:
-    """To the right."""
-    return _right(word, bits) + word * _signed(1 << (64 - bits))
+def _rotate_right(word: Value, bits: int) -> Value:
+    return _shift_right(word, bits) + word * _signed(1 << (64 - bits))
 
 
 def _mix(word: Value) -> Value:
-    return _xor(word, _right(word, 47))
+    return _xor(word, _shift_right(word, 47))
 
 
 def bucket(word: Value, count: int) -> Value:
@@ -46,68 +49,77 @@ def bucket(word: Value, count: int) -> Value:
 
 
 def concatenated(first: Value, second: Value) -> Value:
-    """FingerprintCat64."""
+    """Combine two hashes, as TensorFlow's FingerprintCat64 does."""
     word = _xor(_xor(first, _CAT), _mix(second * _CAT) * _CAT) * _CAT
     return _mix(_mix(word) * _CAT)
 
 
 class Decimal:
-    """The text of some integers, as a row of bytes each. Its words are `[n, 1]`."""
+    """The decimal text of some integers, as one row of bytes for each. `length` and every word are `[n, 1]`."""
 
     def __init__(self, numbers: Value) -> None:
         numbers = numbers.cast(INT64).reshape(-1).unsqueeze(1)
         negative = numbers < 0
-        # Negated, since the lowest int64 has no positive twin.
+        # The numbers are made negative, since the lowest int64 has no positive twin.
         leading = numbers.replace(~negative, numbers * -1).op("Div", 10 ** np.arange(19, dtype=INT64))
         digits = leading.op("Div", 10) * 10 - leading
         self.length = (leading < 0).cast(INT32).sum(1, keep=True).cast(INT64).at_least(1) + negative.cast(INT64)
-        places = np.arange(_BYTES)
-        power = self.length - (places + 1)
+        positions = np.arange(_BYTES)
+        power = self.length - (positions + 1)
         text = digits.op("GatherElements", power.at_least(0).at_most(18), axis=1) + ord("0")
-        text = text.replace(negative & numbers.graph.constant(places == 0), ord("-"))
+        text = text.replace(negative & numbers.graph.constant(positions == 0), ord("-"))
         self._bytes = text.replace(power < 0, 0)
 
     def word(self, start: Value | int, size: int = 8) -> Value:
-        """Little-endian."""
-        places = np.arange(size)
+        """Return `size` bytes from `start` as one little-endian integer."""
+        positions = np.arange(size)
         if isinstance(start, Value):
-            chosen = self._bytes.op("GatherElements", start.at_least(0) + places, axis=1)
+            chosen = self._bytes.op("GatherElements", start.at_least(0) + positions, axis=1)
         else:
             chosen = self._bytes.slice(start, start + size, axis=1)
-        return (chosen * 256**places).op("CumSum", 1).slice(-1, axis=1)
+        return (chosen * 256**positions).op("CumSum", 1).slice(-1, axis=1)
 
 
 def farmhash(text: Decimal) -> Value:
-    """Fingerprint64, which has a formula for each range of lengths."""
+    """Return FarmHash's Fingerprint64, which has a formula for each range of lengths."""
     length = text.length
     factor = length * 2 + _K2
 
     def fold(first: Value, second: Value) -> Value:
         return _mix(_xor(second, _mix(_xor(first, second) * factor)) * factor) * factor
 
-    low, high = text.word(0, 1) + text.word(length.op("Div", 2), 1) * 256, length + text.word(length - 1, 1) * 4
+    low = text.word(0, 1) + text.word(length.op("Div", 2), 1) * 256
+    high = length + text.word(length - 1, 1) * 4
     from_1 = _mix(_xor(low * _K2, high * _K0)) * _K2
     from_4 = fold(length + text.word(0, 4) * 8, text.word(length - 4, 4))
-    head, tail = text.word(0) + _K2, text.word(length - 8)
-    from_8 = fold(_rotate(tail, 37) * factor + head, (_rotate(head, 25) + tail) * factor)
-    a, b, c, d = text.word(0) * _K1, text.word(8), tail * factor, text.word(length - 16) * _K2
-    from_17 = fold(_rotate(a + b, 43) + _rotate(c, 30) + d, a + _rotate(b + _K2, 18) + c)
+    head = text.word(0) + _K2
+    tail = text.word(length - 8)
+    from_8 = fold(_rotate_right(tail, 37) * factor + head, (_rotate_right(head, 25) + tail) * factor)
+    a = text.word(0) * _K1
+    b = text.word(8)
+    c = tail * factor
+    d = text.word(length - 16) * _K2
+    from_17 = fold(_rotate_right(a + b, 43) + _rotate_right(c, 30) + d, a + _rotate_right(b + _K2, 18) + c)
     return from_1.replace(length >= 4, from_4).replace(length >= 8, from_8).replace(length >= 17, from_17)
 
 
 def _sip_rounds(state: Sequence[Value], count: int) -> list[Value]:
     a, b, c, d = state
     for _ in range(count):
-        a, c = a + b, c + d
-        b, d = _xor(_rotate(b, 64 - 13), a), _xor(_rotate(d, 64 - 16), c)
-        a, c = _rotate(a, 32) + d, c + b
-        b, d = _xor(_rotate(b, 64 - 17), c), _xor(_rotate(d, 64 - 21), a)
-        c = _rotate(c, 32)
+        a = a + b
+        c = c + d
+        b = _xor(_rotate_right(b, 64 - 13), a)
+        d = _xor(_rotate_right(d, 64 - 16), c)
+        a = _rotate_right(a, 32) + d
+        c = c + b
+        b = _xor(_rotate_right(b, 64 - 17), c)
+        d = _xor(_rotate_right(d, 64 - 21), a)
+        c = _rotate_right(c, 32)
     return [a, b, c, d]
 
 
 def siphash(text: Decimal, key: Sequence[int]) -> Value:
-    """SipHash-2-4."""
+    """Return SipHash-2-4 under a key of two words."""
     seeds = np.frombuffer(b"somepseudorandomlygeneratedbytes", ">i8").tolist()
     state = [text.length.like(seed ^ key[number % 2]) for number, seed in enumerate(seeds)]
     last = text.length.op("Div", 8)

@@ -1,4 +1,4 @@
-"""`framework: tensorflow`."""
+"""Defines `framework: tensorflow`."""
 
 from __future__ import annotations
 

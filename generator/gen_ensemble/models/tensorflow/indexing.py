@@ -1,4 +1,7 @@
-"""Index arithmetic that the lowerings share. All of it holds for empty tensors. A count has the shape `[1]`."""
+"""Emits the index arithmetic that the lowerings share.
+
+All of it holds for empty tensors. A count has the shape `[1]`. TensorFlow calls a ragged list's offsets its splits.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +41,16 @@ def product(factors: Sequence[Value]) -> Value:
 
 
 def largest(values: Value, floor: int) -> Value:
-    """Of a vector, or `floor` if that is larger. By scattering, since some runtimes miscompute ReduceMax."""
+    """Return a vector's maximum, or `floor` if that is larger.
+
+    It scatters, since some runtimes miscompute ReduceMax.
+    """
     start = values.graph.constant([floor], values.dtype)
     return start.op("ScatterElements", filled(values.size(), 0), values, reduction="max")
 
 
 def tally(index: Value, count: Value, weights: Value | None = None) -> Value:
+    """Return `count` sums, each of the weights that `index` sends to it. The default weight is 1."""
     weights = weights or filled(index.size(), 1)
     return filled(count, 0, weights.dtype).op("ScatterElements", index, weights, reduction="add")
 
@@ -57,12 +64,13 @@ def lengths_of(splits: Value) -> Value:
 
 
 def owners(splits: Value) -> Value:
-    """The row of each element."""
+    """Return the row that each element belongs to."""
     total = splits.slice(-1)
     return tally(splits.slice(1), total + 1).op("CumSum", 0).slice(0, total)
 
 
 def ravel(columns: Sequence[Value], sizes: Sequence[Value]) -> Value:
+    """Turn coordinates into flat indices, as `numpy.ravel_multi_index` does."""
     flat = columns[0]
     for column, size in zip(columns[1:], sizes[1:], strict=True):
         flat = flat * size + column
@@ -70,6 +78,7 @@ def ravel(columns: Sequence[Value], sizes: Sequence[Value]) -> Value:
 
 
 def unravel(flat: Value, sizes: Sequence[Value]) -> list[Value]:
+    """Turn flat indices into coordinates, as `numpy.unravel_index` does."""
     columns = []
     for size in reversed(sizes[1:]):
         quotient = flat.op("Div", size.at_least(1))
@@ -79,7 +88,7 @@ def unravel(flat: Value, sizes: Sequence[Value]) -> list[Value]:
 
 
 def ascending(columns: Sequence[Value]) -> Value:
-    """The stable order by these keys, the most significant first."""
+    """Return the stable order that sorts by these keys, of which the first is the most significant."""
     order = columns[0].size().arange()
     for column in reversed(columns):
         ranked = column.graph.ops("TopK", column.take(order), order.size(), dtypes=[None, INT64], largest=0)
@@ -88,11 +97,14 @@ def ascending(columns: Sequence[Value]) -> Value:
 
 
 def distinct(values: Value) -> list[Value]:
-    """The sorted distinct values, where each first occurs, and which of them each value is."""
+    """Return the sorted distinct values, where each first occurs, and which of them each value is."""
     return values.graph.ops("Unique", values, dtypes=[None, INT64, INT64])
 
 
 def scatter_rows(start: Value, rows: Value, matrix: Value, reduction: str = "add") -> Value:
-    """ScatterND would do, but its threads race on a repeated row."""
+    """Reduce each row of `matrix` into its row of `start`.
+
+    ScatterND is not used: its threads race on a repeated row.
+    """
     index = rows.unsqueeze(1).op("Expand", shape_of(matrix))
     return start.op("ScatterElements", index, matrix, reduction=reduction)

@@ -32,7 +32,7 @@ def export(path: Path, target: Path) -> Path:
     extras.locate(library, "tensorflow")
     try:
         child.run("keras_file", library, path, target)
-    except child.Refused as error:
+    except child.JobFailed as error:
         # Keras wraps a cause in the config of each layer around it.
         cause = str(error).rpartition("Exception encountered: ")[2].partition(" Make sure")[0]
         cause = " ".join(cause.split())
@@ -41,22 +41,28 @@ def export(path: Path, target: Path) -> Path:
 
 
 def _lambdas(config: Any) -> Iterator[str]:
+    """Yield the names of the Lambda layers that hold Python code, at any depth of a Keras config."""
     if isinstance(config, dict):
         if config.get("class_name") == "Lambda" and '"__lambda__"' in json.dumps(config):
             yield config["config"]["name"]
         config = list(config.values())
-    for inner in config if isinstance(config, list) else ():
-        yield from _lambdas(inner)
+    if isinstance(config, list):
+        for inner in config:
+            yield from _lambdas(inner)
 
 
 def job(library: str, path: str, target: str) -> None:
-    keras, tf = importlib.import_module(library), importlib.import_module("tensorflow")
+    """Load the file with Keras and export it. This runs in the child process."""
+    keras = importlib.import_module(library)
+    tf = importlib.import_module("tensorflow")
     model = keras.models.load_model(path, compile=False, safe_mode=True)
 
     def spec(tensor: Any) -> Any:
         return tf.TensorSpec(tensor.shape, tensor.dtype, _UNSAVABLE.sub("_", tensor.name))
 
-    if library == "keras" and any(_UNSAVABLE.search(one.name) for one in getattr(model, "inputs", None) or ()):
+    if library == "keras" and any(
+        _UNSAVABLE.search(model_input.name) for model_input in getattr(model, "inputs", None) or ()
+    ):
         model.export(target, input_signature=[keras.tree.map_structure(spec, model.input)])
     else:
         model.export(target)

@@ -1,4 +1,8 @@
-"""What a lowering sees of a TensorFlow operation, and the register of lowerings."""
+"""Defines what a lowering sees of a TensorFlow operation, and the registry of lowerings.
+
+A lowering is a function that emits ONNX nodes for one kind of operation, and returns that operation's outputs. To add
+one, decorate it with `@lowers` in a module that `splice.py` imports.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,16 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class TensorFlowOp:
+    """One use of an operation in a TensorFlow graph. Its methods raise `Declined` if the graph does not tell enough."""
+
     kind: str
+    # The path of the Keras layer that it belongs to, for messages.
     layer: str
     inputs: Sequence[Value]
-    # Of the inputs. None is an unknown rank, and -1 an unknown size.
+    # The inputs' shapes. None is an unknown rank, and -1 an unknown size.
     shapes: Sequence[Sequence[int] | None]
+    # This returns an input's value if that is constant.
     constant: Callable[[int], Array | None]
     attributes: Mapping[str, Any]
     output_types: Sequence[DType]
@@ -33,14 +41,14 @@ class Site:
         return len(shape)
 
     def length(self, index: int) -> int:
-        """Of an input that is a shape."""
+        """Return the length of a 1-D input, such as a shape."""
         shape = self.shapes[index]
         if not shape or shape[0] < 0:
             raise Declined
         return shape[0]
 
     def weights(self, index: int) -> Value | None:
-        """TensorFlow writes no weights as an empty tensor."""
+        """Return an input that holds weights, or None if there are none. TensorFlow then writes an empty tensor."""
         return None if 0 in (self.shapes[index] or ()) else self.inputs[index].reshape(-1)
 
     def integers(self, *indices: int) -> list[Value]:
@@ -49,7 +57,7 @@ class Site:
         return [self.inputs[index] for index in indices]
 
 
-Lowering = Callable[[Site], Sequence[Value]]
+Lowering = Callable[[TensorFlowOp], Sequence[Value]]
 LOWERINGS: dict[str, Lowering] = {}
 
 

@@ -1,4 +1,8 @@
-"""Keeps the operations that have a lowering away from tf2onnx, and writes them into its result."""
+"""Keeps the operations that have a lowering away from tf2onnx, and writes their lowerings into its result.
+
+`Splicer.claim` lowers each such operation to a small ONNX graph, called a fragment, and leaves a placeholder node that
+tf2onnx passes through. Afterwards `Splicer.expand` replaces each placeholder by its fragment.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,13 @@ from gen_ensemble.codegen.graph import REFUSAL, Graph, Value
 from gen_ensemble.codegen.subgraph import TABLES_FILE
 from gen_ensemble.data.columns import INT64, Array, DType
 from gen_ensemble.models.tensorflow import corrections, counting, encoding, ragged, sparse  # noqa: F401 (they register)
-from gen_ensemble.models.tensorflow.site import LOWERINGS, Declined, Site
+from gen_ensemble.models.tensorflow.site import LOWERINGS, Declined, TensorFlowOp
 
 DOMAIN = "gen_ensemble"
 
 
 def layer_of(name: str) -> str:
-    """A node's name is the path of its layers, among the calls that were inlined."""
+    """Return the path of the layers that a node belongs to. Its name has that path, mixed with inlined calls."""
     scopes = [scope for scope in name.split("/") if "PartitionedCall" not in scope]
     return "/".join(scopes[:-1] or scopes)
 
@@ -32,53 +36,67 @@ def _source(node: Any) -> Any:
 
 
 def _dtype(graph: Any, name: str) -> DType:
-    """Resources and variants have none, and no lowering reads them."""
+    """Return a tensor's type. Resources and variants have none, and get int64 since no lowering reads them."""
     code = graph.get_dtype(name)
     return np.dtype(helper.tensor_dtype_to_np_dtype(code)) if code else INT64
 
 
 class Splicer:
     def __init__(self, tables: Mapping[bytes, tuple[Array, Array]], scratch: Path) -> None:
-        self._tables, self._scratch = tables, scratch
+        self._tables = tables
+        self._scratch = scratch
         self._fragments: list[onnx.GraphProto] = []
         self._names: set[str] = set()
         # What each node was in TensorFlow, by name.
         self.kinds: dict[str, str] = {}
 
     def claim(self, graph: Any, nodes: list[Any]) -> list[Any]:
-        """A tf2onnx rewriter. A claimed node becomes an opaque one that knows its fragment's number."""
+        """Replace each node that can be lowered by a placeholder with its fragment's number.
+
+        This is a tf2onnx rewriter.
+        """
         self.kinds.update({node.name: node.type for node in nodes})
         for node in nodes:
             if node.type not in LOWERINGS or node.need_skip():
                 continue
-            self._skip_text(graph, node)
-            site = self._site(graph, node)
+            self._bypass_as_string(graph, node)
+            op = self._describe_op(graph, node)
             try:
-                results = LOWERINGS[node.type](site)
+                results = LOWERINGS[node.type](op)
             except Declined:
                 continue
-            fragment = self._fragment([one.cast(dtype) for one, dtype in zip(results, site.output_types, strict=True)])
-            graph.replace_inputs(node, [node.input[int(one.name.removeprefix("in"))] for one in fragment.input])
+            fragment = self._fragment(
+                [result.cast(dtype) for result, dtype in zip(results, op.output_types, strict=True)]
+            )
+            graph.replace_inputs(
+                node, [node.input[int(declared.name.removeprefix("in"))] for declared in fragment.input]
+            )
             node.attr.clear()
             node.set_attr("fragment", len(self._fragments))
-            node.type, node.domain, node.skip_conversion = "Lowered", DOMAIN, True
+            node.type = "Lowered"
+            node.domain = DOMAIN
+            node.skip_conversion = True
             self._fragments.append(fragment)
         return nodes
 
-    def _skip_text(self, graph: Any, node: Any) -> None:
-        """ONNX cannot read the bytes of a text, but those of an integer's can be worked out."""
+    def _bypass_as_string(self, graph: Any, node: Any) -> None:
+        """Make a node that hashes an integer's text read the integer itself.
+
+        ONNX cannot read the bytes of a string, but those of an integer's text can be worked out.
+        """
         text = _source(node.inputs[0]) if node.type.startswith("StringToHashBucket") else None
         plain = text is not None and text.type == "AsString" and text.get_attr_value("width", -1) < 0
         if plain and text is not None and _dtype(graph, text.input[0]).kind == "i":
             graph.replace_inputs(node, [text.input[0]])
 
-    def _site(self, graph: Any, node: Any) -> Site:
+    def _describe_op(self, graph: Any, node: Any) -> TensorFlowOp:
         def constant(index: int) -> Array | None:
             source = _source(node.inputs[index])
             return np.asarray(source.get_tensor_value(as_list=False)) if source and source.is_const() else None
 
-        fragment, first = Graph(), _source(node.inputs[0])
-        return Site(
+        fragment = Graph()
+        first = _source(node.inputs[0])
+        return TensorFlowOp(
             node.type,
             layer_of(node.name),
             [fragment.input(f"in{number}", _dtype(graph, name), ()) for number, name in enumerate(node.input)],
@@ -98,27 +116,29 @@ class Splicer:
         return fragment
 
     def expand(self, graph: onnx.GraphProto) -> None:
+        """Replace each placeholder by its fragment, in the graph and in its branches and loop bodies."""
         nodes = []
         for node in graph.node:
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self.expand(attribute.g)
             if node.domain == DOMAIN:
-                nodes += self._placed(self._fragments[node.attribute[0].i], node, graph)
+                nodes += self._inlined_nodes(self._fragments[node.attribute[0].i], node, graph)
             else:
                 nodes.append(node)
         graph.ClearField("node")
         graph.node.extend(nodes)
 
     def enforce(self, graph: onnx.GraphProto, checks: Mapping[str, str]) -> None:
-        """Turns the named outputs, which are conditions, into refusals with these messages."""
-        outputs = [one for one in graph.output if one.name not in checks]
+        """Turn the outputs that `checks` names, which are conditions, into refusals with those messages."""
+        outputs = [output for output in graph.output if output.name not in checks]
         graph.ClearField("output")
         graph.output.extend(outputs)
         if not checks:
             return
         # The runtime runs every node that an output needs, so one output can carry all the checks.
-        carrier, fragment = outputs[0], Graph()
+        carrier = outputs[0]
+        fragment = Graph()
         for node in graph.node:
             for names in (node.input, node.output):
                 names[:] = [f"{name} unchecked" if name == carrier.name else name for name in names]
@@ -126,19 +146,24 @@ class Splicer:
         for number, message in enumerate(checks.values()):
             value = value.unless(~fragment.input(f"in{number}", np.dtype(bool), ()), message)
         call = helper.make_node("Lowered", [f"{carrier.name} unchecked", *checks], [carrier.name], "checks")
-        graph.node.extend(self._placed(self._fragment([value]), call, graph))
+        graph.node.extend(self._inlined_nodes(self._fragment([value]), call, graph))
 
-    def _placed(self, fragment: onnx.GraphProto, call: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-        """The fragment's nodes, under names that are unique in the model. Its constants go into `graph`."""
-        copy, prefix = onnx.GraphProto(), f"lowered{len(self._names)}"
+    def _inlined_nodes(
+        self, fragment: onnx.GraphProto, call: onnx.NodeProto, graph: onnx.GraphProto
+    ) -> list[onnx.NodeProto]:
+        """Return the fragment's nodes, under names that are unique in the model. Its constants are added to `graph`."""
+        copy = onnx.GraphProto()
+        prefix = f"lowered{len(self._names)}"
         copy.CopyFrom(fragment)
-        outer = dict(zip((one.name for one in (*copy.input, *copy.output)), (*call.input, *call.output), strict=True))
+        outer_names = dict(
+            zip((declared.name for declared in (*copy.input, *copy.output)), (*call.input, *call.output), strict=True)
+        )
         for constant in copy.initializer:
             constant.name = prefix + constant.name
         graph.initializer.extend(copy.initializer)
         for node in copy.node:
             for names in (node.input, node.output):
-                names[:] = [outer.get(name, prefix + name) for name in names]
+                names[:] = [outer_names.get(name, prefix + name) for name in names]
             if not node.name.startswith(REFUSAL):
                 node.name = f"{call.name} {prefix}{node.name}"
             while node.name in self._names:

@@ -1,4 +1,7 @@
-"""Rewrites a wide encoding that feeds a dense layer as a sum of that layer's rows, so that it is never written out."""
+"""Rewrites a wide encoding that feeds a dense layer as a sum of that layer's rows.
+
+A one-hot or multi-hot vector with thousands of bins is nearly all zeros. After the rewrite it is never written out.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,19 @@ import numpy as np
 from gen_ensemble.data.columns import Array
 from gen_ensemble.runtime.runners.tensorflow_runner import tf
 
-# Up to here a dense row is as quick.
+# Up to this width, a dense row is as quick.
 _NARROW = 1024
-# A tensor's product with a matrix.
+# Such a function takes a matrix, and emits some tensor's product with it without computing that tensor.
 _Product = Callable[[Array], Any]
 
 
 def fix_widths(definition: Any) -> None:
-    """`bincount` clamps its width between two constants. Where they are equal, say so."""
+    """Give `bincount` a constant width where it clamps its width between two equal constants."""
     nodes = {node.name: node for node in definition.node}
 
     def constants(node: Any) -> list[Any]:
         found = [nodes[name] for name in node.input if name in nodes and nodes[name].op == "Const"]
-        return [one for one in found if not one.attr["value"].tensor.tensor_shape.dim]
+        return [constant for constant in found if not constant.attr["value"].tensor.tensor_shape.dim]
 
     for node in definition.node:
         clamp = nodes.get(node.input[1]) if node.op == "DenseBincount" else None
@@ -40,6 +43,7 @@ def fix_widths(definition: Any) -> None:
 
 
 def sparsify(definition: Any) -> Any:
+    """Return the graph with each product of a wide encoding and a constant matrix rewritten."""
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(definition, name="")
         replaced = {}
@@ -52,14 +56,15 @@ def sparsify(definition: Any) -> Any:
     definition = graph.as_graph_def(add_shapes=True)
     for node in definition.node:
         if node.name in replaced:
-            node.op, node.input[:] = "Identity", [replaced[node.name].name]
+            node.op = "Identity"
+            node.input[:] = [replaced[node.name].name]
             for name in set(node.attr) - {"T", "_output_shapes"}:
                 del node.attr[name]
     return definition
 
 
 def _product(tensor: Any) -> _Product | None:
-    """None unless the tensor holds a wide encoding."""
+    """Return the function that multiplies this tensor by a matrix, or None unless the tensor holds a wide encoding."""
     op = tensor.op
     if tensor.shape.rank is None or tensor.shape.rank < 2 or (tensor.shape[-1] or 0) <= _NARROW:
         return None
@@ -83,7 +88,8 @@ def _product(tensor: Any) -> _Product | None:
 
 
 def _times(indices: Any, values: Any, shape: Any, kernel: Array) -> Any:
-    values, shape = tf.cast(values, kernel.dtype), tf.cast(shape, tf.int64)
+    values = tf.cast(values, kernel.dtype)
+    shape = tf.cast(shape, tf.int64)
     return tf.raw_ops.SparseTensorDenseMatMul(a_indices=indices, a_values=values, a_shape=shape, b=kernel)
 
 
@@ -110,12 +116,13 @@ def _one_hot(op: Any) -> _Product | None:
 
 
 def _regrouped(op: Any) -> _Product | None:
-    """An operation on the axes before the bins can as well come after the product."""
+    """Move a reshape or a sum after the product. That is the same if it touches only the axes before the bins."""
     inner = _product(op.inputs[0])
     if inner is None:
         return None
     if op.type == "Sum":
-        axes, keep = tf.get_static_value(op.inputs[1]), op.get_attr("keep_dims")
+        axes = tf.get_static_value(op.inputs[1])
+        keep = op.get_attr("keep_dims")
         if axes is None or np.isin(axes, [-1, op.inputs[0].shape.rank - 1]).any():
             return None
         return lambda kernel: tf.reduce_sum(inner(kernel), axes, keep)
@@ -125,6 +132,7 @@ def _regrouped(op: Any) -> _Product | None:
 
 
 def _joined(op: Any) -> _Product | None:
+    """Multiply each part of a concatenation by its own rows of the matrix."""
     *parts, axis = op.inputs
     widths = [part.shape[1] for part in parts]
     if tf.get_static_value(axis) not in (1, -1) or None in widths:
@@ -135,15 +143,18 @@ def _joined(op: Any) -> _Product | None:
 
     def product(kernel: Array) -> Any:
         blocks = zip(parts, products, np.split(kernel, np.cumsum(widths)[:-1]), strict=True)
-        return tf.add_n([own(block) if own else tf.cast(part, block.dtype) @ block for part, own, block in blocks])
+        return tf.add_n(
+            [multiply(block) if multiply else tf.cast(part, block.dtype) @ block for part, multiply, block in blocks]
+        )
 
     return product
 
 
 def _scaled(op: Any) -> _Product | None:
-    """By a constant for each bin, as batch normalization and TF-IDF do."""
+    """Fold a constant factor or term for each bin, as from batch normalization or TF-IDF, into the product."""
     for tensor, other in (op.inputs, op.inputs[::-1]):
-        constant, width = tf.get_static_value(other), op.outputs[0].shape[1]
+        constant = tf.get_static_value(other)
+        width = op.outputs[0].shape[1]
         if constant is None or np.shape(constant) not in ((), (width,), (1, width)):
             continue
         if (inner := _product(tensor)) is None:

@@ -1,1 +1,1 @@
-"""XGBoost and LightGBM, read from their own files and always served as ONNX."""
+"""Reads XGBoost and LightGBM models from their own files, and converts them to ONNX, which is how they are served."""

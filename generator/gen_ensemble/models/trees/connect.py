@@ -1,4 +1,4 @@
-"""Feeds columns to a forest."""
+"""Connects an XGBoost or LightGBM model: reads it, converts it to ONNX, and feeds it a matrix of features."""
 
 from __future__ import annotations
 
@@ -28,56 +28,60 @@ Reader = Callable[[Path, bytes, str | None], Forest]
 _CHECKED_ROWS = 256
 
 
-def read_forest(path: Path, read: Reader, save: str, iterations: str | None) -> Forest:
-    """`save` is the line that writes a good file."""
+def read_forest(path: Path, read: Reader, save_call: str, iterations: str | None) -> Forest:
+    """Read a model's file with its library's reader. `save_call` is the line of Python that writes a good file."""
     path = path / "model.json" if path.is_dir() else path  # as Merlin's XGBoost wrapper saves it
     if not path.is_file():
-        raise Error("this folder has no model.json", f"Give the file that `{save}` wrote.", where=path.parent)
-    refuse_other_format(path, f"Save the model with `{save}`.")
+        raise Error("this folder has no model.json", f"Give the file that `{save_call}` wrote.", where=path.parent)
+    refuse_other_format(path, f"Save the model with `{save_call}`.")
     try:
         return read(path, path.read_bytes(), iterations)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(path, save) from error
+        raise _damaged(path, save_call) from error
 
 
-def _damaged(path: Path, save: str) -> Error:
-    return Error("this file is damaged, or is not such a model", f"Save it again, with `{save}`.", where=path)
+def _damaged(path: Path, save_call: str) -> Error:
+    return Error("this file is damaged, or is not such a model", f"Save it again, with `{save_call}`.", where=path)
 
 
-def connect(context: Context, keys: TreeKeys, read: Reader, save: str) -> Connected:
-    forest = read_forest(context.path, read, save, keys.iterations)
+def connect(context: Context, keys: TreeKeys, read: Reader, save_call: str) -> Connected:
+    forest = read_forest(context.path, read, save_call, keys.iterations)
     features = Features(context, keys, forest)
     try:
         graph = convert(forest)
     except (ValueError, LookupError) as error:
-        raise _damaged(context.path, save) from error
+        raise _damaged(context.path, save_call) from error
     _check(forest, graph, context.path)
-    rows, (first, *others) = common_rows(features.columns), features.values
+    rows = common_rows(features.columns)
+    first, *others = features.values
     matrix = never_empty(first.append(*others, axis=1).cast(forest.dtype), rows)
     step = onnx_step(context.name, graph.whole(), max_batch_size=context.serving.max_rows)
     return Connected(step, {FEATURES: matrix}, rows, notes=tuple(features.notes))
 
 
 def _check(forest: Forest, graph: Graph, path: Path) -> None:
-    """Against the library, where it is installed. Its format has changed its meaning before."""
+    """Compare the conversion with the library itself, if that is installed, since its format has changed before."""
     rows = _rows_at_splits(forest)
     try:
         expected = forest.original(rows)
     except Exception:  # an older release of it may not read the file, and is then no judge
         return
     if expected is not None:
-        (ours,) = evaluate([graph.value(PREDICTION)], {FEATURES: rows})
-        if differ(expected.reshape(len(rows), -1).astype(ours.dtype), ours):
+        (converted,) = evaluate([graph.value(PREDICTION)], {FEATURES: rows})
+        if differ(expected.reshape(len(rows), -1).astype(converted.dtype), converted):
             cause = "the model does not give the installed library's predictions once it is converted"
             raise Error(cause, "Check that this release of the library saved it. If so, report it.", where=path)
 
 
 def _rows_at_splits(forest: Forest) -> Array:
+    """Return rows whose values lie at and just above the trees' thresholds, where a wrong conversion would show."""
     pools: list[list[float]] = [[np.nan, 0] for _ in range(forest.width)]
     for tree in forest.trees[:: len(forest.trees) // 20 + 1]:
         for node in np.flatnonzero((tree.left > 0) & (tree.feature < forest.width)).tolist():
-            at = tree.threshold[node]
-            near = tree.codes[node][:4] if node in tree.codes else [at, np.nextafter(at, at.dtype.type(np.inf))]
-            pools[tree.feature[node]] += list(near)
+            if node in tree.codes:
+                pools[tree.feature[node]] += list(tree.codes[node][:4])
+            else:
+                threshold = tree.threshold[node]
+                pools[tree.feature[node]] += [threshold, np.nextafter(threshold, threshold.dtype.type(np.inf))]
     rng = np.random.default_rng(0)
     return np.stack([rng.choice(pool, _CHECKED_ROWS) for pool in pools], axis=1).astype(forest.dtype)

@@ -1,4 +1,8 @@
-"""A forest as an ONNX graph, in which every row reaches the library's own leaves."""
+"""Converts a forest to an ONNX graph, in which every row reaches the same leaves as in the library.
+
+Each output is one TreeEnsembleRegressor node, followed by the model's link function. Every split is rewritten as `value
+<= threshold` on a column that `copies.py` prepares.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,13 @@ from onnx import numpy_helper
 
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64
-from gen_ensemble.models.trees.copies import MISSING, Copies, Copy, code_set
-from gen_ensemble.models.trees.forest import EXPECTILE_GAP, Forest, Tree
+from gen_ensemble.models.trees.copies import MISSING, FeatureCopies, FeatureCopy, code_set
+from gen_ensemble.models.trees.forest import EXPECTILE_GAP, DecisionTree, Forest
 
-FEATURES, PREDICTION = "features", "prediction"
+FEATURES = "features"
+PREDICTION = "prediction"
 # Up to this size of a sum, float32 holds it to a millionth.
-_SMALL = 16
+_LARGEST_PLAIN_SUM = 16
 
 
 def _softmax(sums: Value) -> Value:
@@ -34,11 +39,12 @@ def _sorted(sums: Value) -> Value:
 
 
 def _expectiles(sums: Value) -> Value:
-    """Each sum after the first gives the gap to the expectile before it, so that they never cross."""
+    """Accumulate the sums. Each after the first gives the gap to the expectile before it, so that none cross."""
     gaps = _softplus(sums.slice(1, axis=1)) + EXPECTILE_GAP
     return sums.slice(0, 1, axis=1).append(gaps, axis=1).op("CumSum", 1)
 
 
+# A link function turns the trees' sums, `[rows, outputs]`, into predictions.
 LINKS: dict[str, Callable[[Value], Value]] = {
     "identity": lambda sums: sums,
     "sigmoid": lambda sums: ((sums * -1).op("Exp") + 1).op("Reciprocal"),
@@ -54,120 +60,149 @@ LINKS: dict[str, Callable[[Value], Value]] = {
 
 
 def convert(forest: Forest) -> Graph:
-    graph, copies = Graph(), Copies(forest)
-    outputs = [_Nodes(copies) for _ in forest.base]
-    for nodes, base in zip(outputs, forest.base.tolist(), strict=True):
-        nodes.add_constant(base)  # first, so that float32 rounds as in XGBoost
+    """Return a graph that takes the matrix `FEATURES` and gives `PREDICTION`."""
+    graph = Graph()
+    copies = FeatureCopies(forest)
+    ensembles = [_TreeEnsemble(copies) for _ in forest.base]
+    for ensemble, base in zip(ensembles, forest.base.tolist(), strict=True):
+        # The base score comes first, so that float32 rounds as it does in XGBoost.
+        ensemble.add_constant(base)
     for tree in forest.trees:
-        outputs[tree.output].add(tree)
+        ensembles[tree.output].add(tree)
     matrix = copies.of(graph.input(FEATURES, forest.dtype, [-1, forest.width]))
-    first, *others = (
-        nodes.sum(matrix, precise=forest.link in ("identity", "exp", "signed_square")) for nodes in outputs
-    )
+    precise = forest.link in ("identity", "exp", "signed_square")
+    first, *others = (ensemble.sum(matrix, precise) for ensemble in ensembles)
     sums = first.append(*others, axis=1).cast(FLOAT64)
     prediction = LINKS[forest.link](sums * forest.scale if forest.scale != 1 else sums)
-    graph.output(PREDICTION, prediction.cast(forest.dtype), [-1, 1 if forest.link == "argmax" else len(outputs)])
+    graph.output(PREDICTION, prediction.cast(forest.dtype), [-1, 1 if forest.link == "argmax" else len(ensembles)])
     return graph
 
 
 @dataclass
-class _Nodes:
-    """The trees of one output, as the operator lists them."""
+class _TreeEnsemble:
+    """The trees of one output, as the flat list of nodes that TreeEnsembleRegressor takes."""
 
-    copies: Copies
-    trees: int = 0
-    # Each is a tree, a number in it, a column, a threshold or value, and the numbers of its children, -1 in a leaf.
-    rows: list[tuple[int, int, int, float, int, int]] = field(default_factory=list)
+    copies: FeatureCopies
+    tree_count: int = 0
+    # Each node is its tree's number, its own number in that tree, the column that it tests, its threshold, and the
+    # numbers of its true and false children. A leaf has its value in place of the threshold, and -1 for its children.
+    nodes: list[tuple[int, int, int, float, int, int]] = field(default_factory=list)
 
     def add_constant(self, value: float) -> None:
-        self.rows.append((self.trees, 0, 0, value, -1, -1))
-        self.trees += 1
+        """Add a tree that is a single leaf."""
+        self._add_leaf(0, value)
+        self.tree_count += 1
 
-    def add(self, tree: Tree) -> None:
+    def _add_leaf(self, number: int, value: float) -> None:
+        self.nodes.append((self.tree_count, number, 0, value, -1, -1))
+
+    def _add_split(self, number: int, column: int, threshold: float, true_child: int, false_child: int) -> None:
+        self.nodes.append((self.tree_count, number, column, threshold, true_child, false_child))
+
+    def add(self, tree: DecisionTree) -> None:
+        """Add the nodes that the tree's root leads to. Pruning leaves others behind in the file."""
         arrays = (tree.left, tree.right, tree.feature, tree.threshold, tree.missing_left, tree.zero_is_missing)
-        nodes = list(zip(*(array.tolist() for array in arrays), strict=True))
-        cover, opposite = (
-            tree.cover.tolist(),
-            np.nextafter(-tree.threshold, -np.inf, dtype=tree.threshold.dtype).tolist(),
-        )
-        spare, reached = iter(range(len(nodes), 2**31)), [0]
-        for number in reached:  # pruning leaves nodes that nothing leads to
-            left, right, feature, threshold, missing_left, zero = nodes[number]
+        tree_nodes = list(zip(*(array.tolist() for array in arrays), strict=True))
+        cover = tree.cover.tolist()
+        # `-value <= opposite` holds just where `value <= threshold` does not.
+        opposite = np.nextafter(-tree.threshold, -np.inf, dtype=tree.threshold.dtype).tolist()
+        spare_numbers = iter(range(len(tree_nodes), 2**31))
+        reached = [0]
+        for number in reached:
+            left, right, feature, threshold, missing_left, zero_is_missing = tree_nodes[number]
             if left < 0:
-                self.rows.append((self.trees, number, 0, threshold, -1, -1))
+                self._add_leaf(number, threshold)
                 continue
-            if min(left, right) <= 0 or len(reached) >= len(nodes):
+            if min(left, right) <= 0 or len(reached) >= len(tree_nodes):
                 raise ValueError("a tree has a loop")
             reached += [left, right]
-            if number in tree.codes and (column := self.copies.sets.get(code_set(tree, number))) is not None:
-                self.rows.append((self.trees, number, column, 0.5, left, right))
+            if number in tree.codes and (column := self.copies.set_columns.get(code_set(tree, number))) is not None:
+                self._add_split(number, column, 0.5, left, right)
             elif number in tree.codes:
-                runs = [(end, left if inside else right) for end, inside in _runs(code_set(tree, number)[1])]
-                self._search(number, self.copies.place(Copy(feature, by_code=True)), runs, spare)
+                _, codes = code_set(tree, number)
+                runs = [(end, left if inside else right) for end, inside in _code_runs(codes)]
+                self._add_binary_search(
+                    number, self.copies.column_of(FeatureCopy(feature, by_code=True)), runs, spare_numbers
+                )
             elif cover[left] > cover[right] and abs(threshold) < math.inf:
-                # The false side is next in memory, and a branch that mostly goes one way is foreseen.
-                column = self.copies.place(Copy(feature, False, zero, not missing_left, negated=True))
-                self.rows.append((self.trees, number, column, opposite[number], right, left))
+                # The false child is next in memory, so the test is reversed to send most rows that way.
+                column = self.copies.column_of(
+                    FeatureCopy(feature, False, zero_is_missing, not missing_left, negated=True)
+                )
+                self._add_split(number, column, opposite[number], right, left)
             else:
-                column = self.copies.place(Copy(feature, False, zero, missing_left))
-                self.rows.append((self.trees, number, column, threshold, left, right))
-        self.trees += 1
+                column = self.copies.column_of(FeatureCopy(feature, False, zero_is_missing, missing_left))
+                self._add_split(number, column, threshold, left, right)
+        self.tree_count += 1
 
-    def _search(self, number: int, column: int, runs: Sequence[tuple[float, int]], spare: Iterator[int]) -> None:
-        """Halves the runs of codes until one is left. Nodes may share a child only on their true side."""
+    def _add_binary_search(
+        self, number: int, column: int, runs: Sequence[tuple[float, int]], spare_numbers: Iterator[int]
+    ) -> None:
+        """Add splits that find the run which a code lies in. Each run is its last code, and the child that it leads to.
+
+        The runtime lets nodes share a child only on their true side, so every run is reached on that side.
+        """
         half = max(len(runs) // 2, 1)
-        lower, upper = runs[:half], runs[half:]
-        true, false = lower[0][1] if half == 1 else next(spare), next(spare)
-        self.rows.append((self.trees, number, column, lower[-1][0], true, false))
+        lower = runs[:half]
+        upper = runs[half:]
+        last_lower_code, last_lower_child = lower[-1]
+        true_child = last_lower_child if half == 1 else next(spare_numbers)
+        false_child = next(spare_numbers)
+        self._add_split(number, column, last_lower_code, true_child, false_child)
         if half > 1:
-            self._search(true, column, lower, spare)
+            self._add_binary_search(true_child, column, lower, spare_numbers)
         if upper:
-            self._search(false, column, upper, spare)
-        else:  # never reached
-            self.rows.append((self.trees, false, 0, 0.0, -1, -1))
+            self._add_binary_search(false_child, column, upper, spare_numbers)
+        else:
+            # No row reaches this leaf, since the last run ends at infinity.
+            self._add_leaf(false_child, 0.0)
 
     def sum(self, matrix: Value, precise: bool) -> Value:
-        """`[rows, 1]`. The operator gives float32, so a large float64 sum is made in two parts, one of them exact."""
-        tree, number, column, value, true, false = (np.array(one) for one in zip(*self.rows, strict=True))
-        leaf = true < 0
-        parts = [value[leaf]]
-        largest = (
-            np.maximum.reduceat(np.abs(np.where(leaf, value, 0)), np.flatnonzero(np.diff(tree, prepend=-1))).sum()
-            if precise
-            else 0
-        )
-        if matrix.dtype == FLOAT64 and _SMALL < largest < math.inf:
-            step = 2.0 ** (math.ceil(math.log2(largest)) - 22)
+        """Return the sum of the leaves that each row reaches, `[rows, 1]`.
+
+        The operator gives float32. So if `precise`, a large float64 sum is made in two parts, one of which is exact.
+        """
+        trees, numbers, columns, values, true_children, false_children = map(np.array, zip(*self.nodes, strict=True))
+        is_leaf = true_children < 0
+        parts = [values[is_leaf]]
+        largest_sum = 0
+        if precise:
+            tree_starts = np.flatnonzero(np.diff(trees, prepend=-1))
+            largest_sum = np.maximum.reduceat(np.abs(np.where(is_leaf, values, 0)), tree_starts).sum()
+        if matrix.dtype == FLOAT64 and _LARGEST_PLAIN_SUM < largest_sum < math.inf:
+            # Any sum of multiples of this step is exact in float32.
+            step = 2.0 ** (math.ceil(math.log2(largest_sum)) - 22)
             coarse = np.round(parts[0] / step) * step
             parts = [coarse, parts[0] - coarse]
-        thresholds, weights = np.where(leaf, 0, value), np.stack(parts, axis=1).ravel()
+        thresholds = np.where(is_leaf, 0, values)
+        weights = np.stack(parts, axis=1).ravel()
         if matrix.dtype == FLOAT64:
-            numbers: dict[str, Any] = {
+            float_attributes: dict[str, Any] = {
                 "nodes_values_as_tensor": numpy_helper.from_array(thresholds),
                 "target_weights_as_tensor": numpy_helper.from_array(weights),
             }
         else:
-            numbers = {"nodes_values": thresholds.tolist(), "target_weights": weights.tolist()}
+            float_attributes = {"nodes_values": thresholds.tolist(), "target_weights": weights.tolist()}
         sums = matrix.op(
             "TreeEnsembleRegressor",
             dtype=FLOAT32,
             domain="ai.onnx.ml",
             n_targets=len(parts),
-            nodes_treeids=tree.tolist(),
-            nodes_nodeids=number.tolist(),
-            nodes_featureids=column.tolist(),
-            nodes_modes=np.where(leaf, "LEAF", "BRANCH_LEQ").tolist(),
-            nodes_truenodeids=np.maximum(true, 0).tolist(),
-            nodes_falsenodeids=np.maximum(false, 0).tolist(),
-            target_treeids=np.repeat(tree[leaf], len(parts)).tolist(),
-            target_nodeids=np.repeat(number[leaf], len(parts)).tolist(),
-            target_ids=list(range(len(parts))) * int(leaf.sum()),
-            **numbers,
+            nodes_treeids=trees.tolist(),
+            nodes_nodeids=numbers.tolist(),
+            nodes_featureids=columns.tolist(),
+            nodes_modes=np.where(is_leaf, "LEAF", "BRANCH_LEQ").tolist(),
+            nodes_truenodeids=np.maximum(true_children, 0).tolist(),
+            nodes_falsenodeids=np.maximum(false_children, 0).tolist(),
+            target_treeids=np.repeat(trees[is_leaf], len(parts)).tolist(),
+            target_nodeids=np.repeat(numbers[is_leaf], len(parts)).tolist(),
+            target_ids=list(range(len(parts))) * int(is_leaf.sum()),
+            **float_attributes,
         ).cast(matrix.dtype)
         return sums.sum(1, keep=True) if len(parts) > 1 else sums
 
 
-def _runs(codes: frozenset[int]) -> list[tuple[float, bool]]:
-    """The last value of each run that is all in or all out of them, and which."""
+def _code_runs(codes: frozenset[int]) -> list[tuple[float, bool]]:
+    """Cut the number line into runs that are all in `codes` or all out. Return each one's end, and whether it is in."""
     ends = sorted({end for code in codes for end in (code - 1, code) if end >= MISSING})
     return [*((end, end in codes) for end in ends if (end in codes) != (end + 1 in codes)), (math.inf, False)]

@@ -17,95 +17,116 @@ from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.data.columns import FLOAT64, INT64, STRING, Array, TypeHint
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.models.binding import spelled_like
-from gen_ensemble.models.trees.forest import Categories, Damaged, Forest
+from gen_ensemble.models.trees.forest import Categories, Forest, TruncatedCategory
 
 if TYPE_CHECKING:
     from gen_ensemble.models.trees.keys import TreeKeys
 
-_LISTED: Key = ("model", "inputs", "features")
-_CATEGORIES: Key = ("model", "categories")
+_FEATURES_KEY: Key = ("model", "inputs", "features")
+_CATEGORIES_KEY: Key = ("model", "categories")
 _ORDER = "in the order of `df[COLUMN].cat.categories` in training"
 
 
 class Features:
+    """The features of a forest, in its order. `values` has one float64 value for each, made from `columns`."""
+
     def __init__(self, context: Context, keys: TreeKeys, forest: Forest) -> None:
-        self._context, self._forest, self.notes = context, forest, list[str]()
-        self._key: Key = _LISTED if keys.inputs else ("model", "path")
+        self._context = context
+        self._forest = forest
+        self.notes = list[str]()
+        self._key: Key = _FEATURES_KEY if keys.inputs else ("model", "path")
         self.names = self._names(keys)
         categories = self._categories(keys)
         self.columns: dict[str, Column] = {}
         self.values: list[Value] = []
         problems = Problems()
-        for place, name in enumerate(self.names):
+        for index, name in enumerate(self.names):
             with problems.gather():
-                self.values.append(self._coded(name, categories[place]) if place in categories else self._number(name))
+                if index in categories:
+                    self.values.append(self._coded(name, categories[index]))
+                else:
+                    self.values.append(self._number(name))
         problems.raise_any()
         if categories:
-            looked_up = listing(self.names[place] for place in sorted(categories))
+            looked_up = listing(self.names[index] for index in sorted(categories))
             self.notes.append(f"The server looks up the categories of {looked_up}. An unknown one counts as missing.")
         self._refuse_unknown_codes(keys, categories)
 
     def _refuse_unknown_codes(self, keys: TreeKeys, categories: Mapping[int, Categories]) -> None:
-        """A column of the numbers 30 and 700 was split as 0 and 1 if it was a pandas category, and else as it is."""
+        """Refuse a categorical feature if nothing tells how training turned its values into codes.
+
+        A column of the numbers 30 and 700 was split as 0 and 1 if it was a pandas category, and otherwise as it is.
+        """
         stated = {spelled_like(name, self.names) for name in keys.categories}
-        unlisted = [self.names[place] for place in sorted(self._forest.categorical - set(categories))]
+        unlisted = [self.names[index] for index in sorted(self._forest.categorical - set(categories))]
         in_doubt = [name for name in unlisted if name not in stated]
         if in_doubt and self._forest.may_lack_categories:
             raise SpecError(
                 f"XGBoost before 3.1 does not save categories, so the codes of {listing(in_doubt)} are unknown",
                 f"List each column's values {_ORDER}, as `categories: {{{in_doubt[0]!r}: [...]}}`.\n"
                 "Write `codes` in place of the list if the column already holds the codes that the model was given.",
-                key=_CATEGORIES,
+                key=_CATEGORIES_KEY,
             )
 
     def _names(self, keys: TreeKeys) -> list[str]:
-        own, width = self._forest.names, self._forest.width
-        given = keys.inputs["features"].stack if keys.inputs else None
-        if given is None and not own:
+        """Return the name of each feature's column, from the spec or else from the model's file."""
+        saved_names = self._forest.names
+        width = self._forest.width
+        listed_names = keys.inputs["features"].stack if keys.inputs else None
+        if listed_names is None and not saved_names:
             cause = f"the model's file has no names for its {width} features"
-            raise SpecError(cause, "List their columns in training order, as `inputs: {features: [...]}`.", key=_LISTED)
-        if given is None:  # LightGBM writes a space as `_`
-            outputs, known = self._context.outputs, self._context.known
-            return [spelled_like(name, outputs) or spelled_like(name, known) or name for name in own]
-        if len(given) != width:
-            raise SpecError(f"the model takes {width} features, but {len(given)} are listed", key=_LISTED)
-        if moved := [name for place, name in enumerate(given) if name in own and own[place] != name]:
-            cause = f"the model's file has {listing(moved)} in other places: {listing(own, 40)}"
-            raise SpecError(cause, "List them in that order, or remove this key.", key=_LISTED)
-        return given
+            raise SpecError(
+                cause, "List their columns in training order, as `inputs: {features: [...]}`.", key=_FEATURES_KEY
+            )
+        if listed_names is None:  # LightGBM writes a space as `_`
+            outputs = self._context.outputs
+            known = self._context.known
+            return [spelled_like(name, outputs) or spelled_like(name, known) or name for name in saved_names]
+        if len(listed_names) != width:
+            raise SpecError(f"the model takes {width} features, but {len(listed_names)} are listed", key=_FEATURES_KEY)
+        if moved := [
+            name for index, name in enumerate(listed_names) if name in saved_names and saved_names[index] != name
+        ]:
+            cause = f"the model's file has {listing(moved)} in other places: {listing(saved_names, 40)}"
+            raise SpecError(cause, "List them in that order, or remove this key.", key=_FEATURES_KEY)
+        return listed_names
 
     @functools.cached_property
     def _text_features(self) -> set[str]:
-        """The features that the model's file alone shows to have text categories."""
+        """Return the features that the model's file alone shows to have text categories."""
         try:
             stored = self._forest.categories([None] * len(self.names))
         except SpecError:
             return set()
-        return {self.names[place] for place, values in stored.items() if any(isinstance(one, str) for one in values)}
+        return {
+            self.names[index] for index, values in stored.items() if any(isinstance(value, str) for value in values)
+        }
 
     def _is_text(self, name: str) -> bool | None:
+        """Return whether a feature's column holds text, or None if nothing tells."""
         # The fallback decides for a text file's cells that could be either.
-        wanted = TypeHint(fallback="string" if name in self._text_features else "float64")
+        hint = TypeHint(fallback="string" if name in self._text_features else "float64")
         if name in self._context.outputs:
-            return bool(self._context.column(name, wanted, self._key).dtype == STRING)
+            return bool(self._context.column(name, hint, self._key).dtype == STRING)
         with contextlib.suppress(SpecError):
             self._context.request.describe(name, TypeHint())  # raises if nothing tells of the column
-            is_text = self._context.request.describe(name, wanted).dtype == STRING
+            is_text = self._context.request.describe(name, hint).dtype == STRING
             # A text sample shows a column of numbers as text if one cell is bad.
             if not is_text or name in self._context.described:
                 return bool(is_text)
         return None
 
     def _categories(self, keys: TreeKeys) -> dict[int, Categories]:
+        """Return the categories that the server must look up, by feature. The spec's must agree with the file's."""
         stated: dict[int, Categories] = {}
-        coded = set()
+        already_coded = set()
         for name, values in keys.categories.items():
-            key = (*_CATEGORIES, name)
+            key = (*_CATEGORIES_KEY, name)
             feature = spelled_like(name, self.names)
             if feature is None:
                 raise SpecError("the model has no such feature", suggest(name, self.names), key=key)
             if values == "codes":
-                coded.add(self.names.index(feature))
+                already_coded.add(self.names.index(feature))
                 continue
             if len(set(values)) < len(values) or len({isinstance(value, str) for value in values}) > 1:
                 raise SpecError("list each value once, and only texts or only numbers", key=key)
@@ -113,21 +134,21 @@ class Features:
         try:
             stored = self._forest.categories(list(map(self._is_text, self.names)))
         except SpecError as error:
-            if keys.categories and error.problems[0].key == _CATEGORIES:
+            if keys.categories and error.problems[0].key == _CATEGORIES_KEY:
                 return stated
             raise
-        for place in stated.keys() & stored.keys():
-            if len(stated[place]) != len(stored[place]) or not all(map(_could_be, stated[place], stored[place])):
-                known = listing(repr(one) for one in stored[place] if not isinstance(one, Damaged))
-                cause = f"the file has {len(stored[place])} categories for it, among them, in order, {known}"
-                raise SpecError(cause, f"List them {_ORDER}.", key=(*_CATEGORIES, self.names[place]))
-        return {place: values for place, values in (stored | stated).items() if place not in coded}
+        for index in stated.keys() & stored.keys():
+            if len(stated[index]) != len(stored[index]) or not all(map(_could_be, stated[index], stored[index])):
+                known = listing(repr(value) for value in stored[index] if not isinstance(value, TruncatedCategory))
+                cause = f"the file has {len(stored[index])} categories for it, among them, in order, {known}"
+                raise SpecError(cause, f"List them {_ORDER}.", key=(*_CATEGORIES_KEY, self.names[index]))
+        return {index: values for index, values in (stored | stated).items() if index not in already_coded}
 
-    def _column(self, name: str, wanted: TypeHint) -> Column:
+    def _column(self, name: str, hint: TypeHint) -> Column:
         # Trees often take a context column, such as the hour, that the workflow never saw.
         context = self._context
-        sent = name not in context.outputs and (not context.has_workflow or name in context.known)
-        column = context.raw(name, wanted) if sent else context.column(name, wanted, self._key)
+        from_request = name not in context.outputs and (not context.has_workflow or name in context.known)
+        column = context.raw(name, hint) if from_request else context.column(name, hint, self._key)
         if column.offsets or column.inner != (1,) or column.timestamp:
             what = "a time" if column.timestamp else "a list"
             raise SpecError(f"{name} is {what}, and a feature is one number or category", key=self._key)
@@ -135,27 +156,33 @@ class Features:
         return column
 
     def _number(self, name: str) -> Value:
+        """Return a numeric feature as float64, with NaN for null."""
         if self._is_text(name):
             raise SpecError(
                 f"{name} is text, and the model's file lacks its categories",
                 f"List them {_ORDER}, as `categories: {{{name!r}: [...]}}`. XGBoost stores them from 3.1 on.",
-                key=_CATEGORIES,
+                key=_CATEGORIES_KEY,
             )
         return self._column(name, TypeHint("float64", False)).as_float(FLOAT64)
 
     def _coded(self, name: str, categories: Categories) -> Value:
-        if damaged := sum(isinstance(category, Damaged) for category in categories):
+        """Return the code of each value of a categorical feature, with NaN for an unknown one."""
+        if damaged := sum(isinstance(category, TruncatedCategory) for category in categories):
             raise SpecError(
                 f"XGBoost before 3.4 cuts off text beyond ASCII as it saves: the file lacks {damaged} of the "
                 f"{len(categories)} values of {name}",
                 f"List them all {_ORDER}, as `categories: {{{name!r}: [...]}}`.",
-                key=_CATEGORIES,
+                key=_CATEGORIES_KEY,
             )
         is_text = isinstance(categories[0], str)
         keys: Array = np.array(categories, STRING if is_text else None)
-        column = self._column(
-            name, TypeHint("string" if is_text else "float64" if keys.dtype.kind == "f" else "int64", False)
-        )
+        if is_text:
+            type_name = "string"
+        elif keys.dtype.kind == "f":
+            type_name = "float64"
+        else:
+            type_name = "int64"
+        column = self._column(name, TypeHint(type_name, False))
         if (column.dtype == STRING) != is_text:
             cause = f"{name} is {column.type}, but the model's categories for it are like {categories[0]!r}"
             raise SpecError(cause, "Feed it the values that it was trained on.", key=self._key)
@@ -165,6 +192,7 @@ class Features:
 
 
 def _could_be(value: object, stored: object) -> bool:
-    if isinstance(stored, Damaged):
+    """Return whether a category that the spec lists agrees with what the file has of it."""
+    if isinstance(stored, TruncatedCategory):
         return isinstance(value, str) and value.startswith(stored.start) and stored.length in (-1, len(value))
     return value == stored

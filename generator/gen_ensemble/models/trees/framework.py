@@ -1,4 +1,4 @@
-"""`framework: xgboost` and `framework: lightgbm`."""
+"""Defines `framework: xgboost` and `framework: lightgbm`, which differ only in how their files are read."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 def _rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Problem]:
     inputs = values.get("inputs")
-    if (
-        isinstance(inputs, dict)
-        and inputs
-        and (list(inputs) != ["features"] or not isinstance(inputs["features"], list))
-    ):
-        yield Problem("trees take one list of columns", "Write `inputs: {features: [...]}`.", key=("model", "inputs"))
+    if isinstance(inputs, dict) and inputs:
+        is_one_list = list(inputs) == ["features"] and isinstance(inputs["features"], list)
+        if not is_one_list:
+            remedy = "Write `inputs: {features: [...]}`."
+            yield Problem("trees take one list of columns", remedy, key=("model", "inputs"))
     if isinstance(categories := values.get("categories"), dict) and [] in categories.values():
         yield Problem("a list of categories is empty", "Fill it, or remove it.", key=("model", "categories"))
 
 
 def _reader(library: str) -> tuple[Reader, str]:
+    """Return a library's reader, and the line of Python that saves a file for it."""
     module = importlib.import_module(f"{__package__}.{library}_file")
     return getattr(module, f"read_{library}"), module.SAVE
 
@@ -57,7 +57,8 @@ def _names(library: str, path: Path) -> list[str]:
 
 
 def _draft(library: str, drafting: Drafting) -> list[str]:
-    lines, forest = [], _read(library, drafting.path, "all")
+    lines = []
+    forest = _read(library, drafting.path, "all")
     if forest and not forest.names:
         lines.append(f"inputs: {{features: }}  # its {forest.width} columns, in training order, as [a, b]")
     if forest and not _read(library, drafting.path, None):

@@ -1,4 +1,4 @@
-"""Universal Binary JSON, with its typed arrays as NumPy's. A large model is mostly those."""
+"""Reads Universal Binary JSON, one of XGBoost's formats. Typed arrays, most of a large model, become NumPy arrays."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ _CONSTANTS = {b"Z": None, b"T": True, b"F": False}
 
 
 def loads(data: bytes) -> Any:
-    """Raises ValueError or LookupError on anything else."""
+    """Parse a document. Anything that is not UBJSON raises ValueError or LookupError."""
     return _Reader(data).value()
 
 
 class _Reader:
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = memoryview(data), 0
+        self._data = memoryview(data)
+        self._position = 0
 
     def _take(self, count: int) -> memoryview:
-        if not 0 <= count <= len(self._data) - self._at:
+        if not 0 <= count <= len(self._data) - self._position:
             raise ValueError("it ends too soon")
-        self._at += count
-        return self._data[self._at - count : self._at]
+        self._position += count
+        return self._data[self._position - count : self._position]
 
     def _skip(self, mark: bytes) -> bool:
-        found = self._data[self._at : self._at + 1] == mark
-        self._at += found
+        """Pass over the next byte if it is `mark`, and return whether it was."""
+        found = self._data[self._position : self._position + 1] == mark
+        self._position += found
         return found
 
     def _numbers(self, kind: bytes, count: int) -> Any:
@@ -47,6 +49,7 @@ class _Reader:
             return {self._text(): self.value() for _ in iter(lambda: self._skip(b"}"), True)}
         if kind != b"[":
             return _CONSTANTS[kind]
+        # An array may state the type of its elements after `$`, and their number after `#`.
         typed = bytes(self._take(1)) if self._skip(b"$") else None
         if not self._skip(b"#"):
             return [self.value() for _ in iter(lambda: self._skip(b"]"), True)]
