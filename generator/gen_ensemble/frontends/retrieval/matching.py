@@ -20,7 +20,7 @@ from gen_ensemble.frontends.retrieval.embeddings import Embeddings
 
 
 @dataclass(frozen=True)
-class Keyed:
+class VectorIds:
     """Distinct raw ids, and in `places` the row of each one's vector in the file."""
 
     ids: Array
@@ -54,7 +54,7 @@ def _real_codes(ids: Array, encoding: Encoding) -> Array:
     return (ids >= encoding.first) & (ids != encoding.filler)
 
 
-def raw_ids(embeddings: Embeddings, encoding: Encoding | None, spec_path: Key) -> Keyed:
+def raw_ids(embeddings: Embeddings, encoding: Encoding | None, spec_path: Key) -> VectorIds:
     """Return the items' own ids, with the rows of their vectors.
 
     `encoding` is given if the file is keyed by codes. Codes that stand for no item are left out.
@@ -79,7 +79,7 @@ def raw_ids(embeddings: Embeddings, encoding: Encoding | None, spec_path: Key) -
         rows = listing(vector_rows[[first_occurrences[repeats[0]], repeats[0]]] + 1)
         cause = f"the id {ids[vector_rows].tolist()[repeats[0]]!r} is repeated, in rows {rows}"
         raise SpecError(cause, "Keep one vector for each item. If these are codes, set `ids: encoded`.", key=key)
-    return Keyed(encoding.keys[ids[vector_rows] - encoding.first] if encoding else ids, vector_rows)
+    return VectorIds(encoding.keys[ids[vector_rows] - encoding.first] if encoding else ids, vector_rows)
 
 
 def _count_unshared(ids: Array, others: Array) -> int:
@@ -142,7 +142,7 @@ def may_hold_row_numbers(embeddings: Embeddings, keys: Array) -> bool:
     return len(keys) == count and _counts_from_zero(embeddings) and bool((positions(keys, np.arange(count)) < 0).any())
 
 
-def by_catalogue_row(embeddings: Embeddings, keys: Array | None, spec_path: Key) -> Keyed:
+def by_catalogue_row(embeddings: Embeddings, keys: Array | None, spec_path: Key) -> VectorIds:
     """Give the nth vector the id of the catalogue's nth row, as `ids: rows` asks.
 
     `keys` are the catalogue's ids in its own order, if a table gives them.
@@ -159,7 +159,7 @@ def by_catalogue_row(embeddings: Embeddings, keys: Array | None, spec_path: Key)
             "Give the very table that the vectors were made from, or save them with their ids.",
             key=key,
         )
-    return Keyed(keys, np.arange(len(keys)))
+    return VectorIds(keys, np.arange(len(keys)))
 
 
 def check_positions_are_ids(count: int, known: Array, in_row_order: bool, spec_path: Key) -> None:
@@ -188,7 +188,7 @@ def check_positions_are_ids(count: int, known: Array, in_row_order: bool, spec_p
     )
 
 
-def catalogue_rows(keyed: Keyed, keys: Array, numbered: bool, spec_path: Key) -> Array:
+def catalogue_rows(keyed: VectorIds, keys: Array, numbered: bool, spec_path: Key) -> Array:
     """Return the catalogue's row for each id, or -1. Refuse a file in which too few ids match.
 
     `numbered` says that the file has no ids but the vectors' positions.

@@ -26,7 +26,7 @@ from gen_ensemble.frontends.models import connect_model
 from gen_ensemble.frontends.retrieval.delimited_ids import check_lists
 from gen_ensemble.frontends.retrieval.embeddings import Embeddings, read_embeddings
 from gen_ensemble.frontends.retrieval.matching import (
-    Keyed,
+    VectorIds,
     by_catalogue_row,
     catalogue_rows,
     check_positions_are_ids,
@@ -118,7 +118,7 @@ class Items:
         alone = self._spec.model_copy(update={"tables": {}, "sample": None})
         return Sources(alone, self._folder, self._scratch / "encoding").encoding(self._item, ("retrieve", "item"))
 
-    def _ids(self, name: str, source: SourceSpec, catalog: Catalog | None) -> Keyed:
+    def _ids(self, name: str, source: SourceSpec, catalog: Catalog | None) -> VectorIds:
         file, place = self._files[name], ("retrieve", "sources", name)
         keys = catalog.keys if catalog else None
         if source.ids == "rows":

@@ -12,7 +12,7 @@ from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.kernels.lookup import mapped_rows
 from gen_ensemble.data.columns import FLOAT32, INT64
 from gen_ensemble.errors import Error, suggest
-from gen_ensemble.models.hugectr.dump import COPY_AGAIN, Dump, EmbeddingTable
+from gen_ensemble.models.hugectr.dump import COPY_AGAIN, Dump, EmbeddingFolder
 from gen_ensemble.models.hugectr.layers import LAYERS, LOSSES, Blob, Weights
 from gen_ensemble.models.hugectr.network import Layer, names, read_json
 
@@ -118,7 +118,7 @@ def _check_size(dump: Dump, floats: int) -> None:
     )
 
 
-def _embed(all_keys: Value, table: EmbeddingTable, all_widths: Sequence[int]) -> Value:
+def _embed(all_keys: Value, table: EmbeddingFolder, all_widths: Sequence[int]) -> Value:
     """Return one table's embedding of each of its slots, `[rows, slots, width]`.
 
     A slot's keys are summed or averaged.

@@ -17,7 +17,7 @@ _DENSE = re.compile(r"(.*?)(_opt)?_dense_(\d+)\.model")
 
 
 @dataclass(frozen=True)
-class EmbeddingTable:
+class EmbeddingFolder:
     """The folder that holds one embedding layer's keys and vectors."""
 
     folder: Path
@@ -43,7 +43,7 @@ class Dump:
 
     network: Network
     dense: Path
-    tables: tuple[EmbeddingTable, ...]
+    tables: tuple[EmbeddingFolder, ...]
     notes: tuple[str, ...] = ()
 
     @property
@@ -128,7 +128,7 @@ def _newest_complete(network: Network, folder: Path, prefix: str, iterations: li
 
 def _snapshot(network: Network, folder: Path, prefix: str, iteration: int) -> Dump:
     tables = tuple(
-        EmbeddingTable(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
+        EmbeddingFolder(folder / f"{prefix}{number}_sparse_{iteration}.model", embedding)
         for number, embedding in enumerate(network.embeddings)
     )
     return Dump(network, folder / f"{prefix}_dense_{iteration}.model", tables)
@@ -141,7 +141,7 @@ def _first_missing(dump: Dump) -> Path | None:
     return next((path for path in needed if not path.is_file()), None)
 
 
-def _check_sizes(table: EmbeddingTable) -> None:
+def _check_sizes(table: EmbeddingFolder) -> None:
     count, rest = divmod((table.folder / "key").stat().st_size, 8)
     if rest or not count:
         raise Error("this file is empty or truncated: each key takes 8 bytes", COPY_AGAIN, where=table.folder / "key")

@@ -16,7 +16,7 @@ import numpy as np
 from gen_ensemble.codegen.kernels.cuckoo import CHUNK
 from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.errors import SpecError, listing
-from gen_ensemble.models.hugectr.dump import Dump, EmbeddingTable
+from gen_ensemble.models.hugectr.dump import Dump, EmbeddingFolder
 
 _KEY = ("model", "slot_size_array")
 _REMEDY = (
@@ -65,7 +65,7 @@ def _stated_sizes(context: Context, names: Sequence[str], stated: list[int] | st
     return stated if isinstance(stated, list) else None
 
 
-def _graph_sizes(dump: Dump, plain_tables: Sequence[EmbeddingTable]) -> list[int]:
+def _graph_sizes(dump: Dump, plain_tables: Sequence[EmbeddingFolder]) -> list[int]:
     """Return the sizes in the graph, if the dump has the slot ids that can confirm them.
 
     Training takes the graph's sizes and the reader's as separate arguments, so they may differ.
@@ -95,7 +95,7 @@ def _refuse_ambiguous_sizes(context: Context, dump: Dump, names: Sequence[str], 
             raise SpecError(cause, _REMEDY, key=_KEY)
 
 
-def _layer_note(table: EmbeddingTable, reader_sizes: list[int] | None) -> str:
+def _layer_note(table: EmbeddingFolder, reader_sizes: list[int] | None) -> str:
     """Return a note on a layer that adds its own offsets, and refuse stated sizes that differ from the layer's.
 
     A spec may repeat the layer's sizes. If the reader had added them too, the ids would have overrun the table.
@@ -141,7 +141,7 @@ def _first_contradiction(context: Context, dump: Dump, names: Sequence[str], off
     return ""
 
 
-def _contradiction(table: EmbeddingTable, names: Sequence[str], starts: list[int], spans: Sequence[int | None]) -> str:
+def _contradiction(table: EmbeddingFolder, names: Sequence[str], starts: list[int], spans: Sequence[int | None]) -> str:
     """Return why one table's keys do not lie in the slots that `starts` and `spans` describe, or an empty string."""
     slots = table.embedding.slots
     if any(spans[slot] is None for slot in slots):  # no offsets, and ids of unknown range
