@@ -15,7 +15,8 @@ from gen_ensemble.codegen.kernels.lookup import gather, lookup
 from gen_ensemble.codegen.kernels.strings import widened
 from gen_ensemble.data.columns import INT64, STRING
 
-_SIGMA, _FINAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER FINAL SIGMA}"
+_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
+_FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
 
 
 @functools.cache

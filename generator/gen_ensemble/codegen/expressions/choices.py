@@ -114,7 +114,8 @@ def _passed(column: Column, edges: list[float], strictly: bool) -> Value:
 
 
 def _cut(term: Term, bins: object, labels: object = False, right: bool = True, include_lowest: bool = False) -> Column:
-    column, edges = terms.numbers(term)[0], _edges(bins)
+    column = terms.numbers(term)[0]
+    edges = _edges(bins)
     if len(edges) < 2 or any(low >= high for low, high in itertools.pairwise(edges)):
         raise Invalid("there must be two or more edges, each above the one before")
     passed = _passed(column, edges, strictly=bool(right))
@@ -130,7 +131,8 @@ def _cut(term: Term, bins: object, labels: object = False, right: bool = True, i
 
 
 def _digitize(term: Term, bins: object, right: bool = False) -> Column:
-    column, edges = terms.numbers(term)[0], _edges(bins)
+    column = terms.numbers(term)[0]
+    edges = _edges(bins)
     if edges not in (sorted(edges), sorted(edges, reverse=True)):
         raise Invalid("the edges must be in order")
     # NumPy sorts NaN above every number.

@@ -96,8 +96,10 @@ class Compiler:
     def _call(self, call: Call, values: list[Any]) -> Any:
         if call.function in OPERATORS:
             return _operate(call, values)
-        name, count = call.function, len(call.arguments)
-        positional, named = values[:count], dict(zip((key for key, _ in call.keywords), values[count:], strict=True))
+        name = call.function
+        count = len(call.arguments)
+        positional = values[:count]
+        named = dict(zip((key for key, _ in call.keywords), values[count:], strict=True))
         if count == 1 and isinstance(positional[0], int | float) and name in ("sqrt", "log", "exp"):
             return getattr(math, name)(positional[0])
         try:

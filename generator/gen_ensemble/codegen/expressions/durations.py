@@ -80,7 +80,8 @@ def length(duration: object) -> Column:
 
 def _sum(left: Column, right: Column, sign: int) -> Column:
     """Like the left side. Where pandas raises for an overflow, the request fails."""
-    step, null = right.values * sign, either_null(left, right)
+    step = right.values * sign
+    null = either_null(left, right)
     total = left.values + step
     wrapped = left.computed((total < left.values) ^ (step < 0), null)
     return terms.same_kind(left, total.unless(terms.truth(wrapped), "a time or a duration is out of range"), null)

@@ -26,7 +26,8 @@ def element(column: Column, place: int) -> Column:
     if type(place) is not int or abs(place) >= 2**31:
         raise Invalid("the place in a list must be a whole number")
     offsets = _offsets(column)
-    starts, ends = offsets.slice(0, -1), offsets.slice(1)
+    starts = offsets.slice(0, -1)
+    ends = offsets.slice(1)
     index = (starts if place >= 0 else ends) + place
     absent = (index < starts) | (index >= ends)
     index = index.replace(absent, -1).unsqueeze(1)
@@ -41,7 +42,9 @@ def _reduce(reduction: str, term: Term) -> Column:
     column, dtype = terms.numbers(term)
     if dtype.name == "uint64":
         raise Invalid("cast a list of uint64 to int64 or float64 first")
-    owners, count, real = ragged.owners(_offsets(column)), column.rows.count, dtype.kind == "f"
+    owners = ragged.owners(_offsets(column))
+    count = column.rows.count
+    real = dtype.kind == "f"
     start = {"add": 0, "min": math.inf if real else 2**63 - 1, "max": -math.inf if real else -(2**63)}[reduction]
     values = ragged.scatter(count, owners, column.values.cast(FLOAT64 if real else INT64), reduction, start)
     reduced = Column((values if reduction == "add" else values.cast(dtype)).unsqueeze(1), column.rows)

@@ -101,7 +101,8 @@ def _rewritten(items: list[Any], flags: int, opens: bool, closes: bool) -> str:
     """`opens` and `closes` say whether these items are at the start and at the end of the whole pattern."""
     parts = []
     for place, (kind, value) in enumerate(items):
-        first, last = opens and place == 0, closes and place == len(items) - 1
+        first = opens and place == 0
+        last = closes and place == len(items) - 1
         if kind.name == "LITERAL" and not flags & re.IGNORECASE:
             parts.append(literal(chr(value)))
         elif kind.name in _SINGLE:
@@ -113,7 +114,8 @@ def _rewritten(items: list[Any], flags: int, opens: bool, closes: bool) -> str:
         elif kind.name == "SUBPATTERN" and not (value[1] | value[2]) & (re.ASCII | re.UNICODE):
             parts.append(f"(?:{_rewritten(list(value[3]), (flags | value[1]) & ~value[2], first, last)})")
         elif kind.name in _REPEATS:
-            least, most = value[0], "" if value[1] == _PARSER.MAXREPEAT else value[1]
+            least = value[0]
+            most = "" if value[1] == _PARSER.MAXREPEAT else value[1]
             if max(least, int(most or 0)) > _MOST_REPEATS:
                 raise Invalid(f"a pattern can repeat a part at most {_MOST_REPEATS} times")
             parts.append(f"(?:{_rewritten(list(value[2]), flags, False, False)}){{{least},{most}}}")
@@ -131,7 +133,8 @@ def _loadable(pattern: str) -> str:
     )
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
     try:
         onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # the runtime's errors share no other base

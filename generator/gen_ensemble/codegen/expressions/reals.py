@@ -59,12 +59,14 @@ def _signed(size: Value, x: Value) -> Value:
 
 
 def _arctan2(y: Value, x: Value) -> Value:
-    up, along = y.op("Abs"), x.op("Abs")
+    up = y.op("Abs")
+    along = x.op("Abs")
     steep = up > along
     slope = (up / along).replace(steep, along / up).replace(up.equals(along), (up > 0).cast(FLOAT64))
     # The tangent of what float32 missed is so small that it is its own angle.
     rough = slope.cast(np.dtype("float32")).op("Atan").cast(FLOAT64)
-    sine, cosine = rough.op("Sin"), _cos(rough)
+    sine = rough.op("Sin")
+    cosine = _cos(rough)
     angle = rough + (slope * cosine - sine) / (cosine + slope * sine)
     angle = angle.replace(steep, x.like(math.pi / 2) - angle)
     return _signed(angle.replace(_is_negative(x), x.like(math.pi) - angle), y)
@@ -99,7 +101,8 @@ def _cbrt(x: Value) -> Value:
 
 
 def _hypot(a: Value, b: Value) -> Value:
-    a, b = a.op("Abs"), b.op("Abs")
+    a = a.op("Abs")
+    b = b.op("Abs")
     # A power of two keeps the squares in range and rounds nothing.
     scale = a.like(1).replace(a + b > 2.0**500, 2.0**-600).replace(a + b < 2.0**-500, 2.0**600)
     length = ((a * scale) * (a * scale) + (b * scale) * (b * scale)).op("Sqrt") / scale

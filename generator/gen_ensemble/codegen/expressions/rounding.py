@@ -17,7 +17,8 @@ def _check(decimals: object) -> None:
 
 def scaled(term: Term, decimals: int = 0) -> Column:
     _check(decimals)
-    (column, dtype), scale = terms.numbers(term), 10 ** abs(decimals)
+    (column, dtype) = terms.numbers(term)
+    scale = 10 ** abs(decimals)
     if dtype == BOOL:
         return terms.cast(term, terms.FLOAT16) if decimals >= 0 else scaled(terms.cast(term, terms.FLOAT16), decimals)
     if decimals < 0:
@@ -36,13 +37,16 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 def _exactly(x: Value, decimals: int) -> Value:
-    size, scale = x.op("Abs"), x.like(10 ** abs(decimals))
+    size = x.op("Abs")
+    scale = x.like(10 ** abs(decimals))
     if decimals >= 0:
         moved = size * scale
-        (a, b), (c, d) = _halves(size), _halves(scale)
+        (a, b) = _halves(size)
+        (c, d) = _halves(scale)
         lost = a * c - moved + a * d + b * c + b * d
     else:
-        moved, lost = size / scale, size.op("Mod", scale, fmod=1) - scale / 2
+        moved = size / scale
+        lost = size.op("Mod", scale, fmod=1) - scale / 2
     # Scaling misleads only where it lands on a half. There, what it lost decides.
     below = moved.op("Floor")
     misled = (moved - below).equals(0.5) & ~lost.equals(0)
@@ -60,7 +64,8 @@ def decimal(term: Term, decimals: int) -> Column:
         return terms.cast(column, INT64) if dtype == BOOL else column
     if dtype.name == "uint64":
         raise Invalid("uint64 cannot be rounded to tens; cast it to int64 first")
-    values, step = column.values.cast(INT64), 10**-decimals
+    values = column.values.cast(INT64)
+    step = 10**-decimals
     rest = values % step
     up = (rest > step // 2) | (values % (2 * step)).equals(step + step // 2)
     rounded = values - rest + up.cast(INT64) * step

@@ -95,15 +95,18 @@ def isin(term: Term, choices: list[Any] | Column, exact: bool = False) -> Column
         raise Invalid("a list of values is expected, as in x in [1, 2]")
     if not isinstance(term, Column):
         column = column_of(term, *(one for one in choices if one is not None))
-        compared, keys = [one for one in choices if one is not None and is_text(one) == is_text(term)], []
+        compared = [one for one in choices if one is not None and is_text(one) == is_text(term)]
+        keys = []
     else:
-        column, compared = term, [one for one in choices if _needs_comparing(one, term)]
+        column = term
+        compared = [one for one in choices if _needs_comparing(one, term)]
         keys = [one for one in choices if not _needs_comparing(one, term)]
         if column.dtype.kind == "f" and not exact:
             keys = [_rounded(key, column) for key in keys]
         keys = [key for key in keys if _means_null(key, column) or _held(key, column.dtype) is not None]
         if len(keys) <= _FEW and not any(map(is_missing, keys)):
-            compared, keys = compared + [_held(key, column.dtype) for key in keys], []
+            compared = compared + [_held(key, column.dtype) for key in keys]
+            keys = []
     tests = [
         durations.compare(Value.equals, term, one).values
         for one in compared
@@ -133,7 +136,8 @@ def _map(term: Term, table: dict[Any, Any], default: Term | None = None) -> Colu
     column = column_of(term)
     if not isinstance(table, dict):
         raise Invalid("map takes a dict of constants, as in map(x, {'a': 1})")
-    keys, values = list(table), list(table.values())
+    keys = list(table)
+    values = list(table.values())
     # pandas makes an index of the keys, in which None among numbers is NaN.
     if {type(key) for key in keys if key is not None} in ({int}, {float}, {int, float}):
         keys = [math.nan if key is None else key for key in keys]
@@ -166,7 +170,8 @@ def _replace(term: Term, old: Any, new: Any = ...) -> Column:
     ]
     if not pairs:
         return column
-    keys, values = [key for key, _ in pairs], [value for _, value in pairs]
+    keys = [key for key, _ in pairs]
+    values = [value for _, value in pairs]
     _one_null(keys, values, column)
     places = _places(column, keys)
     # pandas keeps the type if it holds the new values.

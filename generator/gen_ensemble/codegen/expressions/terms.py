@@ -15,7 +15,8 @@ from gen_ensemble.ir.expressions.errors import Invalid
 
 # A column, or a constant, which takes the type of the column beside it.
 Term = Column | Scalar
-FLOAT16, INT8 = np.dtype("float16"), np.dtype("int8")
+FLOAT16 = np.dtype("float16")
+INT8 = np.dtype("int8")
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def is_time(term: object) -> bool:
 
 
 def numbers(*terms: Term, signed: bool = False) -> tuple[Column, DType]:
-    column, dtype = column_of(*terms), common_type(*terms, signed=signed)
+    column = column_of(*terms)
+    dtype = common_type(*terms, signed=signed)
     if dtype == STRING or any(map(is_time, terms)):
         raise Invalid("numbers are expected, not text or times")
     return column, dtype
@@ -181,12 +183,14 @@ def power(base: Term, exponent: Term) -> Column:
 
 def compare(test: Callable[[Value, Value], Value], *terms: Term) -> Column:
     """False wherever either side is null."""
-    column, dtype = column_of(*terms), common_type(*terms)
+    column = column_of(*terms)
+    dtype = common_type(*terms)
     if len(set(map(is_time, terms))) > 1:
         raise Invalid("a time compares only with a time")
     if dtype == STRING and test is not Value.equals:
         raise Invalid("text can be compared only for equality")
-    values, null = test(*(as_value(term, dtype, column) for term in terms)), either_null(*terms)
+    values = test(*(as_value(term, dtype, column) for term in terms))
+    null = either_null(*terms)
     return column.computed(values & ~null if null else values)
 
 
@@ -248,7 +252,9 @@ def beside_nan(dtype: DType) -> DType:
 
 
 def _either(condition: Term, then: Term, otherwise: Term) -> Column:
-    column, dtype, mask = column_of(condition, then, otherwise), common_type(then, otherwise), truth(condition)
+    column = column_of(condition, then, otherwise)
+    dtype = common_type(then, otherwise)
+    mask = truth(condition)
     values = as_value(otherwise, dtype, column).replace(mask, as_value(then, dtype, column))
     nulls = [
         term.null & side for term, side in ((then, mask), (otherwise, ~mask)) if isinstance(term, Column) and term.null
@@ -272,7 +278,8 @@ def cast(term: Term, dtype: DType) -> Column:
         raise Invalid(f"{column.type} cannot be cast to {'text' if dtype == STRING else dtype.name}")
     if dtype.kind == "f" or dtype == BOOL:
         return column.computed(column.as_float(dtype) if dtype != BOOL else ~column.as_float().equals(0))
-    values, nulls = column.values, column.nulls
+    values = column.values
+    nulls = column.nulls
     if column.dtype.kind == "f":
         nulls = ~(values.op("Abs") < math.inf)
         values = values.replace(nulls, 0).cast(INT64)

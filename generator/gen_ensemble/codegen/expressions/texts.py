@@ -57,13 +57,15 @@ def substring(term: Term, start: int | None, stop: int | None = None) -> Column:
 
 
 def concatenate(left: Term, right: Term) -> Column:
-    column, dtype = column_of(left, right), common_type(left, right)
+    column = column_of(left, right)
+    dtype = common_type(left, right)
     whole = as_value(left, dtype, column).op("StringConcat", as_value(right, dtype, column))
     return column.computed(whole, either_null(left, right))
 
 
 def _strip(form: str, term: Term, chars: str | None = None) -> Column:
-    column, dropped = text_column(term), those(str.isspace) if chars is None else quoted(chars)
+    column = text_column(term)
+    dropped = those(str.isspace) if chars is None else quoted(chars)
     if not dropped:
         return column
     example = next(one for one in alphabet()[ord("a") :] if one not in dropped)
@@ -80,7 +82,8 @@ def _tested(column: Column, pattern: str, na: object = None) -> Column:
 
 
 def _at_end(form: str, term: Term, part: str | list[str], na: object = None) -> Column:
-    column, parts = text_column(term), part if isinstance(part, list) else [part]
+    column = text_column(term)
+    parts = part if isinstance(part, list) else [part]
     if not parts:
         return _tested(column, r"[^\x00-\x{10ffff}]", na)
     return _tested(column, form.format("|".join(literal(quoted(one)) for one in parts)), na)
@@ -90,12 +93,14 @@ def _contains(term: Term, pattern: str, case: bool = True, regex: bool = True, n
     if regex:
         return _tested(text_column(term), patterns.searching(pattern, case), na)
     if not case:  # as pandas does it
-        term, pattern = casing.upper(term), quoted(pattern).upper()
+        term = casing.upper(term)
+        pattern = quoted(pattern).upper()
     return _at_end("(?s).*{}.*", term, quoted(pattern), na)
 
 
 def _replace_text(term: Term, old: str, new: str, regex: bool = False) -> Column:
-    column, new = text_column(term), quoted(new)
+    column = text_column(term)
+    new = quoted(new)
     if regex and "\\" in new:
         raise Invalid("beside a pattern, the new text cannot have a backslash")
     text = patterns.plain(old) if regex else quoted(old)
@@ -127,7 +132,8 @@ def _zfill(term: Term, width: int) -> Column:
 
 
 def to_number(term: Term, dtype: DType) -> Column:
-    column, real = text_column(term), dtype.kind == "f"
+    column = text_column(term)
+    real = dtype.kind == "f"
     message = f"{column.source or 'text'} must be a plain {'number' if real else f'whole number within {dtype.name}'}"
     form = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?" if real else r"[+-]?0*\d{1,19}"
     text = column.values.replace(column.null, "0") if column.null else column.values

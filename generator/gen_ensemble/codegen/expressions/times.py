@@ -47,7 +47,8 @@ def _nanoseconds_in(unit: str) -> int:
 
 
 def to_datetime(term: Term, unit: str = "ns") -> Column:
-    column, step = column_of(term), _nanoseconds_in(unit)
+    column = column_of(term)
+    step = _nanoseconds_in(unit)
     if column.timestamp:
         return column
     if column.dtype == STRING:

@@ -66,7 +66,8 @@ def _cut_up(text: Value, pieces: Split, most: int | None) -> tuple[Value, Value]
         limit: dict[str, Any] = {"maxsplit": cuts} if cuts else {}
         tokens, count = flat.graph.ops("StringSplit", flat, dtypes=[STRING, INT64], delimiter=pieces.separator, **limit)
         # In Python, empty text is one empty token.
-        tokens, count = tokens.slice(0, -1), count.slice(0, -1).at_least(1)
+        tokens = tokens.slice(0, -1)
+        count = count.slice(0, -1).at_least(1)
     return tokens, count if pieces.limit is None else count.at_most(pieces.limit)
 
 

@@ -45,7 +45,8 @@ def _clock(name: str) -> _Clock:
         ahead = (_EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset() or timedelta()
         return round(ahead.total_seconds() / 60) * 60  # pandas drops the seconds of old local times
 
-    changes, offsets = [], [offset(_DAYS[0])]
+    changes = []
+    offsets = [offset(_DAYS[0])]
     for day in _DAYS:
         if offset(day + _DAY) != offsets[-1]:
             changes.append(day + bisect.bisect(range(day, day + _DAY), False, key=lambda at: offset(at) != offsets[-1]))
@@ -63,7 +64,8 @@ def wall_clock(column: Column) -> Column:
             "state it as `timezone` under `inputs`, give a Parquet `sample` that has it, "
             "or name it here, as in x.dt.tz_convert('UTC').dt.hour"
         )
-    clock, times = _clock(column.zone), column.values
+    clock = _clock(column.zone)
+    times = column.values
     offset = times.like(clock.offsets[0])
     if len(clock.changes):
         passed = (times.unsqueeze(-1) >= clock.changes).cast(INT32).sum(1 if column.offsets else 2)

@@ -112,7 +112,8 @@ def _column(values: Record, row: int) -> pa.Array:
         return _column(inner, row).cast(pa.timestamp("ns", _zone(dtype.attributes["tz"])))
     if "categories" not in dtype.attributes:
         return _column(inner, row)
-    codes, categories = numpy_array(inner), pa.array(_index(dtype.attributes["categories"]))
+    codes = numpy_array(inner)
+    categories = pa.array(_index(dtype.attributes["categories"]))
     # pandas sorts by code even where a category is not called ordered.
     return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories, ordered=True)
 

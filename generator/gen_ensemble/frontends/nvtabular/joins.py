@@ -49,7 +49,8 @@ def match(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArra
         codes[~keys.is_null] = inverse
         code = find(site, column, distinct, 0, -1, len(distinct) if keys.is_null.any() else -1)
         if found is None:
-            found, numbers = code, codes
+            found = code
+            numbers = codes
         else:  # renumbered at each column, so that the product stays small
             pairs, numbers = np.unique(numbers * (len(distinct) + 1) + codes, return_inverse=True)
             found = lookup((found * (len(distinct) + 1) + code).replace(code < 0, -1), pairs)
@@ -60,11 +61,14 @@ def match(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArra
 
 def joined(site: Site, stored: pa.ChunkedArray, index: Value, rows: RowSpace) -> Column:
     """The stored value at each of `index`, which is `[rows, 1]`. -1 gives null, or an empty list."""
-    graph, array = index.graph, stored.combine_chunks()
-    array, offsets = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array, None
+    graph = index.graph
+    array = stored.combine_chunks()
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    offsets = None
     if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
         lengths = np.append(pc.list_value_length(array).fill_null(0).to_numpy(), 0).astype(INT64)
-        starts, index = np.cumsum(lengths) - lengths, index.reshape(-1)
+        starts = np.cumsum(lengths) - lengths
+        index = index.reshape(-1)
         index, offsets = ragged.spans(graph.constant(starts).take(index), graph.constant(lengths).take(index))
         array = array.flatten()
     keys = read_keys(site, pa.chunked_array([array]))

@@ -22,11 +22,13 @@ def _graph(graph: dict[str, Any], base: str) -> Node:
 
     @functools.cache
     def node(number: int) -> Node:
-        record, folder = records[number], f"{base}artifacts/node_{number}"
+        record = records[number]
+        folder = f"{base}artifacts/node_{number}"
         options = {**record["op_params"], **record["op_state"]}
         options |= {name: options[name]["name"] for name in ("dtype", "out_dtype") if options.get(name)}
         files = record["op_state"].get("categories", record["op_state"].get("stats", []))
-        inputs, selector = _schema(record["input_schema"]), record["selector"] or {}
+        inputs = _schema(record["input_schema"])
+        selector = record["selector"] or {}
         return Node(
             operator=operator_name(*record["op_class"].rsplit(".", 1)),
             options=options,

@@ -27,10 +27,12 @@ def operators_in(data: bytes) -> list[str]:
 def _node(record: Record, done: dict[Record, Node]) -> Node:
     if record in done:
         return done[record]
-    state, op = record.attributes, record.attributes["op"]
+    state = record.attributes
+    op = record.attributes["op"]
     options = {name: plain(value) for name, value in op.attributes.items()}
     name = operator_name(*_class_of(op))
-    inputs, selector = _schema(state["input_schema"]), state.get("_selector")
+    inputs = _schema(state["input_schema"])
+    selector = state.get("_selector")
     done[record] = Node(
         operator=name,
         options=options,
@@ -81,7 +83,8 @@ def _files(options: dict[str, Any]) -> dict[str, str]:
     paths = options.get("categories", options.get("stats"))
     if "out_path" not in options or not isinstance(paths, dict):
         return {}
-    base, files = posixpath.normpath(str(options["out_path"])) + "/", {}
+    base = posixpath.normpath(str(options["out_path"])) + "/"
+    files = {}
     for name, stored in paths.items():
         path = posixpath.normpath(str(stored))
         # A file that NVTabular failed to copy is looked for where it belongs, never where it was.

@@ -47,7 +47,8 @@ def origin(node: Node, name: str) -> tuple[Node | None, str]:
     makers = [other for other in node.upstream if name in other.outputs]
     if not makers:
         return None, name
-    maker, before = makers[-1], name
+    maker = makers[-1]
+    before = name
     if maker.operator == "Rename":
         before = dict(zip(maker.outputs, maker.selected, strict=False)).get(name, "")
     return origin(maker, before) if maker.operator in _KEEPING and before in maker.inputs else (maker, name)

@@ -97,7 +97,8 @@ class Workflow:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """From the output backwards, with those inside subgraphs."""
-        found, seen = [self.output], {self.output}
+        found = [self.output]
+        seen = {self.output}
         for node in found:
             for other in (*node.upstream, *filter(None, [node.subgraph])):
                 if other not in seen:

@@ -15,11 +15,14 @@ from gen_ensemble.frontends.nvtabular.saved import Traits
 if TYPE_CHECKING:
     from gen_ensemble.frontends.nvtabular.lower import Lowering, Site
 
-SPEC, SAMPLE, FITTED = "the spec", "the sample", "the fitted tables"
+SPEC = "the spec"
+SAMPLE = "the sample"
+FITTED = "the fitted tables"
 
 
 def traits_of(values: pa.ChunkedArray, witness: str) -> Traits:
-    kind, order = values.type, None
+    kind = values.type
+    order = None
     if pa.types.is_dictionary(kind):
         listed = values.combine_chunks().dictionary.to_pylist()
         # Files list the values of an unordered category as they happen to meet them.
@@ -73,7 +76,8 @@ def order_of(op: Site, name: str, column: Column) -> tuple[Any, ...]:
     """Empty for a column that sorts by value."""
     if column.timestamp or not lost_type(op, name):
         return ()
-    told, source = next((one for one in _witnesses(op, name, column) if one.order is not None), None), _source(column)
+    told = next((one for one in _witnesses(op, name, column) if one.order is not None), None)
+    source = _source(column)
     if told is None and source is None:  # a function made it, and expressions make no categories
         return ()
     if told is None:

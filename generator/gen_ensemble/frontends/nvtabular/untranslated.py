@@ -27,7 +27,8 @@ class Untranslated:
 
 
 def missing_functions(missing: Mapping[tuple[Node, str], Untranslated]) -> Error:
-    lines, labelled = [], {node: one.label for (node, _), one in missing.items()}
+    lines = []
+    labelled = {node: one.label for (node, _), one in missing.items()}
     for (node, column), one in missing.items():
         lines.append(f"{one.label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}")
         lines.append(f"  for {column}: {one}" if column else f"  {one}")

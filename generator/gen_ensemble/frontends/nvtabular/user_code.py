@@ -35,7 +35,8 @@ def function_name(node: Node) -> tuple[str, str]:
 
 def labels(workflow: Workflow) -> dict[Node, str]:
     """They depend only on the workflow, never on what is served."""
-    found, counts = {}, Counter[str]()
+    found = {}
+    counts = Counter[str]()
     for node in filter(is_user_code, reversed(workflow.nodes)):
         name = function_name(node)[1].strip("<>")
         # A LambdaOp's selector also lists its dependencies.
@@ -89,7 +90,8 @@ def facts(function: Any, depth: int = 0) -> list[str]:
     """Code objects differ between Pythons, but in all of them the tuples, and the texts, keep their order."""
     if not isinstance(function, Record) or not function.args or not isinstance(function.args[0], Record):
         return []
-    fields, slots = function.args[0].args, _slots(function)
+    fields = function.args[0].args
+    slots = _slots(function)
     tuples, texts = ([one for one in fields if isinstance(one, kind)] for kind in (tuple, str))
     if len(tuples) < 2 or len(texts) < 2:
         return []
@@ -112,7 +114,8 @@ def facts(function: Any, depth: int = 0) -> list[str]:
 def words(node: Node) -> set[str]:
     """The names and texts in a function, and in those that it calls."""
     found: set[str] = set()
-    pending, seen = [_code(node)], set()
+    pending = [_code(node)]
+    seen = set()
     while pending:
         item = pending.pop()
         if isinstance(item, str):

@@ -155,7 +155,8 @@ def _fitted_rows(node: Node, storage: str, name: str) -> int | None:
 
 
 def _fitted_alike(op: Site, other: Node, storage: str, name: str, column: Column) -> bool:
-    options, theirs = op.node.options, other.options
+    options = op.node.options
+    theirs = other.options
     # Up to 23.05, a cardinality does not always count the vocabulary.
     limits = ("freq_threshold", "max_size") if "start_index" in options else ()
     same = all(theirs.get(option) == options.get(option) for option in (*_SHAPING, *limits))
@@ -169,7 +170,8 @@ def _fitted_alike(op: Site, other: Node, storage: str, name: str, column: Column
 
 def _refuse_overwritten(op: Site, storage: str, name: str, column: Column, rows: int) -> None:
     """Two Categorify on one column name are saved to one file. It must be shown to hold this one's vocabulary."""
-    own, path = _fitted_rows(op.node, storage, name), op.node.outputs[name].properties.get("cat_path")
+    own = _fitted_rows(op.node, storage, name)
+    path = op.node.outputs[name].properties.get("cat_path")
     for other in op.lowering.workflow.nodes:
         if other is op.node or other.files.get(storage) != op.node.files[storage] or name not in other.outputs:
             continue

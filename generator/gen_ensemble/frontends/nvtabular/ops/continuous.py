@@ -74,7 +74,8 @@ def fill_missing(op: Site, name: str) -> Column:
 def clip(op: Site, name: str) -> Column:
     """Limits values. Nulls pass through."""
     column = op.numbers(name)
-    low, high = op.get("min_value"), op.get("max_value")
+    low = op.get("min_value")
+    high = op.get("max_value")
     if column.dtype.kind in "iu":  # a bound that no value can pass leaves the type alone
         limits = np.iinfo(column.dtype)
         low = None if low is None or low <= limits.min else low
@@ -100,7 +101,8 @@ def log(op: Site, name: str) -> Column:
 @operator("Normalize")
 def normalize(op: Site, name: str) -> Column:
     """`(x - mean) / std`, or `x - mean` where the deviation is 0."""
-    column, std = op.numbers(name), op["stds"][name]
+    column = op.numbers(name)
+    std = op["stds"][name]
     values = _floats(column) - op["means"][name]
     return column.computed((values / std if std > 0 else values).cast(op.dtype("out_dtype", FLOAT64)))
 
@@ -114,7 +116,9 @@ def fill_median(op: Site, name: str) -> Column:
 @operator("NormalizeMinMax")
 def normalize_min_max(op: Site, name: str) -> Column:
     """`(x - min) / (max - min)`, unclipped. A column that was constant gives `x / 2x`."""
-    column, low, high = op.numbers(name), op["mins"][name], op["maxs"][name]
+    column = op.numbers(name)
+    low = op["mins"][name]
+    high = op["maxs"][name]
     values = _floats(column)
     values = (values - low) / (high - low) if high > low else values / (values * 2)
     return column.computed(values.cast(op.dtype("out_dtype", FLOAT64)))
@@ -123,7 +127,8 @@ def normalize_min_max(op: Site, name: str) -> Column:
 @operator("Bucketize")
 def bucketize(op: Site, name: str) -> Column:
     """The number of boundaries at or below the value. NaN takes the last bucket."""
-    column, bounds = op.numbers(name), _boundaries(op, name)
+    column = op.numbers(name)
+    bounds = _boundaries(op, name)
     whole = column.dtype.kind != "f" and bounds.dtype.kind != "f"
     values = column.values.cast(INT64) if whole else column.as_float()
     axis = 1 if column.offsets else 2
@@ -151,7 +156,8 @@ def _boundaries(op: Site, name: str) -> Array:
 @operator("ReduceDtypeSize", leaks=True)
 def reduce_dtype_size(op: Site, name: str) -> Column:
     """Casts to the fitted type. Integers beyond its range wrap around, as in NVTabular."""
-    column, target = op.input(name), op.node.outputs[name].type
+    column = op.input(name)
+    target = op.node.outputs[name].type
     if target in (None, column.type) or column.type in ("string", "timestamp"):
         return column
     dtype = storage(str(target))

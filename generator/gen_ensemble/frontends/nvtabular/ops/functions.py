@@ -32,7 +32,8 @@ from gen_ensemble.ir.expressions.tree import Call, Constant, Reference, Tree
 def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
     """None if the spec has no expression for it, and the pickle gives none."""
     label = op.lowering.labels[op.node]
-    text, key = op.lowering.functions.get(label), ("workflow", "functions", label)
+    text = op.lowering.functions.get(label)
+    key = ("workflow", "functions", label)
     if isinstance(text, dict):
         if unknown := [column for column in text if column not in op.node.outputs]:
             raise SpecError(f"it gives no column {unknown[0]}", f"It gives: {listing(op.node.outputs)}.", key=key)
@@ -55,7 +56,8 @@ def _evaluate(op: Site, name: str, own: str | None) -> Column | None:
 
 def _translated(op: Site, name: str, own: str | None) -> str | None:
     """As text, so that what is served is just what `inspect` shows."""
-    lowering, workflow = op.lowering, op.lowering.workflow
+    lowering = op.lowering
+    workflow = op.lowering.workflow
     compiler = Compiler(_finder(op, name, own, makes_times=False), workflow.fitted_on_cpu, {})
     null_of = functools.partial(_null_of, lowering, op.node)
     try:
@@ -105,7 +107,8 @@ def _finder(op: Site, name: str, own: str | None, makes_times: bool) -> Finder:
 
 
 def _compiled(op: Site, name: str, own: str | None, tree: Tree) -> Column:
-    casts, on_cpu = tree.casts(), op.lowering.workflow.fitted_on_cpu
+    casts = tree.casts()
+    on_cpu = op.lowering.workflow.fitted_on_cpu
     find = _finder(op, name, own, bool(tree.calls("to_datetime")) or any("datetime" in spelling for spelling in casts))
     observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
     if on_cpu and "str" in casts:
@@ -165,7 +168,8 @@ def _makes_utc(op: Site) -> bool:
 
 def _as_saved(op: Site, name: str, column: Column) -> Column:
     """In the type that fitting observed. A custom operator only declares one, which may be wrong."""
-    saved, observed = op.node.outputs[name].type, "." not in op.node.operator
+    saved = op.node.outputs[name].type
+    observed = "." not in op.node.operator
     if saved is None and column.timestamp and not isinstance(column, Zoned) and _makes_utc(op):
         return Zoned.of(column, "UTC")
     if saved in (None, column.type):

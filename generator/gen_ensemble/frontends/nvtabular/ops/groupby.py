@@ -32,14 +32,16 @@ class _Grouping:
 
 
 def _grouping(op: Site) -> _Grouping:
-    names, ascending = op["groupby_cols"], op.get("ascending", True)
+    names = op["groupby_cols"]
+    ascending = op.get("ascending", True)
     columns = op.scalars([*names, *op["sort_cols"]])
     keys = [_identity(op, name, column) for name, column in zip(names, columns, strict=False)]
     # pandas leaves out the rows whose key is null.
     keyless = any_null(keys)
     members = keys[0].rows.where(~keyless) if keyless else None
     keys = [replace(key.within(members), null=None, marker=None) for key in keys]
-    groups, order = Groups.by(keys), None
+    groups = Groups.by(keys)
+    order = None
     directions = ascending if isinstance(ascending, list | tuple) else [ascending] * len(op["sort_cols"])
     for name, column, rising in reversed(list(zip(op["sort_cols"], columns[len(names) :], directions, strict=False))):
         key = sort_key(_sortable(op, name, column).within(members), descending=not rising)
@@ -89,7 +91,8 @@ def groupby(op: Site, name: str) -> Column:
         return key.within(by.members).take(by.last, by.rows) if key.encoding else by.rows.keys[name]
     prefixes = {source + op["name_sep"]: source for source in op.node.selected}
     prefix = max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default="")
-    source, aggregation = prefixes[prefix], name.removeprefix(prefix)
+    source = prefixes[prefix]
+    aggregation = name.removeprefix(prefix)
     column = op.inputs([source, op["groupby_cols"][0]])[0].within(by.members)
     if aggregation in ("first", "last"):
         return column.take(getattr(by, aggregation), by.rows)
@@ -150,7 +153,8 @@ def _variance(column: Column, groups: Groups) -> Value:
 
 def _median(column: Column, groups: Groups) -> Value:
     ordered = column.as_float().reshape(-1).take(groups.arrange(sort_order(sort_key(column))))
-    starts, count = groups.offsets.slice(0, -1), _count(column, groups)
+    starts = groups.offsets.slice(0, -1)
+    count = _count(column, groups)
     low, high = (ordered.take(starts + half.op("Div", 2)) for half in ((count - 1).at_least(0), count))
     return (low + high) / 2
 

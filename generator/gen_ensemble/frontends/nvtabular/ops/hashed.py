@@ -20,14 +20,16 @@ _CPU_HASH = (
 
 def _as_fitted(op: Site, name: str) -> Column:
     """A narrow integer is hashed in its own width, although a function that gave it nulls has widened it."""
-    column, saved = op.input(name), op.node.inputs[name].type if name in op.node.inputs else None
+    column = op.input(name)
+    saved = op.node.inputs[name].type if name in op.node.inputs else None
     if column.null and column.dtype == INT64 and saved in ("int8", "int16", "uint8", "uint16", "uint32"):
         return column.computed(column.values.cast(storage(saved)), column.null)
     return column
 
 
 def bucket(op: Site, names: Sequence[str], buckets: int) -> Value:
-    variant, on_cpu = op.lowering.hash, op.lowering.workflow.fitted_on_cpu
+    variant = op.lowering.hash
+    on_cpu = op.lowering.workflow.fitted_on_cpu
     if variant is None:
         remedy = "Set `murmur3` if a recent cuDF transformed the training data, or `murmur3-legacy` for an older one."
         raise SpecError(
@@ -48,7 +50,8 @@ def bucket(op: Site, names: Sequence[str], buckets: int) -> Value:
 @operator("HashBucket", leaks=True)
 def hash_bucket(op: Site, name: str) -> Column:
     """MurmurHash3 of the value's bytes, modulo the buckets. Needs `workflow.hash`."""
-    column, buckets = op.input(name), op["num_buckets"]
+    column = op.input(name)
+    buckets = op["num_buckets"]
     if isinstance(buckets, dict) and name not in buckets:
         return column
     return column.computed(bucket(op, [name], buckets[name] if isinstance(buckets, dict) else buckets).cast(INT32))
@@ -57,7 +60,8 @@ def hash_bucket(op: Site, name: str) -> Column:
 @operator("HashedCross")
 def hashed_cross(op: Site, name: str) -> Column:
     """The XOR of the columns' hashes, modulo the buckets. Needs `workflow.hash`."""
-    names, buckets = op.node.selected, op["num_buckets"]
+    names = op.node.selected
+    buckets = op["num_buckets"]
     if name != "_X_".join(names):
         raise op.error(f"{name} is not the cross of {listing(names)}")
     columns = op.scalars(names)

@@ -35,7 +35,8 @@ def _match_stored(op: Site, stored: Stored) -> Match:
 @operator("TargetEncoding")
 def target_encoding(op: Site, name: str) -> Column:
     """`(sum + p * mean) / (count + p)` over all training rows, without folds. Unseen keys get the mean."""
-    means, separator = op.get("target_mean") or op["means"], op["name_sep"]
+    means = op.get("target_mean") or op["means"]
+    separator = op["name_sep"]
     targets = means if isinstance(means, dict) else op.get("target_cols") or op.node.dependencies[0].outputs
     outputs = {f"TE_{group}_{target}": (group, target) for group in op.node.files for target in targets}
     if name not in outputs:
@@ -46,11 +47,14 @@ def target_encoding(op: Site, name: str) -> Column:
             reproduced=True,
         )
     group, target = outputs[name]
-    stored, smooth, mean = op.stored(group), op["p_smooth"], means[target] if isinstance(means, dict) else means
+    stored = op.stored(group)
+    smooth = op["p_smooth"]
+    mean = means[target] if isinstance(means, dict) else means
     total, count = (stored.column(separator.join([group, *parts])).to_numpy() for parts in ([target, "sum"], ["count"]))
     with np.errstate(invalid="ignore", divide="ignore"):
         values = (total + smooth * mean) / (count + smooth)
-    matched, dtype = _match_stored(op, stored), op.dtype("out_dtype", FLOAT32)
+    matched = _match_stored(op, stored)
+    dtype = op.dtype("out_dtype", FLOAT32)
     return Column(matched.gather(np.where(np.isnan(values), mean, values).astype(dtype), mean), matched.rows)
 
 
@@ -60,7 +64,9 @@ def join_groupby(op: Site, name: str) -> Column:
     groups = sorted((group for group in op.node.files if name.startswith(group)), key=len, reverse=True)
     tables = [op.stored(group) for group in groups or [name]]
     stored = next((one for one in tables if name in one.table.column_names), tables[0])
-    values, matched, statistic = stored.column(name), _match_stored(op, stored), name.rpartition(op["name_sep"])[2]
+    values = stored.column(name)
+    matched = _match_stored(op, stored)
+    statistic = name.rpartition(op["name_sep"])[2]
     if statistic == "count":
         op.differs("an unseen key has the count 0, where NVTabular fails or gives null")
         return Column(matched.gather(values.to_numpy().astype(INT32), 0), matched.rows)
@@ -98,7 +104,9 @@ def _external(op: Site) -> _External:
         raise op.error(f"the external table cannot be used: {error}", remedy) from error
     _require(op, table, _names(op["on_ext"]))
     matched = match(op, op.scalars(_names(op["on"])), [table[name] for name in _names(op["on_ext"])])
-    table, found, rows = table.take(matched.order), matched.found, matched.rows
+    table = table.take(matched.order)
+    found = matched.found
+    rows = matched.rows
     inner = op["how"] == "inner" and op.lowering.drop_rows
     if op["how"] == "inner" and not inner:
         op.differs("rows without a match are kept, with nulls (workflow.drop_rows)", reproduced=True)
@@ -108,7 +116,8 @@ def _external(op: Site) -> _External:
         raise op.error("the external table repeats a key, so rows would multiply", "Remove the repeats and fit again.")
     # The last entry is for rows without a match: none of them is left, or one with nulls.
     sizes = np.bincount(matched.numbers).astype(INT64)
-    starts, sizes = np.append(np.cumsum(sizes) - sizes, -1), np.append(sizes, 0 if inner else 1)
+    starts = np.append(np.cumsum(sizes) - sizes, -1)
+    sizes = np.append(sizes, 0 if inner else 1)
     found, constant = found.reshape(-1), found.graph.constant
     index, offsets = ragged.spans(constant(starts).take(found), constant(sizes).take(found))
     repeated = rows.select(ragged.owners(offsets))

@@ -21,12 +21,15 @@ def _position(bound: int, lengths: Value) -> Value:
 @operator("ListSlice")
 def list_slice(op: Site, name: str) -> Column:
     """A Python slice of each list. `pad=True` always pads, on the right and in the elements' type."""
-    column, start, end = op.input(name), op["start"], op["end"]
+    column = op.input(name)
+    start = op["start"]
+    end = op["end"]
     if column.offsets is None:
         raise op.error(f"{name} is not a list")
     lengths = ragged.lengths(column.offsets)
     first = _position(start, lengths)
-    starts, kept = column.offsets.slice(0, -1) + first, (_position(end, lengths) - first).at_least(0)
+    starts = column.offsets.slice(0, -1) + first
+    kept = (_position(end, lengths) - first).at_least(0)
     width = end - start if start >= 0 or end <= 0 else -start
     if not op.get("pad") or width <= 0:
         index, offsets = ragged.spans(starts, kept)

@@ -50,7 +50,8 @@ def difference_lag(op: Site, name: str) -> Column:
         )
     wanted = column.rows.count.arange() - shift
     apart = (wanted < 0) | (wanted >= column.rows.count)
-    other, apart = wanted.replace(apart, 0), apart.unsqueeze(1)
+    other = wanted.replace(apart, 0)
+    apart = apart.unsqueeze(1)
     for key in partition:
         apart |= ~key.values.equals(key.values.take(other))
         apart = apart | key.null | key.null.take(other) if key.null else apart

@@ -47,11 +47,13 @@ def _where(trace: Trace, condition: Any, x: Any, y: Any) -> Any:
         choice = scalars.chosen(trace, condition.truth(), x, y)
         trace.of_either_library.add(id(trace.tree(choice)))  # it is an array, so neither an int nor a float
         return choice
-    x, y = native(x), native(y)
+    x = native(x)
+    y = native(y)
     if isinstance(condition, Series):
         condition = as_condition(trace, condition)
     if not columns_in([x, y]) and {type(x), type(y)} == {str, float}:  # NumPy makes text of both, even of NaN
-        x, y = str(x), str(y)
+        x = str(x)
+        y = str(y)
     if {trace.kind(x), trace.kind(y)} == {"int", "float"} and (is_missing(x) or is_missing(y) or _is_int64(x, y)):
         x, y = _as_floats(x), _as_floats(y)  # unlike pandas, NumPy makes floats whatever the rows are
     return _as_array(elementwise("where", trace, condition, x, y))

@@ -13,7 +13,9 @@ _SIGNS = ["+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^"]
 _SIGN_NAMES = "ADD AND FLOOR_DIVIDE LSHIFT MATRIX_MULTIPLY MULTIPLY MODULO OR POWER RSHIFT SUBTRACT TRUE_DIVIDE XOR"
 _SIGN_OF = dict(zip(_SIGN_NAMES.split(), _SIGNS, strict=True))
 _COMPARISONS = ["<", "<=", "==", "!=", ">", ">=", "in", "not in", "is", "is not"]
-_GENERATOR, _VARARGS, _VARKEYWORDS = 0x20, 0x04, 0x08
+_GENERATOR = 0x20
+_VARARGS = 0x04
+_VARKEYWORDS = 0x08
 Step = tuple[str, Any]
 
 _FIXED: dict[str, list[Step]] = {
@@ -121,7 +123,8 @@ class _Decoder:
         )
 
     def _instructions(self) -> list[Instruction]:
-        words, lines = list(self._words()), self._lines()
+        words = list(self._words())
+        lines = self._lines()
         # Since 3.11 nothing runs into a handler, so a function with one is refused as a whole.
         for name, following in itertools.pairwise(word[3] for word in words):
             if name == "SETUP_FINALLY" or (name == "PUSH_EXC_INFO" and following != "WITH_EXCEPT_START"):
@@ -136,7 +139,10 @@ class _Decoder:
 
     def _words(self) -> Iterator[tuple[int, int, int, str, int]]:
         """Where each instruction starts, where its own word is, where the next starts, its name and its number."""
-        names, data, start, number = opcode_names(self._minor), self._bytes, 0, 0
+        names = opcode_names(self._minor)
+        data = self._bytes
+        start = 0
+        number = 0
         for offset in range(0, len(data), 2):
             name = names.get(data[offset], f"number {data[offset]}")
             number = number << 8 | data[offset + 1] if name != "CACHE" else 0
@@ -145,10 +151,12 @@ class _Decoder:
                 while data[after : after + 1] == b"\0":
                     after += 2
                 yield start, offset, after, name, number
-                start, number = after, 0
+                start = after
+                number = 0
 
     def _steps(self, name: str, number: int, after: int) -> list[Step]:
-        minor, words = self._minor, name.split("_")
+        minor = self._minor
+        words = name.split("_")
         if name == "KW_NAMES":
             self._keywords = self._constants[number]
         if name in _FIXED:
@@ -234,12 +242,14 @@ class _Decoder:
         places = 2 if self._minor >= 11 else 1
         if name == "CALL_FUNCTION_EX":
             return [*([] if number & 1 else [("build", (dict, 0))]), ("call_spread", places)]
-        keywords, self._keywords = self._keywords, ()
+        keywords = self._keywords
+        self._keywords = ()
         return [*([] if name.endswith("_KW") else [("const", keywords)]), ("call", (number, places))]
 
     def _lines(self) -> list[int]:
         """For each byte of the code."""
-        lines, line = list[int](), self._first_line
+        lines = list[int]()
+        line = self._first_line
         if self._minor >= 11:
             for words, change in _locations(self._table):
                 line += change
@@ -258,7 +268,8 @@ def _locations(table: bytes) -> Iterator[tuple[int, int]]:
     """How many words each entry covers, and how it changes the line. Only an entry's first byte has its top bit set."""
     for place, first in enumerate(table):
         if first & 0x80:
-            kind, change = first >> 3 & 15, 0
+            kind = first >> 3 & 15
+            change = 0
             if 10 <= kind <= 12:
                 change = kind - 10
             elif kind in (13, 14):

@@ -60,7 +60,8 @@ def _run(trace: Trace, function: Builtin, arguments: tuple[Any, ...], keywords: 
             value.refuse()
     trace.operation = trace.operation or function.name
     if not function.tells_numpy and function.name not in _HANDING_ON:
-        arguments, keywords = native(trace.sized(arguments)), native(trace.sized(keywords))
+        arguments = native(trace.sized(arguments))
+        keywords = native(trace.sized(keywords))
     try:
         return function.run(*arguments, **keywords)
     except (TypeError, AttributeError) as error:
@@ -89,7 +90,8 @@ def _named(trace: Trace, name: Name) -> Builtin:
 def _bound(trace: Trace, function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
     """Its variables, as it starts."""
     code = function.code
-    names, surplus = (*code.positional, *code.keyword_only), arguments[len(code.positional) :]
+    names = (*code.positional, *code.keyword_only)
+    surplus = arguments[len(code.positional) :]
     others = {name: value for name, value in keywords.items() if name not in names}
     variables = dict(zip(reversed(code.positional), reversed(function.defaults), strict=False))
     variables.update(function.keyword_defaults)

@@ -24,7 +24,8 @@ _OF_NUMPY = (
     "uint64", "uint8", "unsignedinteger",
 )  # fmt: skip
 # The build does not import pandas, so these stand for its classes.
-_SERIES, _DATA_FRAME = type("Series", (), {}), type("DataFrame", (), {})
+_SERIES = type("Series", (), {})
+_DATA_FRAME = type("DataFrame", (), {})
 _CLASSES: dict[str, type] = {
     **{f"builtins.{built_in.__name__}": built_in for built_in in _BUILT_IN},
     **{f"numpy.{name}": getattr(np, name) for name in _OF_NUMPY},

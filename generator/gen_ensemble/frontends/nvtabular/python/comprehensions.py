@@ -21,7 +21,8 @@ class InRow:
 
 def begin(state: State, values: RowList) -> None:
     """A comprehension's list lies under its iterator."""
-    trace, stack = values.rows.trace, state.stack
+    trace = values.rows.trace
+    stack = state.stack
     if not stack or not isinstance(stack[-1], list) or stack[-1] or values.rows.mask is not None:
         values.refuse()
     loop = InRow(values.rows, dict(state.variables), trace.enter_row())

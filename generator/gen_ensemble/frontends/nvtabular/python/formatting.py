@@ -56,7 +56,8 @@ def joined(trace: Trace, separator: str, parts: Any) -> Any:
 
 
 def with_braces(trace: Trace, template: str, /, *values: Any, **named: Any) -> Any:
-    parts, places = [], itertools.count()
+    parts = []
+    places = itertools.count()
     for text, field, spec, conversion in string.Formatter().parse(template):
         parts.append(text)
         if field is None:

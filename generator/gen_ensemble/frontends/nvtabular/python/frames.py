@@ -53,7 +53,10 @@ class Frame(Symbol):
 
     def __init__(self, like: Series, columns: dict[str, Any], mask: Tree | None = None) -> None:
         """`like` has the function's rows. A column is a `Series` with the frame's `mask`, or `Unknown`."""
-        self.trace, self.like, self.columns, self.mask = like.trace, like, columns, mask
+        self.trace = like.trace
+        self.like = like
+        self.columns = columns
+        self.mask = mask
         self.trace.born(self)
         for name, column in columns.items():
             self._hold(name, column)
@@ -179,7 +182,9 @@ class Frame(Symbol):
             return result
         self.trace.changing(self)
         self._rearranged()
-        before, self.columns, self.mask = self.columns, {}, result.mask
+        before = self.columns
+        self.columns = {}
+        self.mask = result.mask
         for name, column in result.columns.items():
             if isinstance(column, Series) and isinstance(old := before.get(name), Series) and old.mask is column.mask:
                 if old.tree is not column.tree:
@@ -222,7 +227,8 @@ class Frame(Symbol):
         """Over each row's columns, leaving nulls out."""
         if axis not in (1, "columns"):
             raise across_rows(f"`{name}`")
-        made, columns = self._rows.made, list(self.columns.values())
+        made = self._rows.made
+        columns = list(self.columns.values())
 
         def folded(function: str, terms: list[Series]) -> Series:
             return functools.reduce(functools.partial(made, function), terms)

@@ -69,7 +69,8 @@ def _series(trace: Trace, data: Any = None, index: Any = None, dtype: Any = None
     if index is not None:
         index.like.spread(data)
     column = data.view(is_array=False) if isinstance(data, Series) else arrays.filled(trace, index, data, None)
-    column.is_array, column.name = False, name
+    column.is_array = False
+    column.name = name
     return column if dtype is None else column.call("astype", dtype, copy=False)
 
 
@@ -107,7 +108,8 @@ def _cut(
 ) -> Series:
     if isinstance(bins, int):
         raise across_rows("`cut` with a count of bins")
-    edges, options = listed(bins), {"right": bool(right), "include_lowest": bool(include_lowest)}
+    edges = listed(bins)
+    options = {"right": bool(right), "include_lowest": bool(include_lowest)}
     codes = x.made("cut", x, edges, labels=False, **options)
     if labels is False:
         return codes

@@ -57,7 +57,8 @@ def library_name(module: str, name: str = "") -> Name:
 
 class _Lazy(Mapping[str, Any]):
     def __init__(self, loader: Loader, values: Mapping[str, Any]) -> None:
-        self._loader, self._values = loader, values
+        self._loader = loader
+        self._values = values
 
     def __getitem__(self, name: str) -> Any:
         return self._loader.load(self._values[name])
@@ -95,7 +96,9 @@ class Loader:
         return type(value)(map(self.load, value))
 
     def _record(self, record: Record) -> Any:
-        maker, args, load = record.maker, record.args, self.load
+        maker = record.maker
+        args = record.args
+        load = self.load
         if maker is None:
             return library_name(record.module, record.name)
         if maker.name == "_make_skeleton_class" and maker.maker:
@@ -177,7 +180,9 @@ class Loader:
         return decode((*fields[:7], self.load(fields[7]), *fields[8:]), int(minor))
 
     def _function(self, record: Record) -> Any:
-        slots, code, module = record.state[1], self.load(record.args[0]), record.args[1]
+        slots = record.state[1]
+        code = self.load(record.args[0])
+        module = record.args[1]
         if module.get("__name__") == "nvtx.nvtx" and "__wrapped__" in record.attributes:  # `annotate` only profiles
             return self.load(record.attributes["__wrapped__"])
         function = Function(code, self.lazily(slots["__globals__"]), source_file(record, code.file))

@@ -41,7 +41,8 @@ class Run:
     """One call. Each instruction is the method of its name, which changes the present state or ends it."""
 
     def __init__(self, trace: Trace, function: Function, variables: dict[str, Any]) -> None:
-        self._trace, self._running = trace, function
+        self._trace = trace
+        self._running = function
         self._waiting = [State(0, [], variables)]
         self._returns: list[tuple[Path, Any]] = []
         self._yielded: list[Entry] = []
@@ -59,7 +60,9 @@ class Run:
         trace = self._trace
         if trace.depth >= DEEPEST:
             raise Refusal(f"has calls more than {DEEPEST} deep, which is the limit")
-        self._base, place, operation = trace.path, trace.place, trace.operation
+        self._base = trace.path
+        place = trace.place
+        operation = trace.operation
         trace.depth += 1
         try:
             while self._waiting:
@@ -67,7 +70,9 @@ class Run:
                 self._step()
         finally:
             trace.depth -= 1
-            trace.path, trace.place, trace.operation = self._base, place, operation
+            trace.path = self._base
+            trace.place = place
+            trace.operation = operation
         if not self._returns:
             raise _Failed("raises for every row")
 
@@ -77,15 +82,19 @@ class Run:
         # The latest branches are the innermost, and meet first.
         for other in sorted((one for one in self._waiting if one.place == state.place), key=lambda one: -len(one.path)):
             if both := paths.merged(self._trace, state, other):
-                state, self._waiting = both, [one for one in self._waiting if one is not other]
+                state = both
+                self._waiting = [one for one in self._waiting if one is not other]
         if not self._waiting and not self._returns:  # all that did not raise has come together
             state.path = ()
         return state
 
     def _step(self) -> None:
-        code, state, trace = self._running.code, self._state, self._trace
+        code = self._running.code
+        state = self._state
+        trace = self._trace
         name, argument, line = code.instructions[state.place]
-        trace.path, trace.place = (*self._base, *state.path), (self._running.file, code.name, line)
+        trace.path = (*self._base, *state.path)
+        trace.place = (self._running.file, code.name, line)
         trace.operation = argument if name in ("unary", "binary", "in_place", "attribute") else _SPELLED.get(name, "")
         state.place += 1
         self._ended = False
@@ -96,7 +105,8 @@ class Run:
         except _Failed:
             return
         except Refusal as refusal:
-            refusal.harmless, refusal.place = False, refusal.place or trace.place
+            refusal.harmless = False
+            refusal.place = refusal.place or trace.place
             raise
         except Invalid as error:
             refused = trace.untranslatable(error)
@@ -171,7 +181,8 @@ class Run:
         self._push(self._state.variables[name].value)
 
     def _store_cell(self, name: str) -> None:
-        cell, value = self._state.variables[name], self._state.stack.pop()
+        cell = self._state.variables[name]
+        value = self._state.stack.pop()
         # The branches share a cell, so it holds a choice between their values.
         if (branches := self._trace.branches_since(cell)) and cell.value is not _NULL:
             value = paths.choice(self._trace, branches, value, cell.value)
@@ -229,7 +240,8 @@ class Run:
     # Containers
 
     def _build(self, what: tuple[type, int]) -> None:
-        kind, values = what[0], self._take_off(what[1])
+        kind = what[0]
+        values = self._take_off(what[1])
         pairs = zip(values[::2], values[1::2], strict=False)
         self._trace.sized(values)
         self._push(slice(*values) if kind is slice else self._trace.born(kind(pairs if kind is dict else values)))
@@ -239,7 +251,8 @@ class Run:
         self._push(self._trace.born(dict(zip(keys, values, strict=True))))
 
     def _join(self, what: tuple[type, int]) -> None:
-        kind, parts = what[0], self._take_off(what[1])
+        kind = what[0]
+        parts = self._take_off(what[1])
         values = [one for part in parts for one in (part.items() if kind is dict else iterated(part))]
         self._push(self._trace.born(kind(self._trace.sized(values))))
 
@@ -256,7 +269,8 @@ class Run:
         self._growing(place)[key] = value
 
     def _extend(self, place: int) -> None:
-        more, container = self._state.stack.pop(), self._growing(place)
+        more = self._state.stack.pop()
+        container = self._growing(place)
         if isinstance(container, list):
             container.extend(self._trace.sized(iterated(more)))
         else:
@@ -271,7 +285,8 @@ class Run:
 
     def _unpack_rest(self, counts: tuple[int, int]) -> None:
         values = self._trace.sized(iterated(self._state.stack.pop()))
-        start, end = counts[0], len(values) - counts[1]
+        start = counts[0]
+        end = len(values) - counts[1]
         if end < start:
             raise ValueError
         self._state.stack += [*values[:start], self._trace.born(values[start:end]), *values[end:]][::-1]
@@ -311,7 +326,8 @@ class Run:
         self._state.place = place
 
     def _branch(self, place: int, wanted: bool) -> None:
-        state, test = self._state, operators.truth(self._state.stack.pop())
+        state = self._state
+        test = operators.truth(self._state.stack.pop())
         if isinstance(test, Tree):
             known = next((holds for tree, holds in self._trace.path if tree is test), None)
             if known is None:

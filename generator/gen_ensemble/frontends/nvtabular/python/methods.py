@@ -150,7 +150,8 @@ def _isin(self: Series, values: Any) -> Series:
 def _astype(self: Series, dtype: Any, copy: bool = True) -> Series:
     if isinstance(dtype, Categories):
         return _categorical(self, dtype.values)
-    name, kind = type_named(dtype), self.trace.kind(self)
+    name = type_named(dtype)
+    kind = self.trace.kind(self)
     if name is None:
         raise Refusal("casts to a type that is not translated", True)
     if name == "category":  # the values stay as they are
@@ -217,7 +218,8 @@ def _choose(self: Series, keep: bool, cond: Any, other: Any) -> Series:
     def resolved(given: Any) -> Any:
         return given if isinstance(given, Symbol | int | float | str | None) else self.trace.call(given, self)
 
-    condition, other = resolved(cond), self.fitted(resolved(other))
+    condition = resolved(cond)
+    other = self.fitted(resolved(other))
     sides = (self, other) if keep else (other, self)
     return self.alike(self.made("where", condition, *sides).tree)
 

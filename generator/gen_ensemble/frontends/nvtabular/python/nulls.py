@@ -116,7 +116,8 @@ def as_text(trace: Trace, tree: Tree) -> Tree:
     else:
         text = tree if kind == "text" else trace.make("str", tree)
     trace.examined(text)
-    null, none = is_null(trace, tree), is_none(trace, tree)
+    null = is_null(trace, tree)
+    none = is_none(trace, tree)
     if null is False:
         return text
     spelled: Any = "None" if none is null or none is True else "nan"

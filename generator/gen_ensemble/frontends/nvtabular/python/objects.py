@@ -82,7 +82,9 @@ class Members(Symbol):
     """Something that has only attributes and items, such as `.str`."""
 
     def __init__(self, described: str, members: dict[str, Any], item: Callable[[Any], Any] | None = None) -> None:
-        self.described, self._members, self._item = described, members, item
+        self.described = described
+        self._members = members
+        self._item = item
 
     def attribute(self, name: str) -> Any:
         found = self._members[name] if name in self._members else super().attribute(name)
@@ -98,7 +100,8 @@ class Keyed(Symbol):
     described = "a stored Series or defaultdict"
 
     def __init__(self, entries: dict[Any, Any], factory: Any = None) -> None:
-        self.entries, self.factory = entries, factory
+        self.entries = entries
+        self.factory = factory
 
 
 class Categories(Symbol):

@@ -67,7 +67,8 @@ def merged(trace: Trace, first: State, second: State) -> State | None:
         return None
     # The shorter condition makes the choice, and one that holds reads better than one that does not.
     first, second = sorted((first, second), key=lambda state: (len(state.path), not state.path[-1][1]))
-    ours, theirs = first.path[common:], second.path[common:]
+    ours = first.path[common:]
+    theirs = second.path[common:]
     condition = trace.all_of(ours)
     try:
         stack = [_either(trace, condition, *pair) for pair in zip(first.stack, second.stack, strict=True)]
@@ -88,7 +89,8 @@ def merged(trace: Trace, first: State, second: State) -> State | None:
 
 def result(trace: Trace, returns: list[tuple[Path, Any]]) -> Any:
     """One value for all the paths that return. A path need not repeat what those before it have ruled out."""
-    ruled_out, choices = set[tuple[int, bool]](), []
+    ruled_out = set[tuple[int, bool]]()
+    choices = []
     for path, value in sorted(returns, key=lambda one: len(one[0])):
         rest = [literal for literal in path if key_of([literal])[0] not in ruled_out]
         choices.append((rest, value))

@@ -60,7 +60,8 @@ class Scalar(Traced):
         return Scalar(self.trace, self.trace.make(function, *arguments, **keywords), bound)
 
     def truth(self) -> Tree:
-        trace, kind = self.trace, self.kind
+        trace = self.trace
+        kind = self.kind
         if kind == "list":  # an array of several elements has no truth, and a list is true if it has any
             return trace.make(">", trace.make("len", self), 0)
         if kind not in ("bool", "int", "float", "text"):
@@ -164,9 +165,11 @@ def operate(trace: Trace, sign: str, left: Any, right: Any) -> Any:
     left, right = _operand(trace, left, right), _operand(trace, right, left)
     if type(right) is int and right > 0 and trace.kind(left) == "int":  # the bits of an integer, by arithmetic
         if sign == "&" and right & (right + 1) == 0:
-            sign, right = "%", right + 1
+            sign = "%"
+            right = right + 1
         elif sign in ("<<", ">>") and right < 63:
-            sign, right = "*" if sign == "<<" else "//", 2**right
+            sign = "*" if sign == "<<" else "//"
+            right = 2**right
     kinds = {trace.kind(left), trace.kind(right)}
     if sign in COMPARISONS:
         result = _compared(trace, sign, left, right)
@@ -210,7 +213,8 @@ def _compared(trace: Trace, sign: str, left: Any, right: Any) -> Any:
 
 
 def _arithmetic(trace: Trace, sign: str, left: Any, right: Any) -> Scalar:
-    tree, sides = trace.make(sign, left, right), (left, right)
+    tree = trace.make(sign, left, right)
+    sides = (left, right)
     if sign == "/" or any(trace.kind(one) != "int" and not _is_mixed(one) for one in sides):
         return Scalar(trace, tree)
     bound = _bound_of(sign, _bound(left), _bound(right))
@@ -334,7 +338,8 @@ def _among(value: Scalar, choices: list[Any]) -> Test:
 
 def looked_up(key: Scalar, entries: dict[Any, Any], *default: Any) -> Any:
     """Without a default, a missing key raises."""
-    trace, values = key.trace, [*entries.values(), *default]
+    trace = key.trace
+    values = [*entries.values(), *default]
     if values and all(isinstance(one, tuple | list) and len(one) == len(values[0]) for one in values):
         return tuple(
             looked_up(key, {name: one[at] for name, one in entries.items()}, *(one[at] for one in default))

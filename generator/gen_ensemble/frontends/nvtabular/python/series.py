@@ -38,7 +38,8 @@ class Rows(Symbol):
     """The index of a column, or its length. It can size a new column, but its value is the batch's."""
 
     def __init__(self, like: Series, described: str) -> None:
-        self.like, self.described = like, described
+        self.like = like
+        self.described = described
 
     def refuse(self) -> NoReturn:
         raise across_rows(self.described)
@@ -51,7 +52,11 @@ class Series(Traced):
         self, trace: Trace, tree: Tree, mask: Tree | None = None, is_array: bool = False, name: str | None = None
     ) -> None:
         """With `mask`, it has only the rows in which that holds."""
-        self.trace, self._tree, self.mask, self.is_array, self.name = trace, tree, mask, is_array, name
+        self.trace = trace
+        self._tree = tree
+        self.mask = mask
+        self.is_array = is_array
+        self.name = name
         # Those that share its memory, itself included.
         self._views = [self]
         self.is_stale = False
@@ -83,7 +88,8 @@ class Series(Traced):
             tree = tree if self.trace.examined(tree).type == own else self.trace.make("astype", tree, own)
         for view in self._views:
             view.is_stale = view is not self
-        self._tree, self.codes = tree, None
+        self._tree = tree
+        self.codes = None
 
     def made(self, function: str, /, *arguments: Any, **keywords: Any) -> Series:
         return computed(self.trace, function, *arguments, **keywords)
@@ -144,7 +150,8 @@ class RowList(Symbol):
     described = "a list of the rows"
 
     def __init__(self, rows: Series, value: Any) -> None:
-        self.rows, self.value = rows, value
+        self.rows = rows
+        self.value = value
 
     def refuse(self) -> NoReturn:
         raise Refusal("loops over a column's rows; `apply` is translated, and so is a list comprehension without `if`")

@@ -23,7 +23,8 @@ class Stream(Symbol):
         return cls(lambda: [(True, value) for value in values])
 
     def entries(self) -> list[Entry]:
-        produce, self._produce = self._produce, None
+        produce = self._produce
+        self._produce = None
         if produce is None:
             raise Refusal("reads one generator, `zip` or `enumerate` twice; a list is translated")
         return produce()

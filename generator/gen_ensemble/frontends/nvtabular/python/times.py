@@ -63,7 +63,8 @@ def _timedelta(trace: Trace, value: Any = 0, unit: str = "ns", **parts: float) -
     if isinstance(value, str):
         if not (found := re.fullmatch(r"([\d.]+) ?([a-zA-Z]+)", value)):
             raise Refusal(f"has the duration {value!r}, and only a number with one unit is translated", True)
-        value, unit = float(found[1]), found[2]
+        value = float(found[1])
+        unit = found[2]
     total: float = 0
     for name, count in ((unit, value), *parts.items()):
         if isinstance(count, Symbol):

@@ -17,8 +17,10 @@ from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.tree import Call, Constant, Entries, Items, Reference, Tree
 
 T = TypeVar("T")
-MOST_STEPS, MOST_ELEMENTS = 200_000, 1_000_000
-_ELEMENTS_IN_A_STEP, _STEPS_FOR_A_NODE = 50, 10
+MOST_STEPS = 200_000
+MOST_ELEMENTS = 1_000_000
+_ELEMENTS_IN_A_STEP = 50
+_STEPS_FOR_A_NODE = 10
 # A condition on a row, or its answer where that is the same for all.
 Test = Tree | bool
 # A condition, and whether it holds. Equal trees are one object, so they are told apart by identity.
@@ -43,7 +45,9 @@ class Trace:
         `pandas` is the version that the function was fitted with.
         """
         self.on_pandas_2 = compiler.fitted_on_cpu and not pandas.startswith(("0.", "1.")) and bool(pandas)
-        self._examine, self.on_cpu, self.anchor = compiler.compile, compiler.fitted_on_cpu, anchor
+        self._examine = compiler.compile
+        self.on_cpu = compiler.fitted_on_cpu
+        self.anchor = anchor
         self.call = functools.partial(call, self)
         # Which null a column has that an earlier operator made, where that is known.
         self.null_of: Callable[[Reference], str | None] = lambda column: None
@@ -74,7 +78,8 @@ class Trace:
 
     def sized(self, value: T) -> T:
         """A constant that was just made or read. Its elements count as steps, so that no loop is slow for its size."""
-        size, waiting = 0, [value]
+        size = 0
+        waiting = [value]
         while waiting and size <= MOST_ELEMENTS:
             one: Any = waiting.pop()
             if isinstance(one, list | tuple | set | frozenset | dict):
@@ -178,7 +183,8 @@ class Trace:
 
     @contextlib.contextmanager
     def for_each_row(self, mask: Tree | None) -> Iterator[None]:
-        outer, path = self.enter_row(), self.path
+        outer = self.enter_row()
+        path = self.path
         self.path = (*path, (mask, True)) if mask else path
         try:
             yield
@@ -188,7 +194,8 @@ class Trace:
 
     def enter_row(self) -> object:
         """Until it is left, nothing that was made before may be changed."""
-        outer, self._scope = self._scope, object()
+        outer = self._scope
+        self._scope = object()
         return outer
 
     def leave_row(self, outer: object) -> None:

@@ -79,7 +79,8 @@ def _transformed(node: Node, output: str, frame: Frame, loader: Loader) -> Any:
 
 def _called(node: Node, output: str, frame: Frame, loader: Loader) -> Any:
     """The function of a LambdaOp or a Filter."""
-    stored, trace = node.options["f"], frame.trace
+    stored = node.options["f"]
+    trace = frame.trace
     # `graph.json` has only names.
     function = library_name(stored["module"], stored["qualname"]) if isinstance(stored, dict) else loader.load(stored)
     if node.operator == "Filter":

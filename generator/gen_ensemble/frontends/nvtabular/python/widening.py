@@ -10,7 +10,8 @@ from gen_ensemble.frontends.nvtabular.python.tracing import Trace
 from gen_ensemble.ir.expressions.tree import Call, Constant, Entries, Tree
 
 # Floats hold every integer up to the first. Past the second, one may have rounded down from beyond int64.
-EXACT, INT64_LIMIT = 2**53, 9.223372036854e18
+EXACT = 2**53
+INT64_LIMIT = 9.223372036854e18
 
 
 def type_varies(trace: Trace, tree: Tree) -> bool:
