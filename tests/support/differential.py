@@ -19,7 +19,7 @@ from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.expressions.compile import Compiler, compile_tree
 from gen_ensemble.codegen.graph import Graph
 from gen_ensemble.frontends.nvtabular.inert import read_records
-from gen_ensemble.frontends.nvtabular.python.objects import Refusal
+from gen_ensemble.frontends.nvtabular.python.objects import TranslationError
 from gen_ensemble.frontends.nvtabular.python.translate import translate
 from gen_ensemble.frontends.nvtabular.saved import Node
 from gen_ensemble.ir.expressions.parse import parse
@@ -62,12 +62,12 @@ def _columns(graph, own):
 
 
 def translation(record, own, python=PYTHON, pandas=pd.__version__):
-    """The expression, or the `Refusal`."""
+    """The expression, or the `TranslationError`."""
     versions = {"python": python, "pandas": pandas}
     node = Node("UDF", {"f": record, "_param_count": 2}, (), (), (own,), {}, {own: None}, {})
     try:
         return in_steps(translate(node, own, list(FRAME), versions, Compiler(_columns(Graph(), own), True, {})))
-    except Refusal as refusal:
+    except TranslationError as refusal:
         return refusal
 
 
@@ -146,7 +146,7 @@ def search(seeds):
         source, own = random_functions.source(seed), random_functions.own_column(seed)
         function = defined(random_functions.PRELUDE + source)
         expression = translation(read_records(cloudpickle.dumps(function)), own)
-        if isinstance(expression, Refusal):
+        if isinstance(expression, TranslationError):
             counts[f"refused: {expression}"[:150] if original(function, own, [0, 1, 2]) else "both refuse"] += 1
             continue
         count, wrong = compared(function, own, served(expression, own))

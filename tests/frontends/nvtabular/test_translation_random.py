@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from gen_ensemble.frontends.nvtabular.inert import read_records
-from gen_ensemble.frontends.nvtabular.python.objects import Refusal
+from gen_ensemble.frontends.nvtabular.python.objects import TranslationError
 from tests.support import CASES, build, predict
 from tests.support.differential import FAILED, FRAME, compared, defined, original, served, translation
 from tests.support.fitting import fit, nvt
@@ -39,7 +39,7 @@ def outcome(place, expression):
 
 def equal_ones(version, kind):
     for place in places(kind):
-        if not isinstance(expression := translations(version)[place], Refusal):
+        if not isinstance(expression := translations(version)[place], TranslationError):
             _, count, wrong = outcome(place, expression)
             assert not wrong, f"{CASES[place]['source']}\n{expression}"
             if count > len(FRAME) / 2:
@@ -54,7 +54,7 @@ def test_each_random_function_is_equal_or_refused(version):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_rarer_constructs_are_translated(version):
     assert [
-        str(one) for place in places("constructs") if isinstance(one := translations(version)[place], Refusal)
+        str(one) for place in places("constructs") if isinstance(one := translations(version)[place], TranslationError)
     ] == []
     assert list(equal_ones(version, "constructs")) == places("constructs")
 
@@ -64,7 +64,7 @@ def test_a_refusal_has_the_line(version):
     for place in places("refused"):
         source = CASES[place]["source"]
         line = source[: source.index("# here")].count("\n") + 1
-        assert translations(version)[place].place[::2] == ("features.py", line), source
+        assert translations(version)[place].location[::2] == ("features.py", line), source
 
 
 def test_as_one_workflow(tmp_path):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gen_ensemble.frontends.nvtabular.inert import read_records
-from gen_ensemble.frontends.nvtabular.python.objects import Refusal
+from gen_ensemble.frontends.nvtabular.python.objects import TranslationError
 from tests.support import build, cli, predict, try_build, try_predict
 from tests.support.differential import FRAME, defined, original, served, translation
 from tests.support.fitting import fit, nvt, transform
@@ -143,7 +143,7 @@ def translated(body, own):
 
 def assert_as_pandas(body, own="n"):
     function, expression = translated(body, own)
-    assert not isinstance(expression, Refusal), f"{body}: {expression}"
+    assert not isinstance(expression, TranslationError), f"{body}: {expression}"
     expected = original(function, own, list(range(len(FRAME))))
     assert served(expression, own) == list(expected.values()), f"{body}\n{expression}"
 

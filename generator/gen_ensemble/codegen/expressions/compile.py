@@ -1,4 +1,4 @@
-"""Compiles a tree to a column, given a way to find the columns that it reads."""
+"""Compiles an expression tree to a column, given a way to find the columns that it reads."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.expressions.functions import FUNCTIONS
 from gen_ensemble.codegen.expressions.operators import ON_NUMBERS, OPERATORS
 from gen_ensemble.codegen.expressions.terms import FLOAT16, is_time
-from gen_ensemble.codegen.expressions.tokens import Split
+from gen_ensemble.codegen.expressions.tokens import SplitText
 from gen_ensemble.data.columns import BOOL
 from gen_ensemble.errors import suggest
 from gen_ensemble.ir.expressions.errors import Invalid, UnknownColumn
 from gen_ensemble.ir.expressions.tree import BUILT_IN, ITEM, MINUS, Call, Constant, Entries, Reference, Tree
 from gen_ensemble.ir.expressions.typenames import TYPES
 
-# None if there is no such column.
+# A finder returns the column that a name refers to, or None if there is no such column.
 Finder = Callable[[Reference], Column | None]
 
 
@@ -31,15 +31,16 @@ def compile_tree(
     fitted_on_cpu: bool = True,
     observed: str | None = None,
 ) -> Column:
-    """`given` are parts of the tree that the caller has computed.
+    """Compile a tree that must give a column.
 
-    The other keywords are for a tree that stands for a fitted function. `observed` is the type that the function gave.
+    `given` holds the parts of the tree that the caller has already computed. The other keywords are for a tree that
+    stands for a fitted function: `observed` is the type that the function gave in fitting.
     """
     done = {id(node): given[node] for node in tree.walk() if node in given} if given else {}
     result = Compiler(find, fitted_on_cpu, done).compile(tree)
     if not isinstance(result, Column):
         raise Invalid("it must give a number, a condition, a time or text for each row")
-    if observed not in (None, result.type) and _is_cramped(tree, result):
+    if observed not in (None, result.type) and _depends_on_width(tree, result):
         raise Invalid(
             f"pandas computes this in {result.type}, but the function gave {observed}, and the answer depends on "
             f"whether it cast before or after; write that cast, as in {observed}(a) + b or {observed}(a + b)"
@@ -47,30 +48,32 @@ def compile_tree(
     return result
 
 
-def _is_cramped(tree: Tree, result: Column) -> bool:
-    """Whether the last step would have given other values in a wider type."""
-    sign = tree.function if isinstance(tree, Call) else None
+def _depends_on_width(tree: Tree, result: Column) -> bool:
+    """Return whether the last step would have given other values in a wider type."""
+    operator = tree.function if isinstance(tree, Call) else None
     if result.dtype == BOOL:
-        return sign in ("+", MINUS)
-    return result.dtype == FLOAT16 or (result.dtype.itemsize == 2 and sign in ("*", "**"))
+        return operator in ("+", MINUS)
+    return result.dtype == FLOAT16 or (result.dtype.itemsize == 2 and operator in ("*", "**"))
 
 
 @dataclass(frozen=True)
 class Compiler:
+    """Compiles trees from the leaves up, and remembers the result of every node."""
+
     find: Finder
     fitted_on_cpu: bool
-    # By identity, so that a shared node, such as the middle of `a < b < c`, is compiled once.
+    # The results are kept by node id, so that a shared node, such as the middle of `a < b < c`, is compiled once.
     done: dict[int, Any]
 
     def compile(self, tree: Tree) -> Any:
-        """A column, a constant, or a step on the way to one, such as split text."""
+        """Return a column, a constant, or an intermediate value such as split text."""
         nodes = list(tree.bottom_up(lambda node: id(node) in self.done))
         for node in reversed(nodes):
             if isinstance(node, Call) and node.function not in OPERATORS and node.function not in FUNCTIONS:
                 raise Invalid(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}", node)
         for node in nodes:
             try:
-                self.done[id(node)] = self._node(node, [self.done[id(child)] for child in node.children])
+                self.done[id(node)] = self._compile_node(node, [self.done[id(child)] for child in node.children])
             except Invalid as error:
                 error.node = node
                 raise
@@ -78,16 +81,16 @@ class Compiler:
                 raise Invalid(f"its operands do not fit: {error}", node) from error
         return self.done[id(tree)]
 
-    def _node(self, node: Tree, values: list[Any]) -> Any:
+    def _compile_node(self, node: Tree, values: list[Any]) -> Any:
         if isinstance(node, Constant):
             return node.value
         if isinstance(node, Entries):
             return {key.value: value.value for key, value in node.entries}
         if isinstance(node, Reference):
-            return self._named(node)
+            return self._resolve(node)
         return self._call(node, values) if isinstance(node, Call) else values
 
-    def _named(self, reference: Reference) -> Any:
+    def _resolve(self, reference: Reference) -> Any:
         found = self.find(reference) or BUILT_IN.get(reference.name)
         if found is None:
             raise UnknownColumn(reference.name)
@@ -115,8 +118,10 @@ class Compiler:
 
 
 def _operate(call: Call, operands: list[Any]) -> Any:
-    whole = operands[0]
-    if call.function == ITEM and not (isinstance(whole, Split) or (isinstance(whole, Column) and whole.offsets)):
+    container = operands[0]
+    if call.function == ITEM and not (
+        isinstance(container, SplitText) or (isinstance(container, Column) and container.offsets)
+    ):
         raise Invalid(f"`{call.written or call}` is not in the language")
     if call.function in ON_NUMBERS and all(isinstance(operand, int | float) for operand in operands):
         return ON_NUMBERS[call.function](*operands)

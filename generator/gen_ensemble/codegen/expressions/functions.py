@@ -1,4 +1,7 @@
-"""The functions that an expression can call, by NumPy's and pandas' names."""
+"""Lists the functions that an expression can call, under NumPy's and pandas' names, and defines the simplest.
+
+An expression may pass arguments by keyword, so the parameter names of these functions are part of the language.
+"""
 
 from __future__ import annotations
 
@@ -50,15 +53,15 @@ def _absolute(term: Term) -> Column:
 
 
 def _extreme(test: Callable[[Value, Value], Value], left: Term, right: Term) -> Column:
-    """Null on either side gives null."""
-    chosen = compare(test, left, right)
-    return where(
-        chosen.computed(chosen.values | is_null(left).values) if isinstance(left, Column) else chosen, left, right
-    )
+    """Return the minimum or the maximum, as `test` says. A null on either side gives a null."""
+    takes_left = compare(test, left, right)
+    if isinstance(left, Column):
+        takes_left = takes_left.computed(takes_left.values | is_null(left).values)
+    return where(takes_left, left, right)
 
 
 def _clip(term: Term, lower: Term | None = None, upper: Term | None = None) -> Term:
-    least, most = _range(term)
+    least, most = _type_range(term)
     # A bound that no value can pass leaves the type alone.
     if lower is not None and not (isinstance(lower, int) and lower <= least):
         term = _extreme(Value.__gt__, term, lower)
@@ -67,7 +70,7 @@ def _clip(term: Term, lower: Term | None = None, upper: Term | None = None) -> T
     return term
 
 
-def _range(term: Term) -> tuple[float, float]:
+def _type_range(term: Term) -> tuple[float, float]:
     dtype = terms.common_type(term)
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -87,12 +90,13 @@ def _sign(term: Term) -> Column:
     return where(compare(Value.__gt__, term, 0), 1, where(compare(Value.__lt__, term, 0), -1, term))
 
 
-def _skipping_null(test: Callable[[Value, Value], Value], left: Term, right: Term) -> Column:
+def _extreme_skipping_null(test: Callable[[Value, Value], Value], left: Term, right: Term) -> Column:
+    """Return the minimum or the maximum, as `test` says. A null on one side gives the other side."""
     if terms.is_missing(left):
         left, right = right, left
-    chosen = compare(test, left, right)
-    absent = is_null(right if isinstance(right, Column) else terms.spread(right, chosen))
-    return where(chosen.computed(chosen.values | absent.values), left, right)
+    takes_left = compare(test, left, right)
+    right_is_null = is_null(right if isinstance(right, Column) else terms.broadcast(right, takes_left))
+    return where(takes_left.computed(takes_left.values | right_is_null.values), left, right)
 
 
 def _is_infinite(term: Term) -> Column:
@@ -112,13 +116,13 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "sign": _sign,
     "square": lambda term: terms.power(term, 2),
     "power": terms.power,
-    "round": rounding.scaled,
-    "decimal_round": rounding.decimal,
+    "round": rounding.round_like_numpy,
+    "decimal_round": rounding.round_like_python,
     "minimum": functools.partial(_extreme, Value.__lt__),
     "maximum": functools.partial(_extreme, Value.__gt__),
     "clip": _clip,
-    "fmin": functools.partial(_skipping_null, Value.__lt__),
-    "fmax": functools.partial(_skipping_null, Value.__gt__),
+    "fmin": functools.partial(_extreme_skipping_null, Value.__lt__),
+    "fmax": functools.partial(_extreme_skipping_null, Value.__gt__),
     **CHOICE_FUNCTIONS,
     "isinf": _is_infinite,
     "isfinite": _is_finite,

@@ -1,4 +1,4 @@
-"""One value from each row of a list column."""
+"""Implements the functions that take one value from each row of a list column, such as an element or the sum."""
 
 from __future__ import annotations
 
@@ -22,35 +22,44 @@ def _offsets(column: Column) -> Value:
     return column.offsets
 
 
-def element(column: Column, place: int) -> Column:
-    if type(place) is not int or abs(place) >= 2**31:
+def element(column: Column, position: int) -> Column:
+    """Return each list's element at a position, which counts from the end if negative. A short list gives a null."""
+    if type(position) is not int or abs(position) >= 2**31:
         raise Invalid("the place in a list must be a whole number")
     offsets = _offsets(column)
     starts = offsets.slice(0, -1)
     ends = offsets.slice(1)
-    index = (starts if place >= 0 else ends) + place
-    absent = (index < starts) | (index >= ends)
-    index = index.replace(absent, -1).unsqueeze(1)
+    index = (starts if position >= 0 else ends) + position
+    out_of_range = (index < starts) | (index >= ends)
+    # The index -1 reads the placeholder that is appended to the values.
+    index = index.replace(out_of_range, -1).unsqueeze(1)
     values = column.values.append(["" if column.dtype == STRING else 0]).take(index)
     null = column.null and column.null.append([True]).take(index)
-    cells = replace(column, offsets=None, longest=None, padded=False, of_events=False)
-    return terms.nulled(terms.same_kind(cells, values, null), absent.unsqueeze(1))
+    scalar_column = replace(column, offsets=None, longest=None, padded=False, of_events=False)
+    return terms.with_nulls(terms.same_kind(scalar_column, values, null), out_of_range.unsqueeze(1))
 
 
 def _reduce(reduction: str, term: Term) -> Column:
-    """Null if an element is, or if there are none to take the least or greatest of."""
+    """Reduce each list to one value.
+
+    The result is null if an element is null, and for the minimum or the maximum of an empty list.
+    """
     column, dtype = terms.numbers(term)
     if dtype.name == "uint64":
         raise Invalid("cast a list of uint64 to int64 or float64 first")
     owners = ragged.owners(_offsets(column))
     count = column.rows.count
-    real = dtype.kind == "f"
-    start = {"add": 0, "min": math.inf if real else 2**63 - 1, "max": -math.inf if real else -(2**63)}[reduction]
-    values = ragged.scatter(count, owners, column.values.cast(FLOAT64 if real else INT64), reduction, start)
+    is_float = dtype.kind == "f"
+    initial = {"add": 0, "min": math.inf if is_float else 2**63 - 1, "max": -math.inf if is_float else -(2**63)}[
+        reduction
+    ]
+    values = ragged.scatter(count, owners, column.values.cast(FLOAT64 if is_float else INT64), reduction, initial)
     reduced = Column((values if reduction == "add" else values.cast(dtype)).unsqueeze(1), column.rows)
     if column.nulls:
-        reduced = terms.nulled(reduced, ragged.scatter(count, owners, column.nulls.cast(INT64), "add").unsqueeze(1) > 0)
-    return reduced if reduction == "add" else terms.nulled(reduced, lengths(column).values.equals(0))
+        reduced = terms.with_nulls(
+            reduced, ragged.scatter(count, owners, column.nulls.cast(INT64), "add").unsqueeze(1) > 0
+        )
+    return reduced if reduction == "add" else terms.with_nulls(reduced, lengths(column).values.equals(0))
 
 
 def lengths(column: Column) -> Column:

@@ -1,4 +1,4 @@
-"""What the signs of an expression compute, on columns and on constants."""
+"""Defines what the operators of an expression compute, on columns and on constants."""
 
 from __future__ import annotations
 
@@ -28,40 +28,51 @@ def _logic(combine: Callable[[Value, Value], Value], left: Any, right: Any) -> C
 
 
 def _add(left: Any, right: Any) -> object:
-    if durations.involved(left, right):
+    if durations.is_time_arithmetic(left, right):
         return durations.add(left, right)
+    # This refuses operands that are not columns, numbers or text, or that do not line up.
     terms.column_of(left, right)
-    return (
-        texts.concatenate(left, right)
-        if terms.common_type(left, right) == STRING
-        else terms.arithmetic("Add", left, right)
-    )
+    if terms.common_type(left, right) == STRING:
+        return texts.concatenate(left, right)
+    return terms.arithmetic("Add", left, right)
 
 
 def _subtract(left: Any, right: Any) -> object:
-    return durations.subtract(left, right) if durations.involved(left, right) else terms.arithmetic("Sub", left, right)
-
-
-def _divide(left: Any, right: Any) -> Column:
     return (
-        durations.divide(left, right) if durations.involved(left, right) else terms.real(operator.truediv, left, right)
+        durations.subtract(left, right)
+        if durations.is_time_arithmetic(left, right)
+        else terms.arithmetic("Sub", left, right)
     )
 
 
+def _divide(left: Any, right: Any) -> Column:
+    if durations.is_time_arithmetic(left, right):
+        return durations.divide(left, right)
+    return terms.real(operator.truediv, left, right)
+
+
 def _floor_divide(left: Any, right: Any) -> Column:
-    return (durations.floor_divide if durations.involved(left, right) else terms.floor_divide)(left, right)
+    return (durations.floor_divide if durations.is_time_arithmetic(left, right) else terms.floor_divide)(left, right)
 
 
-def _item(whole: Any, place: int) -> Column:
-    return tokens.token(whole, place) if isinstance(whole, tokens.Split) else lists.element(whole, place)
+def _item(container: Any, position: int) -> Column:
+    return (
+        tokens.token(container, position)
+        if isinstance(container, tokens.SplitText)
+        else lists.element(container, position)
+    )
 
 
-def _head(whole: Any, end: int) -> Column | tokens.Split:
-    return tokens.first_tokens(whole, end) if isinstance(whole, tokens.Split) else texts.substring(whole, 0, end)
+def _head(container: Any, end: int) -> Column | tokens.SplitText:
+    return (
+        tokens.first_tokens(container, end)
+        if isinstance(container, tokens.SplitText)
+        else texts.substring(container, 0, end)
+    )
 
 
 def _power_of_numbers(base: float, exponent: float) -> float:
-    """Exact only while that is cheap."""
+    """Raise a constant to a power. Integers stay exact only while that is cheap."""
     if type(exponent) is int and 0 <= exponent <= 64 and abs(base) < 2**63:
         return base**exponent
     return math.pow(base, exponent)
@@ -89,7 +100,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     HEAD: _head,
 }
 
-# In their place, where every operand is a number.
+# These take the place of `OPERATORS` where every operand is a constant number.
 ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,

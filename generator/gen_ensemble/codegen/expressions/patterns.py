@@ -14,26 +14,27 @@ from typing import Any
 import onnxruntime
 from onnx import TensorProto, helper
 
-from gen_ensemble.codegen.expressions.characters import alphabet, literal, quoted
+from gen_ensemble.codegen.expressions.characters import alphabet, constant_text, literal
 from gen_ensemble.ir.expressions.errors import Invalid
 
 _PARSER = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
-_SINGLE = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
+_SINGLE_CHARACTER = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 _CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "SPACE": r"\s", "NOT_SPACE": r"\S", "WORD": r"\w", "NOT_WORD": r"\W"}
-_MOST_REPEATS = 1000
+_MAX_REPEATS = 1000
 
 
-def _parsed(pattern: str, flags: int = 0) -> tuple[list[Any], int]:
+def _parse(pattern: str, flags: int = 0) -> tuple[list[Any], int]:
+    """Parse a pattern with Python's own parser, into its items and its flags. Each item is a kind and a value."""
     try:
-        tree = _PARSER.parse(quoted(pattern), flags)
+        tree = _PARSER.parse(constant_text(pattern), flags)
     except re.error as error:
         raise Invalid(f"{pattern!r} is not a valid pattern: {error}") from error
     return list(tree), tree.state.flags
 
 
 def _source(kind: Any, value: Any) -> str:
-    """A part that matches one character, in Python's syntax again."""
+    """Write a parsed item that matches one character in Python's syntax again."""
     match kind.name:
         case "LITERAL":
             return f"\\U{value:08x}"
@@ -49,83 +50,92 @@ def _source(kind: Any, value: Any) -> str:
 
 
 @functools.cache
-def _runs(source: str, flags: int) -> list[str]:
-    return [one[0] + one[-1] if len(one) > 1 else one for one in re.findall(f"{source}+", alphabet(), flags)]
+def _ranges(source: str, flags: int) -> list[str]:
+    """Return each range of code points that a class matches, as its first and last character, or its only one."""
+    return [run[0] + run[-1] if len(run) > 1 else run for run in re.findall(f"{source}+", alphabet(), flags)]
 
 
-def _class(source: str, flags: int) -> str:
-    ranges = "".join("-".join(map(literal, run)) for run in _runs(source, flags))
+def _re2_class(source: str, flags: int) -> str:
+    """Return an RE2 class that lists the characters which a Python class matches."""
+    ranges = "".join("-".join(map(literal, run)) for run in _ranges(source, flags))
     return f"[{ranges}]" if ranges else r"[^\x00-\x{10ffff}]"
 
 
 @functools.cache
 def _is_word(source: str, flags: int) -> bool:
+    """Return whether a class matches only word characters."""
     return not re.search(r"\W", "".join(re.findall(f"{source}+", alphabet(), flags)), flags & re.ASCII)
 
 
 def _is_word_at(items: list[Any], end: int, flags: int, if_empty: bool = False) -> bool:
-    """Whether every match surely has a word character at this end, which is 0 or -1."""
-    sure = if_empty
+    """Return whether every match is sure to have a word character at one end, which is 0 or -1."""
+    is_word = if_empty
     for kind, value in items if end else reversed(items):
-        if kind.name in _SINGLE:
-            sure = _is_word(_source(kind, value), flags)
+        if kind.name in _SINGLE_CHARACTER:
+            is_word = _is_word(_source(kind, value), flags)
         elif kind.name == "SUBPATTERN":
-            sure = not (value[1] or value[2]) and _is_word_at(list(value[3]), end, flags, sure)
+            is_word = not (value[1] or value[2]) and _is_word_at(list(value[3]), end, flags, is_word)
         elif kind.name == "BRANCH":
-            sure = all(_is_word_at(list(one), end, flags, sure) for one in value[1])
+            is_word = all(_is_word_at(list(branch), end, flags, is_word) for branch in value[1])
         elif kind.name in _REPEATS:
-            sure = (sure or value[0] > 0) and _is_word_at(list(value[2]), end, flags, sure)
+            is_word = (is_word or value[0] > 0) and _is_word_at(list(value[2]), end, flags, is_word)
         else:
-            sure = False
-    return sure
+            is_word = False
+    return is_word
 
 
-def _anchor(name: str, items: list[Any], flags: int, first: bool, last: bool) -> str:
-    """At either end of a pattern, matching one more character changes nothing."""
+def _anchor(name: str, items: list[Any], flags: int, is_first: bool, is_last: bool) -> str:
+    """Rewrite an anchor such as `^` or `\\b`.
+
+    At either end of a pattern, matching one more character changes nothing, so that can replace looking around.
+    """
     if name in ("AT_BEGINNING", "AT_END") and flags & re.MULTILINE:
         return "(?m:^)" if name == "AT_BEGINNING" else "(?m:$)"
     if name in ("AT_BEGINNING", "AT_BEGINNING_STRING", "AT_END_STRING"):
         return r"\z" if name == "AT_END_STRING" else r"\A"
-    if name == "AT_END" and last:
+    if name == "AT_END" and is_last:
         return r"\n?\z"
     if name == "AT_BOUNDARY":
-        other = _class(r"\W", flags & re.ASCII)
-        if first and _is_word_at(items[1:], 0, flags):
-            return rf"(?:\A|{other})"
-        if last and _is_word_at(items[:-1], -1, flags):
-            return rf"(?:\z|{other})"
+        non_word = _re2_class(r"\W", flags & re.ASCII)
+        if is_first and _is_word_at(items[1:], 0, flags):
+            return rf"(?:\A|{non_word})"
+        if is_last and _is_word_at(items[:-1], -1, flags):
+            return rf"(?:\z|{non_word})"
     raise Invalid(r"a pattern can have $ only at its end, \b only at an end and beside a letter or digit, and no \B")
 
 
-def _rewritten(items: list[Any], flags: int, opens: bool, closes: bool) -> str:
-    """`opens` and `closes` say whether these items are at the start and at the end of the whole pattern."""
+def _rewrite(items: list[Any], flags: int, at_start: bool, at_end: bool) -> str:
+    """Rewrite parsed items for RE2. `at_start` and `at_end` say whether they begin and end the whole pattern."""
     parts = []
-    for place, (kind, value) in enumerate(items):
-        first = opens and place == 0
-        last = closes and place == len(items) - 1
+    for index, (kind, value) in enumerate(items):
+        is_first = at_start and index == 0
+        is_last = at_end and index == len(items) - 1
         if kind.name == "LITERAL" and not flags & re.IGNORECASE:
             parts.append(literal(chr(value)))
-        elif kind.name in _SINGLE:
-            parts.append(_class(_source(kind, value), flags))
+        elif kind.name in _SINGLE_CHARACTER:
+            parts.append(_re2_class(_source(kind, value), flags))
         elif kind.name == "AT":
-            parts.append(_anchor(value.name, items, flags, first, last))
+            parts.append(_anchor(value.name, items, flags, is_first, is_last))
         elif kind.name == "BRANCH":
-            parts.append(f"(?:{'|'.join(_rewritten(list(one), flags, first, last) for one in value[1])})")
+            parts.append(f"(?:{'|'.join(_rewrite(list(branch), flags, is_first, is_last) for branch in value[1])})")
         elif kind.name == "SUBPATTERN" and not (value[1] | value[2]) & (re.ASCII | re.UNICODE):
-            parts.append(f"(?:{_rewritten(list(value[3]), (flags | value[1]) & ~value[2], first, last)})")
+            parts.append(f"(?:{_rewrite(list(value[3]), (flags | value[1]) & ~value[2], is_first, is_last)})")
         elif kind.name in _REPEATS:
             least = value[0]
             most = "" if value[1] == _PARSER.MAXREPEAT else value[1]
-            if max(least, int(most or 0)) > _MOST_REPEATS:
-                raise Invalid(f"a pattern can repeat a part at most {_MOST_REPEATS} times")
-            parts.append(f"(?:{_rewritten(list(value[2]), flags, False, False)}){{{least},{most}}}")
+            if max(least, int(most or 0)) > _MAX_REPEATS:
+                raise Invalid(f"a pattern can repeat a part at most {_MAX_REPEATS} times")
+            parts.append(f"(?:{_rewrite(list(value[2]), flags, False, False)}){{{least},{most}}}")
         else:
             raise Invalid("a pattern cannot look ahead or behind, refer to a group, or be atomic or possessive")
     return "".join(parts)
 
 
-def _loadable(pattern: str) -> str:
-    """RE2 limits a pattern's size, and a server would find out only as it loads."""
+def _require_loadable(pattern: str) -> str:
+    """Return the pattern if ONNX Runtime can load it.
+
+    RE2 limits the size of a pattern, and a server would find that out only as it loads the model.
+    """
     node = helper.make_node("RegexFullMatch", ["text"], ["found"], pattern=pattern)
     text = helper.make_tensor_value_info("text", TensorProto.STRING, [1])
     graph = helper.make_graph(
@@ -137,29 +147,30 @@ def _loadable(pattern: str) -> str:
     options.intra_op_num_threads = 1
     try:
         onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # the runtime's errors share no other base
+    except Exception as error:
+        # ONNX Runtime's errors share no other base class.
         raise Invalid("the pattern is too large; use smaller counts, or [a-z] in place of \\w") from error
     return pattern
 
 
-def searching(pattern: str, case: bool) -> str:
-    """Matches the whole of just those texts in which `re.search` finds the pattern."""
-    items, flags = _parsed(pattern, 0 if case else re.IGNORECASE)
-    return _loadable(f"(?s:.*){_rewritten(items, flags, True, True)}(?s:.*)")
+def search_pattern(pattern: str, case: bool) -> str:
+    """Return an RE2 pattern that fully matches exactly those texts in which `re.search` finds the pattern."""
+    items, flags = _parse(pattern, 0 if case else re.IGNORECASE)
+    return _require_loadable(f"(?s:.*){_rewrite(items, flags, True, True)}(?s:.*)")
 
 
-def plain(pattern: str) -> str | None:
-    """The only text that a pattern matches, if it is so simple."""
-    items, flags = _parsed(pattern)
+def plain_text(pattern: str) -> str | None:
+    """Return the only text that a pattern matches, or None if it is more than plain text."""
+    items, flags = _parse(pattern)
     simple = not flags & re.IGNORECASE and all(kind.name == "LITERAL" for kind, _ in items)
     return "".join(chr(value) for _, value in items) if simple else None
 
 
-def one_class(pattern: str) -> tuple[str, bool]:
-    """The class of a pattern such as `[a-z]` or `\\s+`, and whether it takes whole runs."""
-    items, flags = _parsed(pattern)
-    runs = len(items) == 1 and items[0][0].name == "MAX_REPEAT" and items[0][1][:2] == (1, _PARSER.MAXREPEAT)
-    items = list(items[0][1][2]) if runs else items
-    if len(items) != 1 or items[0][0].name not in _SINGLE:
+def single_class(pattern: str) -> tuple[str, bool]:
+    """Return the RE2 class of a pattern such as `[a-z]` or `\\s+`, and whether the pattern matches whole runs."""
+    items, flags = _parse(pattern)
+    matches_runs = len(items) == 1 and items[0][0].name == "MAX_REPEAT" and items[0][1][:2] == (1, _PARSER.MAXREPEAT)
+    items = list(items[0][1][2]) if matches_runs else items
+    if len(items) != 1 or items[0][0].name not in _SINGLE_CHARACTER:
         raise Invalid(r"a pattern to replace must be plain text or one class, as in '[^a-z]' or '\s+'")
-    return _class(_source(*items[0]), flags), runs
+    return _re2_class(_source(*items[0]), flags), matches_runs

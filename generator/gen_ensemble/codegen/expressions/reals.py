@@ -1,4 +1,4 @@
-"""Functions of real numbers, made of the few float64 kernels that every ONNX Runtime has."""
+"""Implements the functions of real numbers, from the few float64 kernels that every ONNX Runtime has."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ def _log1p(x: Value) -> Value:
 
 
 def _logarithm(base: int, x: Value) -> Value:
-    # Whole at a power of the base, since `floor` or `ceil` of it makes buckets.
-    rough = x.op("Log") / math.log(base)
-    whole = rough.op("Round")
-    return rough.replace(x.like(base).op("Pow", whole).equals(x), whole)
+    # The result must be exact at a power of the base, because `floor` or `ceil` of it is used to make buckets.
+    estimate = x.op("Log") / math.log(base)
+    whole = estimate.op("Round")
+    return estimate.replace(x.like(base).op("Pow", whole).equals(x), whole)
 
 
 def _expm1(x: Value) -> Value:
@@ -41,8 +41,8 @@ def _expm1(x: Value) -> Value:
 
 
 def _tanh(x: Value) -> Value:
-    grown = _expm1(x.at_most(20).at_least(-20) * 2)
-    return grown / (grown + 2)
+    expm1 = _expm1(x.at_most(20).at_least(-20) * 2)
+    return expm1 / (expm1 + 2)
 
 
 def _sinc(x: Value) -> Value:
@@ -50,42 +50,44 @@ def _sinc(x: Value) -> Value:
 
 
 def _is_negative(x: Value) -> Value:
-    """True of -0.0 too."""
+    """Test for a negative sign, which -0.0 has too."""
     return (x < 0) | (x.like(1) / x < 0)
 
 
-def _signed(size: Value, x: Value) -> Value:
-    return size * x.like(1).replace(_is_negative(x), -1)
+def _copy_sign(magnitude: Value, x: Value) -> Value:
+    """Return `magnitude` with the sign of `x`."""
+    return magnitude * x.like(1).replace(_is_negative(x), -1)
 
 
 def _arctan2(y: Value, x: Value) -> Value:
-    up = y.op("Abs")
-    along = x.op("Abs")
-    steep = up > along
-    slope = (up / along).replace(steep, along / up).replace(up.equals(along), (up > 0).cast(FLOAT64))
-    # The tangent of what float32 missed is so small that it is its own angle.
-    rough = slope.cast(np.dtype("float32")).op("Atan").cast(FLOAT64)
-    sine = rough.op("Sin")
-    cosine = _cos(rough)
-    angle = rough + (slope * cosine - sine) / (cosine + slope * sine)
-    angle = angle.replace(steep, x.like(math.pi / 2) - angle)
-    return _signed(angle.replace(_is_negative(x), x.like(math.pi) - angle), y)
+    abs_y = y.op("Abs")
+    abs_x = x.op("Abs")
+    is_steep = abs_y > abs_x
+    slope = (abs_y / abs_x).replace(is_steep, abs_x / abs_y).replace(abs_y.equals(abs_x), (abs_y > 0).cast(FLOAT64))
+    # Atan has only a float32 kernel. The error of that estimate is so small that it equals its own tangent.
+    estimate = slope.cast(np.dtype("float32")).op("Atan").cast(FLOAT64)
+    sine = estimate.op("Sin")
+    cosine = _cos(estimate)
+    angle = estimate + (slope * cosine - sine) / (cosine + slope * sine)
+    angle = angle.replace(is_steep, x.like(math.pi / 2) - angle)
+    return _copy_sign(angle.replace(_is_negative(x), x.like(math.pi) - angle), y)
 
 
 def _other_leg(x: Value) -> Value:
+    """Return the square root of `1 - x**2`, which is the other leg of a right triangle with a hypotenuse of 1."""
     return ((x.like(1) - x) * (x + 1)).op("Sqrt")
 
 
-def _half_exp(size: Value) -> Value:
-    # In two factors, since the whole power overflows sooner than its half.
-    root = (size / 2).op("Exp")
+def _half_exp(magnitude: Value) -> Value:
+    # This takes two factors, because the whole power overflows sooner than half of it does.
+    root = (magnitude / 2).op("Exp")
     return root / 2 * root
 
 
 def _sinh(x: Value) -> Value:
-    size = x.op("Abs")
-    grown = _expm1(size)
-    return _signed(((grown + grown / (grown + 1)) / 2).replace(size > 40, _half_exp(size)), x)
+    magnitude = x.op("Abs")
+    expm1 = _expm1(magnitude)
+    return _copy_sign(((expm1 + expm1 / (expm1 + 1)) / 2).replace(magnitude > 40, _half_exp(magnitude)), x)
 
 
 def _cosh(x: Value) -> Value:
@@ -94,10 +96,11 @@ def _cosh(x: Value) -> Value:
 
 
 def _cbrt(x: Value) -> Value:
-    size = x.op("Abs")
-    rough = size.op("Pow", 1 / 3)
-    root = rough - (rough - size / (rough * rough)) / 3
-    return _signed(root.replace(size.equals(0) | size.equals(math.inf), size), x)
+    magnitude = x.op("Abs")
+    estimate = magnitude.op("Pow", 1 / 3)
+    # One step of Newton's method corrects the rounding of the exponent.
+    root = estimate - (estimate - magnitude / (estimate * estimate)) / 3
+    return _copy_sign(root.replace(magnitude.equals(0) | magnitude.equals(math.inf), magnitude), x)
 
 
 def _hypot(a: Value, b: Value) -> Value:
@@ -109,12 +112,14 @@ def _hypot(a: Value, b: Value) -> Value:
     return length.replace(a.equals(math.inf) | b.equals(math.inf), math.inf)
 
 
-def _of_two(compute: Callable[[Value, Value], Value], left: Term, right: Term) -> Column:
+def _binary_ufunc(compute: Callable[[Value, Value], Value], left: Term, right: Term) -> Column:
     dtype = np.promote_types(terms.numbers(left, right)[1], terms.FLOAT16)
-    return terms.real(compute, *(terms.cast(one, dtype) if isinstance(one, Column) else one for one in (left, right)))
+    return terms.real(
+        compute, *(terms.cast(term, dtype) if isinstance(term, Column) else term for term in (left, right))
+    )
 
 
-_REAL: dict[str, Callable[[Value], Value]] = {
+_UNARY_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "sqrt": lambda x: x.op("Sqrt"),
     "exp": lambda x: x.op("Exp"),
     "expm1": _expm1,
@@ -144,8 +149,8 @@ _REAL: dict[str, Callable[[Value], Value]] = {
 
 
 REAL_FUNCTIONS: dict[str, Callable[..., object]] = {
-    **{name: functools.partial(terms.ufunc, compute) for name, compute in _REAL.items()},
+    **{name: functools.partial(terms.ufunc, compute) for name, compute in _UNARY_FUNCTIONS.items()},
     "sinc": functools.partial(terms.real, _sinc),
-    **dict.fromkeys(("arctan2", "atan2"), functools.partial(_of_two, _arctan2)),
-    "hypot": functools.partial(_of_two, _hypot),
+    **dict.fromkeys(("arctan2", "atan2"), functools.partial(_binary_ufunc, _arctan2)),
+    "hypot": functools.partial(_binary_ufunc, _hypot),
 }

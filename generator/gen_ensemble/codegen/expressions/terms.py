@@ -1,4 +1,4 @@
-"""The values of an expression, and pandas' rules for combining them."""
+"""Defines the values of an expression, and pandas' rules for their types and nulls when they are combined."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import BOOL, FLOAT64, INT64, STRING, DType, Scalar
 from gen_ensemble.ir.expressions.errors import Invalid
 
-# A column, or a constant, which takes the type of the column beside it.
+# A term is a column or a constant. A constant takes the type of the column that it is combined with.
 Term = Column | Scalar
 FLOAT16 = np.dtype("float16")
 INT8 = np.dtype("int8")
@@ -21,12 +21,14 @@ INT8 = np.dtype("int8")
 
 @dataclass(frozen=True)
 class Duration:
+    """A column of durations, such as the difference of two times."""
+
     nanoseconds: Column
 
 
 @dataclass(frozen=True, eq=False)
 class Zoned(Column):
-    """A time that pandas holds with a time zone. None where that zone is not known."""
+    """A time that pandas holds with a time zone. `zone` is None if that zone is not known."""
 
     zone: str | None = None
 
@@ -36,15 +38,19 @@ class Zoned(Column):
 
 
 def column_of(*terms: object) -> Column:
+    """Return the first column among the terms, after checking that all their columns line up cell by cell."""
     columns = [term for term in terms if isinstance(term, Column)]
     if not columns or not all(isinstance(term, Column | bool | int | float | str) for term in terms):
         raise Invalid("a column, and otherwise numbers or text, are expected")
-    if any(one.offsets is not columns[0].offsets or one.rows.count is not columns[0].rows.count for one in columns):
+    if any(
+        column.offsets is not columns[0].offsets or column.rows.count is not columns[0].rows.count for column in columns
+    ):
         raise Invalid("these columns do not line up; a list combines only with itself and constants")
     return columns[0]
 
 
 def either_null(*terms: Term) -> Value | None:
+    """Return the mask of the cells in which any term is null, or None if no term has a null mask."""
     mask = None
     for term in terms:
         if isinstance(term, Column) and term.null:
@@ -53,7 +59,10 @@ def either_null(*terms: Term) -> Value | None:
 
 
 def common_type(*terms: Term, signed: bool = False) -> DType:
-    """`signed` is for the operators that prefer a signed type when a constant widens an unsigned one."""
+    """Return the type in which pandas combines the terms.
+
+    `signed` is for the operators that prefer a signed type when a constant widens an unsigned one.
+    """
     texts = [is_text(term) for term in terms]
     if any(texts):
         if not all(texts):
@@ -62,12 +71,15 @@ def common_type(*terms: Term, signed: bool = False) -> DType:
     dtype = np.result_type(*[term.dtype for term in terms if isinstance(term, Column)] or [BOOL])
     for term in terms:
         if isinstance(term, int | float) and not isinstance(term, bool):
-            dtype = _holding(dtype, term, signed)
+            dtype = _widen_for(dtype, term, signed)
     return dtype
 
 
-def _holding(dtype: DType, constant: float, signed: bool) -> DType:
-    """NumPy 1 widens a column just enough to hold a constant. NumPy 2, which NVTabular cannot use, does not."""
+def _widen_for(dtype: DType, constant: float, signed: bool) -> DType:
+    """Return the type to which NumPy 1 widens a column so that it can hold a constant.
+
+    NumPy 2 does not widen, but NVTabular cannot use it.
+    """
     if not -(2**63) <= constant < 2**64 and isinstance(constant, int):
         return FLOAT64
     if isinstance(constant, float) and dtype.kind != "f":
@@ -81,12 +93,14 @@ def _holding(dtype: DType, constant: float, signed: bool) -> DType:
 
 
 def as_value(term: Term, dtype: DType, beside: Column) -> Value:
+    """Return a term as a value of this type. A constant is added to the graph of the column `beside`."""
     if not isinstance(term, Column):
         return beside.values.graph.constant(term, dtype)
     return term.as_float(dtype) if dtype.kind == "f" else term.values.cast(dtype)
 
 
 def result(beside: Column, values: Value, null: Value | None) -> Column:
+    """Make a column in the rows of `beside`. A float column needs no null mask, because NaN marks its nulls."""
     return beside.computed(values, None if values.dtype.kind == "f" else null)
 
 
@@ -95,6 +109,7 @@ def is_time(term: object) -> bool:
 
 
 def numbers(*terms: Term, signed: bool = False) -> tuple[Column, DType]:
+    """Check that the terms are numbers, and return their first column and their common type."""
     column = column_of(*terms)
     dtype = common_type(*terms, signed=signed)
     if dtype == STRING or any(map(is_time, terms)):
@@ -103,7 +118,11 @@ def numbers(*terms: Term, signed: bool = False) -> tuple[Column, DType]:
 
 
 def arithmetic(kind: str, *terms: Term) -> Column:
-    """Booleans stay booleans, so + is `or` and * is `and`. pandas has no - for them; here it counts."""
+    """Apply the ONNX operator `kind` to two terms.
+
+    Booleans stay booleans, so `+` means `or` and `*` means `and`. pandas cannot subtract them; here they become
+    integers.
+    """
     column, dtype = numbers(*terms)
     if dtype == BOOL and kind == "Sub":
         dtype = INT64
@@ -112,49 +131,58 @@ def arithmetic(kind: str, *terms: Term) -> Column:
 
 
 def real(compute: Callable[..., Value], *terms: Term) -> Column:
-    """Computed in float64, whose kernels do not round by position, and returned in NumPy's type."""
+    """Compute in float64, and return the result in NumPy's type.
+
+    Unlike the float32 kernels, the float64 ones round the same way at every position in a batch.
+    """
     column, dtype = numbers(*terms)
     dtype = dtype if dtype.kind == "f" else FLOAT64
     return column.computed(compute(*(as_value(term, dtype, column).cast(FLOAT64) for term in terms)).cast(dtype))
 
 
 def ufunc(compute: Callable[[Value], Value], term: Term) -> Column:
-    """NumPy computes these in the narrowest float that holds the column, which is float16 for a byte."""
+    """Apply a function as NumPy does: in the narrowest float that holds the column, which is float16 for a byte."""
     return real(compute, cast(term, np.promote_types(numbers(term)[1], FLOAT16)))
 
 
 def _divide_whole(left: Term, right: Term) -> tuple[Value, Value]:
-    """The exact quotient and remainder of integers. A divisor of 0, or of -1, could kill the server."""
-    a, b = (as_value(term, INT64, column_of(left, right)) for term in (left, right))
-    safe = b.replace(b.equals(0) | b.equals(-1), 1)
-    rest = a.op("Mod", safe)
-    return (a - rest).op("Div", safe).replace(b.equals(-1), a * -1), rest
+    """Return the exact quotient and remainder of integers.
+
+    A divisor of 0 or -1 is replaced before dividing, because it could kill the server.
+    """
+    dividend, divisor = (as_value(term, INT64, column_of(left, right)) for term in (left, right))
+    safe_divisor = divisor.replace(divisor.equals(0) | divisor.equals(-1), 1)
+    remainder = dividend.op("Mod", safe_divisor)
+    return (dividend - remainder).op("Div", safe_divisor).replace(divisor.equals(-1), dividend * -1), remainder
 
 
 def floor_divide(left: Term, right: Term) -> Column:
-    """Integers give float64 unless the divisor is a positive constant, as they do in pandas once it is 0."""
+    """Compute `left // right`.
+
+    Integers give float64, as they do in pandas once a divisor is 0, unless the divisor is a positive constant.
+    """
     column, dtype = numbers(left, right, signed=True)
     if dtype.kind != "f" and type(right) is int and right > 0:
         values = column.values.cast(dtype)
-        return result(
-            column, (values - values % right).wide.op("Div", values.like(right).wide).cast(dtype), column.null
-        )
+        floored = (values - values % right).wide.op("Div", values.like(right).wide)
+        return result(column, floored.cast(dtype), column.null)
     if np.can_cast(dtype, INT64):
         quotient = _divide_whole(left, right)[0].cast(FLOAT64)
         return real(lambda a, b: quotient.replace(b.equals(0) | (a + b).is_nan(), a / b), left, right)
-    return real(_floored, left, right)
+    return real(_floor_divide_floats, left, right)
 
 
-def _floored(left: Value, right: Value) -> Value:
-    """As NumPy does it, since the rounded quotient's floor can be one too high."""
-    rest = _remainder(left, right)
-    quotient = ((left - rest) / right).op("Round").replace(rest.op("Abs").equals(math.inf), -1)
+def _floor_divide_floats(left: Value, right: Value) -> Value:
+    """Floor-divide floats as NumPy does, since the floor of the rounded quotient can be one too high."""
+    remainder = _remainder(left, right)
+    quotient = ((left - remainder) / right).op("Round").replace(remainder.op("Abs").equals(math.inf), -1)
     return quotient.replace(right.equals(0), left / right)
 
 
 def _remainder(left: Value, right: Value) -> Value:
-    rest = left.op("Mod", right, fmod=1)
-    return rest.replace(~rest.equals(0) & ~(rest < 0).equals(right < 0), rest + right)
+    """Return the remainder of floats with the divisor's sign, as Python does."""
+    remainder = left.op("Mod", right, fmod=1)
+    return remainder.replace(~remainder.equals(0) & ~(remainder < 0).equals(right < 0), remainder + right)
 
 
 def modulo(left: Term, right: Term) -> Column:
@@ -162,27 +190,30 @@ def modulo(left: Term, right: Term) -> Column:
     if dtype.kind != "f" and type(right) is int and right > 0:
         return result(column, column.values.cast(dtype) % right, column.null)
     if np.can_cast(dtype, INT64):
-        rest = _divide_whole(left, right)[1]
-        if common_type(right) == BOOL:  # pandas does not take False for a zero
-            return result(column, rest.cast(INT8 if dtype == BOOL else dtype), either_null(left, right))
-        return real(lambda a, b: rest.cast(FLOAT64).replace(b.equals(0) | (a + b).is_nan(), math.nan), left, right)
+        remainder = _divide_whole(left, right)[1]
+        # pandas does not treat a divisor of False as a zero.
+        if common_type(right) == BOOL:
+            return result(column, remainder.cast(INT8 if dtype == BOOL else dtype), either_null(left, right))
+        return real(lambda a, b: remainder.cast(FLOAT64).replace(b.equals(0) | (a + b).is_nan(), math.nan), left, right)
     return real(_remainder, left, right)
 
 
 def power(base: Term, exponent: Term) -> Column:
     column, dtype = numbers(base, exponent, signed=True)
-    if exponent == 2 and column.dtype == BOOL:  # NumPy squares instead
+    # NumPy squares in this case, which gives int8 for booleans.
+    if exponent == 2 and column.dtype == BOOL:
         return cast(column, INT8)
     if dtype.kind == "f" or type(exponent) is not int or not 0 < exponent <= 64:
         return real(lambda a, b: a.op("Pow", b), base, exponent)
-    column = base = cast(column, dtype)
+    base = cast(column, dtype)
+    column = base
     for _ in range(exponent - 1):
         column = arithmetic("Mul", column, base)
     return column
 
 
 def compare(test: Callable[[Value, Value], Value], *terms: Term) -> Column:
-    """False wherever either side is null."""
+    """Compare two terms. The result is false wherever either side is null."""
     column = column_of(*terms)
     dtype = common_type(*terms)
     if len(set(map(is_time, terms))) > 1:
@@ -195,6 +226,7 @@ def compare(test: Callable[[Value, Value], Value], *terms: Term) -> Column:
 
 
 def truth(term: Term) -> Value:
+    """Return the values of a condition, in which a null counts as false."""
     column = column_of(term)
     if column.dtype != BOOL:
         raise Invalid(f"a condition is expected, not {column.type}; with & and |, put each comparison in brackets")
@@ -202,6 +234,7 @@ def truth(term: Term) -> Value:
 
 
 def is_missing(value: object) -> bool:
+    """Return whether a constant is None or NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
@@ -210,48 +243,61 @@ def is_text(term: object) -> bool:
 
 
 def same_kind(column: Column, values: Value, null: Value | None) -> Column:
-    """New values that are times, and have a zone, if the column's do."""
-    made = replace(column.computed(values, null), timestamp=column.timestamp)
-    return Zoned.of(made, column.zone) if isinstance(column, Zoned) else made
+    """Make a column of new values that are times, and have a zone, if those of `column` do."""
+    new_column = replace(column.computed(values, null), timestamp=column.timestamp)
+    return Zoned.of(new_column, column.zone) if isinstance(column, Zoned) else new_column
 
 
-def spread(value: Scalar, beside: Column, dtype: DType | None = None) -> Column:
-    """A constant in each of a column's cells."""
+def broadcast(value: Scalar, beside: Column, dtype: DType | None = None) -> Column:
+    """Repeat a constant in each of a column's cells."""
     constant = beside.values.graph.constant(value, common_type(value) if dtype is None else dtype)
     return beside.computed(constant.op("Expand", beside.values.op("Shape", dtype=INT64)))
 
 
-def nulled(column: Column, mask: Value) -> Column:
+def with_nulls(column: Column, mask: Value) -> Column:
+    """Return the column with nulls wherever `mask` holds."""
     if column.dtype.kind == "f":
         return column.computed(column.values.replace(mask, math.nan))
     return same_kind(column, column.values, mask | column.null if column.null else mask)
 
 
 def where(condition: Term, then: Term | None, otherwise: Term | None) -> Column:
-    """None is null in the other side's type. So is NaN, but it makes floats of conditions and widens integers."""
+    """Choose between two terms in each cell.
+
+    None gives a null in the other side's type. So does NaN, but it also turns booleans into floats and widens integers.
+    """
     if then is None or otherwise is None or is_missing(then) or is_missing(otherwise):
-        return _or_null(condition, then, otherwise)
-    return _either(condition, then, otherwise)
+        return _where_or_null(condition, then, otherwise)
+    return _where_values(condition, then, otherwise)
 
 
-def _or_null(condition: Term, then: Term | None, otherwise: Term | None) -> Column:
-    kept, mask = (otherwise, truth(condition)) if is_missing(then) else (then, ~truth(condition))
+def _where_or_null(condition: Term, then: Term | None, otherwise: Term | None) -> Column:
+    """Implement `where` for the case in which one side is None or NaN."""
+    if is_missing(then):
+        kept = otherwise
+        mask = truth(condition)
+    else:
+        kept = then
+        mask = ~truth(condition)
     kept = math.nan if kept is None else kept
     beside = column_of(condition, kept)
-    column = kept if isinstance(kept, Column) else spread(kept, beside)
-    if then is not None and otherwise is not None and column.dtype != beside_nan(column.dtype):
-        column = cast(column, beside_nan(column.dtype))
-    return nulled(column, mask)
+    column = kept if isinstance(kept, Column) else broadcast(kept, beside)
+    if then is not None and otherwise is not None and column.dtype != type_with_nan(column.dtype):
+        column = cast(column, type_with_nan(column.dtype))
+    return with_nulls(column, mask)
 
 
-def beside_nan(dtype: DType) -> DType:
-    """Where pandas turns integers into floats to hold NaN, int64 does not wrap around either, and it stays exact."""
+def type_with_nan(dtype: DType) -> DType:
+    """Return the type of a column once NaN is put among its values.
+
+    pandas turns integers into floats then. Here they become int64, which does not wrap around either and stays exact.
+    """
     if dtype == BOOL:
         return FLOAT64
     return INT64 if dtype.kind in "iu" and dtype.itemsize < 8 else dtype
 
 
-def _either(condition: Term, then: Term, otherwise: Term) -> Column:
+def _where_values(condition: Term, then: Term, otherwise: Term) -> Column:
     column = column_of(condition, then, otherwise)
     dtype = common_type(then, otherwise)
     mask = truth(condition)

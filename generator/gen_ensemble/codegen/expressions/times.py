@@ -1,4 +1,4 @@
-"""Timestamps: int64 nanoseconds since 1970."""
+"""Implements the functions on timestamps, which are int64 nanoseconds since 1970."""
 
 from __future__ import annotations
 
@@ -15,29 +15,44 @@ from gen_ensemble.ir.expressions.errors import Invalid
 
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "D": 86400 * 10**9}
 _ISO = r"(19|20|21)\d\d-\d\d-\d\d([ T]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?)?( UTC|Z)?"
-# Days from 0000-03-01 to 1970-01-01. Counting years from March puts the leap day last.
-_EPOCH = 719_468
+# This is the number of days from 0000-03-01 to 1970-01-01. Counting years from March puts the leap day last.
+_EPOCH_DAYS = 719_468
 
 
-def over(values: Value, divisor: int) -> Value:
+def floor_div(values: Value, divisor: int) -> Value:
+    """Divide integers by a positive constant, rounding down."""
     return (values - values % divisor).op("Div", divisor)
 
 
 def _days_before(year: Value) -> Value:
-    return year * 365 + over(year, 4) - over(year, 100) + over(year, 400)
+    """Return the number of days from 0000-03-01 to the first of March of a year."""
+    return year * 365 + floor_div(year, 4) - floor_div(year, 100) + floor_div(year, 400)
 
 
-def _days(year: Value, month: Value, day: Value) -> Value:
-    return _days_before(year - (month < 3).cast(INT64)) + over(((month + 9) % 12) * 153 + 2, 5) + day - 1 - _EPOCH
+def _days_since_epoch(year: Value, month: Value, day: Value) -> Value:
+    """Return the number of days from 1970-01-01 to a date."""
+    # From March on, every five months have 153 days.
+    return (
+        _days_before(year - (month < 3).cast(INT64))
+        + floor_div(((month + 9) % 12) * 153 + 2, 5)
+        + day
+        - 1
+        - _EPOCH_DAYS
+    )
 
 
-def _date(days: Value) -> tuple[Value, Value, Value]:
-    days = days + _EPOCH
-    year = over(days * 400 + 800, 146_097)
+def _calendar_date(days: Value) -> tuple[Value, Value, Value]:
+    """Return the year, the month and the day of a number of days since 1970-01-01."""
+    days = days + _EPOCH_DAYS
+    # There are 146,097 days in 400 years. This estimate is right, or one year too late.
+    year = floor_div(days * 400 + 800, 146_097)
     year = year - (_days_before(year) > days).cast(INT64)
-    within = days - _days_before(year)
-    march = over(within * 5 + 2, 153)
-    return year + (march > 9).cast(INT64), (march + 2) % 12 + 1, within - over(march * 153 + 2, 5) + 1
+    day_of_year = days - _days_before(year)
+    months_since_march = floor_div(day_of_year * 5 + 2, 153)
+    calendar_year = year + (months_since_march > 9).cast(INT64)
+    month = (months_since_march + 2) % 12 + 1
+    day = day_of_year - floor_div(months_since_march * 153 + 2, 5) + 1
+    return calendar_year, month, day
 
 
 def _nanoseconds_in(unit: str) -> int:
@@ -54,64 +69,66 @@ def to_datetime(term: Term, unit: str = "ns") -> Column:
     if column.dtype == STRING:
         return replace(column.computed(_parse(column), column.null), timestamp=True)
     whole = cast(column, INT64)
-    present = whole.values.replace(whole.null, 0) if whole.null else whole.values
+    counts = whole.values.replace(whole.null, 0) if whole.null else whole.values
     limit = (2**63 - 1) // step
-    values = (
-        present.unless((present > limit) | (present < -limit), f"a time in the unit {unit} is beyond the year 2262")
-        * step
-    )
+    out_of_range = (counts > limit) | (counts < -limit)
+    values = counts.unless(out_of_range, f"a time in the unit {unit} is beyond the year 2262") * step
     if column.dtype.kind == "f":
-        values = values + ((column.values.cast(FLOAT64) - present) * step).op("Round").cast(INT64)
+        values = values + ((column.values.cast(FLOAT64) - counts) * step).op("Round").cast(INT64)
     return replace(column.computed(values, whole.null), timestamp=True)
 
 
 def _parse(column: Column) -> Value:
+    """Parse ISO 8601 text as nanoseconds. A request fails if it has other text, or a date that does not exist."""
     message = f"{column.source or 'a time'} must be written like 2024-01-31 or 2024-01-31 23:59:59"
     text = column.values.replace(column.null, "1970-01-01") if column.null else column.values
     text = text.unless(~text.op("RegexFullMatch", dtype=column.values.equals("").dtype, pattern=_ISO), message)
     parts = matches(text, r"\d+", "1 1 1 1 1 1 1", "0")
-    year, month, day, hour, minute, second = (parts.take(place, axis=1).cast(INT64) for place in range(6))
-    days = _days(year, month, day)
-    days = days.unless(~(_date(days)[2].equals(day) & _date(days)[1].equals(month)), message)
+    year, month, day, hour, minute, second = (parts.take(index, axis=1).cast(INT64) for index in range(6))
+    days = _days_since_epoch(year, month, day)
+    days = days.unless(~(_calendar_date(days)[2].equals(day) & _calendar_date(days)[1].equals(month)), message)
     fraction = (text.like("0.").op("StringConcat", parts.take(6, axis=1)).cast(FLOAT64) * 1e9).op("Round").cast(INT64)
     values = days * UNITS["D"] + (hour * 3600 + minute * 60 + second) * UNITS["s"] + fraction
     return values if column.offsets else values.unsqueeze(1)
 
 
 def _day_of_year(time: Value) -> Value:
-    days = over(time, UNITS["D"])
-    return days - _days(_date(days)[0], days.like(1), days.like(1)) + 1
+    days = floor_div(time, UNITS["D"])
+    return days - _days_since_epoch(_calendar_date(days)[0], days.like(1), days.like(1)) + 1
 
 
 def _week(time: Value) -> Value:
-    """An ISO week belongs to the year of its Thursday."""
-    days = over(time, UNITS["D"])
+    """Return the ISO week, which belongs to the year of its Thursday."""
+    days = floor_div(time, UNITS["D"])
     thursday = days - (days + 3) % 7 + 3
-    return over(thursday - _days(_date(thursday)[0], days.like(1), days.like(1)), 7) + 1
+    return floor_div(thursday - _days_since_epoch(_calendar_date(thursday)[0], days.like(1), days.like(1)), 7) + 1
 
 
 def _days_in_month(time: Value) -> Value:
-    year, month, _ = _date(over(time, UNITS["D"]))
-    return _days(year + over(month, 12), month % 12 + 1, time.like(1)) - _days(year, month, time.like(1))
+    year, month, _ = _calendar_date(floor_div(time, UNITS["D"]))
+    return _days_since_epoch(year + floor_div(month, 12), month % 12 + 1, time.like(1)) - _days_since_epoch(
+        year, month, time.like(1)
+    )
 
 
 _PARTS: dict[str, Callable[[Value], Value]] = {
-    "year": lambda time: _date(over(time, UNITS["D"]))[0],
-    "quarter": lambda time: over(_date(over(time, UNITS["D"]))[1] + 2, 3),
-    "month": lambda time: _date(over(time, UNITS["D"]))[1],
-    "day": lambda time: _date(over(time, UNITS["D"]))[2],
+    "year": lambda time: _calendar_date(floor_div(time, UNITS["D"]))[0],
+    "quarter": lambda time: floor_div(_calendar_date(floor_div(time, UNITS["D"]))[1] + 2, 3),
+    "month": lambda time: _calendar_date(floor_div(time, UNITS["D"]))[1],
+    "day": lambda time: _calendar_date(floor_div(time, UNITS["D"]))[2],
     "dayofyear": _day_of_year,
-    "weekday": lambda time: (over(time, UNITS["D"]) + 3) % 7,
-    "dayofweek": lambda time: (over(time, UNITS["D"]) + 3) % 7,
+    "weekday": lambda time: (floor_div(time, UNITS["D"]) + 3) % 7,
+    "dayofweek": lambda time: (floor_div(time, UNITS["D"]) + 3) % 7,
     "week": _week,
     "days_in_month": _days_in_month,
-    "hour": lambda time: over(time, UNITS["h"]) % 24,
-    "minute": lambda time: over(time, UNITS["m"]) % 60,
-    "second": lambda time: over(time, UNITS["s"]) % 60,
+    "hour": lambda time: floor_div(time, UNITS["h"]) % 24,
+    "minute": lambda time: floor_div(time, UNITS["m"]) % 60,
+    "second": lambda time: floor_div(time, UNITS["s"]) % 60,
 }
 
 
-def _of_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column:
+def _apply_to_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column:
+    """Apply `compute` to a column that must be a time. `name` is the function that the error mentions."""
     column = column_of(term)
     if not column.timestamp:
         raise Invalid(f"{name} needs a time; convert it first, as in to_datetime(x, unit='s')")
@@ -119,27 +136,27 @@ def _of_time(name: str, term: Term, compute: Callable[[Value], Value]) -> Column
 
 
 def _part(name: str) -> Callable[[Term], Column]:
-    return lambda term: _of_time(name, wall_clock(column_of(term)), _PARTS[name])
+    return lambda term: _apply_to_time(name, wall_clock(column_of(term)), _PARTS[name])
 
 
 def _normalize(term: Term) -> Column:
     column = column_of(term)
     if isinstance(column, Zoned) and column.zone != "UTC":
         raise Invalid("a local midnight may be ambiguous; drop the zone first, as in x.dt.tz_localize(None)")
-    midnight = _of_time("normalize", column, lambda time: time - time % UNITS["D"])
+    midnight = _apply_to_time("normalize", column, lambda time: time - time % UNITS["D"])
     return same_kind(column, midnight.values, column.null)
 
 
 def _flag(name: str, compute: Callable[[Value], Value]) -> Callable[[Term], Column]:
-    """False for a null time, as in pandas."""
-    return lambda term: column_of(term).computed(truth(_of_time(name, wall_clock(column_of(term)), compute)))
+    """Return a function that tests the local time. It gives false for a null time, as pandas does."""
+    return lambda term: column_of(term).computed(truth(_apply_to_time(name, wall_clock(column_of(term)), compute)))
 
 
 TIME_FUNCTIONS: dict[str, Callable[..., Column]] = {
     "to_datetime": to_datetime,
     **{name: _part(name) for name in _PARTS},
-    "epoch": lambda term, unit: _of_time("epoch", term, lambda time: over(time, _nanoseconds_in(unit))),
+    "epoch": lambda term, unit: _apply_to_time("epoch", term, lambda time: floor_div(time, _nanoseconds_in(unit))),
     "is_month_start": _flag("is_month_start", lambda time: _PARTS["day"](time).equals(1)),
-    "is_month_end": _flag("is_month_end", lambda time: _date(over(time, UNITS["D"]) + 1)[2].equals(1)),
+    "is_month_end": _flag("is_month_end", lambda time: _calendar_date(floor_div(time, UNITS["D"]) + 1)[2].equals(1)),
     "normalize": _normalize,
 }

@@ -1,4 +1,4 @@
-"""Times with a time zone. They travel in UTC, and pandas reads their calendar from the local clock."""
+"""Implements times with a time zone. They are sent in UTC, and pandas reads their calendar from the local clock."""
 
 from __future__ import annotations
 
@@ -17,15 +17,19 @@ from gen_ensemble.data.columns import INT32, INT64, Array
 from gen_ensemble.ir.expressions.errors import Invalid
 
 _DAY = 86_400
-# pandas knows the changes of clock from 1902 to 2037, and keeps the nearest offset beyond them.
+# pandas knows the clock changes from 1902 to 2037, and keeps the nearest offset beyond them.
 _DAYS = range(-(2**31), 2**31 - _DAY, _DAY)
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
 @dataclass(frozen=True)
 class _Clock:
-    changes: Array  # in nanoseconds since 1970
-    offsets: Array  # before the first change, and after each
+    """The history of a zone's offset from UTC."""
+
+    # These are the times at which the offset changes, in nanoseconds since 1970.
+    changes: Array
+    # These are the offsets before the first change and after each change, in nanoseconds.
+    offsets: Array
 
 
 def named_zone(name: str) -> tzinfo | None:
@@ -39,23 +43,26 @@ def named_zone(name: str) -> tzinfo | None:
 
 @functools.cache
 def _clock(name: str) -> _Clock:
+    """Find a zone's clock changes by checking each day, and then searching a changed day for the exact second."""
     zone = named_zone(name)
 
     def offset(second: int) -> int:
-        ahead = (_EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset() or timedelta()
-        return round(ahead.total_seconds() / 60) * 60  # pandas drops the seconds of old local times
+        utc_offset = (_EPOCH + timedelta(seconds=second)).astimezone(zone).utcoffset() or timedelta()
+        # pandas drops the seconds from the offsets of old local times.
+        return round(utc_offset.total_seconds() / 60) * 60
 
     changes = []
     offsets = [offset(_DAYS[0])]
     for day in _DAYS:
         if offset(day + _DAY) != offsets[-1]:
-            changes.append(day + bisect.bisect(range(day, day + _DAY), False, key=lambda at: offset(at) != offsets[-1]))
+            seconds = range(day, day + _DAY)
+            changes.append(day + bisect.bisect(seconds, False, key=lambda second: offset(second) != offsets[-1]))
             offsets.append(offset(day + _DAY))
     return _Clock(np.array(changes, INT64) * 10**9, np.array(offsets, INT64) * 10**9)
 
 
 def wall_clock(column: Column) -> Column:
-    """A time as its own zone's clocks show it."""
+    """Convert a time to what the clocks of its own zone show."""
     if not isinstance(column, Zoned):
         return column
     if column.zone is None:
@@ -68,8 +75,8 @@ def wall_clock(column: Column) -> Column:
     times = column.values
     offset = times.like(clock.offsets[0])
     if len(clock.changes):
-        passed = (times.unsqueeze(-1) >= clock.changes).cast(INT32).sum(1 if column.offsets else 2)
-        offset = times.graph.constant(clock.offsets).take(passed)
+        changes_passed = (times.unsqueeze(-1) >= clock.changes).cast(INT32).sum(1 if column.offsets else 2)
+        offset = times.graph.constant(clock.offsets).take(changes_passed)
     return replace(column.computed(times + offset, column.null), timestamp=True)
 
 

@@ -20,13 +20,16 @@ _ENCODERS = ("Categorify", "HashBucket", "HashedCross")
 
 
 def with_codes(node: Node, name: str, output: Column, inputs: Mapping[str, Column]) -> Column:
-    """Note on an operator's output which codes it is made from. `inputs` are the columns that the operator has read."""
+    """Return an operator's output with a record of the codes that it is made from.
+
+    `inputs` are the columns that the operator has read.
+    """
     if node.operator in _ENCODERS:
         cardinality = node.outputs[name].properties.get("embedding_sizes", {}).get("cardinality")
         count = output.encoding.first + len(output.encoding.keys) if output.encoding else cardinality
         return replace(output, codes=Codes(int(count), output.encoding) if count else None)
     # An operator of the user's own may rename the column that it changes.
-    renamed = [read for read in inputs if read in name] if "." in node.operator else []
+    renamed = [input_name for input_name in inputs if input_name in name] if "." in node.operator else []
     source = inputs.get(name) or inputs.get(max(renamed, key=len, default=""))
     if output.codes or source is None or source.codes is None or output.dtype.kind not in "iuf":
         return output
@@ -46,8 +49,8 @@ def made_from(encoding: Encoding, columns: Mapping[str, Column]) -> dict[str, Co
 def as_model_sees(encoding: Encoding, carriers: Mapping[str, Codes], key: Key) -> Encoding:
     """Return the encoding with the shift that its codes have in `carriers`, which `made_from` found."""
     shifts = {name: _shift(encoding, codes) for name, codes in carriers.items()}
-    found = {shift for shift in shifts.values() if shift is not None}
-    if shifts and not found:
+    distinct_shifts = {shift for shift in shifts.values() if shift is not None}
+    if shifts and not distinct_shifts:
         raise SpecError(
             f"the workflow changes the codes of {encoding.source} after Categorify, in {listing(shifts)}, "
             "so the model's positions cannot be turned back into items",
@@ -55,13 +58,13 @@ def as_model_sees(encoding: Encoding, carriers: Mapping[str, Codes], key: Key) -
             "Make the change inside the model, and have it score Categorify's own codes.",
             key=key,
         )
-    if len(found) > 1:
-        moved = listing(f"{name} by {shift}" for name, shift in shifts.items() if shift is not None)
+    if len(distinct_shifts) > 1:
+        description = listing(f"{name} by {shift}" for name, shift in shifts.items() if shift is not None)
         cause = f"the workflow shifts the codes of {encoding.source} in several ways, and any could be the model's"
-        raise SpecError(cause, f"It shifts {moved}. Shift them alike, or inside the model.", key=key)
-    shift = found.pop() if found else 0
-    holders = [name for name in shifts if shifts[name] is not None and carriers[name].source == encoding.source]
-    encoding = replace(encoding, outputs=tuple(holders))
+        raise SpecError(cause, f"It shifts {description}. Shift them alike, or inside the model.", key=key)
+    shift = distinct_shifts.pop() if distinct_shifts else 0
+    output_names = [name for name in shifts if shifts[name] is not None and carriers[name].source == encoding.source]
+    encoding = replace(encoding, outputs=tuple(output_names))
     if shift == 0:
         return encoding
     return replace(
@@ -72,8 +75,8 @@ def as_model_sees(encoding: Encoding, carriers: Mapping[str, Codes], key: Key) -
     )
 
 
-def _same_vocabulary(first: Encoding, second: Encoding) -> bool:
-    return first.first == second.first and np.array_equal(first.keys, second.keys)
+def _same_vocabulary(left: Encoding, right: Encoding) -> bool:
+    return left.first == right.first and np.array_equal(left.keys, right.keys)
 
 
 def _shift(encoding: Encoding, codes: Codes) -> int | None:
@@ -83,6 +86,6 @@ def _shift(encoding: Encoding, codes: Codes) -> int | None:
     values = final_values(codes)
     if values is None:
         return None
-    first = int(values[encoding.first])
-    is_shift = np.array_equal(values[encoding.first :], np.arange(len(encoding.keys), dtype=INT64) + first)
-    return first - encoding.first if is_shift and first >= 0 else None
+    first_code = int(values[encoding.first])
+    is_shift = np.array_equal(values[encoding.first :], np.arange(len(encoding.keys), dtype=INT64) + first_code)
+    return first_code - encoding.first if is_shift and first_code >= 0 else None

@@ -1,4 +1,4 @@
-"""Text whose nulls FillMissing replaced with a number, as it does by default."""
+"""Defines the column that results when FillMissing puts a number among text, as it does by default."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from gen_ensemble.codegen.column import Column
 
 @dataclass(frozen=True, eq=False)
 class FilledText(Column):
-    """No tensor mixes text and numbers, so `null` marks the cells that hold `number`."""
+    """A text column whose nulls were filled with a number.
+
+    No tensor mixes text and numbers, so `null` marks the cells that hold `number`.
+    """
 
     number: object = 0

@@ -1,4 +1,4 @@
-"""Reads a pickle into records. Nothing that it names is imported, called or looked up."""
+"""Reads a pickle into inert records. Nothing that the pickle names is imported, called or looked up."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _STATE_SETTERS = {"_function_setstate", "_class_setstate"}
 
 @dataclass(eq=False, repr=False)
 class Record:
-    """A global (`maker` is None), or the result of calling or instantiating one."""
+    """A global that a pickle names, or the result of calling one.
+
+    `maker` is the record that was called with `args`. It is None for the global itself.
+    """
 
     module: str = ""
     name: str = ""
@@ -51,7 +54,10 @@ def _call(maker: Any, args: Any) -> Record:
 
 
 class _Unpickler(pickle._Unpickler):
-    """Replaces every opcode that imports, calls or sets state. The C unpickler cannot be changed so."""
+    """An unpickler that replaces every opcode that imports, calls or sets state.
+
+    It extends the Python unpickler, because the opcodes of the C unpickler cannot be replaced.
+    """
 
     stack: list[Any]
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
@@ -77,7 +83,7 @@ class _Unpickler(pickle._Unpickler):
         self.stack[-1].state = state
 
     def _bytearray(self) -> None:
-        # The standard one allocates the claimed length before it reads.
+        # The standard handler allocates the length that the pickle claims before it reads any data.
         read = self.read  # type: ignore[attr-defined]
         self.stack.append(read(int.from_bytes(read(8), "little")))
 

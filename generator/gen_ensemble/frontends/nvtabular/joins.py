@@ -1,4 +1,4 @@
-"""Left joins against a stored table."""
+"""Builds left joins of request columns against a table that was stored with the workflow."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ from gen_ensemble.frontends.nvtabular.lower import Site
 
 @dataclass(frozen=True)
 class Match:
-    """The table's distinct keys are numbered from 0."""
+    """The result of matching rows against a stored table, whose distinct keys are numbered from 0."""
 
-    found: Value  # for each row, its key's number or -1
-    numbers: Array  # for each stored row, its key's number
+    # For each row, this is the number of its key, or -1 if the table lacks that key.
+    found: Value
+    # For each stored row, this is the number of its key.
+    numbers: Array
     rows: RowSpace
 
     @property
@@ -32,7 +34,7 @@ class Match:
 
     @property
     def order(self) -> Array:
-        """The stored rows, by key number."""
+        """The indices of the stored rows, sorted by the number of their key."""
         return np.argsort(self.numbers, kind="stable")
 
     def gather(self, values: Array, missing: float) -> Value:
@@ -40,27 +42,31 @@ class Match:
 
 
 def match(site: Site, columns: Sequence[Column], stored: Sequence[pa.ChunkedArray]) -> Match:
-    """Null matches null, as in a pandas merge."""
+    """Match key columns against a table's stored keys. A null matches a null, as in a pandas merge."""
     found: Value | None = None
     numbers = np.empty(0, INT64)
-    for column, keys in zip(columns, (read_keys(site, one) for one in stored), strict=True):
+    for column, keys in zip(columns, (read_keys(site, stored_column) for stored_column in stored), strict=True):
         distinct, inverse = np.unique(keys.known, return_inverse=True)
-        codes = np.full(len(keys.is_null), len(distinct), INT64)
-        codes[~keys.is_null] = inverse
-        code = find(site, column, distinct, 0, -1, len(distinct) if keys.is_null.any() else -1)
+        stored_codes = np.full(len(keys.is_null), len(distinct), INT64)
+        stored_codes[~keys.is_null] = inverse
+        row_codes = find(site, column, distinct, 0, -1, len(distinct) if keys.is_null.any() else -1)
         if found is None:
-            found = code
-            numbers = codes
-        else:  # renumbered at each column, so that the product stays small
-            pairs, numbers = np.unique(numbers * (len(distinct) + 1) + codes, return_inverse=True)
-            found = lookup((found * (len(distinct) + 1) + code).replace(code < 0, -1), pairs)
+            found = row_codes
+            numbers = stored_codes
+        else:
+            # The keys are renumbered after each column, so that the product stays small.
+            pairs, numbers = np.unique(numbers * (len(distinct) + 1) + stored_codes, return_inverse=True)
+            found = lookup((found * (len(distinct) + 1) + row_codes).replace(row_codes < 0, -1), pairs)
     if found is None:
         raise site.error("it has no key columns")
     return Match(found, numbers, columns[0].rows)
 
 
-def joined(site: Site, stored: pa.ChunkedArray, index: Value, rows: RowSpace) -> Column:
-    """The stored value at each of `index`, which is `[rows, 1]`. -1 gives null, or an empty list."""
+def gather_column(site: Site, stored: pa.ChunkedArray, index: Value, rows: RowSpace) -> Column:
+    """Return the stored value at each `index`, which has the shape `[rows, 1]`.
+
+    An index of -1 gives a null, or an empty list in a list column.
+    """
     graph = index.graph
     array = stored.combine_chunks()
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
@@ -73,13 +79,13 @@ def joined(site: Site, stored: pa.ChunkedArray, index: Value, rows: RowSpace) ->
         array = array.flatten()
     keys = read_keys(site, pa.chunked_array([array]))
     dtype = keys.known.dtype
-    absent = np.nan if dtype.kind == "f" else blank(dtype)
-    values = np.full(len(array), absent, dtype)
+    null_value = np.nan if dtype.kind == "f" else blank(dtype)
+    values = np.full(len(array), null_value, dtype)
     values[~keys.is_null] = keys.known
     null = None
     if dtype.kind != "f" and keys.is_null.any():
         null = graph.constant(np.append(keys.is_null, True)).take(index)
     elif dtype.kind != "f" and offsets is None:
         null = index < 0
-    timestamp = pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)
-    return Column(gather(values, index, absent), rows, offsets, null, timestamp=timestamp)
+    is_timestamp = pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)
+    return Column(gather(values, index, null_value), rows, offsets, null, timestamp=is_timestamp)

@@ -1,4 +1,4 @@
-"""Matching columns against the keys of a stored table."""
+"""Reads the key columns of stored tables, and looks a column's values up among them."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ from gen_ensemble.frontends.nvtabular.lower import Site
 
 @dataclass(frozen=True)
 class Keys:
-    """A stored key column."""
+    """A stored key column, split into its values and its null mask."""
 
-    known: Array  # without the nulls
+    # These are the keys that are not null.
+    known: Array
     is_null: Array
 
 
 def read_keys(site: Site, stored: pa.ChunkedArray) -> Keys:
+    """Convert a stored key column to the type in which a request sends it, or refuse keys that no tensor can hold."""
     if pa.types.is_dictionary(stored.type):
         stored = stored.cast(stored.type.value_type)
     is_null = pc.is_null(stored, nan_is_null=True)
@@ -48,19 +50,22 @@ def read_keys(site: Site, stored: pa.ChunkedArray) -> Keys:
 
 
 def _as_sent(keys: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Times and durations travel as nanoseconds, decimals as whole numbers, and bytes as UTF-8."""
-    kind = keys.type
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return keys.cast(pa.timestamp("ns", getattr(kind, "tz", None))).cast(pa.int64())
-    if pa.types.is_duration(kind):
+    """Cast keys to the type of their tensor.
+
+    Times and durations are sent as nanoseconds, decimals as whole numbers, and bytes as UTF-8.
+    """
+    key_type = keys.type
+    if pa.types.is_timestamp(key_type) or pa.types.is_date(key_type):
+        return keys.cast(pa.timestamp("ns", getattr(key_type, "tz", None))).cast(pa.int64())
+    if pa.types.is_duration(key_type):
         return keys.cast(pa.duration("ns")).cast(pa.int64())
-    if pa.types.is_decimal(kind):
+    if pa.types.is_decimal(key_type):
         return keys.cast(pa.int64())
-    return keys.cast(pa.large_string()) if kind in (pa.binary(), pa.large_binary()) else keys
+    return keys.cast(pa.large_string()) if key_type in (pa.binary(), pa.large_binary()) else keys
 
 
 def find(site: Site, column: Column, known: Array, first: int, missing: int, null: int) -> Value:
-    """`first + i` where the value is `known[i]`, `null` where it is null, and else `missing`."""
+    """Return `first + i` where the value is `known[i]`, `null` where it is null, and `missing` elsewhere."""
     values = column.values
     if not len(known):
         known = known.astype(values.dtype)
@@ -69,7 +74,8 @@ def find(site: Site, column: Column, known: Array, first: int, missing: int, nul
     site.resolver.check_keys(column.source, known)
     if column.filled:
         site.resolver.check_keys(column.filled[0], known[known != column.filled[1]])
-    if isinstance(column, FilledText):  # its number is no null, and equals no text
+    if isinstance(column, FilledText):
+        # The number that filled the text is not a null, and it equals no text key.
         null = missing
     refuse_rounded_keys(site, column, known)
     if were_rounded(site, known) and not column.source:

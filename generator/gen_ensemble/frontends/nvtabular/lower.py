@@ -15,7 +15,7 @@ from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.frontends.nvtabular.codes import with_codes
 from gen_ensemble.frontends.nvtabular.pickled import saved_type
 from gen_ensemble.frontends.nvtabular.saved import Era, Node, Traits, Workflow
-from gen_ensemble.frontends.nvtabular.tables import Stored, read_stored
+from gen_ensemble.frontends.nvtabular.tables import FittedTable, read_stored
 from gen_ensemble.frontends.nvtabular.untranslated import Untranslated
 from gen_ensemble.frontends.nvtabular.user_code import labels
 
@@ -283,7 +283,7 @@ class Site:
                 raise self.error(f"{name} is a list, and a single value is needed")
         return columns
 
-    def stored(self, name: str, hint: str = "") -> Stored:
+    def stored(self, name: str, hint: str = "") -> FittedTable:
         return self.lowering.stored(self.node.files[name], hint)
 
     def differs(self, difference: str, reproduced: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The operator graph in `workflow.pkl`, which NVTabular wrote up to 23.08."""
+"""Reads the operator graph from `workflow.pkl`, which NVTabular wrote up to 23.08."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.frontends.nvtabular.inert import Record, read_records
-from gen_ensemble.frontends.nvtabular.saved import Declared, Node, column_type, operator_name, with_tagged
+from gen_ensemble.frontends.nvtabular.saved import Node, SavedColumn, column_type, operator_name, selected_columns
 
 
 def read_pickled(data: bytes) -> Node:
-    return _node(read_records(data).attributes["graph"].attributes["output_node"], {})
+    return _read_node(read_records(data).attributes["graph"].attributes["output_node"], {})
 
 
 def operators_in(data: bytes) -> list[str]:
-    """The class names in any pickled Merlin graph, such as an ensemble's."""
+    """Return the class names of the operators in any pickled Merlin graph, such as that of an ensemble."""
     nodes = [read_records(data).attributes["graph"].attributes["output_node"]]
     for node in nodes:
         upstream = _flatten([node.attributes["parents"], node.attributes["dependencies"]])
@@ -24,29 +24,31 @@ def operators_in(data: bytes) -> list[str]:
     return list(dict.fromkeys(_class_of(node.attributes["op"])[1] for node in reversed(nodes)))
 
 
-def _node(record: Record, done: dict[Record, Node]) -> Node:
-    if record in done:
-        return done[record]
+def _read_node(record: Record, converted: dict[Record, Node]) -> Node:
+    if record in converted:
+        return converted[record]
     state = record.attributes
     op = record.attributes["op"]
-    options = {name: plain(value) for name, value in op.attributes.items()}
+    options = {name: to_builtin(value) for name, value in op.attributes.items()}
     name = operator_name(*_class_of(op))
-    inputs = _schema(state["input_schema"])
+    inputs = _read_schema(state["input_schema"])
     selector = state.get("_selector")
-    done[record] = Node(
+    converted[record] = Node(
         operator=name,
         options=options,
-        parents=tuple(_node(parent, done) for parent in _flatten(state["parents"])),
-        dependencies=tuple(_node(other, done) for other in _flatten(state["dependencies"])),
-        selected=with_tagged(_names(selector), bool(selector and selector.attributes.get("_tags")), inputs),
+        parents=tuple(_read_node(parent, converted) for parent in _flatten(state["parents"])),
+        dependencies=tuple(_read_node(other, converted) for other in _flatten(state["dependencies"])),
+        selected=selected_columns(
+            _selected_names(selector), bool(selector and selector.attributes.get("_tags")), inputs
+        ),
         inputs=inputs,
-        outputs=_schema(state["output_schema"]),
+        outputs=_read_schema(state["output_schema"]),
         files=_files(options),
-        subgraph=_node(options["graph"].attributes["output_node"], done) if name == "Subgraph" else None,
+        subgraph=_read_node(options["graph"].attributes["output_node"], converted) if name == "Subgraph" else None,
         definition=op.maker,
         attributes=op.attributes,
     )
-    return done[record]
+    return converted[record]
 
 
 def _class_of(instance: Record) -> tuple[str, str]:
@@ -62,24 +64,27 @@ def _flatten(nodes: Any) -> list[Record]:
     return [nodes] if isinstance(nodes, Record) and "op" in nodes.attributes else []
 
 
-def _names(selector: Record | None) -> list[str]:
+def _selected_names(selector: Record | None) -> list[str]:
     state = selector.attributes if selector else {"_names": [], "subgroups": []}
-    return [*state["_names"], *(name for inner in state["subgroups"] for name in _names(inner))]
+    return [*state["_names"], *(name for inner in state["subgroups"] for name in _selected_names(inner))]
 
 
-def _schema(schema: Record | None) -> dict[str, Declared]:
+def _read_schema(schema: Record | None) -> dict[str, SavedColumn]:
     if schema is None:
         raise ValueError("it has no schemas, so it was saved before it was fitted")
     columns = {}
     for name, column in schema.attributes["column_schemas"].items():
         state = column.attributes
         is_list = bool(state.get("is_list", state.get("_is_list")))
-        columns[name] = Declared(saved_type(state["dtype"]), is_list, plain(state["properties"] or {}))
+        columns[name] = SavedColumn(saved_type(state["dtype"]), is_list, to_builtin(state["properties"] or {}))
     return columns
 
 
 def _files(options: dict[str, Any]) -> dict[str, str]:
-    """The stored paths are those of the machine that saved the workflow. Only their tails still hold."""
+    """Return the operator's files by storage name, relative to the workflow's folder.
+
+    The pickle holds paths on the machine that saved the workflow, so only their last parts are still valid.
+    """
     paths = options.get("categories", options.get("stats"))
     if "out_path" not in options or not isinstance(paths, dict):
         return {}
@@ -87,7 +92,7 @@ def _files(options: dict[str, Any]) -> dict[str, str]:
     files = {}
     for name, stored in paths.items():
         path = posixpath.normpath(str(stored))
-        # A file that NVTabular failed to copy is looked for where it belongs, never where it was.
+        # A file that NVTabular failed to copy is looked for where it belongs, never at its original path.
         files[str(name)] = (
             path.removeprefix(base) if path.startswith(base) else f"categories/{posixpath.basename(path)}"
         )
@@ -95,7 +100,7 @@ def _files(options: dict[str, Any]) -> dict[str, str]:
 
 
 def saved_type(value: Any) -> str | None:
-    """The column type named by a string, a class, a NumPy dtype or a Merlin DType."""
+    """Return the column type that a string, a class, a NumPy dtype or a Merlin DType names."""
     if isinstance(value, Record):
         if value.maker is None:
             value = value.name
@@ -106,12 +111,12 @@ def saved_type(value: Any) -> str | None:
     return column_type(value) if isinstance(value, str) else None
 
 
-def plain(value: Any) -> Any:
-    """`value` with NumPy's scalars and Python's paths as built-in values. Other records stay as they are."""
+def to_builtin(value: Any) -> Any:
+    """Convert NumPy scalars and paths in a pickled value to built-in values. Other records stay as they are."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_builtin(item) for item in value]
     if isinstance(value, Record) and value.maker is not None:
         if value.name == "scalar" and value.module.startswith("numpy"):
             dtype = np.dtype(value.args[0].args[0])

@@ -1,6 +1,6 @@
-"""Types that a saved schema loses, read from the keys that fitting stored.
+"""Recovers the types that a saved schema loses, from the keys that fitting stored.
 
-Merlin saves categories, zoned times and durations as `unknown`. It saves any other Python objects as it does text.
+Merlin saves categories, zoned times and durations as `unknown`. It saves any other Python object as if it were text.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from gen_ensemble.frontends.nvtabular.inert import Record
 from gen_ensemble.frontends.nvtabular.saved import Node, Proven, Workflow
 from gen_ensemble.frontends.nvtabular.tables import read_stored, stored_schema
 
-# Operators whose output has the type of their input, whatever that is.
-_KEEPING = {
+# The output of these operators has the type of their input, whatever that is.
+_TYPE_PRESERVING = {
     "SelectionOp", "GroupingOp", "SubsetColumns", "ConcatColumns", "SubtractionOp", "DropLowCardinality", "Rename",
     "AddMetadata", "AddTags", "AddProperties", "TagAsUserID", "TagAsItemID", "TagAsUserFeatures", "TagAsItemFeatures",
     "ValueCount", "DataStats", "Dropna", "Filter", "FillMissing", "ListSlice", "JoinExternal",
@@ -27,41 +27,48 @@ _KEEPING = {
 
 
 def proven_types(workflow: Workflow) -> dict[str, Proven]:
-    """By request column, where stored keys say more than the schema."""
-    doubtful = {name: column.type for name, column in workflow.inputs.items() if column.type in (None, "string")}
-    found: dict[str, Proven] = {}
+    """Return the types of those request columns whose stored keys say more than the schema does."""
+    uncertain_types = {name: column.type for name, column in workflow.inputs.items() if column.type in (None, "string")}
+    proven: dict[str, Proven] = {}
     for node in workflow.nodes:
         for name in node.selected:
-            maker, source = origin(node, name)
-            if maker or source not in doubtful:
+            producer, source = origin(node, name)
+            if producer or source not in uncertain_types:
                 continue
-            for stored in _key_types(workflow, node, name):
-                kind = _sent_as(stored)
-                if kind not in (None, doubtful[source]):
-                    found.setdefault(source, Proven(str(kind), str(stored)))
-    return found
+            for stored_type in _key_types(workflow, node, name):
+                sent_type = _sent_as(stored_type)
+                if sent_type not in (None, uncertain_types[source]):
+                    proven.setdefault(source, Proven(str(sent_type), str(stored_type)))
+    return proven
 
 
 def origin(node: Node, name: str) -> tuple[Node | None, str]:
-    """The node that made the column which arrives as `name`, and its name there. No node makes a request column."""
-    makers = [other for other in node.upstream if name in other.outputs]
-    if not makers:
+    """Return the node that produced the column which reaches `node` as `name`, and the column's name there.
+
+    The node is None for a request column.
+    """
+    producers = [other for other in node.upstream if name in other.outputs]
+    if not producers:
         return None, name
-    maker = makers[-1]
-    before = name
-    if maker.operator == "Rename":
-        before = dict(zip(maker.outputs, maker.selected, strict=False)).get(name, "")
-    return origin(maker, before) if maker.operator in _KEEPING and before in maker.inputs else (maker, name)
+    producer = producers[-1]
+    input_name = name
+    if producer.operator == "Rename":
+        input_name = dict(zip(producer.outputs, producer.selected, strict=False)).get(name, "")
+    return (
+        origin(producer, input_name)
+        if producer.operator in _TYPE_PRESERVING and input_name in producer.inputs
+        else (producer, name)
+    )
 
 
 def _key_types(workflow: Workflow, node: Node, name: str) -> Iterator[pa.DataType]:
-    kinds = [field.type for _, field in _key_fields(workflow, node, name)]
-    kinds += [column.type for column in _external_keys(node, name)]
-    return (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds)
+    key_types = [field.type for _, field in _key_fields(workflow, node, name)]
+    key_types += [column.type for column in _external_keys(node, name)]
+    return (key_type.value_type if pa.types.is_dictionary(key_type) else key_type for key_type in key_types)
 
 
 def stored_keys(workflow: Workflow, source: str) -> Iterator[pa.ChunkedArray]:
-    """Each stored key column of a request column."""
+    """Yield every stored key column that the request column `source` is matched against."""
     for node in workflow.nodes:
         for name in node.selected:
             if origin(node, name) == (None, source):
@@ -71,25 +78,34 @@ def stored_keys(workflow: Workflow, source: str) -> Iterator[pa.ChunkedArray]:
 
 
 def _key_fields(workflow: Workflow, node: Node, name: str) -> list[tuple[str, pa.Field]]:
-    """A file that cannot be read is reported where an output needs it."""
-    shared = node.options.get("storage_name", {}).get(name, name)
+    """Return the path and the field of each stored key column for an input of the node.
+
+    A file that cannot be read is skipped here. It is reported later, if an output needs it.
+    """
+    storage_name = node.options.get("storage_name", {}).get(name, name)
     fields = []
     for storage, path in node.files.items():
         with contextlib.suppress(Error):
-            if name in storage or shared == storage:
-                fields += [(path, one) for one in stored_schema(workflow.folder, path) if one.name in (name, shared)]
+            if name in storage or storage_name == storage:
+                fields += [
+                    (path, field)
+                    for field in stored_schema(workflow.folder, path)
+                    if field.name in (name, storage_name)
+                ]
     return fields
 
 
 def _external_keys(node: Node, name: str) -> list[pa.ChunkedArray]:
     if node.operator != "JoinExternal" or node.inputs[name].type is not None:
         return []
-    on, on_ext = ([one] if isinstance(one, str) else one for one in (node.options["on"], node.options["on_ext"]))
+    on, on_ext = (
+        [names] if isinstance(names, str) else names for names in (node.options["on"], node.options["on_ext"])
+    )
     return external_column(node, on_ext[on.index(name)]) if name in on else []
 
 
 def external_column(node: Node, name: str) -> list[pa.ChunkedArray]:
-    """A column of the table that a node joins, if it has such a one."""
+    """Return a column of the table that a node joins, as a list that is empty if there is no such column."""
     with contextlib.suppress(ValueError, KeyError):
         if isinstance(node.options["_ext_cache"], Record):
             return [read_frame(node.options["_ext_cache"])[name]]
@@ -97,6 +113,7 @@ def external_column(node: Node, name: str) -> list[pa.ChunkedArray]:
 
 
 def _sent_as(stored: pa.DataType) -> str | None:
+    """Return the column type in which a request sends keys of this stored type."""
     if stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return "string"
     if pa.types.is_timestamp(stored) or pa.types.is_date(stored):

@@ -1,4 +1,4 @@
-"""Opens a folder that `Workflow.save` wrote."""
+"""Opens a folder that `Workflow.save` wrote, in either of its two formats."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gen_ensemble.errors import Error
-from gen_ensemble.frontends.nvtabular.jsoned import read_jsoned
+from gen_ensemble.frontends.nvtabular.graph_json import read_graph_json
 from gen_ensemble.frontends.nvtabular.pickled import read_pickled
 from gen_ensemble.frontends.nvtabular.proven import proven_types
 from gen_ensemble.frontends.nvtabular.saved import Workflow
@@ -18,8 +18,8 @@ from gen_ensemble.frontends.nvtabular.tables import COPY_AGAIN
 
 T = TypeVar("T")
 
-_READERS = {"graph.json": read_jsoned, "workflow.pkl": read_pickled}
-# What a file that is cut short, or holds something else, makes the readers raise.
+_READERS = {"graph.json": read_graph_json, "workflow.pkl": read_pickled}
+# The readers raise these errors for a file that is cut short or holds something else.
 _DAMAGE = (
     pickle.UnpicklingError, struct.error, EOFError, ValueError, LookupError, AttributeError, TypeError,
     RecursionError, OverflowError, MemoryError,
@@ -42,6 +42,7 @@ def read_workflow(folder: Path) -> Workflow:
 
 
 def parse_file(path: Path, reader: Callable[[bytes], T]) -> T:
+    """Read a file with `reader`, and turn any failure into an error that names the file."""
     try:
         return reader(path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The operators that can be compiled."""
+"""Holds the table of the NVTabular operators that can be compiled. The modules in `ops/` fill it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, leaks: bool = False, rows: ChangeRows | None = None) -> Callable[[Lower], Lower]:
-    """Register a function that computes one output column. Its docstring goes into the manual."""
+    """Register a function that computes one output column of the named operators.
+
+    The function's docstring goes into the manual. `leaks` says that the operator also passes on columns that it does
+    not declare. `rows` computes the new rows of an operator that drops, repeats or groups them.
+    """
 
     def register(lower: Lower) -> Lower:
         summary = " ".join((lower.__doc__ or "").split())

@@ -1,4 +1,4 @@
-"""A workflow in a few facts, for `inspect`."""
+"""Summarizes a workflow for `inspect`: its operators, user functions, vocabulary sizes and translations."""
 
 from __future__ import annotations
 
@@ -14,22 +14,28 @@ _WIRING = ("SelectionOp", "SubsetColumns", "ConcatColumns")
 def summarize(
     workflow: Workflow, nodes: Sequence[Node], translations: Mapping[tuple[Node, str], str]
 ) -> dict[str, Any]:
-    """`nodes` are those that are used. A vocabulary's size counts its reserved ids."""
+    """Summarize the part of the workflow that `nodes` make up. A vocabulary's size includes its reserved ids."""
     used = [node for node in reversed(workflow.nodes) if node in nodes]
     encoded = (
-        (name, one.properties) for node in used if node.operator == "Categorify" for name, one in node.outputs.items()
+        (name, output.properties)
+        for node in used
+        if node.operator == "Categorify"
+        for name, output in node.outputs.items()
     )
-    # As `workflow.functions` takes them.
+    # The translations are given in the form that `workflow.functions` takes.
     translated: dict[str, Any] = {}
-    labelled = labels(workflow)
+    node_labels = labels(workflow)
     for (node, column), text in translations.items():
-        label = labelled[node]
-        translated[label] = translated.get(label, {}) | {column: text} if column and len(node.outputs) > 1 else text
+        label = node_labels[node]
+        is_per_column = column and len(node.outputs) > 1
+        translated[label] = translated.get(label, {}) | {column: text} if is_per_column else text
     return {
         "operators": list(dict.fromkeys(node.operator for node in used if node.operator not in _WIRING)),
-        "functions": [label for node, label in labelled.items() if node in used],
+        "functions": [label for node, label in node_labels.items() if node in used],
         "vocabularies": {
-            name: saved["embedding_sizes"]["cardinality"] for name, saved in encoded if "embedding_sizes" in saved
+            name: properties["embedding_sizes"]["cardinality"]
+            for name, properties in encoded
+            if "embedding_sizes" in properties
         },
         **({"translations": translated} if translated else {}),
     }

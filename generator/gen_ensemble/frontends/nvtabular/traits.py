@@ -1,4 +1,8 @@
-"""The zone of a time and the order of a category. Both change answers, and a saved schema holds neither."""
+"""Works out the zone of a time column and the order of a categorical column.
+
+Both change answers, and a saved schema holds neither. They are taken from the spec, the fitted tables or the sample, in
+that order.
+"""
 
 from __future__ import annotations
 
@@ -21,73 +25,79 @@ FITTED = "the fitted tables"
 
 
 def traits_of(values: pa.ChunkedArray, witness: str) -> Traits:
-    kind = values.type
+    """Read the zone and the category order from Arrow values. `witness` says where the values come from."""
+    value_type = values.type
     order = None
-    if pa.types.is_dictionary(kind):
-        listed = values.combine_chunks().dictionary.to_pylist()
-        # Files list the values of an unordered category as they happen to meet them.
-        if kind.ordered or (len(listed) > 1 and listed == sorted(listed)):
-            order = () if listed == sorted(listed) else tuple(listed)
-        kind = kind.value_type
-    elif pa.types.is_temporal(kind):
+    if pa.types.is_dictionary(value_type):
+        categories = values.combine_chunks().dictionary.to_pylist()
+        # A file lists the values of an unordered category in the order in which it happened to meet them.
+        if value_type.ordered or (len(categories) > 1 and categories == sorted(categories)):
+            order = () if categories == sorted(categories) else tuple(categories)
+        value_type = value_type.value_type
+    elif pa.types.is_temporal(value_type):
         order = ()
-    zone = kind.tz if pa.types.is_timestamp(kind) else None
+    zone = value_type.tz if pa.types.is_timestamp(value_type) else None
     # A sample's time may have lost its zone on the way into a file.
-    return Traits(witness, zone or ("" if witness == FITTED and pa.types.is_temporal(kind) else None), order)
+    return Traits(witness, zone or ("" if witness == FITTED and pa.types.is_temporal(value_type) else None), order)
 
 
-def _of_request(lowering: Lowering, source: str) -> Iterator[Traits]:
+def _request_traits(lowering: Lowering, source: str) -> Iterator[Traits]:
     stated, sampled = lowering.traits(source)
     yield stated
     yield from (traits_of(keys, FITTED) for keys in stored_keys(lowering.workflow, source))
     yield sampled
 
 
-def _witnesses(op: Site, name: str, column: Column) -> Iterator[Traits]:
-    """The most trusted first."""
-    if source := _source(column):
-        return _of_request(op.lowering, source)
-    maker, made = origin(op.node, name)
-    return (traits_of(values, FITTED) for values in (external_column(maker, made) if maker else []))
+def _column_traits(op: Site, name: str, column: Column) -> Iterator[Traits]:
+    """Yield what each source of evidence says about a column, starting with the most trusted."""
+    if source := _request_column(column):
+        return _request_traits(op.lowering, source)
+    producer, produced_name = origin(op.node, name)
+    return (traits_of(values, FITTED) for values in (external_column(producer, produced_name) if producer else []))
 
 
-def _source(column: Column) -> str | None:
+def _request_column(column: Column) -> str | None:
     return column.filled[0] if column.filled else column.source
 
 
 def lost_type(op: Site, name: str) -> bool:
-    """Merlin saves `unknown` for a category, a duration and a time with a zone."""
+    """Return whether the schema lost a column's type.
+
+    Merlin saves `unknown` for a category, a duration and a time with a zone.
+    """
     schemas = [op.node.inputs, *(other.outputs for other in op.node.upstream)]
     return any(name in schema and schema[name].type is None for schema in schemas)
 
 
 def request_zone(lowering: Lowering, source: str) -> str | None:
-    return next((one.zone for one in _of_request(lowering, source) if one.zone is not None), None)
+    return next((traits.zone for traits in _request_traits(lowering, source) if traits.zone is not None), None)
 
 
 def zone_of(op: Site, name: str, column: Column) -> str | None:
-    told = next((one for one in _witnesses(op, name, column) if one.zone is not None), Traits())
-    if told.zone and told.witness != SPEC:
-        op.assumes(f"{name} is a time in the zone {told.zone}, as in {told.witness}")
-    return told.zone
+    """Return the zone of a time column. It is empty if the column had none, and None if that is not known."""
+    evidence = next((traits for traits in _column_traits(op, name, column) if traits.zone is not None), Traits())
+    if evidence.zone and evidence.witness != SPEC:
+        op.assumes(f"{name} is a time in the zone {evidence.zone}, as in {evidence.witness}")
+    return evidence.zone
 
 
 def order_of(op: Site, name: str, column: Column) -> tuple[Any, ...]:
-    """Empty for a column that sorts by value."""
+    """Return a category's values from lowest to highest, or an empty tuple for a column that sorts by value."""
     if column.timestamp or not lost_type(op, name):
         return ()
-    told = next((one for one in _witnesses(op, name, column) if one.order is not None), None)
-    source = _source(column)
-    if told is None and source is None:  # a function made it, and expressions make no categories
+    evidence = next((traits for traits in _column_traits(op, name, column) if traits.order is not None), None)
+    source = _request_column(column)
+    if evidence is None and source is None:
+        # A function made this column, and expressions never make categories.
         return ()
-    if told is None:
+    if evidence is None:
         raise SpecError(
             f"{op} sorts by {name}, which may have been a pandas category, and nothing tells that category's order",
             f"Add `inputs: {{{source!r}: {{order: [LOWEST, ..., HIGHEST]}}}}`, or `order: value` if it had none of its "
             "own.\nOr give a Parquet `sample` in which it is still a category.",
             key=("inputs",),
         )
-    if told.witness != SPEC:
-        how = f"in the order {listing(told.order, 6)}" if told.order else "by value"
-        op.assumes(f"{name} is sorted {how}, as in {told.witness}")
-    return told.order or ()
+    if evidence.witness != SPEC:
+        how = f"in the order {listing(evidence.order, 6)}" if evidence.order else "by value"
+        op.assumes(f"{name} is sorted {how}, as in {evidence.witness}")
+    return evidence.order or ()

@@ -1,4 +1,4 @@
-"""The error for the user's functions that have no translation."""
+"""Builds the error that lists the user's functions that cannot be translated, and says what to do about them."""
 
 from __future__ import annotations
 
@@ -13,25 +13,27 @@ from gen_ensemble.frontends.nvtabular.user_code import describe
 
 @dataclass(frozen=True)
 class Untranslated:
+    """A user function that cannot be translated, and the reason."""
+
     label: str
-    # Continues "it ...".
+    # The cause completes a sentence that begins with "it".
     cause: str
-    # The file, the function and the line.
-    place: tuple[str, str, int] | None
+    # The location is the file, the function and the line.
+    location: tuple[str, str, int] | None
 
     def __str__(self) -> str:
-        if self.place is None:
+        if self.location is None:
             return f"it {self.cause}"
-        file, function, line = self.place
+        file, function, line = self.location
         return f"{function}, in {file} at line {line}, {self.cause}"
 
 
 def missing_functions(missing: Mapping[tuple[Node, str], Untranslated]) -> Error:
     lines = []
-    labelled = {node: one.label for (node, _), one in missing.items()}
-    for (node, column), one in missing.items():
-        lines.append(f"{one.label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}")
-        lines.append(f"  for {column}: {one}" if column else f"  {one}")
+    node_labels = {node: function.label for (node, _), function in missing.items()}
+    for (node, column), function in missing.items():
+        lines.append(f"{function.label}: {node.operator.replace('UDF', 'LambdaOp')} on {listing(node.selected)}")
+        lines.append(f"  for {column}: {function}" if column else f"  {function}")
         lines += [f"  {line}" for line in describe(node)[1:]]
     lines += [
         "",
@@ -42,7 +44,7 @@ def missing_functions(missing: Mapping[tuple[Node, str], Untranslated]) -> Error
     ]
     lines += [
         f'    {json.dumps(label, ensure_ascii=False) if not label[0].isalpha() else label}: "..."'
-        for label in labelled.values()
+        for label in node_labels.values()
     ]
     lines += [
         "",
@@ -51,7 +53,7 @@ def missing_functions(missing: Mapping[tuple[Node, str], Untranslated]) -> Error
         "workflow:",
         "  engine: nvtabular",
     ]
-    count = f"{len(labelled)} user function{'s' if len(labelled) > 1 else ''}"
+    count = f"{len(node_labels)} user function{'s' if len(node_labels) > 1 else ''}"
     return SpecError(
         f"the outputs need {count} that cannot be translated", "\n".join(lines), key=("workflow", "functions")
     )

@@ -1,4 +1,4 @@
-"""Groupby: one row for each key in the request."""
+"""Compiles Groupby, which turns the rows of a request into one row for each key."""
 
 from __future__ import annotations
 
@@ -23,54 +23,68 @@ from gen_ensemble.frontends.nvtabular.traits import order_of
 
 @dataclass(frozen=True)
 class _Grouping:
-    members: RowSpace | None  # the rows that have a key, unless all do
+    """The groups of one Groupby operator, which all its outputs share."""
+
+    # The members are the rows that have a key. This is None if all rows have one.
+    members: RowSpace | None
     groups: Groups
-    order: Value  # the members, group by group, in sort order
-    first: Value  # each group's member with the lowest sort value
+    # These are the indices of the members, group by group, and in sort order within each group.
+    order: Value
+    # This is the index of each group's member with the lowest sort value. `last` has the highest.
+    first: Value
     last: Value
     rows: RowSpace
 
 
 def _grouping(op: Site) -> _Grouping:
-    names = op["groupby_cols"]
+    key_names = op["groupby_cols"]
     ascending = op.get("ascending", True)
-    columns = op.scalars([*names, *op["sort_cols"]])
-    keys = [_identity(op, name, column) for name, column in zip(names, columns, strict=False)]
+    columns = op.scalars([*key_names, *op["sort_cols"]])
+    keys = [_grouping_key(op, name, column) for name, column in zip(key_names, columns, strict=False)]
     # pandas leaves out the rows whose key is null.
-    keyless = any_null(keys)
-    members = keys[0].rows.where(~keyless) if keyless else None
+    has_null_key = any_null(keys)
+    members = keys[0].rows.where(~has_null_key) if has_null_key else None
     keys = [replace(key.within(members), null=None, marker=None) for key in keys]
     groups = Groups.by(keys)
     order = None
     directions = ascending if isinstance(ascending, list | tuple) else [ascending] * len(op["sort_cols"])
-    for name, column, rising in reversed(list(zip(op["sort_cols"], columns[len(names) :], directions, strict=False))):
-        key = sort_key(_sortable(op, name, column).within(members), descending=not rising)
+    sort_columns = list(zip(op["sort_cols"], columns[len(key_names) :], directions, strict=False))
+    # Each sort is stable, so sorting by the last column first gives the order of all the columns together.
+    for name, column, is_ascending in reversed(sort_columns):
+        key = sort_key(_sortable(op, name, column).within(members), descending=not is_ascending)
         order = order.take(sort_order(key.take(order))) if order else sort_order(key)
     order = groups.arrange(order)
     ends = order.take(groups.offsets.slice(0, -1)), order.take(groups.offsets.slice(1) - 1)
     first, last = ends if ascending else ends[::-1]
 
-    source = keys[0].rows
-    weight = groups.reduce(source.weight, "add") if source.weight else groups.sizes
-    rows = RowSpace(groups.count, source.bound, source, last, weight=weight)
-    rows = rows.identified_by(dict(zip(names, keys, strict=True)), last)
+    member_rows = keys[0].rows
+    weight = groups.reduce(member_rows.weight, "add") if member_rows.weight else groups.sizes
+    rows = RowSpace(groups.count, member_rows.bound, member_rows, last, weight=weight)
+    rows = rows.identified_by(dict(zip(key_names, keys, strict=True)), last)
     sorted_by = tuple(None if name in op.lowering.orders else op.input(name).source for name in op["sort_cols"])
-    groups.index.graph.note(groups.index, Grouped(tuple(key.source for key in keys), sorted_by, bool(source.keys)))
+    groups.index.graph.note(groups.index, Grouped(tuple(key.source for key in keys), sorted_by, bool(member_rows.keys)))
     return _Grouping(members, groups, order, first, last, rows)
 
 
 def _sortable(op: Site, name: str, column: Column) -> Column:
-    """A category sorts by its place among its values. One that is not among them is null to pandas."""
-    order = () if name in op["groupby_cols"] else order_of(op, name, column)  # a key is constant in its group
+    """Return the values by which a column sorts.
+
+    A category sorts by its position among its values. pandas takes a value that is not among them for a null.
+    """
+    # A key is constant within its group, so its order does not matter.
+    order = () if name in op["groupby_cols"] else order_of(op, name, column)
     if not order:
         return column
     op.lowering.orders[name] = order
-    places = find(op, column, read_keys(op, pa.chunked_array([order])).known, 0, -1, -1)
-    return column.computed(places, places < 0)
+    positions = find(op, column, read_keys(op, pa.chunked_array([order])).known, 0, -1, -1)
+    return column.computed(positions, positions < 0)
 
 
-def _identity(op: Site, name: str, key: Column) -> Column:
-    """What tells groups apart. Encoded, every session that training never saw would have the same key."""
+def _grouping_key(op: Site, name: str, key: Column) -> Column:
+    """Return the values that tell groups apart, which are the raw ones if the key is encoded for a model.
+
+    After encoding, all the sessions that training never saw would have the same key.
+    """
     if key.encoding is None or key.encoding.source is None or not op.lowering.feeds_model:
         return key
     op.differs(f"rows are grouped by {key.encoding.source} as sent, so that keys unseen in training stay apart")
@@ -85,34 +99,42 @@ def _grouped_rows(op: Site) -> RowSpace:
 def groupby(op: Site, name: str) -> Column:
     """One row per key, in ascending order; rows with a null key are left out. Aggregations: list, first, last,
     count, size, nunique, sum, prod, mean, median, var, std, min, max, any and all."""
-    by = op.once(_grouping)
+    grouping = op.once(_grouping)
     if name in op["groupby_cols"]:
         key = op.input(name)
-        return key.within(by.members).take(by.last, by.rows) if key.encoding else by.rows.keys[name]
+        return (
+            key.within(grouping.members).take(grouping.last, grouping.rows)
+            if key.encoding
+            else grouping.rows.keys[name]
+        )
     prefixes = {source + op["name_sep"]: source for source in op.node.selected}
     prefix = max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default="")
     source = prefixes[prefix]
     aggregation = name.removeprefix(prefix)
-    column = op.inputs([source, op["groupby_cols"][0]])[0].within(by.members)
+    column = op.inputs([source, op["groupby_cols"][0]])[0].within(grouping.members)
     if aggregation in ("first", "last"):
-        return column.take(getattr(by, aggregation), by.rows)
+        return column.take(getattr(grouping, aggregation), grouping.rows)
     if column.offsets:
         raise op.error(f"{source} is a list already, which only `first` and `last` can aggregate")
     if aggregation == "list":
-        events = column.moved(lambda values: values.reshape(-1).take(by.order), by.rows, by.groups.offsets)
+        events = column.moved(
+            lambda values: values.reshape(-1).take(grouping.order), grouping.rows, grouping.groups.offsets
+        )
         return replace(events, of_events=True)
     if aggregation in ("min", "max"):
-        order = by.groups.arrange(sort_order(sort_key(_sortable(op, source, column), descending=aggregation == "max")))
-        return column.take(order.take(by.groups.offsets.slice(0, -1)), by.rows)
-    if aggregation not in _NUMBERS:
-        raise op.error(f"the aggregation {aggregation} cannot be compiled", suggest(aggregation, _NUMBERS))
+        order = grouping.groups.arrange(
+            sort_order(sort_key(_sortable(op, source, column), descending=aggregation == "max"))
+        )
+        return column.take(order.take(grouping.groups.offsets.slice(0, -1)), grouping.rows)
+    if aggregation not in _NUMERIC_AGGREGATIONS:
+        raise op.error(f"the aggregation {aggregation} cannot be compiled", suggest(aggregation, _NUMERIC_AGGREGATIONS))
     if aggregation not in ("count", "size", "nunique"):
         op.numbers(source)
-    return Column(_NUMBERS[aggregation](column, by.groups).unsqueeze(1), by.rows)
+    return Column(_NUMERIC_AGGREGATIONS[aggregation](column, grouping.groups).unsqueeze(1), grouping.rows)
 
 
-def _present(column: Column, values: Value, blank: float = 0) -> Value:
-    """1-D, with `blank` for the rows in which the column is null."""
+def _fill_nulls(column: Column, values: Value, blank: float = 0) -> Value:
+    """Flatten the values, and put `blank` in the rows in which the column is null."""
     nulls = column.nulls
     return values.reshape(-1).replace(nulls.reshape(-1), blank) if nulls else values.reshape(-1)
 
@@ -122,31 +144,33 @@ def _count(column: Column, groups: Groups) -> Value:
     return groups.reduce((~nulls).reshape(-1).cast(INT64), "add") if nulls else groups.sizes
 
 
-def _matching(column: Column, groups: Groups, zero: bool) -> Value:
-    """How many of a group's values are zero, or else how many are not."""
+def _count_matching(column: Column, groups: Groups, zero: bool) -> Value:
+    """Count the values in each group that are zero or, if `zero` is false, those that are not."""
     zeros = column.values.cast(FLOAT64).equals(0)
-    return groups.reduce(_present(column, (zeros if zero else ~zeros).cast(INT64)), "add")
+    return groups.reduce(_fill_nulls(column, (zeros if zero else ~zeros).cast(INT64)), "add")
 
 
 def _nunique(column: Column, groups: Groups) -> Value:
+    # Each distinct pair of a group and a value is counted once.
     pairs = Groups.of(groups.index * (groups.index.size() + 1) + ranks(column))
     one_of_each = pairs.arrange().take(pairs.offsets.slice(0, -1))
-    counted = _present(column, groups.index * 0 + 1).take(one_of_each)
+    counted = _fill_nulls(column, groups.index * 0 + 1).take(one_of_each)
     return replace(groups, index=groups.index.take(one_of_each)).reduce(counted, "add")
 
 
 def _total(column: Column, groups: Groups, reduction: str = "add") -> Value:
+    """Return the sum of each group, or its product if `reduction` is "mul"."""
     neutral = int(reduction == "mul")
     values = column.values.cast(FLOAT64 if column.dtype.kind == "f" else INT64)
-    return groups.reduce(_present(column, values, neutral), reduction, neutral)
+    return groups.reduce(_fill_nulls(column, values, neutral), reduction, neutral)
 
 
 def _mean(column: Column, groups: Groups) -> Value:
-    return groups.reduce(_present(column, column.values.cast(FLOAT64)), "add") / _count(column, groups)
+    return groups.reduce(_fill_nulls(column, column.values.cast(FLOAT64)), "add") / _count(column, groups)
 
 
 def _variance(column: Column, groups: Groups) -> Value:
-    deviation = _present(column, column.values.cast(FLOAT64).reshape(-1) - _mean(column, groups).take(groups.index))
+    deviation = _fill_nulls(column, column.values.cast(FLOAT64).reshape(-1) - _mean(column, groups).take(groups.index))
     count = _count(column, groups)
     return (groups.reduce(deviation * deviation, "add") / (count - 1)).replace(count < 2, math.nan)
 
@@ -159,10 +183,10 @@ def _median(column: Column, groups: Groups) -> Value:
     return (low + high) / 2
 
 
-_NUMBERS: dict[str, Callable[[Column, Groups], Value]] = {
+_NUMERIC_AGGREGATIONS: dict[str, Callable[[Column, Groups], Value]] = {
     "count": lambda column, groups: _count(column, groups).cast(INT32),
-    "any": lambda column, groups: _matching(column, groups, zero=False) > 0,
-    "all": lambda column, groups: _matching(column, groups, zero=True) < 1,
+    "any": lambda column, groups: _count_matching(column, groups, zero=False) > 0,
+    "all": lambda column, groups: _count_matching(column, groups, zero=True) < 1,
     "size": lambda column, groups: groups.sizes,
     "nunique": lambda column, groups: _nunique(column, groups).cast(INT32),
     "sum": lambda column, groups: _total(column, groups).cast(FLOAT32),

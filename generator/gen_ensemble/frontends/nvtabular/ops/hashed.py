@@ -1,4 +1,4 @@
-"""Operators that hash."""
+"""Compiles the operators that hash values into buckets, as cuDF does on a GPU."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _CPU_HASH = (
 
 
 def _as_fitted(op: Site, name: str) -> Column:
-    """A narrow integer is hashed in its own width, although a function that gave it nulls has widened it."""
+    """Return an input in the integer width that it had in fitting, because the width changes the hash.
+
+    A function that gave nulls to a narrow integer column has widened it since.
+    """
     column = op.input(name)
     saved = op.node.inputs[name].type if name in op.node.inputs else None
     if column.null and column.dtype == INT64 and saved in ("int8", "int16", "uint8", "uint16", "uint32"):
@@ -27,7 +30,8 @@ def _as_fitted(op: Site, name: str) -> Column:
     return column
 
 
-def bucket(op: Site, names: Sequence[str], buckets: int) -> Value:
+def hash_to_buckets(op: Site, names: Sequence[str], buckets: int) -> Value:
+    """Hash the named inputs together into one of `buckets` buckets."""
     variant = op.lowering.hash
     on_cpu = op.lowering.workflow.fitted_on_cpu
     if variant is None:
@@ -54,7 +58,9 @@ def hash_bucket(op: Site, name: str) -> Column:
     buckets = op["num_buckets"]
     if isinstance(buckets, dict) and name not in buckets:
         return column
-    return column.computed(bucket(op, [name], buckets[name] if isinstance(buckets, dict) else buckets).cast(INT32))
+    return column.computed(
+        hash_to_buckets(op, [name], buckets[name] if isinstance(buckets, dict) else buckets).cast(INT32)
+    )
 
 
 @operator("HashedCross")
@@ -65,4 +71,6 @@ def hashed_cross(op: Site, name: str) -> Column:
     if name != "_X_".join(names):
         raise op.error(f"{name} is not the cross of {listing(names)}")
     columns = op.scalars(names)
-    return columns[0].computed(bucket(op, names, buckets[names] if isinstance(buckets, dict) else buckets).cast(INT32))
+    return columns[0].computed(
+        hash_to_buckets(op, names, buckets[names] if isinstance(buckets, dict) else buckets).cast(INT32)
+    )

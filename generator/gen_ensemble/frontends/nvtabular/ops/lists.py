@@ -1,4 +1,4 @@
-"""Operators on lists."""
+"""Compiles ListSlice, which cuts and pads the lists in a list column."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _UNBOUNDED = 2**31
 
 
 def _position(bound: int, lengths: Value) -> Value:
+    """Return where a slice's bound falls in each list. A negative bound counts from the end, as in Python."""
     return (lengths + max(bound, -_UNBOUNDED)).at_least(0) if bound < 0 else lengths.at_most(bound)
 
 
@@ -29,10 +30,10 @@ def list_slice(op: Site, name: str) -> Column:
     lengths = ragged.lengths(column.offsets)
     first = _position(start, lengths)
     starts = column.offsets.slice(0, -1) + first
-    kept = (_position(end, lengths) - first).at_least(0)
+    kept_lengths = (_position(end, lengths) - first).at_least(0)
     width = end - start if start >= 0 or end <= 0 else -start
     if not op.get("pad") or width <= 0:
-        index, offsets = ragged.spans(starts, kept)
+        index, offsets = ragged.spans(starts, kept_lengths)
         sliced = column.moved(lambda values: values.take(index), column.rows, offsets)
         return replace(sliced, longest=width if 0 < width < _UNBOUNDED else column.longest, padded=False)
 
@@ -44,8 +45,8 @@ def list_slice(op: Site, name: str) -> Column:
         op.differs("lists are padded, as on a GPU; NVTabular on a CPU leaves most of them short", reproduced=True)
     return replace(
         column,
-        values=ragged.window(column.values, starts, kept, width, pad).reshape(-1),
-        null=column.null and ragged.window(column.null, starts, kept, width, False).reshape(-1),
+        values=ragged.window(column.values, starts, kept_lengths, width, pad).reshape(-1),
+        null=column.null and ragged.window(column.null, starts, kept_lengths, width, False).reshape(-1),
         offsets=(column.rows.count + 1).arange() * width,
         marker=None,
         longest=width,

@@ -1,4 +1,4 @@
-"""Operators that drop rows or read their neighbours."""
+"""Compiles the operators that drop rows or read neighbouring rows: Dropna and DifferenceLag."""
 
 from __future__ import annotations
 
@@ -15,10 +15,13 @@ from gen_ensemble.frontends.nvtabular.registry import operator
 
 
 def any_null(columns: list[Column]) -> Value | None:
-    """`[rows, 1]`. A list is never null, nor is text that was filled."""
+    """Return a `[rows, 1]` mask of the rows in which any column is null, or None if none can be.
+
+    A list is never null, and neither is text that was filled.
+    """
     masks = [column.nulls for column in columns if not column.offsets and not isinstance(column, FilledText)]
-    present = [mask for mask in masks if mask]
-    return functools.reduce(Value.__or__, present) if present else None
+    null_masks = [mask for mask in masks if mask]
+    return functools.reduce(Value.__or__, null_masks) if null_masks else None
 
 
 def _complete_rows(op: Site) -> RowSpace | None:
@@ -39,7 +42,11 @@ def dropna(op: Site, name: str) -> Column:
 @operator("DifferenceLag")
 def difference_lag(op: Site, name: str) -> Column:
     """The difference from the row `shift` earlier in the request, or NaN if that is of another partition."""
-    outputs = {f"{one}_difference_lag_{shift}": (one, shift) for one in op.node.selected for shift in op["shifts"]}
+    outputs = {
+        f"{input_name}_difference_lag_{shift}": (input_name, shift)
+        for input_name in op.node.selected
+        for shift in op["shifts"]
+    }
     source, shift = outputs[name]
     column, *partition = op.scalars([source, *op["partition_cols"]])
     if column.type in ("string", "timestamp"):
@@ -48,19 +55,20 @@ def difference_lag(op: Site, name: str) -> Column:
         raise op.error(
             f"{source} depends on the candidate, and candidates have no order", "Lag events before a Groupby."
         )
-    wanted = column.rows.count.arange() - shift
-    apart = (wanted < 0) | (wanted >= column.rows.count)
-    other = wanted.replace(apart, 0)
-    apart = apart.unsqueeze(1)
+    lagged_index = column.rows.count.arange() - shift
+    has_no_lag = (lagged_index < 0) | (lagged_index >= column.rows.count)
+    lagged_row = lagged_index.replace(has_no_lag, 0)
+    has_no_lag = has_no_lag.unsqueeze(1)
     for key in partition:
-        apart |= ~key.values.equals(key.values.take(other))
-        apart = apart | key.null | key.null.take(other) if key.null else apart
-    if column.dtype == INT64 and not op.lowering.workflow.fitted_on_cpu:  # cuDF shifts integers without rounding
+        has_no_lag |= ~key.values.equals(key.values.take(lagged_row))
+        has_no_lag = has_no_lag | key.null | key.null.take(lagged_row) if key.null else has_no_lag
+    # cuDF shifts integers without rounding them to floats.
+    if column.dtype == INT64 and not op.lowering.workflow.fitted_on_cpu:
         values = column.values
-        apart = apart | column.null | column.null.take(other) if column.null else apart
+        has_no_lag = has_no_lag | column.null | column.null.take(lagged_row) if column.null else has_no_lag
     else:
         values = column.as_float(column.dtype if column.dtype.kind == "f" else FLOAT64)
-    difference = (values - values.take(other)).cast(FLOAT32).replace(apart, math.nan)
+    difference = (values - values.take(lagged_row)).cast(FLOAT32).replace(has_no_lag, math.nan)
     lagged = Lagged(abs(shift), tuple(key.source for key in partition), column.rows.parent is not None)
     difference.graph.note(difference, lagged)
     return column.computed(difference)

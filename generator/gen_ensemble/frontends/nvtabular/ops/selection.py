@@ -1,4 +1,4 @@
-"""Operators that choose, name or describe columns without changing a value."""
+"""Compiles the operators that choose, name or describe columns without changing a value."""
 
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.frontends.nvtabular.lower import Site
@@ -28,17 +28,17 @@ def rename(op: Site, name: str) -> Column:
     return op.input(dict(zip(op.node.outputs, op.node.selected, strict=True))[name])
 
 
-def _inner(op: Site) -> Site:
+def _subgraph_output(op: Site) -> Site:
     if op.get("loop_until") or op.node.subgraph is None:
         raise op.error("`loop_until` cannot be compiled", "Serve only columns that do not need it.")
     return op.at(op.node.subgraph, op)
 
 
-def _inner_rows(op: Site) -> RowSpace | None:
-    return _inner(op).output_rows()
+def _subgraph_rows(op: Site) -> RowSpace | None:
+    return _subgraph_output(op).output_rows()
 
 
-@operator("Subgraph", rows=_inner_rows)
+@operator("Subgraph", rows=_subgraph_rows)
 def subgraph(op: Site, name: str) -> Column:
     """Compiled in place. `loop_until` is refused."""
-    return _inner(op).output(name)
+    return _subgraph_output(op).output(name)

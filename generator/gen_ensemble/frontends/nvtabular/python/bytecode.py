@@ -1,4 +1,7 @@
-"""Reads any release's bytecode as one small set of instructions. No other module knows of versions."""
+"""Decodes the bytecode of any supported Python release into one small set of instructions.
+
+No other module needs to know about releases. `machine.Run` has a method for each of the decoded instructions.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,20 @@ from typing import Any, NamedTuple
 
 from gen_ensemble.frontends.nvtabular.python.opcodes import opcode_names
 
-_SIGNS = ["+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^"]
-_SIGN_NAMES = "ADD AND FLOOR_DIVIDE LSHIFT MATRIX_MULTIPLY MULTIPLY MODULO OR POWER RSHIFT SUBTRACT TRUE_DIVIDE XOR"
-_SIGN_OF = dict(zip(_SIGN_NAMES.split(), _SIGNS, strict=True))
+# The operators are in the order of BINARY_OP's argument.
+_OPERATORS = ["+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^"]
+_OPERATOR_NAMES = "ADD AND FLOOR_DIVIDE LSHIFT MATRIX_MULTIPLY MULTIPLY MODULO OR POWER RSHIFT SUBTRACT TRUE_DIVIDE XOR"
+_OPERATOR_BY_NAME = dict(zip(_OPERATOR_NAMES.split(), _OPERATORS, strict=True))
 _COMPARISONS = ["<", "<=", "==", "!=", ">", ">=", "in", "not in", "is", "is not"]
+# These are flags of a code object.
 _GENERATOR = 0x20
 _VARARGS = 0x04
 _VARKEYWORDS = 0x08
+# A step is a decoded instruction's name and argument. One CPython instruction can become several steps, or none.
 Step = tuple[str, Any]
 
-_FIXED: dict[str, list[Step]] = {
+# These instructions become the same steps whatever their argument is.
+_FIXED_STEPS: dict[str, list[Step]] = {
     **{name: [] for name in ("NOP", "RESUME", "PRECALL", "GEN_START", "COPY_FREE_VARS", "TO_BOOL", "KW_NAMES")},
     **{name: [("null", None)] for name in ("PUSH_NULL", "RETURN_GENERATOR")},
     **{name: [] for name in ("POP_BLOCK", "BEGIN_FINALLY", "WITH_CLEANUP_FINISH", "END_FINALLY", "POP_FINALLY")},
@@ -47,8 +54,8 @@ _FIXED: dict[str, list[Step]] = {
     "LOAD_ASSERTION_ERROR": [("global", "AssertionError")],
     **{name: [("refuse", "changes a global, which is an effect")] for name in ("STORE_GLOBAL", "DELETE_GLOBAL")},
 }
-# These take the instruction's own number.
-_NUMBERED = {
+# These instructions pass their argument on to the step.
+_STEPS_WITH_ARGUMENT = {
     "COPY": "copy",
     "SWAP": "swap",
     "ROT_N": "rotate",
@@ -61,7 +68,8 @@ _NUMBERED = {
     "BUILD_CONST_KEY_MAP": "build_keyed",
     **dict.fromkeys(("LIST_EXTEND", "SET_UPDATE", "DICT_UPDATE", "DICT_MERGE"), "extend"),
 }
-_OF_VARIABLES = {
+# The argument of these instructions is the index of a variable.
+_VARIABLE_STEPS = {
     **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_CLOSURE"), "load"),
     "LOAD_FAST_AND_CLEAR": "take",
     "STORE_FAST": "store",
@@ -77,37 +85,41 @@ _JUMPS = ("jump", "if_true", "if_false", "next")
 
 class Instruction(NamedTuple):
     name: str
-    # A jump's is the place of an instruction.
+    # The argument of a jump is the index of the instruction that it goes to.
     argument: Any
     line: int
 
 
 @dataclass(frozen=True, eq=False)
 class Code:
+    """A decoded code object."""
+
     name: str
     file: str
-    # Its parameters: the positional ones, the keyword-only ones, and those that take the rest of each.
+    # The next four fields name the parameters: positional, keyword-only, `*args` and `**kwargs`.
     positional: tuple[str, ...]
     keyword_only: tuple[str, ...]
     rest: str | None
     rest_by_name: str | None
+    # These are the variables that the function takes from its closure.
     free: tuple[str, ...]
     is_generator: bool
     instructions: list[Instruction]
 
 
 def decode(fields: tuple[Any, ...], minor: int) -> Code:
-    """`fields` are the arguments of a code object of Python 3.`minor`."""
+    """Decode a code object of Python 3.`minor`, given the arguments that would construct it."""
     return _Decoder(fields, minor).code()
 
 
 class _Decoder:
     def __init__(self, fields: tuple[Any, ...], minor: int) -> None:
         self._minor = minor
-        if minor >= 11:  # without the qualified name and the exception table
+        # Python 3.11 added the qualified name and the exception table, which are dropped here.
+        if minor >= 11:
             fields = (*fields[:12], *fields[13:15], *fields[16:])
-        self._count, _, self._keyword_count, _, _, self._flags, self._bytes, self._constants = fields[:8]
-        self._names, self._locals, self._file, self._name, self._first_line, self._table = fields[8:14]
+        self._positional_count, _, self._keyword_count, _, _, self._flags, self._bytes, self._constants = fields[:8]
+        self._names, self._locals, self._file, self._name, self._first_line, self._line_table = fields[8:14]
         self._free, self._cells = fields[14:]
         self._variables = (*self._locals, *(name for name in self._cells if name not in self._locals), *self._free)
         self._keywords: tuple[str, ...] = ()
@@ -115,122 +127,135 @@ class _Decoder:
     def code(self) -> Code:
         instructions = self._instructions()
         names = iter(self._locals)
-        positional, keyword_only = (tuple(itertools.islice(names, n)) for n in (self._count, self._keyword_count))
-        rest, by_name = (next(names) if self._flags & flag else None for flag in (_VARARGS, _VARKEYWORDS))
-        generator = bool(self._flags & _GENERATOR)
+        positional, keyword_only = (
+            tuple(itertools.islice(names, count)) for count in (self._positional_count, self._keyword_count)
+        )
+        rest, rest_by_name = (next(names) if self._flags & flag else None for flag in (_VARARGS, _VARKEYWORDS))
+        is_generator = bool(self._flags & _GENERATOR)
         return Code(
-            self._name, self._file, positional, keyword_only, rest, by_name, self._free, generator, instructions
+            self._name, self._file, positional, keyword_only, rest, rest_by_name, self._free, is_generator, instructions
         )
 
     def _instructions(self) -> list[Instruction]:
-        words = list(self._words())
+        raw_instructions = list(self._raw_instructions())
         lines = self._lines()
-        # Since 3.11 nothing runs into a handler, so a function with one is refused as a whole.
-        for name, following in itertools.pairwise(word[3] for word in words):
-            if name == "SETUP_FINALLY" or (name == "PUSH_EXC_INFO" and following != "WITH_EXCEPT_START"):
+        # Since 3.11 no instruction leads into a handler, so a function that has one is refused as a whole.
+        for name, next_name in itertools.pairwise(raw[3] for raw in raw_instructions):
+            if name == "SETUP_FINALLY" or (name == "PUSH_EXC_INFO" and next_name != "WITH_EXCEPT_START"):
                 return [Instruction("refuse", "has `try`, which an expression cannot follow", self._first_line)]
-        found = [Instruction("make_cell", name, self._first_line) for name in self._cells if self._minor < 11]
-        places = {}
-        for start, offset, after, name, number in words:
-            places[start] = len(found)
+        instructions = [Instruction("make_cell", name, self._first_line) for name in self._cells if self._minor < 11]
+        index_at_offset = {}
+        for start, offset, next_offset, name, oparg in raw_instructions:
+            index_at_offset[start] = len(instructions)
             line = lines[offset] if offset < len(lines) else self._first_line
-            found += [Instruction(*step, line) for step in self._steps(name, number, after)]
-        return [one._replace(argument=places[one.argument]) if one.name in _JUMPS else one for one in found]
+            instructions += [Instruction(*step, line) for step in self._steps(name, oparg, next_offset)]
+        # Jumps were decoded with byte offsets, which now become indices of instructions.
+        for index, instruction in enumerate(instructions):
+            if instruction.name in _JUMPS:
+                instructions[index] = instruction._replace(argument=index_at_offset[instruction.argument])
+        return instructions
 
-    def _words(self) -> Iterator[tuple[int, int, int, str, int]]:
-        """Where each instruction starts, where its own word is, where the next starts, its name and its number."""
+    def _raw_instructions(self) -> Iterator[tuple[int, int, int, str, int]]:
+        """Yield three byte offsets for each CPython instruction, then its name and its argument.
+
+        The offsets are those of its first EXTENDED_ARG prefix, of its own opcode, and of the next instruction.
+        """
         names = opcode_names(self._minor)
         data = self._bytes
         start = 0
-        number = 0
+        oparg = 0
         for offset in range(0, len(data), 2):
             name = names.get(data[offset], f"number {data[offset]}")
-            number = number << 8 | data[offset + 1] if name != "CACHE" else 0
+            oparg = oparg << 8 | data[offset + 1] if name != "CACHE" else 0
             if name not in ("EXTENDED_ARG", "CACHE"):
-                after = offset + 2
-                while data[after : after + 1] == b"\0":
-                    after += 2
-                yield start, offset, after, name, number
-                start = after
-                number = 0
+                next_offset = offset + 2
+                # The zeros that follow an instruction are its inline caches.
+                while data[next_offset : next_offset + 1] == b"\0":
+                    next_offset += 2
+                yield start, offset, next_offset, name, oparg
+                start = next_offset
+                oparg = 0
 
-    def _steps(self, name: str, number: int, after: int) -> list[Step]:
+    def _steps(self, name: str, oparg: int, next_offset: int) -> list[Step]:
+        """Return the steps for one CPython instruction."""
         minor = self._minor
         words = name.split("_")
         if name == "KW_NAMES":
-            self._keywords = self._constants[number]
-        if name in _FIXED:
-            return _FIXED[name]
-        if name in _NUMBERED:
-            return [(_NUMBERED[name], number)]
-        if name in _OF_VARIABLES:
-            by_cell = minor < 11 and words[-1] in ("DEREF", "CLOSURE")
-            return [(_OF_VARIABLES[name], ((*self._cells, *self._free) if by_cell else self._variables)[number])]
+            self._keywords = self._constants[oparg]
+        if name in _FIXED_STEPS:
+            return _FIXED_STEPS[name]
+        if name in _STEPS_WITH_ARGUMENT:
+            return [(_STEPS_WITH_ARGUMENT[name], oparg)]
+        if name in _VARIABLE_STEPS:
+            indexes_cells = minor < 11 and words[-1] in ("DEREF", "CLOSURE")
+            return [(_VARIABLE_STEPS[name], ((*self._cells, *self._free) if indexes_cells else self._variables)[oparg])]
         if "JUMP" in words or name == "FOR_ITER":
-            return self._jump(words, number, after)
+            return self._jump(words, oparg, next_offset)
         if words[0] == "CALL" and words[1:2] != ["INTRINSIC"]:
-            return self._call(name, number)
-        # Since 3.11 a callable takes two places on the stack, of which one may be empty.
-        second: list[Step] = [("null", None)]
+            return self._call(name, oparg)
+        # Since 3.11 a callable takes two slots on the stack, and one of them may be empty.
+        null_slot: list[Step] = [("null", None)]
         match words:
             case ["LOAD" | "RETURN" as verb, "CONST"]:
-                return [("const", self._constants[number]), *([("return", None)] if verb == "RETURN" else [])]
+                return [("const", self._constants[oparg]), *([("return", None)] if verb == "RETURN" else [])]
             case [("LOAD" | "STORE") as first, "FAST", ("LOAD" | "STORE") as then, "FAST"]:
-                return [(first.lower(), self._variables[number >> 4]), (then.lower(), self._variables[number & 15])]
+                return [(first.lower(), self._variables[oparg >> 4]), (then.lower(), self._variables[oparg & 15])]
             case ["LOAD", "GLOBAL"] if minor >= 11:
-                steps = [("global", self._names[number >> 1]), *(second if number & 1 else [])]
+                steps = [("global", self._names[oparg >> 1]), *(null_slot if oparg & 1 else [])]
                 return steps if minor >= 13 else steps[::-1]
             case ["LOAD", "GLOBAL"]:
-                return [("global", self._names[number])]
+                return [("global", self._names[oparg])]
             case ["LOAD", "ATTR"] if minor >= 12:
-                return [("attribute", self._names[number >> 1]), *(second if number & 1 else [])]
+                return [("attribute", self._names[oparg >> 1]), *(null_slot if oparg & 1 else [])]
             case ["LOAD", "ATTR" | "METHOD" as kind]:
-                return [("attribute", self._names[number]), *(second if kind == "METHOD" and minor >= 11 else [])]
+                return [("attribute", self._names[oparg]), *(null_slot if kind == "METHOD" and minor >= 11 else [])]
             case ["LOAD", "SUPER", "ATTR"]:
-                found: list[Step] = [("const", ()), ("call", (2, 1)), ("attribute", self._names[number >> 2])]
-                return [*found, *(second if number & 1 else [])]
+                super_steps: list[Step] = [("const", ()), ("call", (2, 1)), ("attribute", self._names[oparg >> 2])]
+                return [*super_steps, *(null_slot if oparg & 1 else [])]
             case ["UNPACK", "EX"]:
-                return [("unpack_rest", (number & 255, number >> 8))]
+                return [("unpack_rest", (oparg & 255, oparg >> 8))]
             case ["STORE", "ATTR"]:
-                return [("store_attribute", self._names[number])]
+                return [("store_attribute", self._names[oparg])]
             case ["IMPORT", "NAME"]:
-                return [("import", self._names[number])]
+                return [("import", self._names[oparg])]
             case ["IMPORT", "FROM"]:
-                return [("copy", 1), ("attribute", self._names[number])]
+                return [("copy", 1), ("attribute", self._names[oparg])]
             case ["BINARY", "OP"]:
-                return [("binary" if number < len(_SIGNS) else "in_place", _SIGNS[number % len(_SIGNS)])]
-            case ["BINARY" | "INPLACE" as kind, *sign]:
-                return [("binary" if kind == "BINARY" else "in_place", _SIGN_OF["_".join(sign)])]
+                return [("binary" if oparg < len(_OPERATORS) else "in_place", _OPERATORS[oparg % len(_OPERATORS)])]
+            case ["BINARY" | "INPLACE" as kind, *operator_words]:
+                return [("binary" if kind == "BINARY" else "in_place", _OPERATOR_BY_NAME["_".join(operator_words)])]
             case ["COMPARE", "OP"]:
-                return [("binary", _COMPARISONS[number >> {12: 4, 13: 5}.get(minor, 0)])]
+                return [("binary", _COMPARISONS[oparg >> {12: 4, 13: 5}.get(minor, 0)])]
             case ["CONTAINS" | "IS" as kind, "OP"]:
-                return [("binary", _COMPARISONS[(6 if kind == "CONTAINS" else 8) + number])]
+                return [("binary", _COMPARISONS[(6 if kind == "CONTAINS" else 8) + oparg])]
             case ["BUILD", kind]:
-                return [("build", (_CONTAINERS[kind], 2 * number if kind == "MAP" else number))]
+                return [("build", (_CONTAINERS[kind], 2 * oparg if kind == "MAP" else oparg))]
             case ["BUILD", kind, "UNPACK", *_]:
-                return [("join", (_CONTAINERS[kind], number))]
-            case ["CALL", "INTRINSIC", "1"] if number in (5, 6):
-                return _FIXED["UNARY_POSITIVE" if number == 5 else "LIST_TO_TUPLE"]
-            case ["END", "FOR"]:  # `next` has dropped the iterator, and in 3.13 a pop follows
-                return second if minor >= 13 else []
+                return [("join", (_CONTAINERS[kind], oparg))]
+            case ["CALL", "INTRINSIC", "1"] if oparg in (5, 6):
+                return _FIXED_STEPS["UNARY_POSITIVE" if oparg == 5 else "LIST_TO_TUPLE"]
+            # The `next` step has already dropped the iterator, but in 3.13 a pop follows, which needs a slot.
+            case ["END", "FOR"]:
+                return null_slot if minor >= 13 else []
             case ["MAKE", "FUNCTION"]:
-                parts = [("function_part", part) for flag, part in _FUNCTION_PARTS.items() if number & flag]
+                parts = [("function_part", part) for flag, part in _FUNCTION_PARTS.items() if oparg & flag]
                 return [*([("pop", None)] if minor < 11 else []), ("function", None), *(parts if minor < 13 else [])]
             case ["SET", "FUNCTION", "ATTRIBUTE"]:
-                return [("function_part", _FUNCTION_PARTS[number])]
-            case ["CONVERT", "VALUE"] if number == 1:
+                return [("function_part", _FUNCTION_PARTS[oparg])]
+            case ["CONVERT", "VALUE"] if oparg == 1:
                 return [("const", ""), ("format", None)]
-            case ["FORMAT", "VALUE"] if number in (0, 1, 4):
-                return [*([] if number == 4 else [("const", "")]), ("format", None)]
+            case ["FORMAT", "VALUE"] if oparg in (0, 1, 4):
+                return [*([] if oparg == 4 else [("const", "")]), ("format", None)]
             case ["CONVERT" | "FORMAT", "VALUE"]:
-                spec: list[Step] = [("pop", None)] if number & 4 else []
+                spec: list[Step] = [("pop", None)] if oparg & 4 else []
                 return [*spec, ("unknown", "formats with `!r`, which is not translated")]
         return [("refuse", f"uses a statement that is not translated (the instruction {name})")]
 
-    def _jump(self, words: list[str], number: int, after: int) -> list[Step]:
-        distance = number * (2 if self._minor >= 10 else 1)
-        relative = self._minor >= 11 or words[-1] in ("FORWARD", "ITER")
-        target = after - distance if "BACKWARD" in words else after + distance if relative else distance
+    def _jump(self, words: list[str], oparg: int, next_offset: int) -> list[Step]:
+        distance = oparg * (2 if self._minor >= 10 else 1)
+        is_relative = self._minor >= 11 or words[-1] in ("FORWARD", "ITER")
+        forward_target = next_offset + distance if is_relative else distance
+        target = next_offset - distance if "BACKWARD" in words else forward_target
         if "IF" not in words:
             return [("next" if words[0] == "FOR" else "jump", target)]
         if words[-1] == "NONE":
@@ -238,25 +263,26 @@ class _Decoder:
         branch = ("if_true" if "TRUE" in words else "if_false", target)
         return [("copy", 1), branch, ("pop", None)] if words[-1] == "POP" else [branch]
 
-    def _call(self, name: str, number: int) -> list[Step]:
-        places = 2 if self._minor >= 11 else 1
+    def _call(self, name: str, oparg: int) -> list[Step]:
+        callable_slots = 2 if self._minor >= 11 else 1
         if name == "CALL_FUNCTION_EX":
-            return [*([] if number & 1 else [("build", (dict, 0))]), ("call_spread", places)]
+            return [*([] if oparg & 1 else [("build", (dict, 0))]), ("call_spread", callable_slots)]
         keywords = self._keywords
         self._keywords = ()
-        return [*([] if name.endswith("_KW") else [("const", keywords)]), ("call", (number, places))]
+        return [*([] if name.endswith("_KW") else [("const", keywords)]), ("call", (oparg, callable_slots))]
 
     def _lines(self) -> list[int]:
-        """For each byte of the code."""
+        """Return the source line of each byte of the code."""
         lines = list[int]()
         line = self._first_line
         if self._minor >= 11:
-            for words, change in _locations(self._table):
+            for code_units, change in _locations(self._line_table):
                 line += change
-                lines += [line] * (2 * words)
+                lines += [line] * (2 * code_units)
             return lines
-        for length, change in zip(self._table[::2], memoryview(self._table).cast("b")[1::2], strict=True):
-            if self._minor < 10:  # the change holds after these bytes
+        for length, change in zip(self._line_table[::2], memoryview(self._line_table).cast("b")[1::2], strict=True):
+            # Before 3.10, the change of line takes effect after these bytes.
+            if self._minor < 10:
                 lines += [line] * length
             line += change if change != -128 or self._minor < 10 else 0
             if self._minor == 10:
@@ -265,17 +291,21 @@ class _Decoder:
 
 
 def _locations(table: bytes) -> Iterator[tuple[int, int]]:
-    """How many words each entry covers, and how it changes the line. Only an entry's first byte has its top bit set."""
-    for place, first in enumerate(table):
-        if first & 0x80:
-            kind = first >> 3 & 15
+    """Yield how many code units each entry of a location table covers, and how it changes the line.
+
+    This is the format since Python 3.11, in which only the first byte of an entry has its top bit set.
+    """
+    for offset, first_byte in enumerate(table):
+        if first_byte & 0x80:
+            kind = first_byte >> 3 & 15
             change = 0
             if 10 <= kind <= 12:
                 change = kind - 10
             elif kind in (13, 14):
-                for shift, byte in enumerate(table[place + 1 : place + 7]):
+                # The change is a signed integer of variable length, with six bits in each byte.
+                for shift, byte in enumerate(table[offset + 1 : offset + 7]):
                     change |= (byte & 63) << 6 * shift
                     if not byte & 64:
                         break
                 change = -(change >> 1) if change & 1 else change >> 1
-            yield (first & 7) + 1, change
+            yield (first_byte & 7) + 1, change

@@ -1,4 +1,4 @@
-"""`isinstance` and `type`, answered by Python itself for the classes that a value can have."""
+"""Models `isinstance` and `type`, by asking Python itself about every class that a value could have."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ import numpy as np
 
 from gen_ensemble.frontends.nvtabular.python import nulls, scalars
 from gen_ensemble.frontends.nvtabular.python.frames import Frame
-from gen_ensemble.frontends.nvtabular.python.objects import Function, Name, Partial, Refusal, Symbol
+from gen_ensemble.frontends.nvtabular.python.objects import Function, Name, Partial, Symbol, TranslationError
 from gen_ensemble.frontends.nvtabular.python.scalars import Scalar
 from gen_ensemble.frontends.nvtabular.python.series import Series
 from gen_ensemble.frontends.nvtabular.python.tracing import Test, Trace
 from gen_ensemble.ir.expressions.tree import Call
 
 _BUILT_IN = (bool, bytes, complex, dict, float, frozenset, int, list, object, range, set, str, tuple, type(None))
-_OF_NUMPY = (
+_NUMPY_CLASS_NAMES = (
     "bool_", "double", "float16", "float32", "float64", "float_", "floating", "generic", "inexact", "int16", "int32",
     "int64", "int8", "int_", "integer", "ndarray", "number", "signedinteger", "single", "str_", "uint16", "uint32",
     "uint64", "uint8", "unsignedinteger",
 )  # fmt: skip
-# The build does not import pandas, so these stand for its classes.
+# The build does not import pandas, so these empty classes stand in for its classes.
 _SERIES = type("Series", (), {})
 _DATA_FRAME = type("DataFrame", (), {})
 _CLASSES: dict[str, type] = {
     **{f"builtins.{built_in.__name__}": built_in for built_in in _BUILT_IN},
-    **{f"numpy.{name}": getattr(np, name) for name in _OF_NUMPY},
+    **{f"numpy.{name}": getattr(np, name) for name in _NUMPY_CLASS_NAMES},
     **{f"numbers.{name}": getattr(numbers, name) for name in ("Number", "Real", "Integral")},
     "collections.abc.Mapping": collections.abc.Mapping,
     "pandas.Series": _SERIES,
@@ -46,42 +46,42 @@ _NUMPY_CLASSES: dict[str, set[type]] = {
 class RowType(Symbol):
     """The `type` of a row's value, which can only be compared with classes."""
 
-    described = "the `type` of a row's value"
+    description = "the `type` of a row's value"
 
     def __init__(self, value: Scalar) -> None:
         self.value = value
 
     def is_among(self, names: Any) -> Any:
-        wanted = _named_classes(names)
-        return _test_row(self.value, lambda found: found in wanted)
+        named_classes = _named_classes(names)
+        return _test_row(self.value, lambda candidate: candidate in named_classes)
 
 
 def is_instance(trace: Trace, value: Any, classes: Any) -> Any:
-    wanted = _named_classes(classes)
+    named_classes = _named_classes(classes)
     if isinstance(value, Scalar):
-        return _test_row(value, lambda found: issubclass(found, wanted))
-    if isinstance(value, Function | Partial | np.datetime64 | np.timedelta64) and set(wanted) <= set(_BUILT_IN):
-        return object in wanted
-    return issubclass(_class_of(value), wanted)
+        return _test_row(value, lambda candidate: issubclass(candidate, named_classes))
+    if isinstance(value, Function | Partial | np.datetime64 | np.timedelta64) and set(named_classes) <= set(_BUILT_IN):
+        return object in named_classes
+    return issubclass(_class_of(value), named_classes)
 
 
 def type_of(trace: Trace, value: Any) -> Name | RowType:
     if isinstance(value, Scalar):
         return RowType(value)
-    found = _class_of(value)
-    return next(Name(path) for path, known in _CLASSES.items() if known is found)
+    value_class = _class_of(value)
+    return next(Name(path) for path, known in _CLASSES.items() if known is value_class)
 
 
 def are_same(left: Name, right: Name) -> bool:
-    """A class can have several names, as `np.double` and `np.float64` do."""
+    """Return whether two names refer to the same class, as `np.double` and `np.float64` do."""
     return _CLASSES.get(left.path, left) == _CLASSES.get(right.path, right)
 
 
 def _named_classes(names: Any) -> tuple[type, ...]:
     if isinstance(names, tuple | list | set | frozenset):
-        return tuple(found for name in names for found in _named_classes(name))
+        return tuple(named_class for name in names for named_class in _named_classes(name))
     if not isinstance(names, Name) or names.path not in _CLASSES:
-        raise Refusal("tests for a type that is not translated")
+        raise TranslationError("tests for a type that is not translated")
     return (_CLASSES[names.path],)
 
 
@@ -92,45 +92,51 @@ def _class_of(value: Any) -> type:
         return _DATA_FRAME
     if isinstance(value, Symbol):
         value.refuse()
-    if type(value) not in _CLASSES.values():  # such as a time, for which pandas, NumPy and Python each have a class
-        raise Refusal("tests the type of a constant whose class is not translated")
+    # A time is such a constant: pandas, NumPy and Python each have a class for it.
+    if type(value) not in _CLASSES.values():
+        raise TranslationError("tests the type of a constant whose class is not translated")
     return type(value)
 
 
 def _test_row(value: Scalar, accepts: collections.abc.Callable[[type], bool]) -> Any:
-    """The answer for each row. It is refused unless all the classes that the value may have give the same."""
+    """Test the class of a row's value. The test is refused unless every class that it may have answers alike."""
     trace = value.trace
     answers = set(map(accepts, _possible_classes(value)))
     if len(answers) != 1:
-        raise Refusal("tests a type that depends on the row, or on how the rows were read")
+        raise TranslationError("tests a type that depends on the row, or on how the rows were read")
     if value.kind == "list":
         return answers.pop()
-    null = nulls.is_null(trace, value.tree)
+    is_null = nulls.is_null(trace, value.tree)
     accepts_nan = accepts(np.float64 if value.numpy is not None else float)
-    if value.kind == "float":  # NaN is a float like the others
+    # In a float column, NaN is a float like any other value.
+    if value.kind == "float":
         accepts_nan = True in answers
     if accepts_nan == accepts(type(None)):
-        of_null: Test = accepts_nan and null
+        accepted_null: Test = accepts_nan and is_null
     else:
-        of_null = (nulls.is_nan if accepts_nan else nulls.is_none)(trace, value.tree)
-    tests = [of_null, answers.pop() and trace.negation(null)]
-    return scalars.of_test(trace, functools.reduce(trace.either, tests))
+        accepted_null = (nulls.is_nan if accepts_nan else nulls.is_none)(trace, value.tree)
+    tests = [accepted_null, answers.pop() and trace.negation(is_null)]
+    return scalars.from_test(trace, functools.reduce(trace.either, tests))
 
 
 def _possible_classes(value: Scalar) -> set[type]:
-    if value.kind == "list":  # it is an array when it comes from Parquet
+    # A list is an array when it was read from Parquet.
+    if value.kind == "list":
         return {list, np.ndarray}
     if value.kind not in _PYTHON_CLASSES:
         return set()
     kinds = ("bool", "int", "float") if value.mixed else (value.kind,)
-    of_python = {_PYTHON_CLASSES[kind] for kind in kinds}
-    if _may_be_of_either(value) or (value.mixed and value.numpy is not None):
-        return of_python.union(*(_NUMPY_CLASSES[kind] for kind in kinds))
-    return of_python if value.numpy is None else {value.numpy.type}
+    python_classes = {_PYTHON_CLASSES[kind] for kind in kinds}
+    if _may_be_numpy_or_python(value) or (value.mixed and value.numpy is not None):
+        return python_classes.union(*(_NUMPY_CLASSES[kind] for kind in kinds))
+    return python_classes if value.numpy is None else {value.numpy.type}
 
 
-def _may_be_of_either(value: Scalar) -> bool:
-    """Whether it comes of a list's element, or of a choice between one of NumPy's numbers and one of Python's."""
+def _may_be_numpy_or_python(value: Scalar) -> bool:
+    """Return whether a value may be a NumPy scalar in some rows and a Python number in others.
+
+    That is so if it comes from a list's element, or from a choice between the two kinds of number.
+    """
     trace = value.trace
     nodes = value.tree.bottom_up(lambda node: isinstance(node, Call) and node.function == "len")
-    return any(id(node) in trace.of_either_library or trace.kind(node) == "list" for node in nodes)
+    return any(id(node) in trace.numpy_or_python or trace.kind(node) == "list" for node in nodes)

@@ -1,4 +1,4 @@
-"""The DataFrame that a function is given, one of its rows, and the selector of an operator."""
+"""Defines the symbols for the DataFrame that a function is given, for one of its rows, and for a column selector."""
 
 from __future__ import annotations
 
@@ -15,28 +15,30 @@ from gen_ensemble.frontends.nvtabular.python.objects import (
     Members,
     Method,
     Property,
-    Refusal,
     Symbol,
+    TranslationError,
     Unknown,
     across_rows,
 )
 from gen_ensemble.frontends.nvtabular.python.scalars import Scalar
 from gen_ensemble.frontends.nvtabular.python.series import (
     ACROSS_ROWS,
-    Rows,
+    RowIndex,
     Series,
-    of_each_row,
+    aliasing_error,
+    from_row_results,
     selection,
-    shared_change,
 )
-from gen_ensemble.frontends.nvtabular.python.tracing import listed
+from gen_ensemble.frontends.nvtabular.python.tracing import constant_elements
 from gen_ensemble.ir.expressions.tree import Tree
 
 _FOR_EACH_COLUMN = ("abs", "astype", "clip", "fillna", "isna", "isnull", "notna", "notnull", "replace", "round")
 
 
 class Selector(Symbol):
-    described = "the selector"
+    """The `ColumnSelector` that a custom operator's `transform` is given."""
+
+    description = "the selector"
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
@@ -49,53 +51,62 @@ class Selector(Symbol):
 
 
 class Frame(Symbol):
-    described = "the DataFrame"
+    """A DataFrame, as the user's function sees it."""
+
+    description = "the DataFrame"
 
     def __init__(self, like: Series, columns: dict[str, Any], mask: Tree | None = None) -> None:
-        """`like` has the function's rows. A column is a `Series` with the frame's `mask`, or `Unknown`."""
+        """`like` is any column with the function's rows. Each column is `Unknown`, or a `Series` with this `mask`."""
         self.trace = like.trace
         self.like = like
         self.columns = columns
         self.mask = mask
-        self.trace.born(self)
+        self.trace.track_new(self)
         for name, column in columns.items():
             self._hold(name, column)
 
     def _hold(self, name: str, column: Any) -> None:
+        """Store a column, and let it tell the frame when the two may no longer agree."""
+
         def detach() -> None:
             if self.columns.get(name) is column:
-                self.columns[name] = Unknown(shared_change())
+                self.columns[name] = Unknown(aliasing_error())
 
         self.columns[name] = column
         if isinstance(column, Series):
             column.detach = detach
 
-    def _rearranged(self) -> None:
-        """pandas may now have moved its values away from the columns that were taken from it."""
+    def _detach_columns(self) -> None:
+        """Note that pandas may have moved the frame's values away from the columns that were taken from it."""
         for name, column in self.columns.items():
             if isinstance(column, Series):
-                self._hold(name, Unknown(shared_change()) if column.is_stale else column.view(False))
+                self._hold(name, Unknown(aliasing_error()) if column.is_stale else column.view(False))
 
     @property
     def _rows(self) -> Series:
         return Series(self.trace, self.like.tree, self.mask)
 
-    def each(self, compute: Callable[[str, Series], Any], mask: Tree | None = None) -> Frame:
-        columns = {name: one if isinstance(one, Unknown) else compute(name, one) for name, one in self.columns.items()}
+    def map_columns(self, compute: Callable[[str, Series], Any], mask: Tree | None = None) -> Frame:
+        """Return a new frame in which each column is what `compute` makes of it. Unknown columns stay unknown."""
+        columns = {
+            name: column if isinstance(column, Unknown) else compute(name, column)
+            for name, column in self.columns.items()
+        }
         return Frame(self.like, columns, mask or self.mask)
 
-    def _kept(self, mask: Tree | None) -> Frame:
-        return self.each(lambda name, one: Series(self.trace, one.tree, mask, name=name), mask)
+    def _with_mask(self, mask: Tree | None) -> Frame:
+        """Return a copy that has only the rows in which `mask` holds."""
+        return self.map_columns(lambda name, column: Series(self.trace, column.tree, mask, name=name), mask)
 
-    def _of(self, columns: dict[str, Any]) -> Frame:
-        """A new one, with copies of these."""
+    def _with_columns(self, columns: dict[str, Any]) -> Frame:
+        """Return a new frame with copies of these columns."""
         frame = Frame(self.like, {}, self.mask)
         frame.columns = columns
-        return frame._kept(self.mask)
+        return frame._with_mask(self.mask)
 
     def column(self, name: Any) -> Any:
         if name not in self.columns:
-            raise Refusal(f"reads the column {name}, which its operator is not given")
+            raise TranslationError(f"reads the column {name}, which its operator is not given")
         return self.columns[name]
 
     def elements(self) -> list[Any]:
@@ -103,62 +114,67 @@ class Frame(Symbol):
 
     def item(self, key: Any) -> Any:
         if isinstance(key, Series):
-            self._rearranged()
-            return self._kept(selection(self.mask, key))
+            self._detach_columns()
+            return self._with_mask(selection(self.mask, key))
         if isinstance(key, list | Selector):
-            self._rearranged()
-            return self._of({name: self.column(name) for name in listed(key)})
+            self._detach_columns()
+            return self._with_columns({name: self.column(name) for name in constant_elements(key)})
         return self.column(key) if isinstance(key, str | Unknown) else super().item(key)
 
     def store_item(self, key: Any, value: Any) -> None:
-        self.trace.changing(self)
-        if isinstance(key, list | Selector):  # pandas pairs them by their order
-            names = listed(key)
+        self.trace.check_mutable(self)
+        # pandas pairs the names with the values by position.
+        if isinstance(key, list | Selector):
+            names = constant_elements(key)
             values = list(value.columns.values()) if isinstance(value, Frame) else [value] * len(names)
-            for name, one in zip(names, values, strict=True):
-                self.store_item(name, one)
+            for name, column_value in zip(names, values, strict=True):
+                self.store_item(name, column_value)
         elif type(key) is not str:
             super().store_item(key, value)
         elif isinstance(value, Unknown):
             self.columns[key] = value
         else:
-            column = Series(self.trace, self._rows.spread(value), self.mask, name=key)
-            if isinstance(old := self.columns.get(key), Series):  # pandas writes a later change of it back
+            column = Series(self.trace, self._rows.broadcast(value), self.mask, name=key)
+            # pandas writes a later change of the old column back into the frame.
+            if isinstance(old := self.columns.get(key), Series):
                 old.share_with(column)
-            self._rearranged()
+            self._detach_columns()
             self._hold(key, column)
 
     def attribute(self, name: str) -> Any:
         if name in ("sum", "mean", "min", "max", "any", "all"):
-            return Builtin(name, functools.partial(self._across, name))
+            return Builtin(name, functools.partial(self._reduce_columns, name))
         if name in ACROSS_ROWS:
             raise across_rows(f"`{name}`")
         if name in _FOR_EACH_COLUMN:
-            return Builtin(name, functools.partial(self._method, functools.partial(self._for_each, name)))
+            return Builtin(name, functools.partial(self._call_method, functools.partial(self._for_each, name)))
         methods: dict[str, Callable[..., Any]] = {
-            "copy": lambda deep=True: self._kept(self.mask) if deep else self.each(lambda _, one: one.view(False)),
+            "copy": lambda deep=True: (
+                self._with_mask(self.mask) if deep else self.map_columns(lambda _, column: column.view(False))
+            ),
             "assign": self._assign,
             "apply": self._apply,
             "drop": self._drop,
             "dropna": self._dropna,
-            "eval": lambda expr: queries.evaluated(expr, self.column),
-            "query": lambda expr: self.item(queries.evaluated(expr, self.column)),
+            "eval": lambda expr: queries.translate_query(expr, self.column),
+            "query": lambda expr: self.item(queries.translate_query(expr, self.column)),
             "pipe": lambda func, /, *arguments, **keywords: self.trace.call(func, self, *arguments, **keywords),
             "rename": self._rename,
             "reset_index": self._reset_index,
         }
         if name in methods:
-            return Builtin(name, functools.partial(self._method, methods[name]))
+            return Builtin(name, functools.partial(self._call_method, methods[name]))
         match name:
             case "columns":
                 return self.elements()
             case "index":
-                return Rows(self._rows, "the DataFrame's index")
+                return RowIndex(self._rows, "the DataFrame's index")
             case "shape":
-                return Rows(self._rows, "the DataFrame's length"), len(self.columns)
+                return RowIndex(self._rows, "the DataFrame's length"), len(self.columns)
             case "loc":
-                return _Located(self)
-        # A column that is named like a method is not an attribute, but then the function would call it, and be refused.
+                return _LocIndexer(self)
+        # A column that is named like a method is not an attribute in pandas. That needs no check here, because the
+        # function would then call the column, which is refused.
         if name in self.columns and name not in ("size", "values"):
             return self.columns[name]
         return super().attribute(name)
@@ -167,117 +183,137 @@ class Frame(Symbol):
         return self.trace.call(Method(self, method), *arguments, **keywords)
 
     def _for_each(self, method: str, /, *arguments: Any, **keywords: Any) -> Frame:
-        if any(isinstance(one, Series) for one in (*arguments, *keywords.values())):
+        """Call a method on each column."""
+        if any(isinstance(argument, Series) for argument in (*arguments, *keywords.values())):
             raise across_rows(f"`{method}` of the DataFrame with a column")
-        given = next(iter((*arguments, *keywords.values())), None)
-        if not isinstance(given, dict):
-            return self.each(lambda _, one: one.call(method, *arguments, **keywords))
+        first_argument = next(iter((*arguments, *keywords.values())), None)
+        if not isinstance(first_argument, dict):
+            return self.map_columns(lambda _, column: column.call(method, *arguments, **keywords))
         if method not in ("astype", "fillna") or len(arguments) + len(keywords) > 1:
-            raise Refusal(f"gives the DataFrame's `{method}` a dict; that of a column is translated")
-        return self.each(lambda name, one: one.call(method, given[name]) if name in given else one.alike(one.tree))
+            raise TranslationError(f"gives the DataFrame's `{method}` a dict; that of a column is translated")
+        return self.map_columns(
+            lambda name, column: (
+                column.call(method, first_argument[name]) if name in first_argument else column.with_tree(column.tree)
+            )
+        )
 
-    def _method(self, run: Callable[..., Any], /, *arguments: Any, inplace: bool = False, **keywords: Any) -> Any:
+    def _call_method(self, run: Callable[..., Any], /, *arguments: Any, inplace: bool = False, **keywords: Any) -> Any:
+        """Call a method that returns a new frame, and apply the result to this frame if `inplace` is set."""
         result = run(*arguments, **keywords)
         if not inplace:
             return result
-        self.trace.changing(self)
-        self._rearranged()
-        before = self.columns
+        self.trace.check_mutable(self)
+        self._detach_columns()
+        old_columns = self.columns
         self.columns = {}
         self.mask = result.mask
         for name, column in result.columns.items():
-            if isinstance(column, Series) and isinstance(old := before.get(name), Series) and old.mask is column.mask:
+            if (
+                isinstance(column, Series)
+                and isinstance(old := old_columns.get(name), Series)
+                and old.mask is column.mask
+            ):
                 if old.tree is not column.tree:
-                    old.become(column.tree)
+                    old.overwrite(column.tree)
                 column = old
             self._hold(name, column)
         return None
 
     def _rename(self, *, columns: dict[str, str]) -> Frame:
-        renamed = {columns.get(name, name): one for name, one in self.columns.items()}
+        renamed = {columns.get(name, name): column for name, column in self.columns.items()}
         if len(renamed) < len(self.columns):
-            raise Refusal("gives two columns one name")
-        return self._of(renamed)
+            raise TranslationError("gives two columns one name")
+        return self._with_columns(renamed)
 
     def _reset_index(self, *, drop: bool) -> Frame:
-        """Its rows then pair with no others, as `Series.mask` tells by identity."""
+        """Give the frame a new mask object, so that its rows no longer pair with those of other columns.
+
+        Masks are compared by identity.
+        """
         if not drop:
             raise across_rows("the DataFrame's index")
-        return self._kept(self.mask and self.trace.make("and", self.mask, self.mask))
+        return self._with_mask(self.mask and self.trace.make("and", self.mask, self.mask))
 
     def _assign(self, /, **columns: Any) -> Frame:
-        frame = self._kept(self.mask)
+        frame = self._with_mask(self.mask)
         for name, value in columns.items():
-            given = isinstance(value, Symbol | int | float | str)
-            frame.store_item(name, value if given else self.trace.call(value, frame))
+            is_value = isinstance(value, Symbol | int | float | str)
+            frame.store_item(name, value if is_value else self.trace.call(value, frame))
         return frame
 
     def _drop(self, labels: Any = None, axis: Any = 0, columns: Any = None) -> Frame:
         if columns is None and axis not in (1, "columns"):
             raise across_rows("`drop` of rows by their labels")
         names = labels if columns is None else columns
-        names = [names] if isinstance(names, str) else listed(names)
+        names = [names] if isinstance(names, str) else constant_elements(names)
         return self.item([name for name in self.columns if name not in names])
 
     def _dropna(self, *, subset: Any = None) -> Frame:
         frame = self if subset is None else self.item([subset] if isinstance(subset, str) else subset)
-        return self.item(frame._for_each("notna")._across("all", axis=1))
+        return self.item(frame._for_each("notna")._reduce_columns("all", axis=1))
 
-    def _across(self, name: str, axis: Any = 0) -> Series:
-        """Over each row's columns, leaving nulls out."""
+    def _reduce_columns(self, name: str, axis: Any = 0) -> Series:
+        """Reduce the columns of each row to one value, leaving out nulls."""
         if axis not in (1, "columns"):
             raise across_rows(f"`{name}`")
-        made = self._rows.made
+        derive = self._rows.derive
         columns = list(self.columns.values())
 
-        def folded(function: str, terms: list[Series]) -> Series:
-            return functools.reduce(functools.partial(made, function), terms)
+        def fold(function: str, terms: list[Series]) -> Series:
+            return functools.reduce(functools.partial(derive, function), terms)
 
         if name in ("any", "all", "min", "max"):
-            return folded({"any": "or", "all": "and"}.get(name, f"f{name}"), columns)
-        numbers = [one if self.trace.kind(one) == "float" else made("int64", one) for one in columns]
-        total = folded("+", [made("fillna", one, 0) for one in numbers])
+            return fold({"any": "or", "all": "and"}.get(name, f"f{name}"), columns)
+        numbers = [column if self.trace.kind(column) == "float" else derive("int64", column) for column in columns]
+        total = fold("+", [derive("fillna", column, 0) for column in numbers])
         if name == "sum":
             return total
-        return made("/", total, folded("+", [made("int64", made("notna", one)) for one in columns]))
+        return derive("/", total, fold("+", [derive("int64", derive("notna", column)) for column in columns]))
 
     def _apply(self, func: Any, axis: Any = 0, *, args: tuple[Any, ...] = (), **keywords: Any) -> Any:
         if axis not in (1, "columns"):
-            return self.each(lambda _, one: self.trace.call(func, one.view(False), *args, **keywords))
+            return self.map_columns(lambda _, column: self.trace.call(func, column.view(False), *args, **keywords))
         with self.trace.for_each_row(self.mask):
-            return of_each_row(self._rows, self.trace.call(func, self._row(), *args, **keywords))
+            return from_row_results(self._rows, self.trace.call(func, self._row(), *args, **keywords))
 
     def _row(self) -> Members:
-        """It is a Series, so numbers alone take a common type, and stay NumPy's."""
+        """Return the row that `apply(axis=1)` gives to its function.
+
+        pandas makes a Series of the row. If it has only numbers, they take a common type and stay NumPy scalars.
+        """
         trace = self.trace
-        kinds = {trace.kind(one) for one in self.columns.values()}
+        kinds = {trace.kind(column) for column in self.columns.values()}
         is_numpy = kinds <= {"int", "float"} or kinds == {"bool"}
-        common = np.result_type(*(trace.examined(one).dtype for one in self.columns.values())) if is_numpy else None
+        common_dtype = (
+            np.result_type(*(trace.compiled(column).dtype for column in self.columns.values())) if is_numpy else None
+        )
 
         def cell(name: str) -> Scalar:
             tree = self.column(name).tree
-            if common is not None and trace.examined(tree).dtype != common:
-                tree = trace.make(common.name, tree)
+            if common_dtype is not None and trace.compiled(tree).dtype != common_dtype:
+                tree = trace.make(common_dtype.name, tree)
             return Scalar.of_column(trace, tree, as_numpy=is_numpy)
 
-        taken = ("name", "size", "index", "values", *ACROSS_ROWS)
+        series_attributes = ("name", "size", "index", "values", *ACROSS_ROWS)
         members: dict[str, Any] = {
-            name: Property(functools.partial(cell, name)) for name in self.columns if name not in taken
+            name: Property(functools.partial(cell, name)) for name in self.columns if name not in series_attributes
         }
         members["get"] = Builtin("get", lambda key, default=None: cell(key) if key in self.columns else default)
         return Members("a row", members, cell)
 
 
-class _Located(Symbol):
-    described = "`.loc`"
+class _LocIndexer(Symbol):
+    """The `.loc` indexer of a DataFrame."""
+
+    description = "`.loc`"
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
 
     def item(self, key: Any) -> Any:
         rows, *columns = key if isinstance(key, tuple) else (key,)
-        found = self._frame.item(columns[0]) if columns else self._frame
-        return found if isinstance(rows, slice) and rows == slice(None) else found.item(rows)
+        selected = self._frame.item(columns[0]) if columns else self._frame
+        return selected if isinstance(rows, slice) and rows == slice(None) else selected.item(rows)
 
     def store_item(self, key: Any, value: Any) -> None:
         frame = self._frame
@@ -285,9 +321,9 @@ class _Located(Symbol):
             super().store_item(key, value)
         rows, name = key
         if name not in frame.columns:
-            blank = frame._rows.made("full", frame._rows, "" if frame.trace.kind(value) == "text" else 0.0)
-            frame.store_item(name, blank.made("where", blank.made("isna", blank), blank, math.nan))
-        frame.trace.changing(frame)
-        # Whether a Series that was taken before sees this depends on the types.
-        frame._rearranged()
+            blank = frame._rows.derive("full", frame._rows, "" if frame.trace.kind(value) == "text" else 0.0)
+            frame.store_item(name, blank.derive("where", blank.derive("isna", blank), blank, math.nan))
+        frame.trace.check_mutable(frame)
+        # Whether a Series that was taken earlier sees this change depends on the types.
+        frame._detach_columns()
         frame.column(name).store_item(rows, value)

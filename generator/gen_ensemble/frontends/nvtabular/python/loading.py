@@ -1,4 +1,4 @@
-"""Makes objects of a pickle's records, each when it is first needed."""
+"""Turns a pickle's records into the objects that the interpreter works with, each when it is first needed."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.frontends.nvtabular.frames import numpy_array, numpy_type, sequence
+from gen_ensemble.frontends.nvtabular.frames import numpy_array, numpy_type, read_sequence
 from gen_ensemble.frontends.nvtabular.inert import Record
-from gen_ensemble.frontends.nvtabular.pickled import plain, saved_type
+from gen_ensemble.frontends.nvtabular.pickled import saved_type, to_builtin
 from gen_ensemble.frontends.nvtabular.python.bytecode import decode
 from gen_ensemble.frontends.nvtabular.python.objects import (
     Builtin,
@@ -21,20 +21,20 @@ from gen_ensemble.frontends.nvtabular.python.objects import (
     DType,
     Function,
     Instance,
-    Keyed,
     Method,
     Name,
     Partial,
     Pattern,
-    Refusal,
+    StoredLookup,
+    TranslationError,
     Unknown,
     Wrapped,
 )
 from gen_ensemble.frontends.nvtabular.python.opcodes import VERSIONS
 from gen_ensemble.frontends.nvtabular.user_code import source_file
 
-# cuDF and CuPy follow pandas and NumPy.
-_ALIKE = {
+# The modules on the left are treated as those on the right. cuDF and CuPy follow pandas and NumPy.
+_EQUIVALENT_MODULES = {
     "cudf": "pandas",
     "cupy": "numpy",
     "__builtin__": "builtins",
@@ -42,20 +42,22 @@ _ALIKE = {
     "_functools": "functools",
     "_bisect": "bisect",
 }
-# By the number that pandas stores for a time's unit.
+# This gives the length of a time unit by the number that pandas stores for that unit.
 _NANOSECONDS = {7: 10**9, 8: 10**6, 9: 10**3, 10: 1}
 
 
 def library_name(module: str, name: str = "") -> Name:
-    """By where users find it, whichever submodule defines it."""
+    """Return the name under which users find a library's function, whichever submodule defines it."""
     root = module.partition(".")[0]
-    root = _ALIKE.get(root, root)
+    root = _EQUIVALENT_MODULES.get(root, root)
     if not name or "random" in module or root not in ("numpy", "pandas", "builtins", "operator"):
         root += module[len(module.partition(".")[0]) :]
     return Name(f"{root}.{name}" if name else root)
 
 
-class _Lazy(Mapping[str, Any]):
+class _LazyMapping(Mapping[str, Any]):
+    """A mapping that loads each value when it is read, so that an unused value costs nothing."""
+
     def __init__(self, loader: Loader, values: Mapping[str, Any]) -> None:
         self._loader = loader
         self._values = values
@@ -71,50 +73,57 @@ class _Lazy(Mapping[str, Any]):
 
 
 class Loader:
+    """Loads the records of one pickle. A record that is loaded twice gives the same object."""
+
     def __init__(self, python: str) -> None:
-        """`python` is the version that wrote the pickle."""
+        """`python` is the version of Python that wrote the pickle."""
         self._python = python
-        self._done: dict[int, tuple[Any, Any]] = {}
+        # The original is kept beside each loaded value, so that its id is not reused.
+        self._loaded: dict[int, tuple[Any, Any]] = {}
 
     def lazily(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return _Lazy(self, values)
+        return _LazyMapping(self, values)
 
     def load(self, value: Any) -> Any:
         if not isinstance(value, Record | dict | list | tuple | set | frozenset):
             return value
-        if id(value) not in self._done:
+        if id(value) not in self._loaded:
             try:
-                loaded = self._record(value) if isinstance(value, Record) else self._contents(value)
+                loaded = self._load_record(value) if isinstance(value, Record) else self._load_container(value)
             except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
-                return Unknown(Refusal(f"uses a stored {getattr(value, 'name', 'value')} that cannot be read", True))
-            self._done[id(value)] = value, loaded
-        return self._done[id(value)][1]
+                return Unknown(
+                    TranslationError(
+                        f"uses a stored {getattr(value, 'name', 'value')} that cannot be read", harmless=True
+                    )
+                )
+            self._loaded[id(value)] = value, loaded
+        return self._loaded[id(value)][1]
 
-    def _contents(self, value: Any) -> Any:
+    def _load_container(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.load(key): self.load(one) for key, one in value.items()}
+            return {self.load(key): self.load(item) for key, item in value.items()}
         return type(value)(map(self.load, value))
 
-    def _record(self, record: Record) -> Any:
+    def _load_record(self, record: Record) -> Any:
         maker = record.maker
         args = record.args
         load = self.load
         if maker is None:
             return library_name(record.module, record.name)
         if maker.name == "_make_skeleton_class" and maker.maker:
-            # A named tuple's fields go by their place.
-            fields = {str(place): one for place, one in enumerate(args)}
+            # The fields of a named tuple are looked up by their position.
+            fields = {str(position): field for position, field in enumerate(args)}
             return Instance(load(maker), self.lazily(fields | record.attributes))
         # Older cloudpickles ask for a built-in type by its name, and then call that.
         match maker.args[0] if maker.name == "_builtin_type" and maker.maker else record.name:
             case "CodeType" | "code":
-                return self._code(args)
+                return self._load_code(args)
             case "_make_function" | "FunctionType" | "LambdaType" | "function":
-                return self._function(record)
+                return self._load_function(record)
             case "_make_cell":
                 return Cell(load(args[0]))
             case "_make_empty_cell":
-                return Cell(Unknown(Refusal("uses a variable that had no value when it was saved")))
+                return Cell(Unknown(TranslationError("uses a variable that had no value when it was saved")))
             case "_compile" if record.module == "re" and args[1] == re.UNICODE:
                 return Pattern(args[0])
             case "_tuplegetter":
@@ -122,7 +131,7 @@ class Loader:
             case "SimpleNamespace":
                 return Instance(Class("SimpleNamespace"), self.lazily(record.attributes))
             case "CategoricalDtype":
-                return Categories(sequence(record.attributes["categories"]).tolist())
+                return Categories(read_sequence(record.attributes["categories"]).tolist())
             case "datetime" if len(args) == 1:
                 return np.datetime64(datetime.datetime(args[0]), "ns")  # type: ignore[call-arg]
             case "_make_skeleton_class":
@@ -138,8 +147,8 @@ class Loader:
             case "getattr":
                 return Method(load(args[0]), args[1])
             case "partial":
-                function, given, named, _ = record.state
-                return Partial(load(function), load(given), load(named or {}))
+                function, arguments, keywords, _ = record.state
+                return Partial(load(function), load(arguments), load(keywords or {}))
             case "dtype":
                 return DType(saved_type(record) or "")
             case "range" | "slice" | "set" | "frozenset" as kind:
@@ -147,12 +156,12 @@ class Loader:
             case "OrderedDict":
                 return load(record.entries)
             case "defaultdict":
-                return Keyed(load(record.entries), load(args[0])) if args and args[0] else load(record.entries)
+                return StoredLookup(load(record.entries), load(args[0])) if args and args[0] else load(record.entries)
             case "Series":
-                keys = sequence(record.attributes["_mgr"].state[0][0]).tolist()
-                return Keyed(dict(zip(keys, sequence(record), strict=True)))
+                keys = read_sequence(record.attributes["_mgr"].state[0][0]).tolist()
+                return StoredLookup(dict(zip(keys, read_sequence(record), strict=True)))
             case "_new_Index":
-                return sequence(record)
+                return read_sequence(record)
             case "_reconstruct" | "_frombuffer" if record.module.startswith("numpy"):
                 return numpy_array(record)
             case "_unpickle_timestamp" if args[2] is None:
@@ -161,33 +170,38 @@ class Loader:
                 return np.timedelta64(args[0] * _NANOSECONDS[args[1]], "ns")
             case "scalar" if args[0].args[0][0] in "biufmM":
                 return np.frombuffer(args[1], numpy_type(args[0]))[0]
-            case "scalar" if isinstance(text := plain(record), str):
+            case "scalar" if isinstance(text := to_builtin(record), str):
                 return np.str_(text)
             case "timedelta":
                 return np.timedelta64((args[0] * 86400 + args[1]) * 10**6 + args[2], "us")
-        if isinstance(value := plain(record), Record):
-            return Unknown(Refusal(f"uses a stored {record.module}.{record.name}, which is not translated", True))
+        if isinstance(value := to_builtin(record), Record):
+            return Unknown(
+                TranslationError(f"uses a stored {record.module}.{record.name}, which is not translated", harmless=True)
+            )
         return value
 
-    def _code(self, fields: tuple[Any, ...]) -> Any:
+    def _load_code(self, fields: tuple[Any, ...]) -> Any:
         major, _, minor = self._python.partition(".")
         minor = minor.partition(".")[0]
         if major != "3" or not minor.isdecimal() or int(minor) not in VERSIONS:
-            saved = f"Python {major}.{minor}" if minor else "a Python that metadata.json does not name"
-            raise Refusal(f"is bytecode of {saved}, and 3.{VERSIONS[0]} to 3.{VERSIONS[-1]} are translated")
+            saved_with = f"Python {major}.{minor}" if minor else "a Python that metadata.json does not name"
+            raise TranslationError(
+                f"is bytecode of {saved_with}, and 3.{VERSIONS[0]} to 3.{VERSIONS[-1]} are translated"
+            )
         if len(fields) != (18 if int(minor) >= 11 else 16):
-            raise Refusal(f"is not bytecode of Python 3.{minor}, which metadata.json names")
+            raise TranslationError(f"is not bytecode of Python 3.{minor}, which metadata.json names")
         return decode((*fields[:7], self.load(fields[7]), *fields[8:]), int(minor))
 
-    def _function(self, record: Record) -> Any:
+    def _load_function(self, record: Record) -> Any:
         slots = record.state[1]
         code = self.load(record.args[0])
         module = record.args[1]
-        if module.get("__name__") == "nvtx.nvtx" and "__wrapped__" in record.attributes:  # `annotate` only profiles
+        # The decorator `annotate` only profiles the function that it wraps.
+        if module.get("__name__") == "nvtx.nvtx" and "__wrapped__" in record.attributes:
             return self.load(record.attributes["__wrapped__"])
         function = Function(code, self.lazily(slots["__globals__"]), source_file(record, code.file))
-        # It may be in its own closure.
-        self._done[id(record)] = record, function
+        # The function is cached before its closure is loaded, because the closure may contain it.
+        self._loaded[id(record)] = record, function
         function.closure = tuple(self.load(slots["__closure__"] or ()))
         function.defaults = self.load(slots["__defaults__"] or ())
         function.keyword_defaults = self.lazily(slots["__kwdefaults__"] or {})

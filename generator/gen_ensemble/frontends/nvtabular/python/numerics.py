@@ -1,4 +1,4 @@
-"""NumPy's and `math`'s functions of numbers, on columns, a row's values and constants."""
+"""Models the numeric functions of NumPy and `math`, on columns, on one row's value and on constants."""
 
 from __future__ import annotations
 
@@ -11,9 +11,15 @@ import numpy as np
 
 from gen_ensemble.frontends.nvtabular.python import operators, scalars
 from gen_ensemble.frontends.nvtabular.python.frames import Frame
-from gen_ensemble.frontends.nvtabular.python.objects import Refusal, across_rows
+from gen_ensemble.frontends.nvtabular.python.objects import TranslationError, across_rows
 from gen_ensemble.frontends.nvtabular.python.scalars import Scalar
-from gen_ensemble.frontends.nvtabular.python.series import ACROSS_ROWS, SIGNS, Series, columns_in, computed
+from gen_ensemble.frontends.nvtabular.python.series import (
+    ACROSS_ROWS,
+    METHOD_OPERATORS,
+    Series,
+    apply_function,
+    columns_in,
+)
 from gen_ensemble.frontends.nvtabular.python.tracing import Trace
 
 _UFUNCS = (
@@ -25,7 +31,7 @@ _UFUNCS = (
 _MATH = {name: name for name in _UFUNCS if hasattr(math, name)} | {
     "acos": "arccos", "asin": "arcsin", "atan": "arctan", "atan2": "arctan2", "pow": "power",
 }  # fmt: skip
-_SIGNS = SIGNS | {
+_NUMPY_OPERATORS = METHOD_OPERATORS | {
     "true_divide": "/", "floor_divide": "//", "remainder": "%", "power": "**", "equal": "==", "not_equal": "!=",
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=",
 }  # fmt: skip
@@ -34,14 +40,16 @@ _TO_INTEGER = ("floor", "ceil", "trunc")
 
 
 def elementwise(name: str, trace: Trace, /, *values: Any) -> Any:
+    """Apply the NumPy function `name` to a DataFrame, columns, one row's values or constants."""
     if isinstance(frame := values[0], Frame):
-        return frame.each(lambda _, one: elementwise(name, trace, one, *values[1:]))
+        return frame.map_columns(lambda _, column: elementwise(name, trace, column, *values[1:]))
     if any(isinstance(value, Scalar) for value in values):
         return Scalar.of_column(trace, trace.make(name, *map(_for_numpy, values)), as_numpy=True)
     if columns_in(values):
-        return computed(trace, name, *values)
+        return apply_function(trace, name, *values)
     for value in values:
-        trace.tree(value)  # refuses all but constants
+        # This refuses anything that is not a constant.
+        trace.tree(value)
     with np.errstate(all="ignore"):
         return operators.constant(trace, getattr(np, name)(*values))
 
@@ -56,14 +64,14 @@ def _for_numpy(value: Any) -> Any:
 
 def _math(name: str, trace: Trace, /, *values: Any) -> Any:
     if any(isinstance(value, Series) for value in values):
-        raise Refusal(f"gives math.{name} a whole column, which Python refuses too")
+        raise TranslationError(f"gives math.{name} a whole column, which Python refuses too")
     if not any(isinstance(value, Scalar) for value in values):
         return getattr(math, name)(*values)
     if name == "log" and len(values) == 2:
         return operators.binary(trace, "/", *(_math(name, trace, value) for value in values))
     if name in _TO_INTEGER:
         number = values[0].number()
-        return (number.made(name, number) if number.kind == "float" else number).integer()
+        return (number.derive(name, number) if number.kind == "float" else number).integer()
     floats = [_as_float(value) for value in values]
     return Scalar(trace, trace.make(_MATH[name], *floats))
 
@@ -72,22 +80,23 @@ def _as_float(value: Any) -> Any:
     if not isinstance(value, Scalar):
         return float(value)
     if value.kind not in ("bool", "int", "float"):
-        raise Refusal("gives `math` something that is not a number")
-    return value if value.kind == "float" else value.made("float64", value)
+        raise TranslationError("gives `math` something that is not a number")
+    return value if value.kind == "float" else value.derive("float64", value)
 
 
-def _sign(sign: str, trace: Trace, left: Any, right: Any, /) -> Any:
-    return operators.binary(trace, sign, left, right)
+def _operator(operator: str, trace: Trace, left: Any, right: Any, /) -> Any:
+    return operators.binary(trace, operator, left, right)
 
 
-def _logical(sign: str, trace: Trace, left: Any, right: Any, /) -> Any:
-    return operators.binary(trace, sign, as_condition(trace, left), as_condition(trace, right))
+def _logical(operator: str, trace: Trace, left: Any, right: Any, /) -> Any:
+    return operators.binary(trace, operator, as_condition(trace, left), as_condition(trace, right))
 
 
 def as_condition(trace: Trace, value: Any) -> Any:
+    """Convert a value to booleans, as NumPy does with a condition."""
     if isinstance(value, Series):
-        return value if trace.kind(value) == "bool" and not trace.examined(value).null else value.call("astype", "bool")
-    return scalars.of_test(trace, operators.truth(value))
+        return value if trace.kind(value) == "bool" and not trace.compiled(value).null else value.call("astype", "bool")
+    return scalars.from_test(trace, operators.truth(value))
 
 
 def _clip(trace: Trace, a: Any, a_min: Any, a_max: Any) -> Any:
@@ -104,11 +113,12 @@ def _round(trace: Trace, a: Any, decimals: int = 0) -> Any:
 
 
 def _statistic(name: str, trace: Trace, values: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Model a reduction such as `np.mean`, which can be translated only over the list in one row."""
     if isinstance(values, Scalar) and name in ("mean", "min", "max", "sum") and not arguments and not keywords:
         return Scalar.of_column(trace, trace.make(f"list_{name}", values))
     if isinstance(values, Series | Frame):
         raise across_rows(f"`{name}`")
-    raise Refusal(f"calls `{name}` on a list or a row's value, which is not translated", True)
+    raise TranslationError(f"calls `{name}` on a list or a row's value, which is not translated", harmless=True)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -116,9 +126,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"pandas.{name}": functools.partial(_statistic, name) for name in ACROSS_ROWS},
     **{f"numpy.{name}": functools.partial(elementwise, name) for name in _UFUNCS},
     **{f"math.{name}": functools.partial(_math, name) for name in _MATH},
-    **{f"numpy.{name}": functools.partial(_sign, sign) for name, sign in _SIGNS.items()},
+    **{f"numpy.{name}": functools.partial(_operator, sign) for name, sign in _NUMPY_OPERATORS.items()},
     **{
-        f"operator.{name}": functools.partial(_sign, sign) for name, sign in (SIGNS | {"and_": "&", "or_": "|"}).items()
+        f"operator.{name}": functools.partial(_operator, sign)
+        for name, sign in (METHOD_OPERATORS | {"and_": "&", "or_": "|"}).items()
     },
     **{f"numpy.{name}": functools.partial(_logical, sign) for name, sign in _LOGICAL.items()},
     **dict.fromkeys(("numpy.round", "numpy.around", "numpy.round_"), _round),

@@ -1,4 +1,8 @@
-"""What a function's variables hold while it is followed. Numbers, texts and containers stand for themselves."""
+"""Defines the objects that a function's variables hold while it is interpreted.
+
+Numbers, strings and containers stand for themselves. A `Symbol` stands for a value that Python must not compute with,
+such as a column. The remaining classes are inert copies of the user's functions, classes and instances.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +14,35 @@ from gen_ensemble.frontends.nvtabular.python.bytecode import Code
 from gen_ensemble.ir.expressions.typenames import column_type
 
 
-class Refusal(Exception):
-    """Why a function has no expression. The cause continues "it ..."."""
+class TranslationError(Exception):
+    """Raised when a function cannot be translated. The cause completes a sentence that begins with "it"."""
 
     def __init__(self, cause: str, harmless: bool = False) -> None:
         super().__init__(cause)
-        # Whether the step changed nothing, so that it matters only if its result is used.
+        # A refusal is harmless if the step changed nothing, so that it matters only if the step's result is used.
         self.harmless = harmless
-        # The file, the function and the line.
-        self.place: tuple[str, str, int] | None = None
+        # The location is the file, the function and the line.
+        self.location: tuple[str, str, int] | None = None
 
 
-def across_rows(operation: str) -> Refusal:
-    return Refusal(f"uses {operation}, which reads other rows, so the original's answer depended on the batch", True)
+def across_rows(operation: str) -> TranslationError:
+    """Return the refusal of an operation whose answer for one row depends on the other rows."""
+    return TranslationError(
+        f"uses {operation}, which reads other rows, so the original's answer depended on the batch", harmless=True
+    )
 
 
 class Symbol:
-    """Python's own operations must not see through one, as `[a] == [b]` or `str(a)` would."""
+    """A stand-in for a value that the interpreter models itself.
 
-    described = "a value that varies"
+    Python's own operations must not see through a symbol, as `[a] == [b]` or `str(a)` would, so they refuse.
+    """
+
+    # Refusals refer to the symbol in these words.
+    description = "a value that varies"
 
     def refuse(self) -> NoReturn:
-        raise Refusal(f"uses {self.described} where only a constant is translated")
+        raise TranslationError(f"uses {self.description} where only a constant is translated")
 
     def _as_constant(self, *_: object) -> Any:
         self.refuse()
@@ -39,22 +50,22 @@ class Symbol:
     __eq__ = __hash__ = __bool__ = __lt__ = __gt__ = __repr__ = __format__ = _as_constant
 
     def attribute(self, name: str) -> Any:
-        raise Refusal(f"uses `{name}` of {self.described}, which is not translated")
+        raise TranslationError(f"uses `{name}` of {self.description}, which is not translated")
 
     def item(self, key: Any) -> Any:
-        raise Refusal(f"indexes {self.described} in a way that is not translated")
+        raise TranslationError(f"indexes {self.description} in a way that is not translated")
 
     def store_item(self, key: Any, value: Any) -> None:
-        raise Refusal(f"assigns into {self.described} in a way that is not translated")
+        raise TranslationError(f"assigns into {self.description} in a way that is not translated")
 
     def elements(self) -> list[Any]:
-        raise Refusal(f"loops over {self.described}, and only loops over constants are translated")
+        raise TranslationError(f"loops over {self.description}, and only loops over constants are translated")
 
 
 class Unknown(Symbol):
-    """The result of a harmless refusal. Another output of the function may not need it."""
+    """The result of a step whose refusal was harmless. Using it raises that refusal, but an output may not need it."""
 
-    def __init__(self, refusal: Refusal) -> None:
+    def __init__(self, refusal: TranslationError) -> None:
         self.refusal = refusal
 
     def refuse(self) -> NoReturn:
@@ -75,29 +86,31 @@ class Unknown(Symbol):
 
 @dataclass(frozen=True, eq=False)
 class Property:
+    """A member of `Members` that is computed when it is read."""
+
     compute: Callable[[], Any]
 
 
 class Members(Symbol):
-    """Something that has only attributes and items, such as `.str`."""
+    """A symbol that has only attributes and items, such as `.str`."""
 
-    def __init__(self, described: str, members: dict[str, Any], item: Callable[[Any], Any] | None = None) -> None:
-        self.described = described
+    def __init__(self, description: str, members: dict[str, Any], item: Callable[[Any], Any] | None = None) -> None:
+        self.description = description
         self._members = members
         self._item = item
 
     def attribute(self, name: str) -> Any:
-        found = self._members[name] if name in self._members else super().attribute(name)
-        return found.compute() if isinstance(found, Property) else found
+        member = self._members[name] if name in self._members else super().attribute(name)
+        return member.compute() if isinstance(member, Property) else member
 
     def item(self, key: Any) -> Any:
         return self._item(key) if self._item else super().item(key)
 
 
-class Keyed(Symbol):
-    """What `Series.map` takes beside a dict: a stored Series, or a `defaultdict`."""
+class StoredLookup(Symbol):
+    """A stored Series or `defaultdict`, which `Series.map` takes as well as a dict. Only the latter has a factory."""
 
-    described = "a stored Series or defaultdict"
+    description = "a stored Series or defaultdict"
 
     def __init__(self, entries: dict[Any, Any], factory: Any = None) -> None:
         self.entries = entries
@@ -105,14 +118,18 @@ class Keyed(Symbol):
 
 
 class Categories(Symbol):
-    described = "a CategoricalDtype"
+    """A `CategoricalDtype` with fixed categories."""
+
+    description = "a CategoricalDtype"
 
     def __init__(self, values: list[Any]) -> None:
         self.values = values
 
 
 class Pattern(Symbol):
-    described = "a compiled pattern"
+    """A compiled regular expression."""
+
+    description = "a compiled pattern"
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -125,10 +142,10 @@ def pattern_text(pattern: Any) -> Any:
     return pattern.text if isinstance(pattern, Pattern) else pattern
 
 
-class Quiet(Symbol):
-    """A context that changes no answer, such as `np.errstate`."""
+class QuietContext(Symbol):
+    """A context manager that changes no answer, such as `np.errstate`."""
 
-    described = "a context"
+    description = "a context"
 
 
 @dataclass(frozen=True)
@@ -142,13 +159,18 @@ class Name:
 
 
 def type_named(value: Any) -> str | None:
+    """Return the name of the type that a class, a dtype or a string refers to."""
     if isinstance(value, Name):
         value = value.path.rpartition(".")[2]
-    return value.name if isinstance(value, DType) else value if isinstance(value, str) else None
+    if isinstance(value, DType):
+        return value.name
+    return value if isinstance(value, str) else None
 
 
 class DType(Symbol):
-    described = "a type"
+    """A NumPy dtype, or the `dtype` of a column."""
+
+    description = "a type"
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -165,11 +187,15 @@ class DType(Symbol):
 
 @dataclass(eq=False)
 class Cell:
+    """A variable that a closure shares with the function that made it."""
+
     value: Any
 
 
 @dataclass(eq=False)
 class Function:
+    """One of the user's functions."""
+
     code: Code
     globals: Mapping[str, Any]
     file: str
@@ -181,7 +207,7 @@ class Function:
 
 @dataclass(frozen=True, eq=False)
 class Partial:
-    """A bound method too."""
+    """A function with some of its arguments given, which is also how a bound method is held."""
 
     function: Any
     arguments: tuple[Any, ...]
@@ -190,7 +216,7 @@ class Partial:
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """One that was stored bound, and is looked up when it is called."""
+    """A bound method that is looked up on its owner when it is called."""
 
     owner: Any
     name: str
@@ -198,12 +224,12 @@ class Method:
 
 @dataclass(frozen=True, eq=False)
 class Builtin:
-    """One of our own functions, which stands for a library's."""
+    """One of our own functions, which stands in for a library's."""
 
     name: str
     run: Callable[..., Any]
-    # Whether it tells NumPy's scalars from Python's. Any other gets Python's.
-    tells_numpy: bool = False
+    # If this is false, NumPy scalars among the arguments are converted to Python's before the call.
+    keeps_numpy_scalars: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,23 +242,32 @@ class Wrapped:
 
 @dataclass(eq=False)
 class Class:
+    """One of the user's classes, which was pickled by value."""
+
     name: str
     bases: tuple[Any, ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
-    def lineage(self) -> list[Class]:
-        """Those that are in the pickle, in the order in which Python searches them."""
-        found = [self, *(one for base in self.bases if isinstance(base, Class) for one in base.lineage())]
-        return list(dict.fromkeys(reversed(found)))[::-1]
+    def resolution_order(self) -> list[Class]:
+        """Return the class and those of its bases that are in the pickle, in Python's search order."""
+        classes = [
+            self,
+            *(ancestor for base in self.bases if isinstance(base, Class) for ancestor in base.resolution_order()),
+        ]
+        return list(dict.fromkeys(reversed(classes)))[::-1]
 
 
 @dataclass(eq=False)
 class Instance:
+    """An instance of one of the user's classes."""
+
     of: Class
     attributes: Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Super:
+    """The result of `super()`, which searches the classes that come after `after`."""
+
     after: Class
     instance: Instance | Class

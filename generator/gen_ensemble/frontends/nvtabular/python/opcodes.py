@@ -1,8 +1,9 @@
-"""The numbers of CPython's instructions, as each release's `dis.opmap` gives them."""
+"""Lists the opcodes of each supported CPython release, as that release's `dis.opmap` gives them."""
 
 VERSIONS = range(8, 14)
 
-# For 3.8, 3.9 and so on. Those that only `except`, classes and coroutines use are left out.
+# Each entry has a name and its opcode in 3.8, 3.9 and so on. A dash, or a list that ends early, means that a release
+# lacks it. Instructions that only `except`, classes and coroutines use are left out.
 _NUMBERS = """
 BEFORE_WITH:-,-,-,53,53,2 BEGIN_FINALLY:53 BINARY_ADD:23,23,23 BINARY_AND:64,64,64 BINARY_FLOOR_DIVIDE:26,26,26
 BINARY_LSHIFT:62,62,62 BINARY_MODULO:22,22,22 BINARY_MULTIPLY:20,20,20 BINARY_OP:-,-,-,122,122,45 BINARY_OR:66,66,66
@@ -52,6 +53,7 @@ YIELD_FROM:72,72,72 YIELD_VALUE:86,86,86,86,150,118
 
 
 def opcode_names(minor: int) -> dict[int, str]:
+    """Return the names of the instructions of Python 3.`minor`, by opcode."""
     names = {}
     for entry in _NUMBERS.split():
         name, numbers = entry.split(":")

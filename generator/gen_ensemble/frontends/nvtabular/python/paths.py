@@ -1,4 +1,8 @@
-"""The branches of a function of one row. Each is followed, and where they meet again their values become a choice."""
+"""Tracks the branches of a function of one row.
+
+Each branch is interpreted in its own state. Where two branches meet again, each value that differs between them becomes
+a choice that depends on their condition.
+"""
 
 from __future__ import annotations
 
@@ -6,37 +10,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gen_ensemble.frontends.nvtabular.python.objects import Refusal, Unknown
-from gen_ensemble.frontends.nvtabular.python.scalars import Scalar, chosen, numpy_type
-from gen_ensemble.frontends.nvtabular.python.tracing import Path, Trace, key_of, native
+from gen_ensemble.frontends.nvtabular.python.objects import TranslationError, Unknown
+from gen_ensemble.frontends.nvtabular.python.scalars import Scalar, choose, numpy_type
+from gen_ensemble.frontends.nvtabular.python.tracing import Path, Trace, path_key, to_python
 from gen_ensemble.ir.expressions.tree import Tree
 
 
 @dataclass(frozen=True, eq=False)
 class Looping:
+    """An iterator over constants. `done` counts the items that it has given."""
+
     items: Sequence[Any]
     done: int = 0
 
 
 @dataclass
 class State:
-    place: int
+    """The interpreter's state on one path through a function."""
+
+    # This is the index of the next instruction.
+    position: int
     stack: list[Any]
     variables: dict[str, Any]
-    # The conditions that led here, since the function began.
+    # These are the conditions that led here since the function began.
     path: Path = ()
-    # How often it has jumped back. Those behind run first, so that the others wait for them.
+    # This counts the backward jumps. States that are behind run first, so that the others wait to merge with them.
     rounds: int = 0
 
-    def branch(self, place: int, condition: Tree, holds: bool) -> State:
-        return State(place, list(self.stack), dict(self.variables), (*self.path, (condition, holds)), self.rounds)
+    def branch(self, position: int, condition: Tree, holds: bool) -> State:
+        return State(position, list(self.stack), dict(self.variables), (*self.path, (condition, holds)), self.rounds)
 
 
-class _Unlike(Exception):
-    pass
+class _CannotMerge(Exception):
+    """Raised when two branches hold values that no expression can choose between."""
 
 
-def _either(trace: Trace, condition: Tree, first: Any, second: Any) -> Any:
+def _merge_values(trace: Trace, condition: Tree, first: Any, second: Any) -> Any:
+    """Return a value that is `first` where the condition holds, and `second` elsewhere."""
     if first is second:
         return first
     if isinstance(first, Unknown) or isinstance(second, Unknown):
@@ -45,58 +55,67 @@ def _either(trace: Trace, condition: Tree, first: Any, second: Any) -> Any:
         if first.items is second.items and first.done == second.done:
             return first
     elif type(first) is type(second) is tuple and len(first) == len(second):
-        return tuple(_either(trace, condition, *pair) for pair in zip(first, second, strict=True))
-    elif all(isinstance(native(one), Scalar | int | float | str | None) for one in (first, second)):
+        return tuple(_merge_values(trace, condition, *pair) for pair in zip(first, second, strict=True))
+    elif all(isinstance(to_python(value), Scalar | int | float | str | None) for value in (first, second)):
         is_same = trace.tree(first) is trace.tree(second) and numpy_type(first) is numpy_type(second)
-        return first if is_same else chosen(trace, condition, first, second)
-    raise _Unlike
+        return first if is_same else choose(trace, condition, first, second)
+    raise _CannotMerge
 
 
 def choice(trace: Trace, path: Path, value: Any, otherwise: Any) -> Any:
+    """Return a value that is `value` in the rows that take the path, and `otherwise` in the rest."""
     try:
-        return _either(trace, trace.all_of(path), value, otherwise)
-    except _Unlike:
-        raise Refusal("has things of different kinds in its branches") from None
+        return _merge_values(trace, trace.all_of(path), value, otherwise)
+    except _CannotMerge:
+        raise TranslationError("has things of different kinds in its branches") from None
 
 
-def merged(trace: Trace, first: State, second: State) -> State | None:
-    """None if they hold things that no expression chooses between."""
-    keys = key_of(first.path), key_of(second.path)
-    common = next((at for at, pair in enumerate(zip(*keys, strict=False)) if pair[0] != pair[1]), None)
-    if first.place != second.place or common is None:
+def merge_states(trace: Trace, first: State, second: State) -> State | None:
+    """Merge two states that are at the same instruction.
+
+    Return None if they hold values that no expression can choose between.
+    """
+    keys = path_key(first.path), path_key(second.path)
+    fork = next((index for index, pair in enumerate(zip(*keys, strict=False)) if pair[0] != pair[1]), None)
+    if first.position != second.position or fork is None:
         return None
-    # The shorter condition makes the choice, and one that holds reads better than one that does not.
+    # The shorter condition makes the choice, and a condition that holds reads better than a negated one.
     first, second = sorted((first, second), key=lambda state: (len(state.path), not state.path[-1][1]))
-    ours = first.path[common:]
-    theirs = second.path[common:]
-    condition = trace.all_of(ours)
+    first_conditions = first.path[fork:]
+    second_conditions = second.path[fork:]
+    condition = trace.all_of(first_conditions)
     try:
-        stack = [_either(trace, condition, *pair) for pair in zip(first.stack, second.stack, strict=True)]
-        shared = {
-            name: _either(trace, condition, one, second.variables[name])
-            for name, one in first.variables.items()
+        stack = [_merge_values(trace, condition, *pair) for pair in zip(first.stack, second.stack, strict=True)]
+        merged_variables = {
+            name: _merge_values(trace, condition, value, second.variables[name])
+            for name, value in first.variables.items()
             if name in second.variables
         }
-    except _Unlike:
+    except _CannotMerge:
         return None
-    whole = len(ours) == len(theirs) == 1 and ours[0][0] is theirs[0][0]
-    path = first.path[:common]
-    if not whole:
-        path = (*path, (trace.make("or", condition, trace.all_of(theirs)), True))
-    variables = second.variables | first.variables | shared
+    are_complementary = (
+        len(first_conditions) == len(second_conditions) == 1 and first_conditions[0][0] is second_conditions[0][0]
+    )
+    path = first.path[:fork]
+    if not are_complementary:
+        path = (*path, (trace.make("or", condition, trace.all_of(second_conditions)), True))
+    variables = second.variables | first.variables | merged_variables
     return replace(first, stack=stack, variables=variables, path=path, rounds=max(first.rounds, second.rounds))
 
 
-def result(trace: Trace, returns: list[tuple[Path, Any]]) -> Any:
-    """One value for all the paths that return. A path need not repeat what those before it have ruled out."""
+def merge_returns(trace: Trace, returns: list[tuple[Path, Any]]) -> Any:
+    """Combine the values that all the paths return into one value.
+
+    A path's condition leaves out whatever the paths before it have already ruled out.
+    """
     ruled_out = set[tuple[int, bool]]()
     choices = []
-    for path, value in sorted(returns, key=lambda one: len(one[0])):
-        rest = [literal for literal in path if key_of([literal])[0] not in ruled_out]
-        choices.append((rest, value))
-        if len(rest) == 1:
-            ruled_out.add((id(rest[0][0]), not rest[0][1]))
+    for path, value in sorted(returns, key=lambda returned: len(returned[0])):
+        conditions = [literal for literal in path if path_key([literal])[0] not in ruled_out]
+        choices.append((conditions, value))
+        if len(conditions) == 1:
+            ruled_out.add((id(conditions[0][0]), not conditions[0][1]))
     value = choices[-1][1]
-    for rest, other in reversed(choices[:-1]):
-        value = choice(trace, tuple(rest), other, value) if rest else other
+    for conditions, other in reversed(choices[:-1]):
+        value = choice(trace, tuple(conditions), other, value) if conditions else other
     return value

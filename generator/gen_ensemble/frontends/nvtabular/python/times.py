@@ -1,4 +1,4 @@
-"""The functions that make times and durations."""
+"""Models the functions of pandas, NumPy and `datetime` that make times and durations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.codegen.expressions.times import UNITS
-from gen_ensemble.frontends.nvtabular.python.objects import Refusal, Symbol
+from gen_ensemble.frontends.nvtabular.python.objects import Symbol, TranslationError
 from gen_ensemble.frontends.nvtabular.python.tracing import Trace
 
 _ISO_FORMATS = ("%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S")
@@ -38,20 +38,22 @@ def _to_datetime(
     errors: str = "raise",
 ) -> Any:
     if errors != "raise" and (unit is None or trace.kind(arg) not in ("int", "float")):
-        raise Refusal(f"reads text as times with errors={errors!r}, which is not translated", True)
+        raise TranslationError(f"reads text as times with errors={errors!r}, which is not translated", harmless=True)
     if format not in (None, *_ISO_FORMATS):
-        raise Refusal(f"reads times as {format!r}, and only ISO 8601 is translated", True)
+        raise TranslationError(f"reads times as {format!r}, and only ISO 8601 is translated", harmless=True)
     if not isinstance(arg, Symbol):
         if utc or not isinstance(arg, str) or not _ISO_TIME.fullmatch(arg):
-            raise Refusal(f"has the time {arg!r}, and only ISO 8601 without a zone is translated", True)
+            raise TranslationError(
+                f"has the time {arg!r}, and only ISO 8601 without a zone is translated", harmless=True
+            )
         return np.datetime64(arg.replace(" ", "T"), "ns")
-    time = arg.made("to_datetime", arg, *([unit] if unit else []))  # type: ignore[attr-defined]
-    return time.made("tz_localize", time, "UTC") if utc else time
+    time = arg.derive("to_datetime", arg, *([unit] if unit else []))  # type: ignore[attr-defined]
+    return time.derive("tz_localize", time, "UTC") if utc else time
 
 
 def _datetime(trace: Trace, *parts: int, **named: int) -> Any:
     if len(parts) > 7 or "tzinfo" in named:
-        raise Refusal("has a time with a zone, which is not translated", True)
+        raise TranslationError("has a time with a zone, which is not translated", harmless=True)
     return np.datetime64(datetime.datetime(*parts, **named), "ns")  # type: ignore[arg-type]
 
 
@@ -61,16 +63,18 @@ def _timestamp(trace: Trace, *arguments: Any, **keywords: Any) -> Any:
 
 def _timedelta(trace: Trace, value: Any = 0, unit: str = "ns", **parts: float) -> Any:
     if isinstance(value, str):
-        if not (found := re.fullmatch(r"([\d.]+) ?([a-zA-Z]+)", value)):
-            raise Refusal(f"has the duration {value!r}, and only a number with one unit is translated", True)
-        value = float(found[1])
-        unit = found[2]
+        if not (match := re.fullmatch(r"([\d.]+) ?([a-zA-Z]+)", value)):
+            raise TranslationError(
+                f"has the duration {value!r}, and only a number with one unit is translated", harmless=True
+            )
+        value = float(match[1])
+        unit = match[2]
     total: float = 0
     for name, count in ((unit, value), *parts.items()):
         if isinstance(count, Symbol):
             count.refuse()
         if name not in _NANOSECONDS:
-            raise Refusal(f"has a duration in `{name}`, which is not translated", True)
+            raise TranslationError(f"has a duration in `{name}`, which is not translated", harmless=True)
         total += count * _NANOSECONDS[name]
     return np.timedelta64(round(total), "ns")
 
