@@ -26,7 +26,7 @@ def check(
     problems += loading_problems(repository, problems)
     problems += changed_files(repository)
     if as_json:
-        findings = [{"where": one.where, "cause": one.cause, "remedy": one.remedy} for one in problems]
+        findings = [{"where": problem.where, "cause": problem.cause, "remedy": problem.remedy} for problem in problems]
         print(json.dumps({"ok": not problems, "findings": findings}, indent=2, ensure_ascii=False))
     else:
         print("\n".join(map(str, problems)) or "No problems found.")

@@ -41,7 +41,7 @@ def compare(
     """Say what a release would change for clients. Exit 1 if one would break, or a threshold is passed."""
     from gen_ensemble.repository.changes import breaking_changes, harmless_changes
     from gen_ensemble.repository.manifest import read_manifest
-    from gen_ensemble.tools.compare.build_run import Side
+    from gen_ensemble.tools.compare.build_run import BuildRun
     from gen_ensemble.tools.compare.gate import Thresholds, failures
     from gen_ensemble.tools.compare.page import page
     from gen_ensemble.tools.compare.report import Report, measure
@@ -60,7 +60,9 @@ def compare(
     try:
         with reading.progress() as advance:
             first, second = (
-                Side(repository, reading.with_live_columns(manifest, source, dialect, None), source, dialect, advance)
+                BuildRun(
+                    repository, reading.with_live_columns(manifest, source, dialect, None), source, dialect, advance
+                )
                 for repository, manifest in zip(repositories, manifests, strict=True)
             )
             report |= measure(first, second, by or ())
@@ -76,7 +78,7 @@ def compare(
 
 
 def _open(context: Context, location: str, entry: str | None = None) -> Path:
-    """The repository that an argument stands for, on this machine until the command ends."""
+    """Returns the repository that an argument stands for, on this machine until the command ends."""
     from gen_ensemble.deploy.releases.reading import open_build
 
     return context.with_resource(open_build(location, entry)).repository.resolve()

@@ -71,7 +71,8 @@ def evaluate(
     repository = find_repository(Path(repo)).resolve()
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     manifest = reading.with_live_columns(read_manifest(repository), source, dialect, url, (label or "label", group))
-    contract, next_item = manifest.contract, manifest.contract.top_k in ("catalog", "candidates")
+    contract = manifest.contract
+    next_item = manifest.contract.top_k in ("catalog", "candidates")
     retrieves = contract.top_k == "candidates"
     grouped = None if next_item else _grouping(group, k, contract)
     known = recall.metric_names(manifest, k or contract.k) if next_item else ["auc", "log_loss"]
@@ -81,7 +82,7 @@ def evaluate(
         raise SpecError("a metric has two thresholds", "Keep one.", where="--threshold")
     # The item's own column holds the history too, so its last entry is held out.
     target = None if label == contract.item else label
-    if retrieves and contract.item not in [one.name for one in contract.inputs]:
+    if retrieves and contract.item not in [field.name for field in contract.inputs]:
         target = label or contract.item
     for flag, idle in {
         "--group": group and next_item and (not target or contract.cohesion.combines_rows),
@@ -92,7 +93,7 @@ def evaluate(
             raise SpecError("this does not apply to this repository", "Leave it out.", where=flag)
     label = label or "label"
     extra = _label_fields(target if next_item else label, contract)
-    if next_item and not target and contract.item not in [one.name for one in contract.inputs]:
+    if next_item and not target and contract.item not in [field.name for field in contract.inputs]:
         raise SpecError(
             f"{contract.item} is not an input, so there is no history to hold an item out of",
             "Name the column of targets with --label.",
@@ -103,7 +104,7 @@ def evaluate(
     group = grouped.by if grouped else group
     if group and group == (target if next_item else label):
         raise SpecError(f"{group} is the label", "Name the column that tells requests or users apart.", where="--group")
-    if group and group not in (contract.ranked_within, *(one.name for one in contract.inputs)):
+    if group and group not in (contract.ranked_within, *(field.name for field in contract.inputs)):
         extra.append(_group_field(group, source, dialect))
     rows = Source(source, [*contract.inputs, *extra], dialect, [] if rejects else None)
     if rejects:
@@ -153,7 +154,8 @@ def evaluate(
 def _grouping(group: str | None, k: int | None, contract: Contract) -> GroupedMetrics | None:
     from gen_ensemble.tools.batch.grouped import GroupedMetrics
 
-    by, served = group or contract.ranked_within, contract.ranked_within
+    by = group or contract.ranked_within
+    served = contract.ranked_within
     if by is None:
         if k:
             raise SpecError("this does not apply to rows that are not grouped", "Add --group COLUMN.", where="--k")
@@ -170,7 +172,7 @@ def _grouping(group: str | None, k: int | None, contract: Contract) -> GroupedMe
 
 
 def _group_field(name: str, source: str, dialect: Dialect) -> Field:
-    """A column that the pipeline does not read, in the type that its file has."""
+    """Returns a column that the pipeline does not read, in the type that its file has."""
     from gen_ensemble.data.columns import Field, default_marker, storage
     from gen_ensemble.data.inference import input_types
 
@@ -187,19 +189,19 @@ def _holds_lists(name: str, source: str, dialect: Dialect) -> bool:
 
 
 def _label_fields(label: str | None, contract: Contract) -> list[Field]:
-    """What must be read besides the inputs."""
+    """Returns what must be read besides the inputs."""
     from gen_ensemble.data.columns import Field, default_marker, storage
     from gen_ensemble.data.contract import ITEM_IDS
 
     if label is None:
         return []
-    sent = next((one for one in contract.inputs if one.name == label), None)
+    sent = next((field for field in contract.inputs if field.name == label), None)
     if contract.top_k not in ("catalog", "candidates"):
         return [] if sent else [Field(label, "float32")]
     if sent:
         cause = f"{label} is an input, so the pipeline would see its own target"
         raise SpecError(cause, "Name another column, or leave this out to hold out each last item.", where="--label")
-    items = next(one for one in contract.outputs if one.name == ITEM_IDS)
+    items = next(output for output in contract.outputs if output.name == ITEM_IDS)
     # A target may be null, or lie outside the items' own type.
     kind = "int64" if items.dtype.kind in "iu" and items.dtype.itemsize < 8 else items.type
     return [Field(label, kind, null=default_marker(storage(kind)) if items.null is None else items.null)]
@@ -208,7 +210,7 @@ def _label_fields(label: str | None, contract: Contract) -> list[Field]:
 def _limit(text: str, known: list[str]) -> tuple[str, float]:
     match = re.fullmatch(r"\s*([\w@-]+)\s*([<>]?)=\s*(\d*\.?\d+)\s*", text)
     # A source's name may have capitals.
-    names = {one.partition("@")[0]: one for one in known} | {one: one for one in known}
+    names = {metric.partition("@")[0]: metric for metric in known} | {metric: metric for metric in known}
     name = match and (names.get(match[1]) or names.get(match[1].lower()))
     if match is None or name is None:
         raise SpecError(

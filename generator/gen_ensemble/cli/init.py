@@ -85,7 +85,7 @@ def init(
         force,
     )
     print(output)
-    undecided = {f"tables.{one.name}.key": one.comment for one in tables if one.key is None}
+    undecided = {f"tables.{table.name}.key": table.comment for table in tables if table.key is None}
     if retrieval and retrieval.item is None:
         undecided["retrieve.item"] = retrieval.comment
     for key, names in retrieval.strangers.items() if retrieval else ():

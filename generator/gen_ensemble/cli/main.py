@@ -70,9 +70,11 @@ def _options(
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
 ) -> None:
     """Compile an NVTabular workflow and a recommender into a Triton model repository."""
-    terminal.settings.quiet, terminal.settings.debug = quiet, debug
+    terminal.settings.quiet = quiet
+    terminal.settings.debug = debug
     log = logging.getLogger("gen_ensemble")
-    log.handlers, log.propagate = [_Progress()], False
+    log.handlers = [_Progress()]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 

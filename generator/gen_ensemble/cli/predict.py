@@ -54,8 +54,10 @@ def predict(
 
     if len(words) > 2:
         raise SpecError(f"there is more than one INPUT: {listing(words[1:])}", "Give a folder, or a glob in quotes.")
-    repo, source = words[0] if len(words) == 2 else None, words[-1]
-    scorer, started = _scorer(context, repo, source, url, name, rejects is not None), time.monotonic()
+    repo = words[0] if len(words) == 2 else None
+    source = words[-1]
+    scorer = _scorer(context, repo, source, url, name, rejects is not None)
+    started = time.monotonic()
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     if source == "-":
         if output or rejects:
@@ -68,7 +70,10 @@ def predict(
         reading.prepare_rejects(rejects, scorer.manifest.contract, [*rows.files, output or ""])
     with reading.progress(shown=bool(output)) as advance:
         job = Job(rows, scorer, workers, scheduler, advance)
-        job.write(output, rejects, raw_text) if output else _show(job.tables())
+        if output:
+            job.write(output, rejects, raw_text)
+        else:
+            _show(job.tables())
     if rejects and not output:
         write_rejects(rows, rejects, raw_text)
     for note in rows.notes:
@@ -124,7 +129,8 @@ def _show(tables: Iterator[pa.Table]) -> None:
             return ", ".join(map(cell, value))
         return f"{value:.5g}" if isinstance(value, float) and not value.is_integer() else json_text(value).strip('"')
 
-    view, total = Table(), 0
+    view = Table()
+    total = 0
     for table in tables:
         for name in table.column_names[len(view.columns) :]:
             view.add_column(Text(name), overflow="fold")
@@ -146,8 +152,10 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
     from gen_ensemble.runtime.scoring import score
 
     contract = scorer.manifest.contract
-    opened, reader = scorer.open(), functools.cache(lambda fields: json_reader(fields, dialect))
-    said, answering = set[str](), list[str]()
+    opened = scorer.open()
+    reader = functools.cache(lambda fields: json_reader(fields, dialect))
+    shown_notes = set[str]()
+    answering = list[str]()
 
     def send(request: Tensors) -> Tensors:
         response = opened(request)
@@ -164,16 +172,19 @@ def _answer_lines(scorer: Scorer, dialect: Dialect) -> None:
             request = json.loads(line.removeprefix("\ufeff"))
             rows = [request] if isinstance(request, dict) else request
             has_tables = contract.live or contract.packaged
-            present = column_names(rows) if has_tables and isinstance(rows, list) else []
-            own, notes = with_given(contract, present, bool(scorer.url))
-            notes += ignored_column_notes(contract, present)
-            for note in set(notes) - said:
+            columns = column_names(rows) if has_tables and isinstance(rows, list) else []
+            line_contract, notes = with_given(contract, columns, bool(scorer.url))
+            notes += ignored_column_notes(contract, columns)
+            for note in set(notes) - shown_notes:
                 terminal.note(note)
-            said.update(notes)
-            results = score(reader(own.inputs)(rows), own, send).results
+            shown_notes.update(notes)
+            results = score(reader(line_contract.inputs)(rows), line_contract, send).results
             answers = list(map(json_text, records(results)))
         except (ValueError, Error) as error:
             raise Error(str(error), where=f"standard input, line {number}") from error
-        single = isinstance(request, dict) and len(answers) < 2
+        if isinstance(request, dict) and len(answers) < 2:
+            text = answers[0] if answers else "null"
+        else:
+            text = f"[{', '.join(answers)}]"
         with writing("standard output"):
-            print("".join(answers) or "null" if single else f"[{', '.join(answers)}]", flush=True)
+            print(text, flush=True)

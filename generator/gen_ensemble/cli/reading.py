@@ -49,7 +49,9 @@ def dialect(
     if decimal not in (None, ".", ",") or len((delimiter or ",").encode()) != 1:
         raise SpecError("--decimal is `.` or `,`, and --delimiter is one ASCII character")
     if criteo:
-        names, delimiter, hexadecimal = names or "label,I{1..13},C{1..26}", "\t", ["C*"]
+        names = names or "label,I{1..13},C{1..26}"
+        delimiter = "\t"
+        hexadecimal = ["C*"]
     return Dialect(
         _columns(names) if names else (),
         delimiter,
@@ -103,7 +105,7 @@ def progress(shown: bool = True) -> Iterator[Callable[[int], None]]:
 def with_live_columns(
     manifest: Manifest, source: str, dialect: Dialect, url: str | None, also_read: Collection[str | None] = ()
 ) -> Manifest:
-    """Under which the input brings those of the live tables' columns that it has.
+    """Returns the manifest under which the input brings those of the live tables' columns that it has.
 
     It notes which of the input's columns a table overrides, but for those that the command will `also_read`.
     """

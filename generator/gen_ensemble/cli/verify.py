@@ -38,7 +38,8 @@ def verify(
     from gen_ensemble.tools.verify import run
     from gen_ensemble.tools.verify.report import Options
 
-    repository, originals = find_repository(Path(repo)), [one.value for one in against or ()]
+    repository = find_repository(Path(repo))
+    originals = [original.value for original in against or ()]
     if "nvtabular" in originals:
         terminal.note("running the real NVTabular, which executes the workflow's pickle.")
     source = Source(rows, read_manifest(repository).contract.inputs) if rows else None
@@ -51,5 +52,5 @@ def verify(
     else:
         for title in ("checked", "skipped", "intended"):
             print("".join(f"{title}: {line}\n" for line in getattr(report, title)), end="")
-        print("\n".join(f"DIFFERENT: {one}" for one in report.differences) or "No differences.")
+        print("\n".join(f"DIFFERENT: {difference}" for difference in report.differences) or "No differences.")
     raise typer.Exit(1 if report.differences else 0)

@@ -19,7 +19,8 @@ from gen_ensemble.data.rows import ISO_DATE, arrow_type, require_era
 NULLS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n"])
 _TRUTHS = pa.array(["false", "true"])
 _DATES = ["%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"]
-_DAY_FIRST, _MONTH_FIRST = ["%d/%m/%Y", "%d-%m-%Y"], ["%m/%d/%Y", "%m-%d-%Y"]
+_DAY_FIRST = ["%d/%m/%Y", "%d-%m-%Y"]
+_MONTH_FIRST = ["%m/%d/%Y", "%m-%d-%Y"]
 _TIME = arrow_type(Field("", "timestamp"))
 _TIMES = ["", " %H:%M:%S", " %H:%M", " %H:%M:%S.%n", " %I:%M:%S %p", " %I:%M %p"]
 _ELEMENT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)"""
@@ -82,7 +83,7 @@ def parse_cells(cells: pa.Array, field: Field, dialect: Dialect) -> object:
 
 
 def parse_list(cell: str) -> Any:
-    """JSON, or a flat list as pandas writes one: `['a', 'b']`, or `[1 2]` for an array. Raises ValueError."""
+    """Parses JSON, or a flat list as pandas writes one: `['a', 'b']`, or `[1 2]` for an array. Raises ValueError."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
     elements = re.findall(_ELEMENT, cell) if _PRINTED_LIST.fullmatch(cell) else []
@@ -90,7 +91,10 @@ def parse_list(cell: str) -> Any:
         raise ValueError("NumPy left out the middle of this array; write it as JSON, or save as Parquet")
     with contextlib.suppress(ValueError, SyntaxError):
         if elements:
-            return [float(one) if one in ("nan", "inf", "-inf") else ast.literal_eval(one) for one in elements]
+            return [
+                float(element) if element in ("nan", "inf", "-inf") else ast.literal_eval(element)
+                for element in elements
+            ]
     raise ValueError("write a list as JSON, such as [1, 2], or give the column a `separator` under `inputs`")
 
 
@@ -123,12 +127,12 @@ def parse_times(cells: pa.Array, dialect: Dialect) -> pa.Array:
 
 
 def _formatted(cells: pa.Array, formats: list[str], failure: str) -> pa.Array:
-    """Each cell by the first format that fits it."""
+    """Parses each cell by the first format that fits it."""
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), _TIME)
     import duckdb
 
-    listed = ", ".join("'" + one.replace("'", "''") + "'" for one in formats)
+    listed = ", ".join("'" + pattern.replace("'", "''") + "'" for pattern in formats)
     try:
         with duckdb.connect() as database:
             rows = database.from_arrow(pa.table({"cell": cells})).select(f"try_strptime(cell, [{listed}])")

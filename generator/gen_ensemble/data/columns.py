@@ -19,11 +19,13 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
 
-OUT, VALUES, OFFSETS = "__out", "__values", "__offsets"
+OUT = "__out"
+VALUES = "__values"
+OFFSETS = "__offsets"
 
 
 def storage(type_name: str) -> DType:
-    """The tensor type that holds a column type. Timestamps are nanoseconds."""
+    """Returns the tensor type that holds a column type. Timestamps are nanoseconds."""
     return {"string": STRING, "timestamp": INT64}.get(type_name) or np.dtype(type_name)
 
 
@@ -40,7 +42,7 @@ def default_marker(dtype: DType) -> Scalar | None:
 
 
 def blank(dtype: DType) -> Scalar:
-    """A value for cells that nobody reads."""
+    """Returns a value for cells that nobody reads."""
     return "" if dtype == STRING else 0
 
 
@@ -91,7 +93,7 @@ class Field:
 
     @property
     def inner(self) -> tuple[int, ...]:
-        """The shape of one row's value."""
+        """Returns the shape of one row's value."""
         return (self.shape or ())[self.per_row :] or (1,)
 
     @property

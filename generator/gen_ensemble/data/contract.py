@@ -7,9 +7,14 @@ from typing import Literal
 
 from gen_ensemble.data.columns import OUT, Field
 
-SCORES, ITEM_IDS, COUNT, ROW_INDEX = "scores", "item_ids", "count", "row_index"
+SCORES = "scores"
+ITEM_IDS = "item_ids"
+COUNT = "count"
+ROW_INDEX = "row_index"
 # The suffix of a response's flat lists of the rows that could win, and the names that only those have.
-CONTENDERS, PRIORITY, CAPPED = "__contenders", "top_k:priority", "max_per:"
+CONTENDERS = "__contenders"
+PRIORITY = "top_k:priority"
+CAPPED = "max_per:"
 # At the repository's root, with `over: catalog` or `candidates`: every item that can be returned.
 CATALOG = "catalog.arrow"
 # Ends the message of a refusal that fewer rows would not get.
@@ -52,7 +57,7 @@ class BatchingConstraints:
 
     @property
     def combines_rows(self) -> bool:
-        """Whether a result may depend on more than one row."""
+        """Tells whether a result may depend on more than one row."""
         return bool(self.grouped_by or self.reach or self.indivisible)
 
 

@@ -58,7 +58,7 @@ _ORDER = _Question(
 
 
 def texts(cells: object) -> pa.Array | None:
-    """The cells, if they are text. Of JSON's, those that are not become null."""
+    """Returns the cells, if they are text. Of JSON's, those that are not become null."""
     if isinstance(cells, list):
         return pa.array(
             [cell.encode(errors="replace") if isinstance(cell, str) else None for cell in cells], pa.string()
@@ -94,30 +94,38 @@ class Conventions:
         reread: Callable[[], Iterator[Columns]],
         partitions: Collection[str] = (),
     ) -> None:
-        self.delimiter, self._dialect, self._reread = delimiter, dialect, reread
+        self.delimiter = delimiter
+        self._dialect = dialect
+        self._reread = reread
         self._partitions = partitions
         self._questions: dict[str, _Question] = {}
-        for one in fields:
-            if one.is_list or one.inner != (1,) or one.type in ("string", "bool") or dialect.is_hexadecimal(one.name):
+        for field in fields:
+            if (
+                field.is_list
+                or field.inner != (1,)
+                or field.type in ("string", "bool")
+                or dialect.is_hexadecimal(field.name)
+            ):
                 continue
-            if one.type == "timestamp" and not dialect.date_format:
-                self._questions[one.name] = _ORDER
-            elif one.type != "timestamp" and delimiter and not dialect.decimal:
-                self._questions[one.name] = _DECIMAL
+            if field.type == "timestamp" and not dialect.date_format:
+                self._questions[field.name] = _ORDER
+            elif field.type != "timestamp" and delimiter and not dialect.decimal:
+                self._questions[field.name] = _DECIMAL
 
     def is_text(self, name: str) -> bool:
-        """Whether the column's cells are text only because the format has nothing else."""
+        """Tells whether the column's cells are text only because the format has nothing else."""
         return bool(self.delimiter) or name in self._partitions
 
     def dialect(self, name: str, piece: Columns) -> Dialect:
-        """How to read this column of this piece."""
+        """Returns how to read this column of this piece."""
         question = self._questions.get(name)
         if question is None or (cells := texts(piece[name])) is None:
             return self._dialect
         row = (_first_doubtful_date if question is _ORDER else _first_doubtful_number)(cells)
         if row < 0:
             return self._dialect
-        answers, commas = self._survey[0][name], self._survey[1]
+        answers = self._survey[0][name]
+        commas = self._survey[1]
         if len(answers) == 1:
             return replace(self._dialect, **{question.setting: next(iter(answers))})  # type: ignore[arg-type]
         # Semicolons suggest a decimal comma, as does one in another column, and there 1.000 is a thousand.
@@ -130,7 +138,7 @@ class Conventions:
 
     @functools.cached_property
     def _survey(self) -> tuple[dict[str, dict[object, str]], set[str]]:
-        """Each column's proven answers, with a cell that proves each; and the columns that hold a comma."""
+        """Returns each column's proven answers, with a cell that proves each; and the columns that hold a comma."""
         proven: dict[str, dict[object, str]] = {name: {} for name in self._questions}
         commas = set()
         for piece in self._reread():

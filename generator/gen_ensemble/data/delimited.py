@@ -102,7 +102,8 @@ def read_text(
     path: Path, fields: Sequence[Field] | None, layout: Layout, complain: Complain, note: Callable[[str], None] | None
 ) -> Iterator[Columns]:
     """An empty cell is null, unless it is quoted. `note` is told of the rows that were skipped as empty."""
-    names, empty = match_names(layout.names, fields), 0
+    names = match_names(layout.names, fields)
+    empty = 0
     if not layout.has_rows:
         return
     skipped: collections.deque[tuple[int, str]] = collections.deque()
@@ -151,8 +152,8 @@ def _describe_empty(path: Path, layout: Layout, count: int) -> str:
 
 
 def _batches(path: Path, layout: Layout, skipped: collections.deque[tuple[int, str]]) -> Iterator[pa.RecordBatch]:
-    """The last is empty. Ragged rows go to `skipped`, each with its number and a cause unless it is blank."""
-    places = [str(place) for place in range(len(layout.names))]
+    """The last batch is empty. Ragged rows go to `skipped`, each with its number and a cause unless it is blank."""
+    positional_names = [str(index) for index in range(len(layout.names))]
     check_quotes = functools.cache(functools.partial(_check_quotes, path, layout))
 
     def ragged(row: Any) -> str:
@@ -165,18 +166,18 @@ def _batches(path: Path, layout: Layout, skipped: collections.deque[tuple[int, s
             reader = pyarrow.csv.open_csv(
                 file,
                 pyarrow.csv.ReadOptions(
-                    column_names=places, skip_rows=layout.skip, block_size=_BLOCK, use_threads=False
+                    column_names=positional_names, skip_rows=layout.skip, block_size=_BLOCK, use_threads=False
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=layout.delimiter,
                     quote_char=layout.dialect.quoted and '"',
                     newlines_in_values=layout.dialect.quoted,
                     # With one column, an empty line is a row whose cell is empty.
-                    ignore_empty_lines=len(places) > 1,
+                    ignore_empty_lines=len(positional_names) > 1,
                     invalid_row_handler=ragged,
                 ),
                 pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(places, pa.string()),
+                    column_types=dict.fromkeys(positional_names, pa.string()),
                     null_values=[""],
                     strings_can_be_null=True,
                     quoted_strings_can_be_null=False,
@@ -197,7 +198,7 @@ def _has_line_break(cells: pa.Array) -> bool:
 
 
 def _records(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Each row's first line number, its lines and its cells."""
+    """Yields each row's first line number, its lines and its cells."""
     held: list[str] = []
     line = layout.skip + 1
 
@@ -242,12 +243,15 @@ def _check_quotes(path: Path, layout: Layout) -> None:
 def _numbered(
     batches: Iterator[pa.RecordBatch], skipped: collections.deque[tuple[int, str]], complain: Complain, keep_empty: bool
 ) -> Iterator[tuple[pa.RecordBatch, int]]:
-    """Also how many empty rows each lost. A ragged row keeps its place, as nulls, so later rows keep their numbers."""
+    """Each batch comes with the number of empty rows that it lost.
+
+    A ragged row keeps its place, as nulls, so later rows keep their numbers.
+    """
     parsed = given = 0
     for batch in batches:
         causes: dict[int, str] = {}
-        while skipped and (place := skipped[0][0] - parsed) <= len(batch) + len(causes):
-            causes[place] = skipped.popleft()[1]
+        while skipped and (position := skipped[0][0] - parsed) <= len(batch) + len(causes):
+            causes[position] = skipped.popleft()[1]
         if causes:
             holes = np.isin(np.arange(len(batch) + len(causes)), list(causes))
             batch = batch.take(pa.array(np.cumsum(~holes) - 1, mask=holes))
@@ -255,9 +259,10 @@ def _numbered(
         empty = int(np.delete(~kept, list(causes)).sum())
         kept[list(causes)] = list(map(bool, causes.values()))
         numbers = given + np.cumsum(kept) - 1
-        for place in filter(causes.get, causes):
-            complain(int(numbers[place]), causes[place])
-        parsed, given = parsed + len(batch), given + int(kept.sum())
+        for position in filter(causes.get, causes):
+            complain(int(numbers[position]), causes[position])
+        parsed = parsed + len(batch)
+        given = given + int(kept.sum())
         if len(batch):
             yield batch.filter(kept), empty
 
@@ -266,7 +271,8 @@ def _unspaced(cells: pa.Array, name: str, delimiter: str) -> pa.Array:
     """A space before the name and before every cell that needs no quotes belongs to the delimiter."""
     if not name.startswith(" "):
         return cells
-    spaced, quoted = pc.starts_with(cells, " "), pc.match_substring_regex(cells, f'["\n{re.escape(delimiter)}]')
+    spaced = pc.starts_with(cells, " ")
+    quoted = pc.match_substring_regex(cells, f'["\n{re.escape(delimiter)}]')
     if not pc.all(pc.or_(spaced, quoted)).as_py():
         return cells
     return pc.if_else(pc.equal(cells, " "), None, pc.if_else(spaced, pc.utf8_slice_codeunits(cells, 1), cells))

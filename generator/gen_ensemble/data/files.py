@@ -19,11 +19,12 @@ def _natural(name: object) -> list[str]:
 
 
 def find_files(location: str) -> dict[str, str]:
-    """The files, in order, each with something that changes when it does."""
+    """Returns the files, in order, each with something that changes when it does."""
     local = storage.local_path(location)
     if local is None:
         source = storage.locate(location)
-        store, protocol = source.store, location.partition("://")[0]
+        store = source.store
+        protocol = location.partition("://")[0]
         if not is_glob(location):
             return (
                 {location: str(entry)}
@@ -79,11 +80,11 @@ def _stamp(path: Path) -> str:
 
 
 def partitions(location: str, file: str) -> dict[str, str | None]:
-    """The columns that folders such as `day=1` give to a file. Only the folders below `location` count."""
+    """Returns the columns that folders such as `day=1` give to a file. Only the folders below `location` count."""
     if (local := storage.local_path(location)) is not None:
         location = str(local)
     given = location.rstrip("/").split("/")
-    fixed = next((place for place, part in enumerate(given) if is_glob(location) and glob.has_magic(part)), len(given))
+    fixed = next((index for index, part in enumerate(given) if is_glob(location) and glob.has_magic(part)), len(given))
     found: dict[str, str | None] = {}
     for folder in file.split("/")[fixed:-1]:
         name, equals, cell = map(urllib.parse.unquote, folder.partition("="))
@@ -106,7 +107,7 @@ def _is_data(name: str) -> bool:
 
 @contextlib.contextmanager
 def fetched(name: str) -> Iterator[Path]:
-    """The file itself, or a temporary copy of a remote one."""
+    """Yields the file itself, or a temporary copy of a remote one."""
     if path := storage.local_path(name):
         yield path
         return

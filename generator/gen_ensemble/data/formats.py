@@ -20,7 +20,8 @@ from gen_ensemble.data.rows import refuse_misspelt_keys, require_columns
 from gen_ensemble.errors import Error
 
 # A piece ends at whichever comes first.
-ROWS, BYTES = 32_768, 16 << 20
+ROWS = 32_768
+BYTES = 16 << 20
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".xz", ".zip")
 KINDS = {
     ".parquet": "parquet",
@@ -40,8 +41,8 @@ Complain = Callable[[int, str], None]
 
 
 def suffix(name: str) -> str:
-    """The format's suffix, under any compression's."""
-    return next((one for one in reversed(Path(name.lower()).suffixes) if one not in COMPRESSED), "")
+    """Returns the format's suffix, under any compression's."""
+    return next((ending for ending in reversed(Path(name.lower()).suffixes) if ending not in COMPRESSED), "")
 
 
 def kind_of(path: Path) -> str:
@@ -68,10 +69,14 @@ def fold(name: str) -> str:
 
 
 def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[str, str]:
-    """The file's name for each column. Case, padding and a space for `_` may differ where that is not ambiguous."""
+    """Returns the file's name for each column.
+
+    Case, padding and a space for `_` may differ where that is not ambiguous.
+    """
     if fields is None:
         return {name: name for name in present}
-    exact, wanted = {field.name for field in fields}, {fold(field.name): field.name for field in fields}
+    exact = {field.name for field in fields}
+    wanted = {fold(field.name): field.name for field in fields}
     ours = [
         name if name in exact or wanted.get(fold(name)) in present else wanted.get(fold(name), name) for name in present
     ]
@@ -89,13 +94,14 @@ def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) 
         # Batches of no column would not tell their rows.
         stored = [name for name in names.values() if name not in ranges] or file.schema_arrow.names[:1]
         batches = file.iter_batches(_piece_rows(file, stored), columns=stored, use_threads=False)
-        coming, start = decoder.submit(next, batches, None), 0
+        coming = decoder.submit(next, batches, None)
+        start = 0
         try:
             while (batch := coming.result()) is not None:
                 coming = decoder.submit(next, batches, None)
                 index = {
-                    name: pa.array(one[start : start + len(batch)], pa.int64())
-                    for name, one in ranges.items()
+                    name: pa.array(labels[start : start + len(batch)], pa.int64())
+                    for name, labels in ranges.items()
                     if name in names.values()
                 }
                 yield {
@@ -112,7 +118,7 @@ def _plain(cells: pa.Array) -> pa.Array:
 
 
 def index_columns(path: Path) -> list[str]:
-    """The columns of a Parquet file that were a pandas index."""
+    """Returns the columns of a Parquet file that were a pandas index."""
     described = (pq.read_schema(path).pandas_metadata or {}).get("index_columns", ())
     return [str(index.get("name")) if isinstance(index, dict) else index for index in described]
 
@@ -121,29 +127,34 @@ def _range_index(file: pq.ParquetFile) -> dict[str, range]:
     """pandas saves a named index of evenly spaced integers as a description, without a column."""
     described = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
     ranges = {
-        one["name"]: range(one["start"], one["stop"], one["step"])
-        for one in described
-        if isinstance(one, dict) and one.get("kind") == "range" and isinstance(one.get("name"), str)
+        index["name"]: range(index["start"], index["stop"], index["step"])
+        for index in described
+        if isinstance(index, dict) and index.get("kind") == "range" and isinstance(index.get("name"), str)
     }
     # Other tools keep the description when they filter the rows.
     rows = file.metadata.num_rows
-    return {name: one for name, one in ranges.items() if len(one) == rows and name not in file.schema_arrow.names}
+    return {
+        name: labels for name, labels in ranges.items() if len(labels) == rows and name not in file.schema_arrow.names
+    }
 
 
 def _piece_rows(file: pq.ParquetFile, names: list[str]) -> int:
-    """As many rows as fit in BYTES, in the row group where they are widest."""
+    """Returns as many rows as fit in BYTES, in the row group where they are widest."""
     prefixes = tuple(f"{name}." for name in names)
-    leaves = [place for place in range(len(file.schema)) if f"{file.schema.column(place).path}.".startswith(prefixes)]
+    leaves = [leaf for leaf in range(len(file.schema)) if f"{file.schema.column(leaf).path}.".startswith(prefixes)]
     widest = 1
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in map(group.column, leaves))
         # A column's headers would make a few rows seem wide.
         widest = max(widest, size // max(group.num_rows, 16))
     # The file's sizes count a repeated text only once, so the first rows are measured too.
-    if any(file.schema.column(place).physical_type == "BYTE_ARRAY" for place in leaves):
+    if any(file.schema.column(leaf).physical_type == "BYTE_ARRAY" for leaf in leaves):
         for batch in itertools.islice(file.iter_batches(256, columns=names, use_threads=False), 1):
-            plain = (one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in batch.columns)
-            widest = max(widest, sum(one.nbytes for one in plain) // max(len(batch), 1))
+            plain = (
+                column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+                for column in batch.columns
+            )
+            widest = max(widest, sum(column.nbytes for column in plain) // max(len(batch), 1))
     return max(1, min(ROWS, BYTES // widest))
 
 
@@ -172,7 +183,9 @@ class Records:
         for spelling in sorted(self._met.keys() - names.values()):
             if ours := taken.get(fold(spelling)):
                 pairs = zip(records, columns[ours], strict=True)
-                columns[ours] = [cell if names[ours] in one else one.get(spelling, cell) for one, cell in pairs]
+                columns[ours] = [
+                    cell if names[ours] in record else record.get(spelling, cell) for record, cell in pairs
+                ]
         return columns
 
 
@@ -188,7 +201,8 @@ def read_json(path: Path, fields: Sequence[Field] | None, complain: Complain) ->
 
 
 def _json_pieces(path: Path, complain: Complain) -> Iterator[list[dict[str, Any]]]:
-    records, size = [], 0
+    records = []
+    size = 0
     with io.TextIOWrapper(open_bytes(path), "utf-8-sig") as file:
         for number, line in enumerate(filter(str.strip, file)):
             try:
@@ -202,6 +216,7 @@ def _json_pieces(path: Path, complain: Complain) -> Iterator[list[dict[str, Any]
             # Python's objects take several times the room of their text.
             if len(records) == ROWS or size >= BYTES // 4:
                 yield records
-                records, size = [], 0
+                records = []
+                size = 0
     if records:
         yield records

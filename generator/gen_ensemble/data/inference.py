@@ -95,7 +95,7 @@ def infer_types(
 def input_types(
     location: str, names: Collection[str], dialect: Dialect, typed: Collection[str] = ()
 ) -> dict[str, Inferred]:
-    """The columns of a command's input, by its first rows. Only those in `typed` get a type."""
+    """Returns the columns of a command's input, by its first rows. Only those in `typed` get a type."""
     try:
         return infer_types(location, names, typed, most_rows=FIRST_ROWS if typed else 1, dialect=dialect).types
     except Error:  # reading the rows reports it
@@ -171,7 +171,7 @@ def _values_matter(kind: pa.DataType) -> bool:
 
 
 def stored_type(kind: pa.DataType) -> str | None:
-    """Our name for the type of an Arrow column, or of its lists' elements. None for a column of nulls."""
+    """Returns our name for the type of an Arrow column, or of its lists' elements. None for a column of nulls."""
     while hasattr(kind, "value_type"):
         kind = kind.value_type
     if pa.types.is_null(kind):
@@ -196,7 +196,7 @@ class _Evidence:
         # How text cells are written, with an example of each way.
         self.spellings: dict[Spelling, str] = {}
         # How many digits follow the decimal point.
-        self.places: set[int] = set()
+        self.decimal_places: set[int] = set()
         # Whether some cells are lists, and whether some are not.
         self.shapes: dict[bool, None] = {}
         self.largest = 0
@@ -229,7 +229,7 @@ class _Evidence:
         self.guessed = True
         found = spellings_of(cells)
         self.spellings = found.examples | self.spellings
-        self.places |= found.places
+        self.decimal_places |= found.decimal_places
         self.largest = max(self.largest, found.largest)
         return bool(found.examples.keys() - {Spelling.NULL})
 
@@ -251,7 +251,7 @@ class _Evidence:
         kind = stored_type(cells.type)
         if _values_matter(cells.type):
             cells = _elements(cells)
-            low, high = (int(one.as_py() or 0) for one in pc.min_max(cells).values())
+            low, high = (int(bound.as_py() or 0) for bound in pc.min_max(cells).values())
             if pa.types.is_decimal(cells.type) and whole_decimals(cells):
                 kind = "uint64" if high >= 2**63 else "int64"
             self.largest = max(self.largest, -low, high)
@@ -275,7 +275,7 @@ class _Evidence:
         found = replace(text, type=kind, is_list=next(iter(self.shapes), None))
         if kind == "string":
             return found
-        doubts = doubts_about(self.spellings.keys(), self.places, self.semicolons)
+        doubts = doubts_about(self.spellings.keys(), self.decimal_places, self.semicolons)
         respelled = [cell for spelling, cell in self.spellings.items() if spelling not in PLAIN]
         return replace(
             found,

@@ -66,7 +66,7 @@ class DataFile:
                         yield from formats.read_parquet(path, fields, self.decoder)
 
             from_folders = self._folder_columns(fields, stored)
-            own = [one for one in fields or () if one.name not in from_folders] or None
+            own = [field for field in fields or () if field.name not in from_folders] or None
 
             def whole(complain: Complain = ignore_row, note: Callable[[str], None] | None = None) -> Iterator[Columns]:
                 for columns in stored(own, complain, note):
@@ -81,7 +81,7 @@ class DataFile:
 
     def _layout(self, path: Path, fields: Sequence[Field] | None) -> delimited.Layout:
         partitions = set(map(fold, self.partitions))
-        needed = [one.name for one in fields or () if fold(one.name) not in partitions]
+        needed = [field.name for field in fields or () if fold(field.name) not in partitions]
         return delimited.find_layout(path, needed, self.dialect, self.hints)
 
     def _folder_columns(
@@ -89,7 +89,9 @@ class DataFile:
     ) -> dict[str, pa.Scalar]:
         """Returns the cell of each wanted partition. A column that the file has itself is taken from the file."""
         cells = {fold(name): pa.scalar(cell, pa.string()) for name, cell in self.partitions.items()}
-        wanted = list(self.partitions) if fields is None else [one.name for one in fields if fold(one.name) in cells]
+        wanted = (
+            list(self.partitions) if fields is None else [field.name for field in fields if fold(field.name) in cells]
+        )
         if not wanted:
             return {}
         in_file = set(map(fold, next(stored(None), {})))
@@ -100,7 +102,7 @@ class DataFile:
         try:
             yield
         except Error as error:
-            raise Error.of(replace(one, where=one.where or self.name) for one in error.problems) from error
+            raise Error.of(replace(problem, where=problem.where or self.name) for problem in error.problems) from error
         except UnicodeDecodeError as error:
             raise Error("this is not UTF-8 text", "Save it as UTF-8.", where=self.name) from error
         except (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:

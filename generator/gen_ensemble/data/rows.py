@@ -22,7 +22,7 @@ ISO_DATE = r"^\d{4}-\d\d-\d\d"
 
 
 def arrow_type(field: Field) -> pa.DataType:
-    """The type of a scalar, or of a list's elements."""
+    """Returns the type of a scalar, or of a list's elements."""
     return _arrow_type(field.type)
 
 
@@ -47,14 +47,16 @@ def require_columns(present: Sequence[str], fields: Sequence[Field]) -> None:
 
 
 def raw_columns(rows: Any) -> Mapping[str, Any]:
-    """As they are held, where that is quick to get at."""
+    """Returns the columns as they are held, where that is quick to get at."""
     if isinstance(rows, dict):
         return rows
     if isinstance(rows, pa.Table):
-        names, columns = rows.schema.names, rows.columns
+        names = rows.schema.names
+        columns = rows.columns
     elif hasattr(type(rows), "_iter_column_arrays"):
         # pandas' public ways make a Series of each column, which takes longer than the pipeline.
-        names, columns = rows.columns.tolist(), rows._iter_column_arrays()
+        names = rows.columns.tolist()
+        columns = rows._iter_column_arrays()
     else:
         return {}
     return dict(zip(names, columns, strict=True)) if len(set(names)) == len(names) else {}
@@ -76,7 +78,9 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     # LightGBM saves the column `unit price` as `unit_price`, and so that is what a request calls it.
     spellings = {name.replace(" ", "_"): name for name in present} | {name: name for name in present}
     require_columns(present, [field for field in fields if spellings.get(field.name, field.name) == field.name])
-    problems, columns, raw = Problems(), {}, raw_columns(rows)
+    problems = Problems()
+    columns = {}
+    raw = raw_columns(rows)
     for field in fields:
         with problems.gather():
             name = spellings[field.name]
@@ -164,20 +168,21 @@ def _conform(values: Any, field: Field) -> pa.Array:
 
 
 def nested(values: pa.Array, inner: Sequence[int]) -> pa.Array:
-    """Flat values as one tensor of the shape `inner` for each row."""
+    """Shapes flat values into one tensor of the shape `inner` for each row."""
     for size in reversed(inner) if list(inner) != [1] else ():
         values = pa.FixedSizeListArray.from_arrays(values, size)
     return values
 
 
 def _tensors(array: pa.Array, field: Field) -> pa.Array:
-    """A column of a model's own tensor: nested lists, or flat ones with as many values."""
+    """Reads a column of a model's own tensor: nested lists, or flat ones with as many values."""
     sizes: list[int] = []
     while is_list(array.type):
         lengths = pc.unique(pc.list_value_length(array)).to_pylist() or [1]
         if len(lengths) > 1 or not lengths[0]:
             raise ValueError("its lists are empty, or differ in length")
-        sizes, array = [*sizes, lengths[0]], pc.list_flatten(array)
+        sizes = [*sizes, lengths[0]]
+        array = pc.list_flatten(array)
     inner = list(field.inner) if -1 not in field.inner else sizes
     fits = len(inner) == len(field.inner) and all(
         want in (-1, has) for want, has in zip(field.inner, inner, strict=True)
@@ -220,7 +225,8 @@ def _cast(array: pa.Array, field: Field) -> pa.Array:
         array = array.dictionary_decode()
     if pa.types.is_duration(array.type) and field.type == "int64":
         array = array.cast(pa.duration("ns")).cast(pa.int64())
-    target, kind = arrow_type(field), array.type
+    target = arrow_type(field)
+    kind = array.type
     if array.null_count == len(array):
         array = pa.nulls(len(array), target)
     elif kind != target:

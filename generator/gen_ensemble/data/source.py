@@ -35,7 +35,7 @@ class BadRow:
 
     @classmethod
     def of(cls, number: int, error: Error) -> BadRow:
-        text = ". ".join(part for one in error.problems for part in (one.cause, one.remedy) if part)
+        text = ". ".join(part for problem in error.problems for part in (problem.cause, problem.remedy) if part)
         return cls(number, " ".join(text.split()), crashed=isinstance(error, Crashed))
 
 
@@ -56,13 +56,13 @@ class Source:
         self.notes: list[str] = []
         self._starts: list[int] = []
 
-    def place(self, number: int) -> tuple[str, int]:
-        """A row's file, and its place there. Rows count from 1, without the header and blank rows."""
+    def locate(self, number: int) -> tuple[str, int]:
+        """Returns a row's file, and its number there. Rows count from 1, without the header and blank rows."""
         index = bisect.bisect_right(self._starts, number) - 1
         return list(self.files)[index], number - self._starts[index] + 1
 
     def _where(self, number: int) -> str:
-        return "{}, row {}".format(*self.place(number))
+        return "{}, row {}".format(*self.locate(number))
 
     def explain(self, bad: BadRow) -> Error:
         if bad.crashed:
@@ -86,91 +86,97 @@ class Source:
                 yield from self._file(name, decoder)
 
     def _file(self, name: str, decoder: Executor) -> Iterator[pa.Table]:
-        self._starts.append(self.rows)
-        found: list[BadRow] = []
-        first = self.rows
+        first_number = self.rows
+        self._starts.append(first_number)
+        unparsed: list[BadRow] = []
         pieces = DataFile(name, self.dialect, decoder, partitions(self.location, name)).pieces(
             self.fields,
-            lambda row, cause: found.append(BadRow(first + row, cause)),
+            lambda row, cause: unparsed.append(BadRow(first_number + row, cause)),
             lambda text: self.notes.append(f"{name}: {text}"),
         )
         for piece in pieces:
-            columns = piece.columns
-            count = len(next(iter(columns.values())))
-            good = np.setdiff1d(np.arange(count), [one.number - self.rows for one in found], assume_unique=True)
-            self._drain(found)
-            yield from self._conformed(columns, good, count, piece.conventions)
-            self.rows += count
-        self._drain(found)
+            row_count = len(next(iter(piece.columns.values())))
+            unparsed_rows = [bad_row.number - self.rows for bad_row in unparsed]
+            parsed_rows = np.setdiff1d(np.arange(row_count), unparsed_rows, assume_unique=True)
+            self._reject_all(unparsed)
+            yield from self._conformed(piece.columns, parsed_rows, row_count, piece.conventions)
+            self.rows += row_count
+        self._reject_all(unparsed)
 
-    def _drain(self, found: list[BadRow]) -> None:
-        while found:
-            self.reject(found.pop(0))
+    def _reject_all(self, bad_rows: list[BadRow]) -> None:
+        """Empties the list."""
+        while bad_rows:
+            self.reject(bad_rows.pop(0))
 
     def _conformed(
-        self, columns: formats.Columns, good: Array, count: int, conventions: Conventions
+        self, columns: formats.Columns, parsed_rows: Array, row_count: int, conventions: Conventions
     ) -> Iterator[pa.Table]:
+        """Yields a table of the rows whose cells all convert, if there are any, and rejects the other rows."""
         try:
-            dialects = {one.name: conventions.dialect(one.name, columns) for one in self.fields}
-        except Ambiguous as error:  # the file's fault rather than a row's, so it is never set aside
+            dialects = {column.name: conventions.dialect(column.name, columns) for column in self.fields}
+        except Ambiguous as error:  # This is the file's fault rather than a row's, so it is never set aside.
             raise Error.of([replace(error.problems[0], where=self._where(self.rows + error.row))]) from error
 
-        def convert(one: Field, rows: Array) -> pa.ChunkedArray:
-            cells = columns[one.name]
-            if len(rows) < count:
+        def convert(column: Field, rows: Array) -> pa.ChunkedArray:
+            cells = columns[column.name]
+            if len(rows) < row_count:
                 cells = [cells[row] for row in rows] if isinstance(cells, list) else cells.take(rows)
-            return _convert(cells, one, dialects[one.name], conventions.is_text(one.name))
+            return _convert(cells, column, dialects[column.name], conventions.is_text(column.name))
 
-        bad: set[int] = set()
+        rejected_rows: set[int] = set()
 
-        def sift(one: Field) -> tuple[list[Array], pa.ChunkedArray]:
-            """The rows that convert, and their values. JSON's 1 and "2" do so only apart."""
-            # Not by recursion: a closure that names itself keeps the piece in memory until a collection.
-            suspects, kept, chunks, refusal = [good], [good[:0]], [], ""
-            while suspects:
-                rows = suspects.pop()
+        def convert_or_bisect(column: Field) -> tuple[list[Array], pa.ChunkedArray]:
+            """Returns the rows that convert, and their values. Some, like JSON's 1 and "2", convert only apart."""
+            # This is a loop, because a closure that calls itself keeps the piece in memory until a collection.
+            pending = [parsed_rows]
+            converted_rows = [parsed_rows[:0]]
+            chunks = []
+            first_cause = ""
+            while pending:
+                rows = pending.pop()
                 try:
-                    chunks += convert(one, rows).chunks
-                    kept.append(rows)
+                    chunks += convert(column, rows).chunks
+                    converted_rows.append(rows)
                 except Error as error:
-                    refusal = refusal or error.problems[0].cause
+                    cause = error.problems[0].cause
+                    first_cause = first_cause or cause
                     if len(rows) > 1:
-                        suspects += np.array_split(rows, 2)[::-1]
-                    elif len(rows) and (row := int(rows[0])) not in bad:
-                        bad.add(row)
-                        cause = f"{error.problems[0].cause} (found {str(columns[one.name][row])[:60]!r})"
-                        self.reject(BadRow(self.rows + row, cause, one.name))
-            if len({chunk.type for chunk in chunks}) > 1:  # tensors of several shapes
-                raise Error(refusal, where=self.place(self.rows)[0])
-            return kept, pa.chunked_array(chunks or [pa.nulls(0)])
+                        pending += np.array_split(rows, 2)[::-1]
+                    elif len(rows) and (row := int(rows[0])) not in rejected_rows:
+                        rejected_rows.add(row)
+                        cell = str(columns[column.name][row])[:60]
+                        self.reject(BadRow(self.rows + row, f"{cause} (found {cell!r})", column.name))
+            if len({chunk.type for chunk in chunks}) > 1:  # The column holds tensors of several shapes.
+                raise Error(first_cause, where=self.locate(self.rows)[0])
+            return converted_rows, pa.chunked_array(chunks or [pa.nulls(0)])
 
-        sifted = {one.name: sift(one) for one in self.fields}
-        if len(good) > len(bad):
-            left = np.setdiff1d(good, list(bad)) if bad else good
+        converted = {column.name: convert_or_bisect(column) for column in self.fields}
+        if len(parsed_rows) > len(rejected_rows):
+            good_rows = np.setdiff1d(parsed_rows, list(rejected_rows)) if rejected_rows else parsed_rows
             arrays = {
-                name: cells.filter(np.isin(np.concatenate(kept), left)) if bad else cells
-                for name, (kept, cells) in sifted.items()
+                name: values.filter(np.isin(np.concatenate(rows), good_rows)) if rejected_rows else values
+                for name, (rows, values) in converted.items()
             }
-            yield pa.table({**arrays, NUMBER: self.rows + left})
+            yield pa.table({**arrays, NUMBER: self.rows + good_rows})
 
 
-def _convert(cells: Any, one: Field, dialect: Dialect, as_text: bool) -> pa.ChunkedArray:
+def _convert(cells: Any, column: Field, dialect: Dialect, as_text: bool) -> pa.ChunkedArray:
     try:
         if as_text:
-            cells = parse_cells(cells, one, dialect)
-        elif one.type == "timestamp" and not one.is_list and (written := texts(cells)) is not None:
+            cells = parse_cells(cells, column, dialect)
+        elif column.type == "timestamp" and not column.is_list and (written := texts(cells)) is not None:
             nulls = cells.count(None) if isinstance(cells, list) else cells.null_count
             cells = parse_times(written, dialect) if written.null_count == nulls else cells
     except (ValueError, pa.ArrowException) as error:
-        raise Error(f"the column {one.name} must hold {one.type}: {error}") from error
-    return conform({one.name: cells}, [one])[0]
+        raise Error(f"the column {column.name} must hold {column.type}: {error}") from error
+    return conform({column.name: cells}, [column])[0]
 
 
 def json_reader(fields: Sequence[Field], dialect: Dialect) -> Callable[[Any], pa.Table]:
-    """For objects that arrive a few at a time. Each call reads them as a file of their own."""
+    """Returns a reader for objects that arrive a few at a time. Each call reads them as a file of their own."""
 
     def read(records: Any) -> pa.Table:
-        if not isinstance(records, list) or not all(isinstance(one, dict) for one in records):
+        if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
             raise Error("this is neither a JSON object nor a list of them")
         if not records:
             return conform([], fields)
@@ -178,8 +184,8 @@ def json_reader(fields: Sequence[Field], dialect: Dialect) -> Callable[[Any], pa
         conventions = Conventions(dialect, fields, None, lambda: iter([columns]))
         return pa.table(
             {
-                one.name: _convert(columns[one.name], one, conventions.dialect(one.name, columns), False)
-                for one in fields
+                column.name: _convert(columns[column.name], column, conventions.dialect(column.name, columns), False)
+                for column in fields
             }
         )
 
@@ -189,12 +195,14 @@ def json_reader(fields: Sequence[Field], dialect: Dialect) -> Callable[[Any], pa
 def stored_chunks(location: str, fields: Sequence[Field]) -> Iterator[dict[str, pa.Array]]:
     """Reads a table that a spec names. Unlike a request, it may hold nulls in any type."""
     for table in Source(location, list(map(_nullable, fields)), IN_SPEC):
-        yield {one.name: contiguous(table[one.name]) for one in fields}
+        yield {column.name: contiguous(table[column.name]) for column in fields}
 
 
 def _nullable(column: Field) -> Field:
     """Where the type has no marker for nulls, NaN takes no value's place."""
-    marker = next(one for one in (column.null, default_marker(column.dtype), math.nan) if one is not None)
+    marker = next(
+        candidate for candidate in (column.null, default_marker(column.dtype), math.nan) if candidate is not None
+    )
     return replace(column, null=marker)
 
 

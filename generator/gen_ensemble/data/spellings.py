@@ -57,7 +57,7 @@ _EXACT = 2**53
 class Found:
     examples: dict[Spelling, str] = field(default_factory=dict)
     # How many digits follow the decimal point.
-    places: set[int] = field(default_factory=set)
+    decimal_places: set[int] = field(default_factory=set)
     # The greatest magnitude among the integers.
     largest: int = 0
 
@@ -72,7 +72,8 @@ def spellings_of(cells: pa.Array) -> Found:
         if not len(cells):
             break
         matches = pc.match_substring_regex(cells, f"^({spelling.value})$", ignore_case=True)
-        alike, cells = cells.filter(matches), cells.filter(pc.invert(matches))
+        alike = cells.filter(matches)
+        cells = cells.filter(pc.invert(matches))
         if len(alike):
             found.examples.setdefault(spelling if _is_readable(alike, spelling) else Spelling.TEXT, alike[0].as_py())
             _measure(alike, spelling, found)
@@ -96,8 +97,8 @@ def _measure(cells: pa.Array, spelling: Spelling, found: Found) -> None:
         greatest = pc.max(digits.filter(pc.equal(lengths, pc.max(lengths)))).as_py()
         found.largest = max(found.largest, int(greatest.removesuffix(".0")[:30]))
     if spelling in (Spelling.WHOLE, Spelling.TRAILING_ZERO, Spelling.FLOAT):
-        places = pc.subtract(pc.utf8_length(cells), pc.add(pc.find_substring(cells, "."), 1))
-        found.places |= set(pc.unique(places).to_pylist())
+        decimal_places = pc.subtract(pc.utf8_length(cells), pc.add(pc.find_substring(cells, "."), 1))
+        found.decimal_places |= set(pc.unique(decimal_places).to_pylist())
 
 
 def type_of(spellings: Set[Spelling], largest: int) -> str | None:
@@ -115,11 +116,11 @@ def type_of(spellings: Set[Spelling], largest: int) -> str | None:
     return "string" if largest >= _EXACT else "float64"
 
 
-def doubts_about(spellings: Set[Spelling], places: Set[int], semicolons: bool) -> set[Spelling]:
+def doubts_about(spellings: Set[Spelling], decimal_places: Set[int], semicolons: bool) -> set[Spelling]:
     """Returns the spellings that suggest that the column is text after all."""
     doubts = {Spelling.PLUS, Spelling.LOCAL_TIME}
     # Prices all have two places, while the versions 1.9 and 1.10 differ.
-    if len(places) > 1:
+    if len(decimal_places) > 1:
         doubts.add(Spelling.TRAILING_ZERO)
     if Spelling.FLOAT not in spellings:
         doubts.add(Spelling.BARE_EXPONENT)

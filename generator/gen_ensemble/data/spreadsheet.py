@@ -30,7 +30,7 @@ def write_delimited(tables: Iterable[pa.Table], file: BinaryIO, suffix: str, raw
 
 
 def _escaped_table(table: pa.Table) -> tuple[pa.Table, int]:
-    """Also how many cells were changed."""
+    """Returns the escaped table, and how many cells were changed."""
     names, count = _escaped(pa.array(table.column_names, pa.string()))
     columns = []
     for column in table.columns:

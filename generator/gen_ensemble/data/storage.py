@@ -36,7 +36,7 @@ class Entry:
     version: str = ""
 
     def matches(self, path: Path) -> bool:
-        """As far as the store's listing can tell."""
+        """Tells whether the contents match, as far as the store's listing shows."""
         return self.size in (None, path.stat().st_size) and (self.md5 is None or self.md5 == _md5(path))
 
 
@@ -60,7 +60,7 @@ class Location:
         return Location(self.url.rpartition("/")[0], self.store, self.path.rpartition("/")[0])
 
     def entry(self) -> Entry | None:
-        """None unless this is a file."""
+        """Returns None unless this is a file."""
         with reaching(self.url):
             try:
                 info = self.store.info(self.path)
@@ -69,7 +69,7 @@ class Location:
         return _entry(info) if info["type"] == "file" else None
 
     def files(self) -> dict[str, Entry]:
-        """Everything below this folder, by relative path."""
+        """Returns everything below this folder, by relative path."""
         with reaching(self.url):
             found = self.store.find(self.path, detail=True)
         prefix = self.path.strip("/") + "/" if self.path.strip("/") else ""
@@ -129,7 +129,7 @@ def is_url(text: str) -> bool:
 
 
 def local_path(location: str) -> Path | None:
-    """The path that a plain path or a file:// URL stands for."""
+    """Returns the path that a plain path or a file:// URL stands for."""
     if location.startswith(("file://", "local://")):
         return Path(fsspec.core.url_to_fs(location)[1])
     return None if is_url(location) else Path(location)
@@ -206,7 +206,9 @@ class Progress:
     """Whole lines, which read as well in a build log as on a terminal."""
 
     def __init__(self, verb: str, url: str, sizes: Collection[int]) -> None:
-        self._total, self._done, self._reported = sum(sizes), 0, time.monotonic()
+        self._total = sum(sizes)
+        self._done = 0
+        self._reported = time.monotonic()
         log.info("%s %s: %d file%s, %.1f MB", verb, url, len(sizes), "" if len(sizes) == 1 else "s", self._total / 1e6)
 
     @contextmanager
@@ -225,7 +227,8 @@ def download(source: Location, files: Mapping[str, Entry], folder: Path) -> None
     """`files` are below `source`. The empty name stands for `source` itself, and `folder` is then a file's path."""
     progress = Progress("Downloading", source.url, [entry.size or 0 for entry in files.values()])
     for name, entry in files.items():
-        remote, path = source / name if name else source, folder / name
+        remote = source / name if name else source
+        path = folder / name
         if name.startswith("/") or ".." in name.split("/"):
             raise Error("this name leads out of its folder", "Rename or remove the object.", where=remote.url)
         with reaching(remote.url), progress.file(entry.size or 0) as callback:
@@ -237,15 +240,18 @@ def download(source: Location, files: Mapping[str, Entry], folder: Path) -> None
 
 @contextmanager
 def scratch(url: str) -> Iterator[Path]:
-    """A temporary folder that stands in for `url`. Errors that leave the block name the URL in its place."""
+    """Yields a temporary folder that stands in for `url`. Errors that leave the block name the URL in its place."""
     with tempfile.TemporaryDirectory(prefix="gen-ensemble-") as made:
         folder = os.path.realpath(made)
         try:
             yield Path(folder)
         except Error as error:
             error.problems = [
-                replace(one, **{part: getattr(one, part).replace(folder, url) for part in ("cause", "remedy", "where")})
-                for one in error.problems
+                replace(
+                    problem,
+                    **{part: getattr(problem, part).replace(folder, url) for part in ("cause", "remedy", "where")},
+                )
+                for problem in error.problems
             ]
             raise
         except OSError as error:

@@ -21,11 +21,14 @@ def is_total(row: Sequence[str], others: Iterable[Sequence[str]], decimal: str) 
 
     They do if the row holds a column's sum or mean, or if it lacks what all of them have.
     """
-    texts = [place for place, cell in enumerate(row) if cell.strip() and _number(cell, decimal) is None]
+    texts = [column for column, cell in enumerate(row) if cell.strip() and _number(cell, decimal) is None]
     if not texts or not has_label([row[texts[0]]]):
         return False
     label = texts[0]
-    sums, numbers, filled, rows = [0.0] * len(row), [0] * len(row), [0] * len(row), 0
+    sums = [0.0] * len(row)
+    numbers = [0] * len(row)
+    filled = [0] * len(row)
+    rows = 0
     for other in others:
         if len(other) != len(row):
             continue
@@ -34,21 +37,21 @@ def is_total(row: Sequence[str], others: Iterable[Sequence[str]], decimal: str) 
         if has_label([other[label]]):  # a subtotal
             continue
         rows += 1
-        for place, cell in enumerate(other):
-            filled[place] += bool(cell.strip())
+        for column, cell in enumerate(other):
+            filled[column] += bool(cell.strip())
             if (number := _number(cell, decimal)) is not None:
-                sums[place] += number
-                numbers[place] += 1
+                sums[column] += number
+                numbers[column] += 1
     if rows < 2:
         return False
-    for place, cell in enumerate(row):
+    for column, cell in enumerate(row):
         if (number := _number(cell, decimal)) is None:
             # The label stands in a column of numbers, or a cell is empty that no other row leaves empty.
-            if (numbers if cell.strip() else filled)[place] == rows:
+            if (numbers if cell.strip() else filled)[column] == rows:
                 return True
-        elif number and numbers[place]:
+        elif number and numbers[column]:
             is_mean = row[label].strip().casefold() in ("average", "mean")
-            if math.isclose(number, sums[place] / (numbers[place] if is_mean else 1), rel_tol=0.005):
+            if math.isclose(number, sums[column] / (numbers[column] if is_mean else 1), rel_tol=0.005):
                 return True
     return False
 

@@ -54,12 +54,13 @@ def json_text(value: Any) -> str:
 
 def records(table: pa.Table) -> list[dict[str, Any]]:
     """Times become text first, since Python's own hold no nanoseconds."""
-    columns = (one.cast(pa.string()) if pa.types.is_timestamp(one.type) else one for one in table.columns)
+    columns = (column.cast(pa.string()) if pa.types.is_timestamp(column.type) else column for column in table.columns)
     return pa.table(list(columns), table.column_names).to_pylist()
 
 
 def choose_writer(name: str, contract: Contract, raw_text: bool = False) -> Writer:
-    kind, compression = suffix(name), Path(name).suffix.lower()
+    kind = suffix(name)
+    compression = Path(name).suffix.lower()
     compression = compression if compression in COMPRESSED else ""
     codecs = COMPRESSED[:4] if KINDS.get(kind) in ("text", "json") else ()
     if kind not in (*KINDS, ".npy") or compression not in ("", *codecs):
@@ -97,8 +98,8 @@ def _write_parquet(tables: Iterable[pa.Table], path: Path, contract: Contract) -
     if first is None:
         return
     # Marking each value as present would take nearly half the time.
-    certain = {one.name for one in contract.outputs if one.null is None or is_nan(one.null)}
-    schema = pa.schema(one.with_nullable(one.name not in certain) for one in first.schema)
+    certain = {output.name for output in contract.outputs if output.null is None or is_nan(output.null)}
+    schema = pa.schema(field.with_nullable(field.name not in certain) for field in first.schema)
     leaves = dict(map(_leaf, first.column_names, first.columns))
     # Statistics take longer than computing the values. Delta encoding would be quick, but the cuDF of the Merlin
     # images cannot read it.
@@ -115,7 +116,7 @@ def _write_parquet(tables: Iterable[pa.Table], path: Path, contract: Contract) -
 
 
 def _leaf(name: str, column: pa.ChunkedArray) -> tuple[str, pa.ChunkedArray]:
-    """Parquet's name for a column's values, and those."""
+    """Returns Parquet's name for a column's values, and those values."""
     return _leaf(f"{name}.list.element", pc.list_flatten(column)) if is_list(column.type) else (name, column)
 
 
@@ -135,7 +136,8 @@ def _dense(column: pa.ChunkedArray, width: int | None) -> Any:
             raise Error("a .npy file cannot hold text", "Write Parquet, CSV or JSON Lines.")
         marker = default_marker(values.dtype)
         return array.fill_null(marker).to_numpy(zero_copy_only=False) if array.null_count else values
-    lengths, values = pc.list_value_length(array).to_numpy(), _dense(pa.chunked_array([array.flatten()]), None)
+    lengths = pc.list_value_length(array).to_numpy()
+    values = _dense(pa.chunked_array([array.flatten()]), None)
     if width is None and len(set(lengths)) > 1:
         raise Error("a .npy file cannot hold lists of different lengths", "Write Parquet, CSV or JSON Lines.")
     shape = (len(lengths), width or int(lengths.max(initial=0)), *values.shape[1:])
@@ -145,8 +147,9 @@ def _dense(column: pa.ChunkedArray, width: int | None) -> Any:
 
 
 def _write_npy(tables: Iterable[pa.Table], path: Path, contract: Contract) -> None:
-    """A ranking's items, or the only output. The header comes last, once the rows are counted."""
-    rows, shapes = 0, set()
+    """Writes a ranking's items, or the only output. The header comes last, once the rows are counted."""
+    rows = 0
+    shapes = set()
     with path.open("wb") as file:
         file.seek(_NPY_HEADER)
         for table in tables:

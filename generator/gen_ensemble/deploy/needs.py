@@ -11,7 +11,8 @@ from gen_ensemble.repository.config import CONFIG, read_config
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.runtime.runners.feast_runner import SETTINGS
 
-_SERVER_MIB, _PYTHON_INSTANCE_MIB = 1024, 256
+_SERVER_MIB = 1024
+_PYTHON_INSTANCE_MIB = 256
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,24 @@ class Needs:
 def measure(repository: Path, manifest: Manifest, releases: int) -> Needs:
     """`releases` is how many builds of this size are loaded at once."""
     sizes = {name: (repository / name).stat().st_size / 2**20 for name in manifest.files}
-    memory, cores, gpus, python, stores = 0.0, 1, 0, False, dict[str, str]()
+    memory = 0.0
+    cores = 1
+    gpus = 0
+    python = False
+    stores = dict[str, str]()
     for path in sorted(repository.glob(f"*/{CONFIG}")):
-        config, step = read_config(path.parent), path.parent.name
+        config = read_config(path.parent)
+        step = path.parent.name
         groups = config.instance_group
         instances = sum(group.count or 1 for group in groups) or 1
         # Each instance holds its weights, and reads them into a second copy as it loads.
         memory += (instances + 1) * sum(size for name, size in sizes.items() if name.startswith(f"{step}/"))
         if config.backend == "python":
-            python, memory = True, memory + instances * _PYTHON_INSTANCE_MIB
+            python = True
+            memory = memory + instances * _PYTHON_INSTANCE_MIB
         gpus = max([gpus, *(max(group.gpus, default=0) + 1 for group in groups if group.kind == group.KIND_GPU)])
         tables = [json.loads(file.read_bytes()) for file in path.parent.glob(f"*/*{SETTINGS}")]
-        stores |= {one["table"]: one["url"] for one in tables}
+        stores |= {table["table"]: table["url"] for table in tables}
         if not tables:  # a live table's instances only wait
             cores = max(cores, instances)
     memory_mib = 256 * math.ceil((_SERVER_MIB + releases * memory) / 256)

@@ -39,7 +39,7 @@ def deploy(location: str, options: VertexOptions, dry_run: bool) -> str:
         lasting = repository if storage.local_path(location) else None
         deployment = plan(repository, options)
         _mention_driver(repository, options)
-        if passed := [one["name"] for one in deployment.model["containerSpec"].get("env", ())]:
+        if passed := [variable["name"] for variable in deployment.model["containerSpec"].get("env", ())]:
             log.info("The container gets %s. Whoever may view the model can read them.", ", ".join(passed))
         if dry_run:
             return _describe(deployment, lasting)
@@ -123,7 +123,8 @@ def _create_endpoint(api: Api, deployment: Deployment) -> None:
 
 def _deploy(api: Api, deployment: Deployment, version: str) -> Any:
     """Returns the endpoint, with the deployment on it."""
-    name, ours = deployment.endpoint_name, deployment.deployed_model["id"]
+    name = deployment.endpoint_name
+    ours = deployment.deployed_model["id"]
 
     def look() -> Any:
         endpoint = api.call(api.endpoints.get_endpoint, name, {"name": name})
@@ -152,7 +153,8 @@ def _route(api: Api, deployment: Deployment, endpoint: Any) -> Any:
 
 
 def _report(deployment: Deployment, endpoint: Any) -> None:
-    options, ours = deployment.options, deployment.deployed_model["id"]
+    options = deployment.options
+    ours = deployment.deployed_model["id"]
     share = endpoint.traffic_split.get(ours, 0)
     log.info("Deployment %s has %d%% of the traffic of %s", ours, share, deployment.endpoint_name)
     if share != options.traffic:

@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 ATTEMPTS = 6
 FIRST_PAUSE = 1.0
-_LONGEST_PAUSE, _REQUEST_SECONDS, _SECONDS_BETWEEN_REPORTS = 15, 120, 60
+_LONGEST_PAUSE = 15
+_REQUEST_SECONDS = 120
+_SECONDS_BETWEEN_REPORTS = 60
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 _ALREADY_EXISTS = 6  # google.rpc.Code
 _RERUN = "Run the same command again: it carries on from what exists."
@@ -86,7 +88,7 @@ class Api:
             self.endpoints = self.types.EndpointServiceClient(**settings)
 
     def call(self, method: Callable[..., Any], where: str, request: dict[str, Any]) -> Any:
-        """For calls that are safe to repeat."""
+        """Makes a call that is safe to repeat."""
         attempt = 0
         while True:
             try:
@@ -100,7 +102,7 @@ class Api:
             attempt += 1
 
     def get(self, method: Callable[..., Any], name: str) -> Any:
-        """None if there is no such resource."""
+        """Returns None if there is no such resource."""
         try:
             return self.call(method, name, {"name": name})
         except VertexCallFailed as error:
@@ -111,7 +113,7 @@ class Api:
     def ensure(
         self, name: str, look: Callable[[], Any], method: Callable[..., Any], request: Callable[[], Any]
     ) -> tuple[Any, bool]:
-        """Create a resource unless `look` finds it. Returns it, and whether it was there already.
+        """Creates a resource unless `look` finds it. Returns it, and whether it was there already.
 
         These calls have no request id, and one that seems to fail may have started an operation. So each attempt first
         waits for the operations on `name`, and looks again.
@@ -151,8 +153,9 @@ class Api:
         raise failure
 
     def _settle(self, name: str) -> bool:
-        """Wait for the operations that are running on a resource. False if they cannot be listed."""
-        running, token = [], ""
+        """Waits for the operations that are running on a resource. False if they cannot be listed."""
+        running = []
+        token = ""
         while True:
             try:
                 page = self.call(self.endpoints.list_operations, name, {"name": name, "page_token": token})

@@ -23,7 +23,9 @@ from gen_ensemble.repository.config import CONFIG, read_config
 from gen_ensemble.repository.manifest import MANIFEST, files_in, read_manifest
 from gen_ensemble.runtime.runners.feast_client import variables
 
-PORT, HEALTH_ROUTE, PREDICT_ROUTE = 8080, "/health", "/predict"
+PORT = 8080
+HEALTH_ROUTE = "/health"
+PREDICT_ROUTE = "/predict"
 # In a traffic split, this key stands for the deployment that the request creates.
 NEW = "0"
 _PROBE_SECONDS = 10
@@ -150,7 +152,8 @@ def plan(repository: Path, options: VertexOptions) -> Deployment:
 
     name = re.sub(r"[^a-z0-9]+", "-", manifest.entry.lower()).strip("-")
     name = (name if name[:1].isalpha() else f"m-{name}")[:63].rstrip("-")
-    model_id, endpoint_id = options.model_id or name, options.endpoint_id or name
+    model_id = options.model_id or name
+    endpoint_id = options.endpoint_id or name
     container = {
         "imageUri": options.image,
         "ports": [{"containerPort": PORT}],
@@ -194,7 +197,10 @@ def plan(repository: Path, options: VertexOptions) -> Deployment:
 
 
 def _live_settings(tables: list[str]) -> Iterator[dict[str, str]]:
-    """From this environment. The container has none of our files, so a CA file travels as its certificates."""
+    """Yields the live tables' settings from this environment.
+
+    The container has none of our files, so a CA file travels as its certificates.
+    """
     for name, setting in variables(tables).items():
         if not (value := os.environ.get(name)):
             continue
@@ -206,7 +212,7 @@ def _live_settings(tables: list[str]) -> Iterator[dict[str, str]]:
             except OSError as error:
                 raise SpecError(f"{value} cannot be read: {error.strerror}", "Name a PEM file.", where=name) from error
             # Such a file may hold a private key too.
-            value = "".join(f"{one}\n" for one in _CERTIFICATE.findall(text))
+            value = "".join(f"{certificate}\n" for certificate in _CERTIFICATE.findall(text))
             if not value:
                 raise SpecError("it holds no certificate", "Name a PEM file.", where=name)
         # Vertex AI would expand $(NAME).
@@ -214,9 +220,12 @@ def _live_settings(tables: list[str]) -> Iterator[dict[str, str]]:
 
 
 def without_tokens(model: dict[str, Any]) -> dict[str, Any]:
-    """For showing."""
+    """Returns a copy without tokens, which is safe to show."""
     container = model["containerSpec"]
-    shown = [one | {"value": "(hidden)"} if "_FEAST_TOKEN" in one["name"] else one for one in container.get("env", ())]
+    shown = [
+        variable | {"value": "(hidden)"} if "_FEAST_TOKEN" in variable["name"] else variable
+        for variable in container.get("env", ())
+    ]
     return model | {"containerSpec": container | {"env": shown}} if shown else model
 
 
@@ -242,7 +251,8 @@ def split_traffic(current: Mapping[str, int], ours: str, percent: int) -> dict[s
     others = {name: share for name, share in sorted(current.items()) if name != ours and share}
     if not others:
         return {ours: 100}
-    total, rest = sum(others.values()), 100 - percent
+    total = sum(others.values())
+    rest = 100 - percent
     split = {name: share * rest // total for name, share in others.items()}
     for name in sorted(others, key=lambda name: -(others[name] * rest % total))[: rest - sum(split.values())]:
         split[name] += 1
@@ -250,7 +260,7 @@ def split_traffic(current: Mapping[str, int], ours: str, percent: int) -> dict[s
 
 
 def raw_predict_call(deployment: Deployment, repository: Path | None, dedicated_host: str = "") -> str:
-    """A shell command that sends the sample request, from the uploaded copy if there is no local repository."""
+    """Returns a shell command that sends the sample request, from the uploaded copy if there is no local repository."""
     host = f"https://{dedicated_host.removeprefix('https://')}" if dedicated_host else deployment.options.api
     token = "" if is_loopback(host) else ' -H "Authorization: Bearer $(gcloud auth print-access-token)"'
     body = f"@{repository.absolute() / 'request.json'}" if repository else "@-"

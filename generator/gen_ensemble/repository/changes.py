@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gen_ensemble.data.columns import Field, default_marker
+from gen_ensemble.data.columns import Field, default_marker, is_nan
 from gen_ensemble.data.contract import ROW_INDEX, BatchingConstraints, Contract, Output
 from gen_ensemble.errors import listing
 
@@ -16,7 +16,7 @@ class _Change(NamedTuple):
 
 
 def breaking_changes(old: Contract, new: Contract) -> list[str]:
-    """What would get such a client refused, or have it misread an answer."""
+    """Returns what would get such a client refused, or have it misread an answer."""
     return [change.sentence for change in _changes(old, new) if change.breaks]
 
 
@@ -29,23 +29,24 @@ def _changes(old: Contract, new: Contract) -> Iterator[_Change]:
     if old.max_rows != new.max_rows:
         sentence = f"A request holds at most {new.max_rows:,} rows, where it held {old.max_rows:,}."
         yield _Change(new.max_rows < old.max_rows, sentence)
-    yield from _cohesion(old.cohesion, new.cohesion, min(old.max_rows, new.max_rows))
+    yield from _batching(old.cohesion, new.cohesion, min(old.max_rows, new.max_rows))
     yield from _outputs(old, new)
     yield from _ranking(old, new)
-    before, after = ({table.name for table in one.live} for one in (old, new))
+    before, after = ({table.name for table in contract.live} for contract in (old, new))
     for name in sorted(before ^ after):
         yield _Change(False, f"The table {name} is {'now' if name in after else 'no longer'} read from a store.")
 
 
 def _inputs(old: Contract, new: Contract) -> Iterator[_Change]:
-    before, after = ({field.name: field for field in one.inputs} for one in (old, new))
+    before, after = ({field.name: field for field in contract.inputs} for contract in (old, new))
     for name in before | after:
         if name not in before:
             yield _Change(True, f"The input {name} is new, and a request without it is refused.")
         elif name not in after:
             yield _Change(True, f"The input {name} is gone, and Triton refuses a request that has it.")
         else:
-            was, now = before[name], after[name]
+            was = before[name]
+            now = after[name]
             # Nobody sends the default marker as a value.
             gained = was.null is None and _same(now.null, default_marker(now.dtype))
             yield from _column(f"The input {name}", was, now, marker_breaks=not gained)
@@ -59,7 +60,8 @@ def _inputs(old: Contract, new: Contract) -> Iterator[_Change]:
 
 
 def _outputs(old: Contract, new: Contract) -> Iterator[_Change]:
-    before, after = _sent_back(old), _sent_back(new)
+    before = _sent_back(old)
+    after = _sent_back(new)
     for name in before | after:
         if name not in after:
             yield _Change(True, f"The output {name} is gone.")
@@ -68,7 +70,8 @@ def _outputs(old: Contract, new: Contract) -> Iterator[_Change]:
         elif name not in before:
             yield _Change(False, f"The output {name} is new.")
         else:
-            was, now = before[name], after[name]
+            was = before[name]
+            now = after[name]
             yield from _column(f"The output {name}", was, now, marker_breaks=now.null is not None)
             if was.length != now.length and was.is_list and now.is_list:
                 sentence = f"The output {name} has {_length(now)} in a row, where it had {_length(was)}."
@@ -89,8 +92,8 @@ def _column(subject: str, old: Field, new: Field, marker_breaks: bool) -> Iterat
         yield _Change(True, f"{subject} is {_form(new)}, where it was {_form(old)}.")
 
 
-def _same(one: object, other: object) -> bool:
-    return one == other or (one != one and other != other)
+def _same(first: object, second: object) -> bool:
+    return first == second or (is_nan(first) and is_nan(second))
 
 
 def _marker(field: Field) -> str:
@@ -115,15 +118,15 @@ def _form(field: Field) -> str:
     return f"a tensor of shape {list(field.shape or (-1, 1))}"
 
 
-def _cohesion(old: BatchingConstraints, new: BatchingConstraints, max_rows: int) -> Iterator[_Change]:
+def _batching(old: BatchingConstraints, new: BatchingConstraints, max_rows: int) -> Iterator[_Change]:
     if set(old.grouped_by) != set(new.grouped_by):
-        was, now = (f"each {listing(one.grouped_by) or 'row'}" for one in (old, new))
+        was, now = (f"each {listing(batching.grouped_by) or 'row'}" for batching in (old, new))
         yield _Change(True, f"There is a result for {now}, where there was one for {was}.")
     if old.reach != new.reach:
         sentence = f"A row reads rows up to {new.reach:,} away, where it read up to {old.reach:,} away."
         yield _Change(new.reach > old.reach, sentence)
     if old.reach and new.reach and set(old.partitioned_by) != set(new.partitioned_by):
-        was, now = (listing(one.partitioned_by) or "nothing" for one in (old, new))
+        was, now = (listing(batching.partitioned_by) or "nothing" for batching in (old, new))
         sentence = f"A row reads neighbours that agree with it in {now}, where they agreed in {was}."
         yield _Change(not set(old.partitioned_by) <= set(new.partitioned_by), sentence)
     for name in sorted(set(old.shared) ^ set(new.shared)):
@@ -132,31 +135,33 @@ def _cohesion(old: BatchingConstraints, new: BatchingConstraints, max_rows: int)
     if old.indivisible != new.indivisible:
         ending = "now affect each other, so they cannot" if new.indivisible else "can now"
         yield _Change(new.indivisible, f"Rows {ending} be split into requests.")
-    before, after = (min(one.max_results or max_rows, max_rows) for one in (old, new))
+    before, after = (min(batching.max_results or max_rows, max_rows) for batching in (old, new))
     if before != after:
         yield _Change(after < before, f"A request gives at most {after:,} results, where it gave {before:,}.")
 
 
 def _ranking(old: Contract, new: Contract) -> Iterator[_Change]:
     if old.top_k != new.top_k:
-        was, now = (f"the best of the {one.top_k}" if one.top_k else "not ranked" for one in (old, new))
+        was, now = (f"the best of the {contract.top_k}" if contract.top_k else "not ranked" for contract in (old, new))
         # Either way, a row is answered with items that the client did not send.
         yield _Change({old.top_k, new.top_k} != {"catalog", "candidates"}, f"Results are {now}, where they were {was}.")
     if old.top_k and new.top_k:
         if old.k != new.k:
             yield _Change(True, f"A ranking holds {new.k:,} items, where it held {old.k:,}.")
         if old.item != new.item:
-            was, now = (one.item or "no column" for one in (old, new))
+            was, now = (contract.item or "no column" for contract in (old, new))
             yield _Change(True, f"Items are named by {now}, where they were named by {was}.")
     if old.merge and new.merge:
         if old.ranked_within != new.ranked_within:
-            was, now = (f"within each {one.ranked_within or 'request'}" for one in (old, new))
+            was, now = (f"within each {contract.ranked_within or 'request'}" for contract in (old, new))
             yield _Change(True, f"Rows are ranked {now}, where they were ranked {was}.")
         if old.merge.caps != new.merge.caps:
             yield _Change(False, f"`max_per` is {new.merge.caps or 'unset'}, where it was {old.merge.caps or 'unset'}.")
     if old.cohesion.grouped_by and new.cohesion.grouped_by and old.ordered_by != new.ordered_by:
         was, now = (
-            "a computed column" if one.ordered_by is None else listing(one.ordered_by) or "their place in the request"
-            for one in (old, new)
+            "a computed column"
+            if contract.ordered_by is None
+            else listing(contract.ordered_by) or "their place in the request"
+            for contract in (old, new)
         )
         yield _Change(False, f"A group's rows are put in order by {now}, where they were by {was}.")

@@ -25,7 +25,7 @@ PLATFORMS = {
 
 
 def wire_type(dtype: DType) -> str:
-    """The name in the KServe protocol."""
+    """Returns the name in the KServe protocol."""
     return "BYTES" if dtype == STRING else dtype.name.upper().replace("FLOAT", "FP")
 
 
@@ -78,7 +78,7 @@ def step_config(step: Step) -> Config:
 
 
 def _spell_out_batch_axis(config: Config) -> None:
-    """The same tensors, in a model that Triton cannot batch."""
+    """Returns the same tensors, in a model that Triton cannot batch."""
     config.max_batch_size = 0
     for tensor in (*config.input, *config.output):
         tensor.dims.insert(0, -1)
@@ -142,11 +142,11 @@ def read_config(model: Path) -> Config:
 
 
 def as_json(config: Config) -> dict[str, Any]:
-    """The form in which Triton hands a config to a backend."""
+    """Returns the form in which Triton hands a config to a backend."""
     return dict(json_format.MessageToDict(config, preserving_proto_field_name=True))
 
 
 def versions(model: Path) -> list[Path]:
-    """The version folders that Triton would see, oldest first."""
+    """Returns the version folders that Triton would see, oldest first."""
     found = (path for path in model.iterdir() if path.is_dir() and path.name.isdecimal())
     return sorted((path for path in found if path.name == str(int(path.name))), key=lambda path: int(path.name))

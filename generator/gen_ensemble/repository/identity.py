@@ -12,11 +12,12 @@ from gen_ensemble.repository.manifest import Manifest, contract_text, digest, fi
 from gen_ensemble.repository.write import PARAMETER_SERVER
 
 # Parameters of the ensemble's config, which any Triton shows to its clients.
-BUILD_PARAMETER, CONTRACT_PARAMETER = "gen_ensemble_build", "gen_ensemble_contract"
+BUILD_PARAMETER = "gen_ensemble_build"
+CONTRACT_PARAMETER = "gen_ensemble_contract"
 
 
 def seal(repository: Path, manifest: Manifest) -> Manifest:
-    """Name a finished build after its content, in the ensemble's config and in the manifest that is returned."""
+    """Names a finished build after its content, in the ensemble's config and in the manifest that is returned."""
     files = {name: file_hash(repository / name) for name in files_in(repository)}
     build = digest(files | _settings(repository, manifest.root))
     entry = repository / manifest.entry
@@ -28,8 +29,10 @@ def seal(repository: Path, manifest: Manifest) -> Manifest:
 
 
 def _settings(repository: Path, root: str) -> dict[str, str]:
-    """The files that `relocate` rewrites, without the root, so that a moved build is still the same one."""
-    parsed = {f"{one.parent.name}/{CONFIG}": as_json(read_config(one.parent)) for one in repository.glob(f"*/{CONFIG}")}
-    parsed |= {one.name: json.loads(one.read_bytes()) for one in repository.glob(PARAMETER_SERVER)}
+    """Returns the files that `relocate` rewrites, without the root, so that a moved build is still the same one."""
+    parsed = {
+        f"{path.parent.name}/{CONFIG}": as_json(read_config(path.parent)) for path in repository.glob(f"*/{CONFIG}")
+    }
+    parsed |= {path.name: json.loads(path.read_bytes()) for path in repository.glob(PARAMETER_SERVER)}
     rooted = re.compile(f'(?<=[",]){re.escape(json.dumps(root.rstrip("/"))[1:-1])}/')
     return {name: rooted.sub("/", json.dumps(values, sort_keys=True)) for name, values in parsed.items()}

@@ -54,12 +54,14 @@ def default_image(backends: Collection[str]) -> str:
 
 
 def known_image(reference: str) -> Image | None:
-    """Recognised by name and tag, so that copies in other registries are too."""
+    """An image is recognised by its name and tag, so that copies in other registries are too."""
     match = re.search(r"(?:^|/)(tritonserver|merlin-[a-z]+):(\d\d\.\d\d)(-py3)?(@sha256:\w+)?$", reference)
     if match is None:
         return None
-    family, release = match[1], match[2]
-    stock, hugectr = family == "tritonserver", family in ("merlin-hugectr", "merlin-inference")
+    family = match[1]
+    release = match[2]
+    stock = family == "tritonserver"
+    hugectr = family in ("merlin-hugectr", "merlin-inference")
     # Merlin split its inference image by framework in 22.03.
     unsplit = family == "merlin-inference" and release < "22.03"
     frameworks = stock or unsplit or (hugectr and release >= "24.06")

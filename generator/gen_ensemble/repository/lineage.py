@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-REQUEST, RESPONSE = "request", "response"
+REQUEST = "request"
+RESPONSE = "response"
 When = Literal["build", "request"]
 # By the name of a part: some of its columns.
 Origins = dict[str, list[str]]

@@ -103,13 +103,13 @@ def file_hash(path: Path) -> str:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Relative paths, in a fixed order. Python's caches appear by themselves and are left out."""
+    """Returns relative paths, in a fixed order. Python's caches appear by themselves and are left out."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(path.as_posix() for path in paths if "__pycache__" not in path.parts)
 
 
 def find_repository(path: Path) -> Path:
-    """Accept a build's output folder for the repository in it."""
+    """Accepts a build's output folder for the repository in it."""
     if not path.is_dir():
         raise Error("there is no such folder", f"Give a built {REPOSITORY} folder.", where=path)
     return path / REPOSITORY if (path / REPOSITORY).is_dir() else path

@@ -11,7 +11,7 @@ from gen_ensemble.repository.stages import WORKFLOW, Probe, Stage
 
 
 def migrated(values: dict[str, Any]) -> dict[str, Any]:
-    """A manifest's values."""
+    """Returns a manifest's values in the current format."""
     if "packaged" not in values:
         tables = values.get("summary", {}).get("tables", {})
         packaged = {
@@ -30,6 +30,10 @@ def format_1_stages(repository: Path, entry: str) -> tuple[Stage, ...]:
     name = entry.removesuffix("_ens")
     step = f"{name}_nvt" if (repository / f"{name}_nvt").is_dir() else name
     model = onnx.load(versions(repository / step)[-1] / "model.onnx", load_external_data=False)
-    watched = json.loads({one.key: one.value for one in model.metadata_props}.get("gen_ensemble.data.columns", "{}"))
-    columns = {column: {part: Probe(step, one) for part, one in parts.items()} for column, parts in watched.items()}
+    watched = json.loads(
+        {entry.key: entry.value for entry in model.metadata_props}.get("gen_ensemble.data.columns", "{}")
+    )
+    columns = {
+        column: {part: Probe(step, tensor) for part, tensor in parts.items()} for column, parts in watched.items()
+    }
     return (Stage(WORKFLOW, columns),)

@@ -18,12 +18,13 @@ from gen_ensemble.repository.manifest import MANIFEST, REPOSITORY, digest, file_
 
 _RECORD = ".gen-ensemble.json"
 _STAGE = ".gen-ensemble-"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextlib.contextmanager
 def staged(out: Path, force: bool) -> Iterator[Path]:
-    """An empty folder to build in. What it holds at the end of the block is moved into `out`."""
+    """Yields an empty folder to build in. What it holds at the end of the block is moved into `out`."""
     created = [folder for folder in (out, *out.parents) if not folder.exists()]
     out.mkdir(parents=True, exist_ok=True)
     with locked(out, "build"):
@@ -57,7 +58,7 @@ def locked(out: Path, work: str) -> Iterator[None]:
 
 
 def _recover(out: Path) -> None:
-    """Move a complete stage in and drop any other. A build that was killed is finished by the next one."""
+    """Moves a complete stage in and drops any other. A build that was killed is finished by the next one."""
     for stage in out.glob(f"{_STAGE}*"):
         if (stage / "complete").exists():
             for name in _companions(stage):
@@ -72,7 +73,8 @@ def _companions(stage: Path) -> list[str]:
 
 
 def _swap(stage: Path, out: Path) -> None:
-    new, current = stage / REPOSITORY, out / REPOSITORY
+    new = stage / REPOSITORY
+    current = out / REPOSITORY
     marker = stage / "complete"
     # After an exchange the old repository lies where the new one did. The inode tells them apart.
     if not new.exists() or marker.read_text() not in ("", str(new.stat().st_ino)):
@@ -107,13 +109,13 @@ def _refuse_foreign(out: Path, companions: list[str]) -> None:
 
 
 def record_companions(stage: Path) -> None:
-    """Kept out of the manifest, so that a repository does not depend on where its spec lay."""
+    """The companions are kept out of the manifest, so that a repository does not depend on where its spec lay."""
     hashes = {name: file_hash(stage / name) for name in _companions(stage)}
     (stage / _RECORD).write_text(json.dumps(hashes, indent=2) + "\n")
 
 
 def written(read: Callable[[str], bytes]) -> dict[str, str]:
-    """The hash of each file of the last build, by its path in the output folder."""
+    """Returns the hash of each file of the last build, by its path in the output folder."""
     hashes: dict[str, str] = {}
     unreadable = (OSError, ValueError, LookupError, TypeError, AttributeError)
     with contextlib.suppress(*unreadable):

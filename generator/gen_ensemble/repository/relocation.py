@@ -101,7 +101,7 @@ def mentions(repository: Path) -> list[Mention]:
 
 
 def split(repository: Path, path: str) -> tuple[str, str] | None:
-    """A path as (root, the longest tail that exists in one of the repository's models)."""
+    """Returns a path as (root, the longest tail that exists in one of the repository's models)."""
     parts = path.rstrip("/").split("/")
     for start in range(len(parts) - 1):
         tail = [part for part in parts[start:] if part not in ("", ".")]
@@ -114,7 +114,8 @@ def split(repository: Path, path: str) -> tuple[str, str] | None:
 def _tails(repository: Path, found: list[Mention], known_root: str | None) -> dict[Mention, str]:
     splits = {mention: split(repository, mention.path) for mention in found}
     roots = {pair[0] for pair in splits.values() if pair} | {known_root}
-    tails, lost = {}, []
+    tails = {}
+    lost = []
     for mention, pair in splits.items():
         path = mention.path
         under = [root for root in roots if root and (path + "/").startswith(root + "/")]
@@ -122,7 +123,7 @@ def _tails(repository: Path, found: list[Mention], known_root: str | None) -> di
             tails[mention] = "/" + pair[1]
         elif mention.key in FILE_KEYS:
             # The old exporter kept the path of the training run, and left the copying to the user.
-            same_name = [one for one in repository.rglob("*") if one.name == Path(path).name]
+            same_name = [candidate for candidate in repository.rglob("*") if candidate.name == Path(path).name]
             if len(same_name) == 1:
                 tails[mention] = "/" + same_name[0].relative_to(repository).as_posix()
             elif mention.key != "config" or path.endswith(".json"):

@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-WORKFLOW, MODEL = "workflow", "model"
+WORKFLOW = "workflow"
+MODEL = "model"
 # With `retrieve`. A user goes by their number in the request, and an item by its row of the catalogue.
-CATALOG_STAGE, CANDIDATES, FEATURES = "catalogue", "candidates", "candidates' features"
+CATALOG_STAGE = "catalogue"
+CANDIDATES = "candidates"
+FEATURES = "candidates' features"
 # What an item model takes. Only a build computes it.
 ITEM_FEATURES = "item features"
 # Followed by a source's name: its model's vector for each user, and the pairs that it proposes.
-QUERY, SOURCE = "query", "source"
+QUERY = "query"
+SOURCE = "source"
 # What `top_k` knows of each row that it ranks.
 RANKED = "ranked"
 # Followed by a table's name: its key, and those of its columns that are served as they are.

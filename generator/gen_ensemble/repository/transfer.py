@@ -36,7 +36,9 @@ _ANY_CONTENT = "*"
 
 @contextmanager
 def local_copy(location: str, *, need_manifest: bool = True) -> Iterator[Path]:
-    """A local path as it is, or else a verified download of the repository at a URL, or in a build's output there."""
+    """Yields a local path as it is, or else a verified download of the repository at a URL, or in a build's output
+    there.
+    """
     if (path := local_path(location)) is not None:
         yield path
         return
@@ -59,7 +61,7 @@ def local_copy(location: str, *, need_manifest: bool = True) -> Iterator[Path]:
 
 
 def verify(repository: Path) -> str:
-    """Check the manifest and each file that it lists. Returns the build's digest."""
+    """Checks the manifest and each file that it lists. Returns the build's digest."""
     files = read_manifest(repository).files
     values = json.loads((repository / MANIFEST).read_bytes())
     present = set(files_in(repository))
@@ -76,7 +78,7 @@ def verify(repository: Path) -> str:
 
 
 def upload_repository(repository: Path, target: Location) -> None:
-    """Make `target`, a folder that holds nothing else, a copy of a repository."""
+    """Makes `target`, a folder that holds nothing else, a copy of a repository."""
     files = {name: repository / name for name in files_in(repository)}
     present = target.files()
     same = {name for name in files if name in present and present[name].md5 and present[name].matches(files[name])}
@@ -84,7 +86,7 @@ def upload_repository(repository: Path, target: Location) -> None:
 
 
 def upload_output(out: Path, target: Location, force: bool) -> None:
-    """Replace a build's output, and only where it is still what a build wrote."""
+    """Replaces a build's output, and only where it is still what a build wrote."""
     manifest = f"{REPOSITORY}/{MANIFEST}"
     files = {name: out / name for name in files_in(out)}
     hashes = {name: file_hash(path) for name, path in files.items()}
@@ -123,9 +125,10 @@ def upload_output(out: Path, target: Location, force: bool) -> None:
 
 
 def _written(target: Location) -> dict[str, list[str]]:
-    """The hashes that earlier builds may have left, by path in the output folder."""
+    """Returns the hashes that earlier builds may have left, by path in the output folder."""
     recorded = written(lambda name: (target / name).read() if (target / name).entry() else b"")
-    ours, journal = {name: [hashed] for name, hashed in recorded.items()}, target / JOURNAL
+    ours = {name: [hashed] for name, hashed in recorded.items()}
+    journal = target / JOURNAL
     with suppress(ValueError, TypeError, AttributeError):
         if journal.entry():
             for name, hashes in json.loads(journal.read()).items():

@@ -52,7 +52,7 @@ class Client:
         self.release = _current(self._remote)
 
     def predict(self, rows: Any) -> pa.Table:
-        """As `Pipeline.predict`. One release gives all the results, and the table's metadata names it."""
+        """Predicts as `Pipeline.predict` does. One release gives all the results, and the table's metadata names it."""
         rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
         warn_of_ignored_columns(self.release.contract, rows)
         for _ in range(_ATTEMPTS):
@@ -93,7 +93,9 @@ class Following:
 
     def __init__(self, remote: Remote, contract: Contract, release: int | None = None) -> None:
         """`release` is the one that stated the contract, if any. Every other must then state one too."""
-        self._remote, self._contract, self._stated = remote, contract, release is not None
+        self._remote = remote
+        self._contract = contract
+        self._stated = release is not None
         self._admitted = {"", str(release)}
 
     def __call__(self, request: Tensors) -> Tensors:
@@ -118,9 +120,9 @@ class Following:
             )
 
 
-def _alike(one: Release, other: Release) -> bool:
+def _alike(release: Release, other: Release) -> bool:
     # NaN, the usual null marker, is not equal to itself.
-    return one is other or repr(one.contract) == repr(other.contract)
+    return release is other or repr(release.contract) == repr(other.contract)
 
 
 def _restless(remote: Remote) -> Error:
@@ -175,5 +177,5 @@ def _described(remote: Remote, version: str, config: dict[str, Any]) -> Release:
             "Build it again, or give its repository: `predict REPO INPUT --url URL`.",
             where=remote.url,
         )
-    cells = sum(abs(math.prod(map(int, one.get("dims", ())))) for one in config.get("output", ()))
+    cells = sum(abs(math.prod(map(int, output.get("dims", ())))) for output in config.get("output", ()))
     return Release(int(version), parameter(config, BUILD_PARAMETER), parse_contract(text, remote.url), cells)

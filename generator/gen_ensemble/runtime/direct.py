@@ -23,10 +23,11 @@ class Direct:
         self._possible = contract.cohesion == BatchingConstraints() and all(map(_is_plain, contract.inputs))
 
     def request(self, rows: Any) -> Tensors | None:
-        """None unless the rows fit one request, with nothing to convert and nothing to complain of."""
+        """Returns None unless the rows fit one request, with nothing to convert and nothing to complain of."""
         if not self._possible:
             return None
-        columns, request = raw_columns(rows), {}
+        columns = raw_columns(rows)
+        request = {}
         for name, dtype in self._dtypes.items():
             values = _as_numpy(columns.get(name))
             if values is None or values.dtype != dtype or values.ndim != 1 or not 0 < len(values) <= self._max_rows:
@@ -36,7 +37,7 @@ class Direct:
 
 
 def _is_plain(field: Field) -> bool:
-    """Whether the column is one number for each row, and is sent as NumPy holds it."""
+    """Tells whether the column is one number for each row, and is sent as NumPy holds it."""
     if field.is_list or field.shape is not None or field.type in ("string", "timestamp"):
         return False
     return field.dtype.kind != "f" or field.null is None or is_nan(field.null)

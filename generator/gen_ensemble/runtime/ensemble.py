@@ -28,7 +28,7 @@ from gen_ensemble.runtime.runners.feast_client import OutOfReach
 Tensors = dict[str, Array]
 Reshapes = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
 EXTRAS = {"pytorch": "torch", "tensorflow": "tensorflow", "nvtabular": "nvtabular"}
-_HELD = contextvars.ContextVar[dict[object, Tensors]]("answers of stores")
+_STORE_ANSWERS = contextvars.ContextVar[dict[object, Tensors]]("answers of stores")
 
 
 class StoreOutOfReach(Error):
@@ -38,11 +38,11 @@ class StoreOutOfReach(Error):
 @contextlib.contextmanager
 def stores_held() -> Iterator[None]:
     """A live step that is asked for the same keys again gives the same answer, in whichever repository."""
-    token = _HELD.set({})
+    token = _STORE_ANSWERS.set({})
     try:
         yield
     finally:
-        _HELD.reset(token)
+        _STORE_ANSWERS.reset(token)
 
 
 def runners(repository: Path, entry: str) -> set[str]:
@@ -51,11 +51,14 @@ def runners(repository: Path, entry: str) -> set[str]:
 
 
 class Model:
+    """One model folder with its runner. It checks and reshapes tensors as Triton's core would."""
+
     def __init__(self, folder: Path, root: str, constants: Tensors | None = None) -> None:
         self.folder = folder
         config = as_json(read_config(folder))
         self._max_batch = int(config.get("max_batch_size", 0))
-        self._inputs, self._outputs = (declared(config, side, reshaped=False) for side in ("input", "output"))
+        self._inputs = declared(config, "input", reshaped=False)
+        self._outputs = declared(config, "output", reshaped=False)
         if not versions(folder):
             raise Error("this model has no version folder", "Build again.", where=folder)
         if (runner := runner_name(config)) in EXTRAS:
@@ -69,38 +72,41 @@ class Model:
         self.live_tables = self._runner.live_tables
         self._reshaped_inputs = _reshapes(self._inputs, self._runner.inputs)
         self._reshaped_outputs = _reshapes(self._runner.outputs, self._outputs)
-        self._admitted: list[object] = []
+        self._checked_signature: list[object] = []
 
     def run(self, inputs: Tensors) -> Tensors:
-        if not self.live_tables or (held := _HELD.get(None)) is None:
+        store_answers = _STORE_ANSWERS.get(None) if self.live_tables else None
+        if store_answers is None:
             return self._run(inputs)
-        asked = self.folder.name, repr(self._outputs), repr({name: inputs[name].tolist() for name in sorted(inputs)})
-        if asked not in held:
-            held[asked] = self._run(inputs)
-        return held[asked]
+        keys = {name: inputs[name].tolist() for name in sorted(inputs)}
+        question = (self.folder.name, repr(self._outputs), repr(keys))
+        if question not in store_answers:
+            store_answers[question] = self._run(inputs)
+        return store_answers[question]
 
     def _run(self, inputs: Tensors) -> Tensors:
         # Most requests of a job look like the one before, and checking each tensor costs a fifth of preprocessing.
-        looks: list[object] = [(name, array.dtype, array.shape) for name, array in inputs.items()]
-        if looks != self._admitted:
+        signature: list[object] = [(name, array.dtype, array.shape) for name, array in inputs.items()]
+        if signature != self._checked_signature:
             for name, array in inputs.items():
-                self._admit(name, array)
-            self._admitted = looks
-        admitted = _reshape(inputs, self._reshaped_inputs)
+                self._check_input(name, array)
+            self._checked_signature = signature
+        reshaped = _reshape(inputs, self._reshaped_inputs)
         try:
-            outputs = self._runner.run(admitted)
+            outputs = self._runner.run(reshaped)
         except BadRequest as error:
             raise refusal_from(str(error)) from error
         except Unavailable as error:
-            kind = StoreOutOfReach if isinstance(error.__cause__, OutOfReach) else Error
-            raise kind(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
+            error_type = StoreOutOfReach if isinstance(error.__cause__, OutOfReach) else Error
+            raise error_type(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
         except Exception as error:  # from a framework, about the user's model
             cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
             # No row is to blame for what a store does.
-            raise (Error if self.live_tables else Crashed)(f"{self.folder.name} failed: {cause}") from error
+            error_type = Error if self.live_tables else Crashed
+            raise error_type(f"{self.folder.name} failed: {cause}") from error
         return _reshape(outputs, self._reshaped_outputs)
 
-    def _admit(self, name: str, array: Array) -> None:
+    def _check_input(self, name: str, array: Array) -> None:
         tensor = self._inputs[name]
         if array.dtype != tensor.dtype or not fits(array.shape, tensor.shape):
             raise Error(
@@ -112,7 +118,7 @@ class Model:
 
 
 def _reshapes(sources: dict[str, ConfiguredTensor], targets: dict[str, ConfiguredTensor]) -> Reshapes:
-    return {name: (one.shape, targets[name].shape) for name, one in sources.items() if one != targets[name]}
+    return {name: (source.shape, targets[name].shape) for name, source in sources.items() if source != targets[name]}
 
 
 def _reshape(tensors: Tensors, reshapes: Reshapes) -> Tensors:
@@ -138,27 +144,28 @@ class Ensemble:
         ]
 
     def trace(self, inputs: Tensors, watch: Callable[[str, Tensors, Tensors], None] | None = None) -> Tensors:
-        """Every tensor of the ensemble. `watch` is shown each step's name, inputs and outputs."""
+        """Returns every tensor of the ensemble. `watch` is shown each step's name, inputs and outputs."""
         tensors = dict(inputs)
         for model, input_map, output_map in self._steps:
-            fed = {own: tensors[shared] for own, shared in input_map.items()}
-            outputs = self._read_live(model, fed, inputs) if model.live_tables else model.run(fed)
+            step_inputs = {name: tensors[ensemble_name] for name, ensemble_name in input_map.items()}
+            outputs = self._read_live(model, step_inputs, inputs) if model.live_tables else model.run(step_inputs)
             if watch:
-                watch(model.folder.name, fed, outputs)
-            tensors.update({shared: outputs[own] for own, shared in output_map.items()})
+                watch(model.folder.name, step_inputs, outputs)
+            tensors.update({ensemble_name: outputs[name] for name, ensemble_name in output_map.items()})
             tensors.update({name: outputs[name] for name in (KEPT_ROWS, PLACES) if name in outputs})
         return tensors
 
-    def _read_live(self, model: Model, fed: Tensors, request: Tensors) -> Tensors:
+    def _read_live(self, model: Model, step_inputs: Tensors, request: Tensors) -> Tensors:
         """The store is asked only for the tables whose columns the rows do not bring."""
-        outputs, keys = Tensors(), Tensors()
+        outputs = Tensors()
+        keys = Tensors()
         for table in model.live_tables:
             if request.keys() >= set(table.outputs):
                 outputs |= {name: request[name] for name in table.outputs}
             elif stand_in := self.stand_ins.get(table.inputs[0]):
-                outputs |= stand_in(fed)
+                outputs |= stand_in(step_inputs)
             else:
-                keys |= {name: fed[name] for name in table.inputs}
+                keys |= {name: step_inputs[name] for name in table.inputs}
         return outputs | model.run(keys)
 
     def __call__(self, inputs: Tensors) -> Tensors:

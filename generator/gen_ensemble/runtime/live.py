@@ -12,12 +12,13 @@ from gen_ensemble.data.contract import Contract
 from gen_ensemble.errors import Error, listing
 
 
-def with_given(contract: Contract, present: Collection[str], remote: bool = False) -> tuple[Contract, list[str]]:
-    """The contract under which those columns are sent, and a note on where each live table is read."""
-    inputs, notes = list(contract.inputs), []
+def with_given(contract: Contract, columns: Collection[str], remote: bool = False) -> tuple[Contract, list[str]]:
+    """Returns the contract under which those columns are sent, and a note on where each live table is read."""
+    inputs = list(contract.inputs)
+    notes = []
     for table in contract.live:
         names = [field.name for field in table.fields]
-        given = [name for name in names if name in present]
+        given = [name for name in names if name in columns]
         if given and table.by_row and not remote:
             if lacking := [name for name in names if name not in given]:
                 raise Error(

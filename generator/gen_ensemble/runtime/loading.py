@@ -13,7 +13,7 @@ from gen_ensemble.runtime.runners.base import ModelLocation, Unloadable
 
 
 def loading_problems(repository: Path, known: Sequence[Problem]) -> list[Problem]:
-    """Load the ONNX models that are sound so far, since only the runtime knows their exact signatures."""
+    """Loads the ONNX models that are sound so far, since only the runtime knows their exact signatures."""
     problems = []
     for model in filter(None, read_models(repository)[0].values()):
         config = model.config
@@ -27,7 +27,7 @@ def loading_problems(repository: Path, known: Sequence[Problem]) -> list[Problem
         if (
             model.backend != "onnxruntime"
             or special
-            or any(Path(one.where).is_relative_to(model.folder) for one in known)
+            or any(Path(problem.where).is_relative_to(model.folder) for problem in known)
         ):
             continue
         for folder in model.loaded:

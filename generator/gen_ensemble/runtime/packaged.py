@@ -12,10 +12,10 @@ from gen_ensemble.data.rows import column_names
 from gen_ensemble.errors import listing
 
 
-def ignored_column_notes(contract: Contract, present: Iterable[str]) -> list[str]:
+def ignored_column_notes(contract: Contract, given_columns: Iterable[str]) -> list[str]:
     """Case and padding do not matter, as in a file's header."""
     sent = {field.name.casefold() for field in contract.inputs}
-    given = {name.strip().casefold() for name in present} - sent
+    given = {name.strip().casefold() for name in given_columns} - sent
     by_table = defaultdict(list)
     for column, table in contract.packaged.items():
         if column.casefold() in given:
@@ -28,6 +28,6 @@ def ignored_column_notes(contract: Contract, present: Iterable[str]) -> list[str
 
 
 def warn_of_ignored_columns(contract: Contract, rows: Any) -> None:
-    """Called by a `predict` method, whose caller the warning points at."""
+    """A `predict` method calls this, and the warning points at that method's caller."""
     for note in ignored_column_notes(contract, map(str, column_names(rows))) if contract.packaged else ():
         warnings.warn(note, stacklevel=3)

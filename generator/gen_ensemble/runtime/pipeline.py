@@ -29,7 +29,7 @@ class Pipeline:
         self._direct = Direct(self.manifest.contract)
 
     def predict(self, rows: Any) -> pa.Table:
-        """One row per result, from a DataFrame, an Arrow table or any iterable of dicts."""
+        """Returns one row per result, from a DataFrame, an Arrow table or any iterable of dicts."""
         contract = self.manifest.contract
         rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
         warn_of_ignored_columns(contract, rows)

@@ -69,7 +69,7 @@ class Remote:
         return self.answer(request)[0]
 
     def answer(self, request: Tensors) -> tuple[Tensors, str]:
-        """Also the version of the model that gave it, if the server says."""
+        """Returns the response, and the version of the model that gave it if the server says."""
         try:
             return self._retried(lambda: self._send(request))
         except Rejected as error:
@@ -81,7 +81,7 @@ class Remote:
             self.hides_config = True
             logging.getLogger(__name__).warning("%s does not say which build it holds, so that is unchecked.", self.url)
         elif served != build:
-            theirs, ours = (one[:12] or "an unnamed one" for one in (served, build))
+            theirs, ours = (identity[:12] or "an unnamed one" for identity in (served, build))
             raise Error(
                 f"the server holds another build of {self.entry}: it has {theirs}, and this repository is {ours}",
                 "Give the repository that it serves, or serve this one. `verify --url` compares their answers.",
@@ -89,7 +89,7 @@ class Remote:
             )
 
     def config(self, version: str = "") -> dict[str, Any] | None:
-        """None where it is not to be had, as behind a gateway that passes only predictions."""
+        """Returns None where it is not to be had, as behind a gateway that passes only predictions."""
         return self._retried(lambda: self._api.config(self.entry, version))
 
     def versions(self) -> list[str]:
@@ -170,11 +170,17 @@ def _array(result: Any, name: str, datatype: str) -> Array:
 
 
 def _outputs(answer: bytes) -> tuple[Tensors, str]:
-    """JSON, then the tensors' bytes. A proxy may drop the header that says where one ends, so it is not read."""
+    """Parses an answer, which is JSON followed by the tensors' bytes.
+
+    A proxy may drop the header that says where one ends, so it is not read.
+    """
     head, end = json.JSONDecoder().raw_decode(answer.decode("latin-1"))  # one character for each byte
-    start = len(answer) - sum(one.get("parameters", {}).get("binary_data_size", 0) for one in head["outputs"])
+    start = len(answer) - sum(output.get("parameters", {}).get("binary_data_size", 0) for output in head["outputs"])
     if start < end or answer[end:start].strip():
         raise ValueError("the tensors do not have the stated sizes")
     result = tritonclient.http.InferenceServerClient.parse_response_body(answer, header_length=start)
-    tensors = {one["name"]: _array(result, one["name"], one["datatype"]) for one in result.get_response()["outputs"]}
+    tensors = {
+        output["name"]: _array(result, output["name"], output["datatype"])
+        for output in result.get_response()["outputs"]
+    }
     return tensors, str(head.get("model_version", ""))

@@ -19,7 +19,7 @@ ScoreCounts = dict[str, Counter[str]]
 
 
 def score_stages(manifest: Manifest) -> list[Stage]:
-    """The stages that `count_scores` reads. Without a ranking, the response shows every score."""
+    """Returns the stages that `count_scores` reads. Without a ranking, the response shows every score."""
     stages = []
     for stage in (manifest.stages or ()) if manifest.contract.top_k else ():
         if stage.name == MODEL or stage.name.startswith(f"{QUERY} "):

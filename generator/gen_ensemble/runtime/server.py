@@ -44,7 +44,8 @@ def triton_home() -> Path:
 
 def write_backends(folder: Path) -> None:
     # Copied, because Triton refuses a backend that a link leads out of this folder.
-    home, python = triton_home(), f"{sys.version_info[0]}.{sys.version_info[1]}"
+    home = triton_home()
+    python = f"{sys.version_info[0]}.{sys.version_info[1]}"
     shutil.copytree(home / "backends" / "python", folder / "python")
     shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", folder / "python")
     for backend in BACKENDS:
@@ -136,7 +137,7 @@ class Server:
         ]
 
     def _runnable_repository(self) -> Path:
-        """The repository itself, unless it asks for a GPU that is not there or would gain Python's caches."""
+        """Returns the repository itself, unless it asks for a GPU that is not there or would gain Python's caches."""
         configs = {}
         for path in () if os.path.exists("/dev/nvidiactl") else self.repository.glob(f"*/{CONFIG}"):
             with contextlib.suppress(Error):  # Triton reports it

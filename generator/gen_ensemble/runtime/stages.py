@@ -29,7 +29,8 @@ class Tracer:
     """A step whose inner values are wanted is opened once more, from the files that are served."""
 
     def __init__(self, repository: Path, ensemble: Ensemble, stages: Sequence[Stage]) -> None:
-        self._ensemble, self._stages = ensemble, stages
+        self._ensemble = ensemble
+        self._stages = stages
         wanted: dict[str, set[str]] = defaultdict(set)
         for probe in (probe for stage in stages for parts in stage.columns.values() for probe in parts.values()):
             wanted[probe.step].add(probe.tensor)
@@ -45,7 +46,7 @@ class Tracer:
         def watch(step: str, inputs: Tensors, outputs: Tensors) -> None:
             own = inputs | outputs
             if session := self._sessions.get(step):
-                own |= zip((one.name for one in session.get_outputs()), session.run(None, inputs), strict=True)
+                own |= zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True)
             seen.update({Probe(step, name): array for name, array in own.items()})
 
         tensors = self._ensemble.trace(request, watch)

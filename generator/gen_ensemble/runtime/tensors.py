@@ -34,7 +34,8 @@ class Encoded:
                 continue
             inner: list[int] = []
             while pa.types.is_fixed_size_list(array.type):
-                inner, array = [*inner, array.type.list_size], array.flatten()
+                inner = [*inner, array.type.list_size]
+                array = array.flatten()
             flat = field.shape == (-1,)
             values = _mark(array, field).reshape(-1, *(() if flat else inner or [1]))
             (self._scalars if field.per_row else self._shared)[field.name] = values
@@ -115,20 +116,20 @@ def decode(tensors: Tensors, outputs: Sequence[Output]) -> pa.Table:
 
 
 def decode_all(responses: Sequence[Tensors], outputs: Sequence[Output]) -> pa.Table:
-    """Joined first where shapes allow, since converting costs as much for one row as for a thousand."""
+    """Joins the responses first where shapes allow, since converting one row costs as much as a thousand."""
     names = [name for output in outputs for name in output.tensors(output.suffix)]
     ragged = any(output.is_list for output in outputs)
     if (
         len(responses) == 1
         or ragged
-        or any(one[name].shape[1:] != responses[0][name].shape[1:] for one in responses for name in names)
+        or any(response[name].shape[1:] != responses[0][name].shape[1:] for response in responses for name in names)
     ):
-        return pa.concat_tables(decode(one, outputs) for one in responses)
-    return decode({name: np.concatenate([one[name] for one in responses]) for name in names}, outputs)
+        return pa.concat_tables(decode(response, outputs) for response in responses)
+    return decode({name: np.concatenate([response[name] for response in responses]) for name in names}, outputs)
 
 
 def request_json(tensors: Tensors) -> bytes:
-    """A KServe v2 body, with one input on each line."""
+    """Returns a KServe v2 body, with one input on each line."""
     inputs = (
         {
             "name": name,
@@ -138,7 +139,7 @@ def request_json(tensors: Tensors) -> bytes:
         }
         for name, array in tensors.items()
     )
-    lines = ",\n".join(json.dumps(one, ensure_ascii=False) for one in inputs)
+    lines = ",\n".join(json.dumps(tensor, ensure_ascii=False) for tensor in inputs)
     return f'{{"inputs": [\n{lines}\n]}}\n'.encode()
 
 
@@ -149,4 +150,6 @@ def sample_request(repository: Path, contract: Contract) -> Tensors:
         for name in field.tensors()
     }
     inputs = json.loads((repository / "request.json").read_bytes())["inputs"]
-    return {one["name"]: np.array(one["data"], dtypes[one["name"]]).reshape(one["shape"]) for one in inputs}
+    return {
+        tensor["name"]: np.array(tensor["data"], dtypes[tensor["name"]]).reshape(tensor["shape"]) for tensor in inputs
+    }

@@ -19,19 +19,19 @@ MAX_VALUES = 50_000
 class Document:
     path: Path
     values: dict[Any, Any] = field(default_factory=dict)
-    places: dict[Key, str] = field(default_factory=dict)
+    locations: dict[Key, str] = field(default_factory=dict)
     repeated: list[Problem] = field(default_factory=list)
 
     def locate(self, problem: Problem) -> Problem:
-        """Point at the problem's key, or at the nearest enclosing one that was written."""
+        """Points at the problem's key, or at the nearest enclosing one that was written."""
         if problem.where or not problem.key:
             return problem
         prefixes = (problem.key[:length] for length in range(len(problem.key), 0, -1))
-        where = next((self.places[key] for key in prefixes if key in self.places), f"{self.path}:1")
+        where = next((self.locations[key] for key in prefixes if key in self.locations), f"{self.path}:1")
         return replace(problem, where=where)
 
     def put(self, key: tuple[str, ...], value: object, flag: str) -> None:
-        """Set a value from the command line."""
+        """Sets a value from the command line."""
         section = self.values
         for depth, part in enumerate(key[:-1], 1):
             inner = section.get(part)
@@ -40,10 +40,10 @@ class Document:
             # Copied, because an alias may share this mapping with another key.
             section[part] = dict(inner or {})
             section = section[part]
-            self.places.setdefault(key[:depth], flag)
+            self.locations.setdefault(key[:depth], flag)
         section[key[-1]] = value
-        self.places = {old: place for old, place in self.places.items() if old[: len(key)] != key}
-        self.places[key] = flag
+        self.locations = {old: location for old, location in self.locations.items() if old[: len(key)] != key}
+        self.locations[key] = flag
 
     def override(self, assignment: str) -> None:
         dotted, equals, text = assignment.partition("=")
@@ -120,7 +120,7 @@ def _parse(data: bytes | str, document: Document) -> Any:
 
 
 def _note_lines(root: yaml.Node, document: Document) -> None:
-    """Walk the tree with its aliases expanded, which also bounds the work of every later reader."""
+    """Walks the tree with its aliases expanded, which also bounds the work of every later reader."""
     pending: list[tuple[Key, yaml.Node]] = [((), root)]
     visited = 0
     while pending:
@@ -129,7 +129,7 @@ def _note_lines(root: yaml.Node, document: Document) -> None:
         _check_limits(len(key), visited + len(pending), node.start_mark)
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
-                document.places[(*key, index)] = f"{document.path}:{item.start_mark.line + 1}"
+                document.locations[(*key, index)] = f"{document.path}:{item.start_mark.line + 1}"
                 pending.append(((*key, index), item))
         elif isinstance(node, yaml.MappingNode):
             first_lines: dict[str, int] = {}
@@ -137,10 +137,11 @@ def _note_lines(root: yaml.Node, document: Document) -> None:
                 line = name.start_mark.line + 1
                 if not isinstance(name, yaml.ScalarNode):
                     raise yaml.MarkedYAMLError(problem="a key must be text", problem_mark=name.start_mark)
-                inner, where = (*key, name.value), f"{document.path}:{line}"
+                inner = (*key, name.value)
+                where = f"{document.path}:{line}"
                 if name.value in first_lines:
                     cause = f"this key is repeated; it is also on line {first_lines[name.value]}"
                     document.repeated.append(Problem(cause, "Keep one of them.", where, inner))
                 first_lines.setdefault(name.value, line)
-                document.places[inner] = where
+                document.locations[inner] = where
                 pending.append((inner, item))

@@ -68,19 +68,23 @@ class FeastSpec(Section):
     """How many calls run at once, each in a process of its own. Tables that are read side by side take the largest."""
 
 
-def table_rules(table: dict[Any, Any], place: Key) -> Iterator[Problem]:
+def table_rules(table: dict[Any, Any], spec_path: Key) -> Iterator[Problem]:
     feast = table.get("feast")
     if feast is None and table.get("path") is None:
-        yield Problem("this key is required", "The table's file. Or give `feast` for a live one.", key=(*place, "path"))
+        yield Problem(
+            "this key is required", "The table's file. Or give `feast` for a live one.", key=(*spec_path, "path")
+        )
     if not isinstance(feast, dict):
         return
     if table.get("path") is not None:
-        yield Problem("a table is either a file or live", "Remove `path` or `feast`.", key=(*place, "path"))
+        yield Problem("a table is either a file or live", "Remove `path` or `feast`.", key=(*spec_path, "path"))
     if bool(feast.get("features")) == (feast.get("service") is not None):
-        yield Problem("a live table needs either `features` or a `service`", "Give just one.", key=(*place, "feast"))
+        yield Problem(
+            "a live table needs either `features` or a `service`", "Give just one.", key=(*spec_path, "feast")
+        )
     if feast.get("service") is not None and feast.get("repo") is None and not feast.get("types"):
-        yield Problem("nothing tells its features", "Add `repo` or `types`.", key=(*place, "feast", "service"))
+        yield Problem("nothing tells its features", "Add `repo` or `types`.", key=(*spec_path, "feast", "service"))
     # The address is not repeated, since it may hold a password.
     if isinstance(url := feast.get("url"), str) and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
         remedy = "A token goes into the server's environment, as GEN_ENSEMBLE_FEAST_TOKEN."
-        yield Problem("expected http://HOST:PORT or https://HOST:PORT", remedy, key=(*place, "feast", "url"))
+        yield Problem("expected http://HOST:PORT or https://HOST:PORT", remedy, key=(*spec_path, "feast", "url"))

@@ -51,7 +51,8 @@ def _line(problem: Problem) -> int:
 
 def _explain(error: ErrorDetails) -> Problem:
     key: Key = tuple(part for part in error["loc"] if part != "[key]")
-    kind, value = error["type"], error["input"]
+    kind = error["type"]
+    value = error["input"]
     shown = "nothing" if value is None else reprlib.repr(value)
     if kind in ("extra_forbidden", "invalid_key"):
         return Problem("unknown key", _nearest_key(key), key=key)

@@ -16,7 +16,7 @@ from gen_ensemble.sections import Section
 
 
 def _all_keys() -> dict[str, FieldInfo]:
-    """In the manual's order: those of every model, each framework's own, and those that several share."""
+    """Lists the keys in the manual's order: every model's, each framework's own, and those that several share."""
     fields: dict[str, FieldInfo] = {}
     takers: Counter[str] = Counter()
     for framework in FRAMEWORKS.values():
@@ -50,8 +50,8 @@ else:
     )
 
 
-def model_rules(model: dict[Any, Any], place: Key, has_workflow: bool) -> Iterator[Problem]:
-    """What is wrong with the raw values of the model at this place in the spec."""
+def model_rules(model: dict[Any, Any], spec_path: Key, has_workflow: bool) -> Iterator[Problem]:
+    """Yields what is wrong with the raw values of the model at this path in the spec."""
     framework = FRAMEWORKS.get(str(model.get("framework")))
     if framework is None:
         return
@@ -60,6 +60,6 @@ def model_rules(model: dict[Any, Any], place: Key, has_workflow: bool) -> Iterat
             continue
         # Spelling out a default's name is harmless.
         if not (isinstance(value, str) and value == _KEYS[name].default):
-            yield Problem(f"{framework.name} models do not take this key", "Remove it.", key=(*place, name))
+            yield Problem(f"{framework.name} models do not take this key", "Remove it.", key=(*spec_path, name))
     for problem in framework.rules(model, has_workflow):
-        yield placed(problem, place)
+        yield placed(problem, spec_path)

@@ -30,7 +30,7 @@ class IndexSpec(Section):
 
 def _index(value: object) -> object:
     if isinstance(value, dict):
-        return {name: {} if one is None else one for name, one in value.items()}
+        return {name: {} if settings is None else settings for name, settings in value.items()}
     if value not in ("exact", "ivf"):
         raise ValueError("expected `exact`, `ivf`, or `{ivf: {lists: N, probes: N}}`")
     return {"ivf": {}} if value == "ivf" else {}
@@ -73,17 +73,17 @@ class RetrieveSpec(Section):
     """The most in a request, over all its users. It limits those, and the ranker's batch. Default: 65,536."""
 
 
-def source_rules(source: dict[Any, Any], place: Key) -> Iterator[Problem]:
+def source_rules(source: dict[Any, Any], spec_path: Key) -> Iterator[Problem]:
     given = {name for name, value in source.items() if value is not None}
     if "column" in given:
         for name in sorted(given & set(SourceSpec.model_fields) - {"column", "k"}):
-            yield Problem("a source with a `column` does not take this key", "Remove it.", key=(*place, name))
+            yield Problem("a source with a `column` does not take this key", "Remove it.", key=(*spec_path, name))
     elif "model" not in given:
-        yield Problem("a source needs a `model` or a `column`", "Add one.", key=place)
+        yield Problem("a source needs a `model` or a `column`", "Add one.", key=spec_path)
     else:
         if "k" not in given:
-            yield Problem("this key is required", "How many items to propose.", key=(*place, "k"))
+            yield Problem("this key is required", "How many items to propose.", key=(*spec_path, "k"))
         if len(given & {"embeddings", "item_model"}) != 1:
-            yield Problem("a `model` needs either `embeddings` or an `item_model`", "Give just one.", key=place)
+            yield Problem("a `model` needs either `embeddings` or an `item_model`", "Give just one.", key=spec_path)
         if "item_model" in given and source.get("ids") in ("encoded", "rows"):
-            yield Problem("only `embeddings` have ids", "Remove this key.", key=(*place, "ids"))
+            yield Problem("only `embeddings` have ids", "Remove this key.", key=(*spec_path, "ids"))

@@ -44,8 +44,8 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
             yield from _missing(folder, _section(table, "feast").get("repo"), ("tables", name, "feast", "repo"))
     yield from _serving_rules(_section(values, "serving"))
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
-    for place, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
-        yield from _missing(folder, module, ("workflow", "modules", place))
+    for index, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
+        yield from _missing(folder, module, ("workflow", "modules", index))
     yield from _missing(folder, model.get("path"), ("model", "path"))
     for name in ("sample", "expected"):
         if not glob.has_magic(str(values.get(name))):
@@ -72,7 +72,8 @@ def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:
 
 
 def _retrieve_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
-    retrieve, top_k = _section(values, "retrieve"), _section(values, "top_k")
+    retrieve = _section(values, "retrieve")
+    top_k = _section(values, "top_k")
     if values.get("retrieve") is None:
         if top_k.get("over") == "candidates":
             yield Problem("candidates come from `retrieve`", "Add that, or use `rows`.", key=("top_k", "over"))
@@ -83,13 +84,14 @@ def _retrieve_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     if top_k.get("item") not in (None, retrieve.get("item")):
         yield Problem("`retrieve.item` names the item", "Remove this key.", key=("top_k", "item"))
     for name in _section(retrieve, "sources"):
-        source, place = _section(retrieve["sources"], name), ("retrieve", "sources", name)
-        yield from source_rules(source, place)
+        source = _section(retrieve["sources"], name)
+        spec_path = ("retrieve", "sources", name)
+        yield from source_rules(source, spec_path)
         if not glob.has_magic(str(source.get("embeddings"))):
-            yield from _missing(folder, source.get("embeddings"), (*place, "embeddings"))
+            yield from _missing(folder, source.get("embeddings"), (*spec_path, "embeddings"))
         for role in ("model", "item_model"):
-            yield from model_rules(_section(source, role), (*place, role), values.get("workflow") is not None)
-            yield from _missing(folder, _section(source, role).get("path"), (*place, role, "path"))
+            yield from model_rules(_section(source, role), (*spec_path, role), values.get("workflow") is not None)
+            yield from _missing(folder, _section(source, role).get("path"), (*spec_path, role, "path"))
 
 
 def _serving_rules(serving: dict[Any, Any]) -> Iterator[Problem]:

@@ -20,7 +20,7 @@ def _marker(value: object) -> object:
 
 
 def _expression(value: object) -> object:
-    if not all(isinstance(one, str) for one in (value.values() if isinstance(value, dict) else [value])):
+    if not all(isinstance(element, str) for element in (value.values() if isinstance(value, dict) else [value])):
         raise ValueError("expected an expression in quotes, or one for each output column")
     return value
 
@@ -62,7 +62,7 @@ Order = list[int | float | str] | Literal["value"]
 
 
 def _order(value: object) -> object:
-    kinds = {type(one) for one in value} if isinstance(value, list) else set()
+    kinds = {type(element) for element in value} if isinstance(value, list) else set()
     if value != "value" and not (kinds and (kinds == {str} or kinds <= {int, float})):
         raise ValueError("expected a list of texts, a list of numbers, or `value`")
     if isinstance(value, list) and len(set(value)) < len(value):
@@ -200,22 +200,24 @@ class Spec(Section):
     """The container."""
 
     def formulas(self) -> list[str]:
-        """The expressions that read raw columns."""
+        """Returns the expressions that read raw columns."""
         texts = [self.top_k and self.top_k.score, self.retrieve and self.retrieve.where]
         return [text for text in texts if isinstance(text, str)]
 
     def models(self) -> dict[tuple[str, ...], ModelSpec]:
-        """By the key at which each stands."""
+        """Returns the models by the key at which each stands."""
         found: dict[tuple[str, ...], ModelSpec | None] = {("model",): self.model}
         for name, source in self.retrieve.sources.items() if self.retrieve else ():
             found |= {("retrieve", "sources", name, key): getattr(source, key) for key in ("model", "item_model")}
-        return {place: model for place, model in found.items() if model}
+        return {spec_path: model for spec_path, model in found.items() if model}
 
     def embeddings(self) -> dict[tuple[str, ...], str]:
-        """Their paths, by key."""
+        """Returns the paths of the embeddings, by key."""
         sources = self.retrieve.sources if self.retrieve else {}
         return {
-            ("retrieve", "sources", n, "embeddings"): one.embeddings for n, one in sources.items() if one.embeddings
+            ("retrieve", "sources", n, "embeddings"): source.embeddings
+            for n, source in sources.items()
+            if source.embeddings
         }
 
 

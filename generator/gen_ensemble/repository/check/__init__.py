@@ -15,7 +15,7 @@ from gen_ensemble.repository.manifest import is_ours, read_manifest
 
 
 def read_models(repository: Path) -> tuple[dict[str, ModelFolder | None], list[Problem]]:
-    """Every model by name. One that cannot be read is None."""
+    """Returns every model by name. One that cannot be read is None."""
     models: dict[str, ModelFolder | None] = {}
     problems = []
     for folder in sorted(path for path in repository.iterdir() if path.is_dir()):
@@ -34,7 +34,8 @@ def check_repository(repository: Path, image: str | None = None, root: str | Non
     if is_ours(repository):
         try:
             manifest = read_manifest(repository)
-            image, root = image or manifest.image, root or manifest.root
+            image = image or manifest.image
+            root = root or manifest.root
             missing = [repository / name for name in manifest.files if not (repository / name).exists()]
             problems += [
                 Problem("the manifest lists this file, but it is missing", "Build again.", str(p)) for p in missing

@@ -20,7 +20,8 @@ _ONNX_LIMITS = {"25.02": (10, 21), "26.07": (13, 26)}
 
 
 def check_backend(model: ModelFolder, reference: str) -> Iterator[Problem]:
-    image, backend = images.known_image(reference), model.backend
+    image = images.known_image(reference)
+    backend = model.backend
     own_library = any(model.folder.glob(f"**/libtriton_{backend}.so"))
     if image and backend and backend not in image.backends and not own_library:
         other = images.default_image([backend])

@@ -37,7 +37,8 @@ class _Use:
 
 
 def check_ensemble(ensemble: ModelFolder, models: Mapping[str, ModelFolder | None]) -> Iterator[Problem]:
-    config, steps = ensemble.config, ensemble.config.ensemble_scheduling.step
+    config = ensemble.config
+    steps = ensemble.config.ensemble_scheduling.step
     for field, _ in config.ListFields():
         if field.name in _NOT_FOR_ENSEMBLES:
             yield ensemble.problem(f"an ensemble cannot have `{field.name}`", "Set it on a step's own model.")
@@ -77,7 +78,8 @@ def _contains(model: ModelFolder, ensemble: ModelFolder, models: Mapping[str, Mo
 
 
 def _step(ensemble: ModelFolder, step: Any, model: ModelFolder, uses: dict[str, list[_Use]]) -> Iterator[Problem]:
-    name, limit = step.model_name, model.config.max_batch_size
+    name = step.model_name
+    limit = model.config.max_batch_size
     if not step.input_map or not step.output_map:
         yield ensemble.problem(f"the step {name} has no input_map or no output_map", "Map at least one tensor in each.")
     if step.model_version != -1 and str(step.model_version) not in [folder.name for folder in model.loaded]:
@@ -101,7 +103,8 @@ def _step(ensemble: ModelFolder, step: Any, model: ModelFolder, uses: dict[str, 
 
 
 def _flow(ensemble: ModelFolder) -> Iterator[Problem]:
-    config, steps = ensemble.config, ensemble.config.ensemble_scheduling.step
+    config = ensemble.config
+    steps = ensemble.config.ensemble_scheduling.step
     inputs, outputs = ({tensor.name for tensor in side} for side in (config.input, config.output))
     produced = Counter(name for step in steps for name in step.output_map.values())
     consumed = {name for step in steps for name in step.input_map.values()}

@@ -41,8 +41,9 @@ class ModelFolder:
 
     @property
     def loaded(self) -> list[Path]:
-        """The version folders that its policy selects."""
-        policy, present = self.config.version_policy, versions(self.folder)
+        """Returns the version folders that its policy selects."""
+        policy = self.config.version_policy
+        present = versions(self.folder)
         if policy.HasField("specific"):
             return [folder for folder in present if int(folder.name) in policy.specific.versions]
         count = policy.latest.num_versions if policy.HasField("latest") else 1
@@ -54,7 +55,10 @@ class ModelFolder:
 
 def read_model(folder: Path) -> ModelFolder:
     config = read_config(folder) if (folder / CONFIG).exists() else parse_fields({})
-    present = [config.default_model_filename, *(path.name for one in versions(folder) for path in one.iterdir())]
+    present = [
+        config.default_model_filename,
+        *(path.name for version in versions(folder) for path in version.iterdir()),
+    ]
     guess = next((backend for name, backend in MODEL_FILES.items() if name in present), "")
     if not (folder / CONFIG).exists() and guess in ("", "pytorch"):
         raise Error(
@@ -66,7 +70,8 @@ def read_model(folder: Path) -> ModelFolder:
 
 
 def check_model(model: ModelFolder) -> Iterator[Problem]:
-    config, folder = model.config, model.folder
+    config = model.config
+    folder = model.folder
     if config.name not in ("", folder.name):
         yield model.problem(f"name is {config.name!r}, but the folder is {folder.name!r}", "Make them equal.")
     if not model.loaded:
@@ -112,13 +117,14 @@ def _backend_and_platform(model: ModelFolder) -> Iterator[Problem]:
 
 
 def _runs(dims: Sequence[int]) -> list[int]:
-    """The number of elements before, between and after the sizes that vary."""
+    """Returns the number of elements before, between and after the sizes that vary."""
     ends = [index for index, size in enumerate(dims) if size == -1]
     return [math.prod(dims[start + 1 : end]) for start, end in zip([-1, *ends], [*ends, len(dims)], strict=True)]
 
 
 def _tensor_faults(tensor: Any, max_batch_size: int, folder: Path) -> Iterator[tuple[str, str]]:
-    dims, reshape = list(tensor.dims), list(tensor.reshape.shape)
+    dims = list(tensor.dims)
+    reshape = list(tensor.reshape.shape)
     if not tensor.name or not tensor.data_type or not dims:
         yield "it lacks a name, a data_type or dims", "Give all three. A scalar has `dims: [1]`."
     if any(size < 1 and size != -1 for size in dims + reshape):
@@ -134,7 +140,8 @@ def _tensor_faults(tensor: Any, max_batch_size: int, folder: Path) -> Iterator[t
 
 
 def _scheduling(model: ModelFolder) -> Iterator[Problem]:
-    config, batching = model.config, model.config.dynamic_batching
+    config = model.config
+    batching = model.config.dynamic_batching
     for size in batching.preferred_batch_size:
         if not 0 < size <= config.max_batch_size:
             yield model.problem(

@@ -50,7 +50,8 @@ def _faults(
     for name in served.keys() - entries.keys():
         yield f"there is no entry for {name}", f"Add one. It has: {listing(entries)}."
     for name in sorted(served.keys() & entries.keys()):
-        entry, model = entries[name], served[name]
+        entry = entries[name]
+        model = served[name]
         needed = list(_REQUIRED[model.backend])
         if release >= "22.06":
             needed += _SINCE_22_06
@@ -73,7 +74,7 @@ def _true(value: object) -> bool:
 
 
 def _layer_kinds(entry: dict[str, Any], model: ModelFolder) -> set[str]:
-    """Empty if the graph is not among the model's files, since its path is one in the container."""
+    """The result is empty if the graph is not among the model's files, since its path is one in the container."""
     name = Path(str(entry.get("network_file"))).name
     try:
         path = next(folder / name for folder in (*model.loaded, model.folder) if (folder / name).is_file())
@@ -95,7 +96,9 @@ def _absent_layers(entry: dict[str, Any], model: ModelFolder, release: str) -> I
 
 
 def _disagreements(entry: dict[str, Any], model: ModelFolder, long_keys: bool) -> Iterator[tuple[str, str]]:
-    config, parameters, equal = model.config, model.parameters, "Make them equal."
+    config = model.config
+    parameters = model.parameters
+    equal = "Make them equal."
     types = {tensor.name: type_name(tensor) for tensor in config.input}
     wanted = {"DES": "TYPE_FP32", "CATCOLUMN": "TYPE_INT64" if long_keys else "TYPE_UINT32", "ROWINDEX": "TYPE_INT32"}
     if types != wanted or len(config.output) != 1:

@@ -19,16 +19,17 @@ def check_paths(repository: Path, root: str | None) -> Iterator[Problem]:
             yield Problem("this link leads out of the repository, or nowhere", "Copy its target here.", str(link))
     try:
         mentions = [
-            one for one in relocation.mentions(repository) if "cache" not in one.key
+            mention for mention in relocation.mentions(repository) if "cache" not in mention.key
         ]  # caches are made at run time
     except relocation.Unmovable:
         return  # reported where the file is parsed
-    roots = Counter(pair[0] for one in mentions if (pair := relocation.split(repository, one.path)))
+    roots = Counter(pair[0] for mention in mentions if (pair := relocation.split(repository, mention.path)))
     root = (
         root.rstrip("/") if root else next((name for name, _ in roots.most_common() if name.startswith("/")), "/models")
     )
     for mention in mentions:
-        path, where = posixpath.normpath(mention.path), str(mention.file)
+        path = posixpath.normpath(mention.path)
+        where = str(mention.file)
         local = repository / path.removeprefix(root).lstrip("/")
         if not (path + "/").startswith(root + "/"):
             remedy = f"Put the file in the repository, and run `gen-ensemble relocate` with --root {root}."

@@ -22,9 +22,9 @@ def runner_name(config: dict[str, Any]) -> str:
     return str(config.get("parameters", {}).get(RUNNER_PARAMETER, {}).get("string_value") or config.get("backend"))
 
 
-def open_runner(config: dict[str, Any], place: ModelLocation) -> Runner:
+def open_runner(config: dict[str, Any], location: ModelLocation) -> Runner:
     backend = runner_name(config)
     if backend not in (*BACKENDS, "nvtabular", LIVE):
         raise Unloadable(f"the backend {backend!r} cannot be run without a server")
-    runner: Runner = importlib.import_module(f"{__name__}.{backend}_runner").load(config, place)
+    runner: Runner = importlib.import_module(f"{__name__}.{backend}_runner").load(config, location)
     return runner

@@ -58,7 +58,7 @@ class ConfiguredTensor:
 
 
 def utf8(path: Path) -> str:
-    """A path for a framework's C++. Triton's Python takes file names for ASCII, and escapes the rest."""
+    """Returns a path for a framework's C++. Triton's Python takes file names for ASCII, and escapes the rest."""
     return os.fsencode(path.resolve()).decode()
 
 
@@ -96,7 +96,8 @@ class Runner:
     live_tables: Sequence[LiveTensors] = ()
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.inputs, self.outputs = declared(config, "input"), declared(config, "output")
+        self.inputs = declared(config, "input")
+        self.outputs = declared(config, "output")
         self.batches = int(config.get("max_batch_size", 0)) > 0
         self.parameters = {name: value.get("string_value", "") for name, value in config.get("parameters", {}).items()}
 
@@ -104,7 +105,7 @@ class Runner:
         raise NotImplementedError
 
     def check_signature(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-        """The rules of the ONNX and TensorFlow backends. Each tensor is (dtype, shape or None if unknown)."""
+        """Applies the rules of the ONNX and TensorFlow backends. Each tensor is (dtype, shape or None if unknown)."""
         if set(inputs) != set(self.inputs):
             raise Unloadable(f"the config lists the inputs {sorted(self.inputs)}, but the model takes {sorted(inputs)}")
         for configured, actual in ((self.inputs, inputs), (self.outputs, outputs)):

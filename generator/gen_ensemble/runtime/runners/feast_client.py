@@ -34,7 +34,7 @@ def variable(setting: str, table: str) -> str:
 
 
 def variables(tables: Sequence[str]) -> dict[str, str]:
-    """All that a server with these live tables reads, each with its setting."""
+    """Returns every variable that a server with these live tables reads, each with its setting."""
     return {
         name: setting
         for setting in (("URL", "TOKEN", "CA_FILE") if tables else ())
@@ -43,7 +43,7 @@ def variables(tables: Sequence[str]) -> dict[str, str]:
 
 
 def _setting(name: str, table: str) -> str:
-    """The table's own, or that of all tables. Compose passes an unset one on as empty."""
+    """Returns the table's own setting, or that of all tables. Compose passes an unset one on as empty."""
     return os.environ.get(variable(name, table)) or os.environ.get(_PREFIX + name) or ""
 
 
@@ -51,7 +51,8 @@ class _Timed(io.RawIOBase):
     """A socket's timeout is on each read, which a store that drips its answer would never reach."""
 
     def __init__(self, connection: socket.socket, deadline: float) -> None:
-        self._connection, self._deadline = connection, deadline
+        self._connection = connection
+        self._deadline = deadline
         # It keeps the socket open for an answer that ends the connection.
         self._file = connection.makefile("rb", buffering=0)
 
@@ -83,7 +84,8 @@ def _left(deadline: float) -> float:
 class FeastClient:
     def __init__(self, table: str, url: str, timeout_ms: int) -> None:
         """Nothing can fail here, so that the server loads while the store is down."""
-        self._table, self._timeout_ms = table, timeout_ms
+        self._table = table
+        self._timeout_ms = timeout_ms
         self._url = _setting("URL", table) or url
         self._headers = {"Content-Type": "application/json"}
         if token := _setting("TOKEN", table).strip():
@@ -111,7 +113,8 @@ class FeastClient:
             raise OutOfReach(f"its CA file ({_PREFIX}CA_FILE) cannot be read: {error}") from error
 
     def get(self, request: dict[str, Any]) -> Any:
-        body, deadline = json.dumps(request).encode(), time.monotonic() + self._timeout_ms / 1000
+        body = json.dumps(request).encode()
+        deadline = time.monotonic() + self._timeout_ms / 1000
         try:
             status, answer = self._exchange(body, deadline)
         except socket.timeout as error:

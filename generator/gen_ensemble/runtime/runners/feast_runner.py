@@ -40,12 +40,12 @@ class FeastRunner(Runner):
     concatenates = False
     live_tables: list[FeastTable]
 
-    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
+    def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
         self.live_tables = [
-            FeastTable(json.loads(path.read_bytes())) for path in sorted(place.folder.glob(f"*{SETTINGS}"))
+            FeastTable(json.loads(path.read_bytes())) for path in sorted(location.folder.glob(f"*{SETTINGS}"))
         ]
-        self._queues = place.served
+        self._queues = location.served
         self._timed_out: tuple[float, str] = (-math.inf, "")
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -54,10 +54,10 @@ class FeastRunner(Runner):
             raise Unavailable(self._timed_out[1])
         tables = [table for table in self.live_tables if table.inputs[0] in inputs]
         others = [_readers(os.getpid()).submit(_outcome, table, inputs) for table in tables[1:]]
-        outcomes = [*(_outcome(table, inputs) for table in tables[:1]), *(one.result() for one in others)]
-        failures = [(table, one) for table, one in zip(tables, outcomes) if isinstance(one, Exception)]
+        outcomes = [*(_outcome(table, inputs) for table in tables[:1]), *(future.result() for future in others)]
+        failures = [(table, outcome) for table, outcome in zip(tables, outcomes) if isinstance(outcome, Exception)]
         if not failures:
-            return {name: array for one in outcomes if isinstance(one, dict) for name, array in one.items()}
+            return {name: array for outcome in outcomes if isinstance(outcome, dict) for name, array in outcome.items()}
         table, failure = max(failures, key=lambda pair: isinstance(pair[1], TimedOut))
         if not isinstance(failure, StoreFailure):
             raise failure

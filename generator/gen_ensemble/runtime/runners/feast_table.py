@@ -38,13 +38,15 @@ class FeastTable:
         given, nulls = (inputs[name].ravel().tolist() for name in self.inputs)
         sent = [None if null else key for key, null in zip(given, nulls)]
         keys = [key for key in dict.fromkeys(sent) if key is not None]
-        places = {key: place for place, key in enumerate(keys)}
+        key_rows = {key: row for row, key in enumerate(keys)}
         # The row after the last is that of a null key.
-        rows = [places.get(key, len(keys)) for key in sent]
+        rows = [key_rows.get(key, len(keys)) for key in sent]
         columns, known = self._read(keys)
         if settings["refuses"] and not (all(known) and None not in sent):
             raise BadRequest(f"{settings['key']} must be a key of the table {self.name}")
-        return {name: array for one in settings["columns"] for name, array in _tensors(one, columns, rows).items()}
+        return {
+            name: array for column in settings["columns"] for name, array in _tensors(column, columns, rows).items()
+        }
 
     def _get(self, request: dict[str, Any]) -> Any:
         idle = self._idle.setdefault(os.getpid(), [])
@@ -58,8 +60,9 @@ class FeastTable:
             idle.append(client)
 
     def _read(self, keys: list[Any]) -> tuple[dict[str, list[Any]], list[bool]]:
-        """Each column's values, with one more for null keys, and whether the store knows each key."""
-        settings, names = self._settings, [one["name"] for one in self._settings["columns"]]
+        """Returns each column's values, with one more for null keys, and whether the store knows each key."""
+        settings = self._settings
+        names = [column["name"] for column in self._settings["columns"]]
         if not keys:
             return {name: [None] for name in names}, []
         answer = self._get({**settings["asked"], "entities": {settings["entity"]: keys}})
@@ -69,7 +72,7 @@ class FeastTable:
                 if name not in results:
                     raise StoreFailure(f"the answer has no feature {name}, only {', '.join(results) or 'the keys'}")
             known = [
-                any(_is_known(one, row) for one in results.values())
+                any(_is_known(result, row) for result in results.values())
                 for row in range(len(keys) if settings["refuses"] else 0)
             ]
             columns = {column["name"]: _values(column, results[column["name"]]) for column in settings["columns"]}
@@ -79,12 +82,15 @@ class FeastTable:
 
 
 def _results(answer: Any, entity: str, keys: list[Any]) -> dict[str, Any]:
-    """By feature. They follow the answer's own list of names, in which the entity may stand anywhere."""
+    """Returns the results by feature.
+
+    They follow the answer's own list of names, in which the entity may stand anywhere.
+    """
     names = answer["metadata"]["feature_names"]
     results = dict(zip(names, answer["results"]))
     if not len(names) == len(results) == len(answer["results"]):
         raise StoreFailure("the answer's names do not match its results")
-    if any(not len(keys) == len(one["values"]) == len(one["statuses"]) for one in results.values()):
+    if any(not len(keys) == len(result["values"]) == len(result["statuses"]) for result in results.values()):
         raise StoreFailure(f"the answer does not have a row for each of {len(keys)} keys")
     # The store gives keys back in its entity's type.
     if list(map(str, results.pop(entity)["values"])) != list(map(str, keys)):
@@ -93,7 +99,8 @@ def _results(answer: Any, entity: str, keys: list[Any]) -> dict[str, Any]:
 
 
 def _is_known(result: Any, row: int) -> bool:
-    status, times = result["statuses"][row], result.get("event_timestamps")
+    status = result["statuses"][row]
+    times = result.get("event_timestamps")
     if status != "PRESENT":
         return status in ("NULL_VALUE", "OUTSIDE_MAX_AGE")
     return result["values"][row] is not None or bool(times and times[row] != _NEVER)
@@ -116,7 +123,8 @@ def _values(column: Mapping[str, Any], result: Any) -> list[Any]:
 
 
 def _cell(value: Any, column: Mapping[str, Any]) -> Any:
-    kind, own = column["type"], type(value)
+    kind = column["type"]
+    own = type(value)
     if value is None or (kind == "timestamp" and value == _NO_TIME):
         return math.nan if kind.startswith("float") else column["null"]
     if kind == "string":
@@ -137,14 +145,16 @@ def _cell(value: Any, column: Mapping[str, Any]) -> Any:
 
 
 def _tensors(column: Mapping[str, Any], columns: Mapping[str, list[Any]], rows: list[int]) -> Tensors:
-    name, dtype, cells = column["name"], np.dtype(column["dtype"]), columns[column["name"]]
+    name = column["name"]
+    dtype = np.dtype(column["dtype"])
+    cells = columns[column["name"]]
     try:
         if not column["is_list"]:
-            return {column["tensors"][0]: np.array([_cell(one, column) for one in cells], dtype)[rows, None]}
-        for one in cells:
-            if not isinstance(one, (list, type(None))):
-                raise ValueError(one)
-        lists = [[_cell(element, column) for element in one or ()] for one in cells]
+            return {column["tensors"][0]: np.array([_cell(cell, column) for cell in cells], dtype)[rows, None]}
+        for cell in cells:
+            if not isinstance(cell, (list, type(None))):
+                raise ValueError(cell)
+        lists = [[_cell(element, column) for element in cell or ()] for cell in cells]
     except (ValueError, OverflowError) as error:
         wanted = f"{'a list of ' if column['is_list'] else ''}{column['type']}"
         raise StoreFailure(f"{name} must be {wanted}, and the store has {str(error)[:60]!r}") from error

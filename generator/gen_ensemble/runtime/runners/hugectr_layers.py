@@ -30,7 +30,8 @@ def _softmax(x: Array) -> Any:
 
 
 def _dense(x: Array, width: int, take: Take, activation: str = "None", bias: bool = True) -> Any:
-    y, stored = x @ take(x.shape[-1], width), take(width)
+    y = x @ take(x.shape[-1], width)
+    stored = take(width)
     if bias:
         y = y + stored
     return y if activation == "None" else np.maximum(y, 0)
@@ -60,7 +61,9 @@ def _fm_order2(layer: Layer, take: Take, x: Array) -> Any:
 
 
 def _multi_cross(layer: Layer, take: Take, x: Array) -> Array:
-    y, width, rank = x, x.shape[1], layer["mc_param"].get("projection_dim")
+    y = x
+    width = x.shape[1]
+    rank = layer["mc_param"].get("projection_dim")
     for _ in range(layer["mc_param"]["num_layers"]):
         if rank:
             y = x * (y @ take(width, rank) @ take(rank, width) + take(width)) + y
@@ -125,12 +128,14 @@ def forward(layers: list[Layer], tensors: dict[str, Array], weights: Array) -> A
 
     def take(*shape: int) -> Array:
         nonlocal used
-        start, used = used, used + int(np.prod(shape))
+        start = used
+        used = used + int(np.prod(shape))
         return weights[start:used].reshape(shape)
 
     outputs = []
     for layer in layers:
-        kind, bottoms = layer["type"], [tensors.get(name) for name in _names(layer["bottom"])]
+        kind = layer["type"]
+        bottoms = [tensors.get(name) for name in _names(layer["bottom"])]
         if bottoms[0] is None:  # it works on labels
             continue
         if kind in _LOSSES:

@@ -24,7 +24,7 @@ def _true(value: object) -> bool:
 
 
 def _defaults(entry: dict[str, Any], embeddings: list[dict[str, Any]]) -> list[float]:
-    """What an unknown key gives. Only a cache that holds whole tables never asks the parameter server."""
+    """Returns what an unknown key gives. Only a cache that holds whole tables never asks the parameter server."""
     listed = [float(value) for value in entry["default_value_for_each_table"]]
     if str(entry.get("embedding_cache_type")).lower() in ("static", "uvm"):
         return listed
@@ -34,12 +34,10 @@ def _defaults(entry: dict[str, Any], embeddings: list[dict[str, Any]]) -> list[f
 class EmbeddingTable:
     def __init__(self, folder: Path, layer: dict[str, Any], slots: int, default: float) -> None:
         settings = layer["sparse_embedding_hparam"]
-        self.top, self.slots, self.default, self.mean = (
-            layer["top"],
-            slots,
-            default,
-            settings["combiner"] == "mean",
-        )
+        self.top = layer["top"]
+        self.slots = slots
+        self.default = default
+        self.mean = settings["combiner"] == "mean"
         self.keys = np.memmap(folder / "key", "<i8", "r")
         self.vectors = np.memmap(
             folder / "emb_vector", "<f4", "r", shape=(len(self.keys), settings["embedding_vec_size"])
@@ -48,13 +46,14 @@ class EmbeddingTable:
         self._scanned = False
 
     def _rows(self, keys: Array) -> Array:
-        """Each key's row, or any row if it is not stored."""
+        """Returns each key's row, or any row if it is not stored."""
         if self._order is None and self._scanned:
             self._order = np.argsort(self.keys)
         if self._order is not None:
             return self._order[np.searchsorted(self.keys, keys, sorter=self._order) % len(self.keys)]
         # A build sends one request, for which a scan costs far less time and memory than an index.
-        self._scanned, step = True, 1 << 21
+        self._scanned = True
+        step = 1 << 21
         parts = [at + np.flatnonzero(np.isin(self.keys[at : at + step], keys)) for at in range(0, len(self.keys), step)]
         rows = np.concatenate([*parts, [0]])
         rows = rows[np.argsort(self.keys[rows])]
@@ -74,17 +73,17 @@ class EmbeddingTable:
 class HugeCtrRunner(Runner):
     concatenates = False
 
-    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
+    def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
         try:
-            self._load(config, place)
+            self._load(config, location)
         except KeyError as error:
             raise Unloadable(f"the setting {error} is missing from ps.json or the config") from error
         except (OSError, ValueError) as error:
             raise Unloadable(str(error)) from error
 
-    def _load(self, config: Mapping[str, Any], place: ModelLocation) -> None:
-        server = json.loads((place.repository / "ps.json").read_bytes())
+    def _load(self, config: Mapping[str, Any], location: ModelLocation) -> None:
+        server = json.loads((location.repository / "ps.json").read_bytes())
         entry = {model["model"]: model for model in server["models"]}[config["name"]]
         self._check_tensors()
         self._check_cache(config, entry)
@@ -92,15 +91,16 @@ class HugeCtrRunner(Runner):
         if self._max_rows != int(config.get("max_batch_size", 0)):
             raise Unloadable("max_batch_size differs between ps.json and the config")
         self._dense_width, self._most_keys = (int(self.parameters[n]) for n in ("des_feature_num", "cat_feature_num"))
-        if not place.local(self.parameters["config"]).is_file():
+        if not location.local(self.parameters["config"]).is_file():
             raise Unloadable(f"the parameter `config` names {self.parameters['config']}, which does not exist")
-        self._data, *layers = json.loads(place.local(entry["network_file"]).read_bytes())["layers"]
-        self._weights = np.fromfile(place.local(entry["dense_file"]), "<f4")
+        self._data, *layers = json.loads(location.local(entry["network_file"]).read_bytes())["layers"]
+        self._weights = np.fromfile(location.local(entry["dense_file"]), "<f4")
         count = len(self._data["sparse"])
-        embeddings, self._layers = layers[:count], layers[count:]
+        embeddings = layers[:count]
+        self._layers = layers[count:]
         check_layers(self._layers, _true(self.parameters.get("mixed_precision", entry.get("use_mixed_precision"))))
         self._tables = [
-            EmbeddingTable(place.local(folder), layer, sparse["slot_num"], default)
+            EmbeddingTable(location.local(folder), layer, sparse["slot_num"], default)
             for folder, layer, sparse, default in zip(
                 entry["sparse_files"], embeddings, self._data["sparse"], _defaults(entry, embeddings)
             )

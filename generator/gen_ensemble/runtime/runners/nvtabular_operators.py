@@ -35,21 +35,24 @@ def _murmur(legacy: bool, series: Any) -> Array:
         if values.dtype == object
         else [(v + 0 * v).tobytes() if values.dtype.kind == "f" else v.tobytes() for v in values]
     )
-    hashes = np.array([mmh3.hash(one, signed=False) for one in data], np.int64)
+    hashes = np.array([mmh3.hash(key, signed=False) for key in data], np.int64)
     return (np.where(series.isna(), 2**32 - 1, hashes) + (0x9E3779B9 if legacy else 0)) % 2**32
 
 
 def _categorify(op: Any, node: Any, transform: Any, selector: Any, frame: Any) -> Any:
     """It raises on a column with no value at all, and on a null among integers."""
-    schema, frame = node.input_schema, frame.reset_index(drop=True)
-    longer, nulls = pd.concat([frame, frame[:1]], ignore_index=True), {}
+    schema = node.input_schema
+    frame = frame.reset_index(drop=True)
+    longer = pd.concat([frame, frame[:1]], ignore_index=True)
+    nulls = {}
     for name in selector.names:
         is_number = schema[name].dtype.element_type.value in ("int", "uint", "float")
         dtype = np.dtype(schema[name].dtype.to_numpy) if is_number else frame[name].dtype
         if schema[name].is_list:
             longer.at[len(frame), name] = np.full(1, filler(dtype), dtype)
         elif dtype.kind in "iu" and frame[name].isna().any() and op.encode_type == "joint" and not op.single_table:
-            nulls[name], longer[name] = frame[name].isna(), longer[name].fillna(0).astype(dtype)
+            nulls[name] = frame[name].isna()
+            longer[name] = longer[name].fillna(0).astype(dtype)
         elif frame[name].isna().all():
             longer.loc[len(frame), name] = (
                 pd.Timestamp(0, tz=getattr(dtype, "tz", None)) if dtype.kind == "M" else filler(dtype)
@@ -61,7 +64,7 @@ def _categorify(op: Any, node: Any, transform: Any, selector: Any, frame: Any) -
 
 
 def _stored_types(op: Any, names: list[str]) -> dict[str, Any]:
-    """For each column that reaches the library in another type than its stored keys', their Arrow type."""
+    """Returns for each column that reaches the library in another type than its stored keys', their Arrow type."""
     paths = op.stats if isinstance(op, ops.TargetEncoding) else op.categories
     stored = {field.name: field.type for path in paths.values() for field in pq.ParquetDataset(path).schema}
     kinds = {name: stored.get(name, stored.get(getattr(op, "storage_name", {}).get(name))) for name in names}
@@ -94,14 +97,18 @@ def _list_slice(transform: Any, selector: Any, frame: Any) -> Any:
 
 class WorkflowTransformer:
     def __init__(self, output: Any, drop_rows: bool, hash: str | None, orders: dict[str, list[Any]]) -> None:
-        self._output, self._hash, self._orders = output, hash, orders
+        self._output = output
+        self._hash = hash
+        self._orders = orders
         # By operator: which of the rows that it got stands for each that it left, and where each of those went.
         self._moves: dict[int, tuple[Array, Array | None]] = {}
         nodes = [output]
         for node in nodes:
             inner = [node.op.graph.output_node] if type(node.op).__name__ == "Subgraph" else []
             nodes += [
-                other for other in (*node.parents_with_dependencies, *inner) if not any(other is one for one in nodes)
+                other
+                for other in (*node.parents_with_dependencies, *inner)
+                if not any(other is known for known in nodes)
             ]
         for node in {id(node.op): node for node in nodes}.values():
             self._adjust(node, drop_rows)
@@ -157,10 +164,12 @@ class WorkflowTransformer:
         if type(node.op).__name__ == "Subgraph":
             return self._trace(node.op.graph.output_node, (position, weight))
         index, members = self._moves.get(id(node.op), (np.arange(len(position)), None))
-        return position[index], weight[index] if members is None else np.array([weight[one].sum() for one in members])
+        return position[index], weight[index] if members is None else np.array(
+            [weight[group].sum() for group in members]
+        )
 
     def follow(self, transform: Callable[[Any], Any], frame: Any) -> tuple[Any, Array, Array]:
-        """The result, each result's row in the request, and how many of the request's rows it holds."""
+        """Returns the result, each result's row in the request, and how many of the request's rows it holds."""
         hashed = functools.partial(_murmur, self._hash == "murmur3-legacy")
         holders: list[Any] = [
             importlib.import_module(name)

@@ -32,8 +32,9 @@ def _nulls(values: Array, marker: Any) -> Array:
 
 
 def _received(values: Array, column: dict[str, Any], hashing: bool = False) -> Any:
-    """As pandas would have read it from Parquet."""
-    nulls, dtype = _nulls(values, column["null"]), _dtype(column["saved"])
+    """Returns the column as pandas would have read it from Parquet."""
+    nulls = _nulls(values, column["null"])
+    dtype = _dtype(column["saved"])
     if dtype.kind in "iu" and not np.array_equal(values[~nulls].astype(dtype), values[~nulls]):
         raise BadRequest(f"{column['name']} must hold whole numbers that fit {dtype}")
     if not nulls.any():
@@ -47,7 +48,8 @@ def _received(values: Array, column: dict[str, Any], hashing: bool = False) -> A
 
 
 def _sent(values: Any, column: dict[str, Any]) -> Array:
-    values, dtype = pd.Series(values, dtype=None if len(values) else object), _dtype(column["type"])
+    values = pd.Series(values, dtype=None if len(values) else object)
+    dtype = _dtype(column["type"])
     nulls = values.isna().to_numpy()
     if dtype.kind == "M":
         return pd.to_datetime(values).to_numpy("M8[ns]").view(np.int64)
@@ -64,26 +66,27 @@ def _sent(values: Any, column: dict[str, Any]) -> Array:
 
 
 class NvtabularRunner(Runner):
-    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
+    def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
-        self._settings = settings = json.loads((place.folder / "settings.json").read_bytes())
+        self._settings = settings = json.loads((location.folder / "settings.json").read_bytes())
         running = "{}.{}".format(*sys.version_info)
         if settings["python"] not in (None, running):
             raise Unloadable(f"the workflow holds bytecode for Python {settings['python']}, and this is {running}")
-        before, caching = set(sys.modules), sys.dont_write_bytecode
-        sys.path.insert(0, str(place.folder / "modules"))
+        before = set(sys.modules)
+        caching = sys.dont_write_bytecode
+        sys.path.insert(0, str(location.folder / "modules"))
         sys.dont_write_bytecode = True
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._workflow = nvtabular.Workflow.load(utf8(place.folder / "workflow"))
+                self._workflow = nvtabular.Workflow.load(utf8(location.folder / "workflow"))
         except ImportError as error:
             raise Unloadable(f"the workflow needs {error.name}; list your own files under workflow.modules") from error
         finally:
             sys.dont_write_bytecode = caching
             # Another repository in this process may bring other code under the same names.
             for name in set(sys.modules) - before:
-                if str(getattr(sys.modules[name], "__file__", "")).startswith(str(place.folder)):
+                if str(getattr(sys.modules[name], "__file__", "")).startswith(str(location.folder)):
                     del sys.modules[name]
         self._rows = WorkflowTransformer(
             self._workflow.output_node, settings["drop_rows"], settings["hash"], settings.get("orders", {})
@@ -96,7 +99,8 @@ class NvtabularRunner(Runner):
             if not column["is_list"]:
                 columns[name] = _received(inputs[name].reshape(-1), column, bool(self._settings["hash"]))
                 continue
-            values, offsets = inputs[f"{name}__values"], inputs[f"{name}__offsets"].astype(np.int64)
+            values = inputs[f"{name}__values"]
+            offsets = inputs[f"{name}__offsets"].astype(np.int64)
             if not len(offsets) or offsets[0] or offsets[-1] != len(values) or (np.diff(offsets) < 0).any():
                 raise BadRequest(
                     f"{name}__offsets must start at 0, never decrease, and end at the length of {name}__values"
@@ -124,7 +128,8 @@ class NvtabularRunner(Runner):
             result, position, weight = self._rows.follow(self._workflow.transform, frame)
         outputs = {f"{PREFIX}position": position, f"{PREFIX}weight": weight}
         for column in self._settings["outputs"]:
-            name, cells = f"{PREFIX}{column['name']}", result[column["name"]] if len(position) else []
+            name = f"{PREFIX}{column['name']}"
+            cells = result[column["name"]] if len(position) else []
             if column["is_list"]:
                 cells = [cell if np.ndim(cell) else [] for cell in cells]
                 outputs[f"{name}__values"] = _sent([value for cell in cells for value in cell], column)

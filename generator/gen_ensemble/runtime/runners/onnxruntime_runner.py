@@ -50,7 +50,7 @@ def run_session(session: Any, names: list[str], inputs: Tensors) -> Tensors:
 
 
 def signature(arguments: list[Any]) -> dict[str, tuple[Any, list[int]]]:
-    """Each tensor's dtype and shape. Other kinds of value have no Triton type, and are left out."""
+    """Returns each tensor's dtype and shape. Other kinds of value have no Triton type, and are left out."""
     tensors = {}
     for argument in arguments:
         match = re.fullmatch(r"tensor\((bool|u?int(8|16|32|64)|float|float16|double|string)\)", argument.type)
@@ -61,15 +61,15 @@ def signature(arguments: list[Any]) -> dict[str, tuple[Any, list[int]]]:
 
 
 class OnnxRunner(Runner):
-    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
+    def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
         # In a Python step, Triton sets the file name to model.py.
         named = config.get("default_model_filename") if config["backend"] != "python" else None
-        path = place.folder / (named or "model.onnx")
+        path = location.folder / (named or "model.onnx")
         if path.is_dir():
             path /= "model.onnx"
         threads = int(self.parameters.get("intra_op_thread_count", 0))
-        self._session = open_session(utf8(path), threads, place.constants)
+        self._session = open_session(utf8(path), threads, location.constants)
         self.check_signature(signature(self._session.get_inputs()), signature(self._session.get_outputs()))
         self._names = list(self.outputs)
 

@@ -27,7 +27,7 @@ def from_torch(value: Any) -> Array:
 
 
 def _positions(names: list[str]) -> list[int]:
-    """From `name__INDEX` if every name has that form, and else the config's order."""
+    """Takes the positions from `name__INDEX` if every name has that form, and else from the config's order."""
     matches = [re.fullmatch(r"(?:(?!__).)*__(\d+)", name) for name in names]
     return [int(match[1]) for match in matches if match] if all(matches) else list(range(len(names)))
 
@@ -35,13 +35,13 @@ def _positions(names: list[str]) -> list[int]:
 class TorchRunner(Runner):
     repeats_strings = True
 
-    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
+    def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 # Given a name, PyTorch opens it from both Python and C++, which in Triton spell accents differently.
-                with (place.folder / (config.get("default_model_filename") or "model.pt")).open("rb") as file:
+                with (location.folder / (config.get("default_model_filename") or "model.pt")).open("rb") as file:
                     self._module = torch.jit.load(file, "cpu")
             arguments = self._module.forward.schema.arguments[1:]
         except (OSError, RuntimeError, ValueError, AttributeError) as error:
@@ -49,7 +49,8 @@ class TorchRunner(Runner):
         for name, tensor in (*self.inputs.items(), *self.outputs.items()):
             if tensor.dtype.name not in _TYPES or (tensor.dtype == object and len(tensor.shape) != 1):
                 raise Unloadable(f"libtorch cannot carry {name}, which is {tensor.dtype} {list(tensor.shape)}")
-        types, names = [argument.type.annotation_str for argument in arguments], list(self.inputs)
+        types = [argument.type.annotation_str for argument in arguments]
+        names = list(self.inputs)
         self._takes_dict = types == ["Dict[str, Tensor]"]
         if self._takes_dict and any(tensor.dtype == object for tensor in self.inputs.values()):
             raise Unloadable("strings cannot go in a dict of tensors")
@@ -59,7 +60,7 @@ class TorchRunner(Runner):
             own = [argument.name for argument in arguments]
             names = own if set(own) == set(names) else [name for _, name in sorted(zip(_positions(names), names))]
         self._order = names
-        self._places = dict(zip(self.outputs, _positions(list(self.outputs))))
+        self._output_positions = dict(zip(self.outputs, _positions(list(self.outputs))))
         self._optimize = self.parameters.get("DISABLE_OPTIMIZED_EXECUTION", "false").lower() != "true"
         if "INTRA_OP_THREAD_COUNT" in self.parameters:
             torch.set_num_threads(int(self.parameters["INTRA_OP_THREAD_COUNT"]))
@@ -75,7 +76,7 @@ class TorchRunner(Runner):
                 raise TypeError(
                     "libtorch takes back only tensors with an axis, lists of strings, or a flat tuple of those"
                 )
-        outputs = {name: from_torch(parts[place]) for name, place in self._places.items()}
+        outputs = {name: from_torch(parts[index]) for name, index in self._output_positions.items()}
         for name, array in outputs.items():
             if array.dtype != self.outputs[name].dtype:
                 raise TypeError(f"{name} is {array.dtype}, but the config says {self.outputs[name].dtype}")

@@ -22,7 +22,10 @@ _AROUND_REASON = re.compile(r'Graph execution error|Detected at node|<stack trac
 
 
 def arguments(function: Any) -> dict[str, Any]:
-    """The input tensors by the signature's names, which the backend goes by. Only a private attribute has those."""
+    """Returns the input tensors by the signature's names, which the backend goes by.
+
+    Only a private attribute has those.
+    """
     return dict(zip(function._arg_keywords, function.inputs))
 
 
@@ -32,14 +35,17 @@ def python_spellings(function: Any) -> dict[str, str]:
 
 
 def signature(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs and the outputs, each as (dtype, shape or None if unknown)."""
+    """Returns the inputs and the outputs, each as (dtype, shape or None if unknown)."""
 
     def describe(tensor: Any) -> tuple[Any, tuple[int, ...] | None]:
         shape = None if tensor.shape.rank is None else tuple(-1 if size is None else size for size in tensor.shape)
         return np.dtype(tensor.dtype.as_numpy_dtype), shape
 
-    inputs, outputs = arguments(function), function.structured_outputs
-    return {name: describe(one) for name, one in inputs.items()}, {name: describe(one) for name, one in outputs.items()}
+    inputs = arguments(function)
+    outputs = function.structured_outputs
+    return {name: describe(tensor) for name, tensor in inputs.items()}, {
+        name: describe(tensor) for name, tensor in outputs.items()
+    }
 
 
 def scalars(function: Any) -> list[str]:
@@ -47,7 +53,7 @@ def scalars(function: Any) -> list[str]:
 
 
 def call(function: Any, inputs: Tensors) -> Tensors:
-    """As the model's author would, with true scalars."""
+    """Calls the model as its author would, with true scalars."""
     return feed(function, {**inputs, **{name: inputs[name].reshape(()) for name in scalars(function)}})
 
 
@@ -66,7 +72,7 @@ def _unfused() -> Iterator[None]:
 
 
 def reason(error: Exception) -> str:
-    """On one line, without the heading, the stack trace and the node's name that TensorFlow puts around it."""
+    """Returns the reason on one line, without the heading, stack trace and node name that TensorFlow adds."""
     lines = [line for line in str(error).splitlines() if line.strip() and not _AROUND_REASON.match(line)]
     return " ".join(line.strip() for line in lines) or repr(error)
 
@@ -81,11 +87,11 @@ def feed(function: Any, inputs: Tensors) -> Tensors:
 
 
 class TensorFlowRunner(Runner):
-    def __init__(self, config: Mapping[str, Any], place: ModelLocation) -> None:
+    def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
         try:
             self._model = tf.saved_model.load(
-                utf8(place.folder / (config.get("default_model_filename") or "model.savedmodel"))
+                utf8(location.folder / (config.get("default_model_filename") or "model.savedmodel"))
             )
             self._function = self._model.signatures[self.parameters.get("TF_SIGNATURE_DEF", "serving_default")]
         except Exception as error:  # its errors share no narrower base
@@ -93,7 +99,7 @@ class TensorFlowRunner(Runner):
         inputs, outputs = signature(self._function)
         self._own = {old: name for old, name in python_spellings(self._function).items() if old in self.inputs}
         configured = {name: old for old, name in self._own.items()}
-        self.check_signature({configured.get(name, name): one for name, one in inputs.items()}, outputs)
+        self.check_signature({configured.get(name, name): tensor for name, tensor in inputs.items()}, outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
         inputs = {self._own.get(name, name): array for name, array in inputs.items()}

@@ -45,11 +45,11 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         folder = Path(args["model_repository"], args["model_version"])
-        place = ModelLocation(folder, os.environ.get("GEN_ENSEMBLE_ROOT"), served=True)
+        location = ModelLocation(folder, os.environ.get("GEN_ENSEMBLE_ROOT"), served=True)
         # A framework's modules are never garbage. Searching them slows the start, the odd request and the stop.
         gc.disable()
         try:
-            self._runner = runner = open_runner(json.loads(args["model_config"]), place)
+            self._runner = runner = open_runner(json.loads(args["model_config"]), location)
         finally:
             gc.enable()
         gc.collect()
@@ -61,7 +61,7 @@ class TritonPythonModel:
         inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
         if len(inputs) > 1 and self._runner.concatenates:
             return self._answer(inputs)
-        return [response for one in inputs for response in self._answer([one])]
+        return [response for tensors in inputs for response in self._answer([tensors])]
 
     def _answer(self, batch: list[Tensors]) -> list[Any]:
         """As in the native backends, a failure is that of every request in the batch."""
@@ -81,7 +81,7 @@ class TritonPythonModel:
     def _run(self, batch: list[Tensors]) -> list[Tensors]:
         inputs = batch[0]
         if len(batch) > 1:
-            inputs = {name: np.concatenate([one[name] for one in batch]) for name in inputs}
+            inputs = {name: np.concatenate([request[name] for request in batch]) for name in inputs}
         for name in self._text_inputs:
             inputs[name] = _decode(name, inputs[name])
         outputs = self._runner.run(inputs)
@@ -89,7 +89,7 @@ class TritonPythonModel:
             outputs[name] = _encode(outputs[name])
         if len(batch) == 1:
             return [outputs]
-        ends = np.cumsum([len(next(iter(one.values()))) for one in batch])[:-1]
+        ends = np.cumsum([len(next(iter(request.values()))) for request in batch])[:-1]
         parts = {name: np.split(array, ends) for name, array in outputs.items()}
         if self._runner.repeats_strings:
             for name in self._text_outputs:

@@ -64,7 +64,7 @@ class GroupedMetrics:
         self.counts["without_positive"] += len(cuts) - 1 - with_positive
 
     def _ranks(self, rows: pa.Table, groups: Array, cuts: Array) -> Array:
-        """From 1, and infinite for a row that is not ranked."""
+        """Ranks count from 1, and are infinite for a row that is not ranked."""
         scores = rows[SCORE].to_numpy()
         rankable = scores > -np.inf
         if self.serve is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
-import itertools
 import math
 import queue
 import threading
@@ -45,52 +44,67 @@ class Job:
     # The numbers of a server's releases that answered, in order.
     releases: list[str] = field(default_factory=list)
 
-    def parts(self, most: int | None = None, tables: Iterable[pa.Table] | None = None) -> Iterator[InputPart]:
-        """At least one, so that even no rows give the results' columns. `tables` replace the source's own."""
-        manifest = self.scorer.manifest
-        cells = self.scorer.cells() + sum(abs(math.prod(one.inner)) for one in self.source.fields)
-        size = max(1, min(formats.ROWS, most or formats.ROWS, _CELLS_PER_PART // cells))
-        stop = self.source.reject if self.source.rejects is None else None
-        parts = split_into_parts(self.source if tables is None else tables, manifest.contract, size, stop)
-        yield next(parts, None) or InputPart(
-            conform([], self.source.fields).append_column(NUMBER, pa.array([], pa.int64())), range(0)
-        )
+    def parts(self, max_rows: int | None = None, tables: Iterable[pa.Table] | None = None) -> Iterator[InputPart]:
+        """Yields at least one part, so that even no rows give the results' columns.
+
+        `tables` are split in place of the source's own.
+        """
+        cells_per_row = self.scorer.cells() + sum(abs(math.prod(column.inner)) for column in self.source.fields)
+        part_rows = max(1, min(formats.ROWS, max_rows or formats.ROWS, _CELLS_PER_PART // cells_per_row))
+        # Without a list of rejects the first bad row stops the job, so it is worth finding early.
+        on_overlong = self.source.reject if self.source.rejects is None else None
+        contract = self.scorer.manifest.contract
+        parts = split_into_parts(self.source if tables is None else tables, contract, part_rows, on_overlong)
+        yield next(parts, None) or self._empty_part()
         yield from parts
 
-    def _outcomes(self, checkpoints: Checkpoints | None) -> Iterator[ScoredPart]:
+    def _empty_part(self) -> InputPart:
+        no_rows = conform([], self.source.fields)
+        return InputPart.without_neighbours(no_rows.append_column(NUMBER, pa.array([], pa.int64())))
+
+    def _scored_parts(self, checkpoints: Checkpoints | None) -> Iterator[ScoredPart]:
+        """Yields the parts' results in order, while the workers score the parts that follow."""
+        # Each entry has the result from a checkpoint, or else a function that waits for the result.
         pending: collections.deque[tuple[int, InputPart, ScoredPart | Callable[[], ScoredPart]]] = collections.deque()
-        with workers(self.scorer, self.workers, self.scheduler) as (submit, depth):
-            for numbered in itertools.chain(enumerate(self.parts()), [None]):
-                if numbered:
-                    number, part = numbered
-                    saved = checkpoints.load(number, part) if checkpoints else None
-                    pending.append((number, part, saved or submit(part)))
-                while len(pending) >= (depth if numbered else 1):
-                    number, part, coming = pending.popleft()
-                    outcome = coming() if callable(coming) else coming
-                    for bad in outcome.bad:
-                        self.source.reject(bad)
-                    if checkpoints and callable(coming):
-                        checkpoints.save(number, part, outcome)
-                    self.dropped += outcome.dropped
-                    self.releases += [one for one in outcome.releases if one not in self.releases]
-                    self.advance(len(part.own))
-                    yield outcome
+
+        def finish_oldest() -> ScoredPart:
+            number, part, result = pending.popleft()
+            scored = result() if callable(result) else result
+            for bad_row in scored.bad:
+                self.source.reject(bad_row)
+            if checkpoints and callable(result):
+                checkpoints.save(number, part, scored)
+            self.dropped += scored.dropped
+            self.releases += [release for release in scored.releases if release not in self.releases]
+            self.advance(len(part.own))
+            return scored
+
+        with workers(self.scorer, self.workers, self.scheduler) as (submit, max_pending):
+            for number, part in enumerate(self.parts()):
+                saved = checkpoints.load(number, part) if checkpoints else None
+                pending.append((number, part, saved or submit(part)))
+                if len(pending) >= max_pending:
+                    yield finish_oldest()
+            while pending:
+                yield finish_oldest()
 
     def tables(self, checkpoints: Checkpoints | None = None) -> Iterator[pa.Table]:
-        contract, held = self.scorer.manifest.contract, None
-        for outcome in self._outcomes(checkpoints):
-            table = outcome.results
+        contract = self.scorer.manifest.contract
+        open_rankings = None
+        for scored in self._scored_parts(checkpoints):
+            table = scored.results
             if contract.merge:
-                # The last group may go on in the next part. Unless they are sorted by it, any may.
-                table = merge_rankings(pa.concat_tables([held, table]), contract) if held is not None else table
-                ready = max(len(table) - 1, 0) if sorts_by_group(contract) else 0
-                table, held = table.slice(0, ready), table.slice(ready)
+                if open_rankings is not None:
+                    table = merge_rankings(pa.concat_tables([open_rankings, table]), contract)
+                # The last group may go on in the next part. Unless the parts are sorted by group, any group may.
+                finished_count = max(len(table) - 1, 0) if sorts_by_group(contract) else 0
+                open_rankings = table.slice(finished_count)
+                table = table.slice(0, finished_count)
             self.results += len(table)
             yield finish_rankings(table, contract)
-        if held is not None:
-            self.results += len(held)
-            yield finish_rankings(held, contract)
+        if open_rankings is not None:
+            self.results += len(open_rankings)
+            yield finish_rankings(open_rankings, contract)
 
     def write(self, location: str, rejects: Path | None, raw_text: bool = False) -> None:
         """The output appears only once it is whole, and the rows that it lacks are listed."""

@@ -31,12 +31,12 @@ class Evaluation:
 
 
 def run_part(job: Job, table: pa.Table, send: scoring.Send | None = None) -> pa.Table:
-    outcome = job.scorer(InputPart.without_neighbours(table), send)
-    for bad in outcome.bad:
+    scored = job.scorer(InputPart.without_neighbours(table), send)
+    for bad in scored.bad:
         job.source.reject(bad)
-    job.dropped += outcome.dropped
+    job.dropped += scored.dropped
     job.advance(len(table))
-    return outcome.results
+    return scored.results
 
 
 def nothing_scored(job: Job, otherwise: Error) -> Error:
@@ -49,7 +49,7 @@ def nothing_scored(job: Job, otherwise: Error) -> Error:
 
 
 def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
-    """The number and the score of each row that has one, with the group in which it was ranked."""
+    """Returns the number and the score of each row that has one, with the group in which it was ranked."""
     contract = job.scorer.manifest.contract
     if contract.top_k and contract.cohesion.indivisible:
         raise Error("the rows depend on each other, and only the best are returned", "Evaluate a build without top_k.")
@@ -67,8 +67,8 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
             )
         return pa.table(columns)
     results = run_part(job, table)
-    names = [one.name for one in contract.outputs if one.dtype.kind == "f" and not one.suffix]
-    name, _, place = (score or "").partition(":")
+    names = [output.name for output in contract.outputs if output.dtype.kind == "f" and not output.suffix]
+    name, _, position = (score or "").partition(":")
     name = name or (names[0] if len(names) == 1 else "")
     if name not in names:
         raise SpecError(
@@ -76,23 +76,24 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
         )
     column = results[name]
     if is_list(column.type):
-        if not place.isdecimal() or pc.any(pc.less_equal(pc.list_value_length(column), int(place))).as_py():
+        if not position.isdecimal() or pc.any(pc.less_equal(pc.list_value_length(column), int(position))).as_py():
             raise SpecError(f"{name} has several scores for each row", f"Choose one, as in {name}:0.", where="--score")
-        column = pc.list_element(column, int(place))
+        column = pc.list_element(column, int(position))
     return pa.table({NUMBER: results[ROW_INDEX], SCORE: column})
 
 
 def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, grouped: GroupedMetrics | None) -> pa.Table:
-    """Every row that is not rejected, since one that gets no score is a miss in its group."""
+    """Returns every row that is not rejected, since one that gets no score is a miss in its group."""
     rejects = job.source.rejects if job.source.rejects is not None else []
-    before, scored = len(rejects), _scored_rows(job, table, score)
+    before = len(rejects)
+    scored = _scored_rows(job, table, score)
     scored = scored.take(pc.index_in(table[NUMBER], scored[NUMBER].combine_chunks()))
     labels = table[label].to_numpy().astype(np.float32)
     refused = np.isin(table[NUMBER].to_numpy(), [bad.number for bad in rejects[before:]])
     columns = {NUMBER: table[NUMBER], SCORE: scored[SCORE].fill_null(math.nan), LABEL: labels}
     if grouped:
         columns[GROUP] = table[grouped.by] if grouped.by in table.column_names else scored[GROUP]
-        columns |= {one.name: table[one.name] for one in job.scorer.manifest.contract.inputs if grouped.serve}
+        columns |= {column.name: table[column.name] for column in job.scorer.manifest.contract.inputs if grouped.serve}
     return pa.table(columns).filter(~refused)
 
 
@@ -107,20 +108,14 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
     if contract.cohesion.grouped_by or contract.cohesion.reach:
         raise Error("this workflow combines rows, so a result has no single label")
     # Parts need not keep ranking groups whole, since no ranking is used.
-    parts = replace(
-        job,
-        scorer=replace(
-            job.scorer,
-            manifest=replace(
-                job.scorer.manifest,
-                contract=replace(contract, merge=contract.merge and replace(contract.merge, within=None)),
-            ),
-        ),
-    ).parts()
+    ungrouped = replace(contract, merge=contract.merge and replace(contract.merge, within=None))
+    scorer = replace(job.scorer, manifest=replace(job.scorer.manifest, contract=ungrouped))
+    parts = replace(job, scorer=scorer).parts()
     counts = dict.fromkeys(("rows", "scored", "unlabelled", "positives"), 0)
     wanted = "must hold no negative number" if grouped else "must hold both 0 and 1, and nothing else"
     wrong_labels = Error(f"{label} {wanted}", "Name another column with --label.")
-    losses, graded = [], False
+    losses = []
+    graded = False
     without_score = 0
     if grouped and contract.merge and contract.merge.contenders:
         grouped.serve = functools.partial(_winners, job)
@@ -128,14 +123,16 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
     def labelled(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         nonlocal graded, without_score
         for table in tables:
-            labels, scores = table[LABEL].to_numpy(), table[SCORE].to_numpy()
+            labels = table[LABEL].to_numpy()
+            scores = table[SCORE].to_numpy()
             usable = ~np.isnan(labels) & ~np.isnan(scores)
             counts["unlabelled"] += int(np.isnan(labels).sum())
             without_score += int(np.isnan(scores).sum())
             graded = graded or not np.isin(labels[usable], (0, 1)).all()
             if ((labels < 0) | np.isinf(labels)).any() if grouped else graded:
                 raise wrong_labels
-            clicked, scores = labels[usable] > 0, scores[usable]
+            clicked = labels[usable] > 0
+            scores = scores[usable]
             counts["scored"] += len(clicked)
             counts["positives"] += int(clicked.sum())
             losses.append(_loss(scores, clicked, logits))
@@ -161,9 +158,10 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
 
 
 def _loss(scores: Array, clicked: Array, logits: bool) -> float:
-    """Summed. NaN if the scores are neither logits nor probabilities."""
+    """Returns the summed log loss, or NaN if the scores are neither logits nor probabilities."""
     # A score of 0 or 1 is only as sure as its type can say, so it is clipped as scikit-learn does.
-    least, scores = float(np.finfo(scores.dtype).eps), scores.astype(np.float64)
+    least = float(np.finfo(scores.dtype).eps)
+    scores = scores.astype(np.float64)
     if logits:
         return float(np.logaddexp(0, np.where(clicked, -scores, scores)).sum())
     if ((scores < 0) | (scores > 1)).any():
@@ -172,13 +170,21 @@ def _loss(scores: Array, clicked: Array, logits: bool) -> float:
 
 
 def _pairs_won(ascending: Iterator[pa.Table]) -> float:
-    """In how many pairs of a click and a miss the click scores higher. A tie counts as half."""
-    # The last score met may go on in the next table, so it is held back with its misses and clicks.
-    won, below, held = 0.0, 0.0, np.array([-np.inf, 0, 0])
+    """Counts the pairs of a click and a miss in which the click scores higher. A tie counts as half."""
+    won = 0.0
+    lower_misses = 0.0
+    # The highest score so far may go on in the next table, so it is held back with its counts.
+    last_score = np.float64(-np.inf)
+    last_misses = last_clicks = 0.0
     for table in ascending:
         clicked = table["clicked"].to_numpy()
-        scores, level = np.unique(np.append(held[0], table["score"].to_numpy()), return_inverse=True)
-        misses, hits = (np.bincount(level, np.append(*pair)) for pair in ((held[1], ~clicked), (held[2], clicked)))
-        won += float((hits * (below + np.cumsum(misses) - misses / 2))[:-1].sum())
-        below, held = below + misses[:-1].sum(), np.array([scores[-1], misses[-1], hits[-1]])
-    return float(won + held[2] * (below + held[1] / 2))
+        scores, score_indices = np.unique(np.append(last_score, table["score"].to_numpy()), return_inverse=True)
+        misses = np.bincount(score_indices, weights=np.append(last_misses, ~clicked))
+        clicks = np.bincount(score_indices, weights=np.append(last_clicks, clicked))
+        beaten_misses = lower_misses + np.cumsum(misses) - misses / 2
+        won += float((clicks * beaten_misses)[:-1].sum())
+        lower_misses += misses[:-1].sum()
+        last_score = scores[-1]
+        last_misses = misses[-1]
+        last_clicks = clicks[-1]
+    return float(won + last_clicks * (lower_misses + last_misses / 2))

@@ -23,7 +23,8 @@ from gen_ensemble.tools.batch.scorer import ScoredPart
 def checkpointed(output: Path, job: str) -> Iterator[Checkpoints]:
     """Parts of any other job are dropped, and this one's once it has ended well."""
     checkpoints = Checkpoints(output.with_name(f".{output.name}.parts"))
-    folder, mark = checkpoints.folder, checkpoints.folder / "job"
+    folder = checkpoints.folder
+    mark = checkpoints.folder / "job"
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, "run"):
         if not (mark.is_file() and mark.read_bytes() == job.encode()):
@@ -43,14 +44,15 @@ def checkpointed(output: Path, job: str) -> Iterator[Checkpoints]:
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.draft = folder, folder / "output"
+        self.folder = folder
+        self.draft = folder / "output"
         self.resumed = 0
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number}.arrow"
 
     def load(self, number: int, part: InputPart) -> ScoredPart | None:
-        """None unless the file is whole, and about these very rows."""
+        """Returns None unless the file is whole, and about these very rows."""
         if not self.path(number).is_file():
             return None
         stored = memoryview(self.path(number).read_bytes())
@@ -59,19 +61,22 @@ class Checkpoints:
         self.resumed += 1
         table = pa.ipc.open_stream(pa.py_buffer(stored[:-4])).read_all()
         dropped, bad, narrowed, *releases = json.loads(table.schema.metadata[b"outcome"])
-        columns = [one.cast(pa.int64()) if place in narrowed else one for place, one in enumerate(table.columns)]
+        columns = [
+            column.cast(pa.int64()) if index in narrowed else column for index, column in enumerate(table.columns)
+        ]
         return ScoredPart(pa.table(columns, table.column_names), dropped, [BadRow(**row) for row in bad], (*releases,))
 
-    def save(self, number: int, part: InputPart, outcome: ScoredPart) -> None:
-        columns, narrowed = outcome.results.columns, []
+    def save(self, number: int, part: InputPart, scored: ScoredPart) -> None:
+        columns = scored.results.columns
+        narrowed = []
         # Encoded ids rarely need 64 bits, and narrowing them takes less time than writing them.
-        for place, column in enumerate(columns):
+        for index, column in enumerate(columns):
             if column.type == pa.int64():
                 with contextlib.suppress(pa.ArrowInvalid):
-                    columns[place] = column.cast(pa.int32())
-                    narrowed.append(place)
-        notes = {"outcome": json.dumps([outcome.dropped, list(map(vars, outcome.bad)), narrowed, *outcome.releases])}
-        table = pa.table(columns, names=outcome.results.column_names, metadata=notes)
+                    columns[index] = column.cast(pa.int32())
+                    narrowed.append(index)
+        notes = {"outcome": json.dumps([scored.dropped, list(map(vars, scored.bad)), narrowed, *scored.releases])}
+        table = pa.table(columns, names=scored.results.column_names, metadata=notes)
         with writing(self.path(number)):
             with (self.folder / "writing").open("wb") as file:
                 summed = _Summed(file, _seed(part))
@@ -87,7 +92,8 @@ class _Summed:
     closed = False
 
     def __init__(self, file: BinaryIO, checksum: int) -> None:
-        self._file, self.checksum = file, checksum
+        self._file = file
+        self.checksum = checksum
 
     def write(self, data: bytes) -> None:
         self.checksum = zlib.crc32(data, self.checksum)

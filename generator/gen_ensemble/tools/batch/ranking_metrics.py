@@ -46,7 +46,10 @@ class RankingMetrics:
 
 
 def ranks_within(values: Array, groups: Array) -> Array:
-    """Each value's rank in its group, from 1. The largest is first, NaN is last, and ties go to the earlier row."""
+    """Returns each value's rank in its group, from 1.
+
+    The largest is first, NaN is last, and ties go to the earlier row.
+    """
     order = np.lexsort((-values, groups))
     sorted_groups = groups[order]
     ranks = np.empty(len(values))

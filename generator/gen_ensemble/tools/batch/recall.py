@@ -35,7 +35,7 @@ _IN_CATALOGUE = f"recall_{CATALOG_STAGE}"
 
 
 def _stages(manifest: Manifest) -> dict[str, Stage]:
-    """The stages of `retrieve`, by the name of their recall."""
+    """Returns the stages of `retrieve`, by the name of their recall."""
     return {
         "recall_" + stage.name.replace(" ", "_"): Stage(
             stage.name, {column: stage.columns[column] for column in ("user", "item")}
@@ -57,8 +57,10 @@ class _Watched:
     """Answers a request, and adds each stage's items for each user. No server tells those."""
 
     def __init__(self, job: Job) -> None:
-        scorer, manifest = job.scorer, job.scorer.manifest
-        self.stages, self._remote = _stages(manifest), scorer.open() if scorer.url else None
+        scorer = job.scorer
+        manifest = job.scorer.manifest
+        self.stages = _stages(manifest)
+        self._remote = scorer.open() if scorer.url else None
         ensemble = Ensemble(scorer.repository, manifest.entry, manifest.root)
         self._trace = Tracer(scorer.repository, ensemble, list(self.stages.values()))
         self.outputs = [Output(name, "int64", is_list=True) for name in self.stages]
@@ -136,7 +138,7 @@ def _parts(job: Job, label: str | None, user_column: str | None) -> Iterator[Inp
 def _answered(
     job: Job, parts: Iterator[InputPart], label: str | None, send: Send | None
 ) -> Iterator[tuple[HoldOut, pa.Table]]:
-    """Each part's users, and their results in the same order. A user without a result has a row of nulls."""
+    """Yields each part's users, and their results in the same order. A user without a result has a row of nulls."""
     contract = job.scorer.manifest.contract
     keys = contract.cohesion.grouped_by
 
@@ -185,7 +187,7 @@ def _add_ranks(ranking: RankingMetrics, targets: list[set[Any]], results: pa.Tab
 
 
 def _catalog_rows(targets: list[set[Any]], catalog: pa.Array, label_type: pa.DataType) -> list[set[int]]:
-    """For each user, the catalogue's rows of those targets that it has."""
+    """Returns, for each user, the catalogue's rows of those targets that it has."""
     item_type = getattr(label_type, "value_type", label_type)
     items = list(set().union(*targets))
     found = pc.index_in(pa.array(items, item_type), catalog.cast(item_type)).to_pylist()

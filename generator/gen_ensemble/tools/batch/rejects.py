@@ -14,10 +14,10 @@ _SCHEMA = pa.schema({"file": pa.string(), "row": pa.int64(), "column": pa.string
 
 
 def write_rejects(source: Source, path: Path, raw_text: bool) -> None:
-    """As CSV or TSV if the name says so, since a spreadsheet will then open it. Otherwise as JSON Lines."""
+    """Writes CSV or TSV if the name says so, since a spreadsheet will then open it. Otherwise as JSON Lines."""
     records = []
     for bad in sorted(source.rejects or (), key=lambda bad: bad.number):
-        name, row = source.place(bad.number)
+        name, row = source.locate(bad.number)
         records.append({"file": name, "row": row, "column": bad.column, "error": bad.cause})
     suffix = path.suffix.lower()
     with writing(path), path.open("wb") as file:

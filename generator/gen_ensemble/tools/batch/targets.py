@@ -94,7 +94,7 @@ def by_label(table: pa.Table, contract: Contract, label: str) -> HoldOut:
 
 
 def _repeated_rows(rows: list[int], events: list[bytes], labels: list[set[Any]]) -> list[int]:
-    """If the whole session is written once for each of its labels, the rows of all the copies but the first."""
+    """Finds the rows of all copies but the first, if the whole session is written once for each of its labels."""
     copies = defaultdict(list)
     for row in rows:
         copies[frozenset(labels[row])].append(row)

@@ -46,7 +46,8 @@ def workers(scorer: Scorer, count: int, scheduler: str | None) -> contextlib.Abs
 @contextlib.contextmanager
 def _threads(scorer: Scorer, count: int) -> Iterator[Workers]:
     """They share one copy of the model, and no part is pickled."""
-    opened, stopping = scorer.open(), threading.Event()
+    opened = scorer.open()
+    stopping = threading.Event()
 
     def send(request: Tensors) -> Tensors:
         if stopping.is_set():  # a thread cannot be killed, and a part may take minutes

@@ -18,7 +18,7 @@ from gen_ensemble.repository.stages import WORKFLOW
 from gen_ensemble.runtime.scoring import Send
 from gen_ensemble.tools.batch.job import Job
 from gen_ensemble.tools.batch.scorer import Opened, ScoredPart, Scorer
-from gen_ensemble.tools.compare.keys import Counting
+from gen_ensemble.tools.compare.keys import KeyCounter
 
 
 @dataclass
@@ -35,27 +35,30 @@ class _Rows(Source):
 
 @dataclass(frozen=True)
 class _Scorer(Scorer):
-    counting: Counting = field(kw_only=True)
+    counting: KeyCounter = field(kw_only=True)
 
     def _opened(self) -> Opened:
         return Opened(self.counting, self.manifest.contract.max_rows)
 
     def _score(self, table: pa.Table, contract: Contract, send: Send) -> ScoredPart:
-        outcome = super()._score(table, contract, send)
+        scored = super()._score(table, contract, send)
         self.counting.commit()
-        return outcome
+        return scored
 
 
-class Side:
+class BuildRun:
+    """Scores the rows with one of the two builds, and counts what it refuses and which keys it does not know."""
+
     def __init__(
         self, repository: Path, manifest: Manifest, source: str, dialect: Dialect, advance: Callable[[int], None]
     ) -> None:
-        self.manifest, self.contract = manifest, manifest.contract
-        cohesion = self.contract.cohesion
+        self.manifest = manifest
+        self.contract = manifest.contract
+        batching = self.contract.cohesion
         # Where rows affect each other, leaving one out would change the others' results.
-        separable = not (cohesion.indivisible or (cohesion.reach and not cohesion.grouped_by))
+        separable = not (batching.indivisible or (batching.reach and not batching.grouped_by))
         self.rows = _Rows(source, self.contract.inputs, dialect, [])
-        self.counting = Counting(repository, manifest)
+        self.counting = KeyCounter(repository, manifest)
         scorer = _Scorer(repository, manifest, None, tolerant=True, counting=self.counting)
         self._job = Job(
             self.rows if separable else Source(source, self.contract.inputs, dialect), scorer, advance=advance
@@ -69,9 +72,10 @@ class Side:
         return self._job.tables()
 
     def identity(self, stated: Sequence[str]) -> tuple[str, ...]:
-        """The columns that say which result is which. A ranking of all the rows has none."""
-        contract, cohesion = self.contract, self.contract.cohesion
-        single = [one.name for one in contract.outputs if one.scalar]
+        """Returns the columns that say which result is which. A ranking of all the rows has none."""
+        contract = self.contract
+        batching = self.contract.cohesion
+        single = [output.name for output in contract.outputs if output.scalar]
         for name in stated:
             if name not in single:
                 raise SpecError(f"{name} is not an output with one value", suggest(name, single), where="--by")
@@ -79,14 +83,14 @@ class Side:
             return tuple(stated)
         if contract.merge:
             return (contract.merge.within,) if contract.merge.within else ()
-        if not cohesion.grouped_by and (not cohesion.indivisible or ROW_INDEX in single):
+        if not batching.grouped_by and (not batching.indivisible or ROW_INDEX in single):
             return (ROW_INDEX,)
         # A workflow may answer with a key's id, which is another in each vocabulary.
-        only_workflow = not contract.top_k and all(one.suffix for one in contract.outputs)
+        only_workflow = not contract.top_k and all(output.suffix for output in contract.outputs)
         has_model = any(stage.name != WORKFLOW for stage in self.manifest.stages or ())
         encoded = self.manifest.summary.get("vocabularies", ()) if only_workflow and not has_model else ()
-        if not cohesion.indivisible and all(name in single and name not in encoded for name in cohesion.grouped_by):
-            return cohesion.grouped_by
+        if not batching.indivisible and all(name in single and name not in encoded for name in batching.grouped_by):
+            return batching.grouped_by
         raise SpecError(
             "this pipeline computes the key of its groups, so nothing says which results belong together",
             f"If some outputs name a result alike in both builds, give them with --by. They are: {listing(single)}.",

@@ -43,19 +43,19 @@ class Drift:
 
     def add(self, old: pa.Array, new: pa.Array) -> None:
         while _is_list(old) and _is_list(new):
-            alike = _lengths(old) == _lengths(new)
-            self._unlike(int((~alike).sum()))
-            old, new = (one.filter(pa.array(alike)).flatten() for one in (old, new))
+            same_length = _lengths(old) == _lengths(new)
+            self._add_incomparable_lists(int((~same_length).sum()))
+            old, new = (lists.filter(pa.array(same_length)).flatten() for lists in (old, new))
         if _is_list(old) or _is_list(new):
-            self._unlike(len(old))
+            self._add_incomparable_lists(len(old))
             return
         self.values += len(old)
         if not self.is_float:
-            old, new = (one.cast(common_type(old.type, new.type), safe=False) for one in (old, new))
+            old, new = (values.cast(common_type(old.type, new.type), safe=False) for values in (old, new))
             differs = pc.coalesce(pc.not_equal(old, new), pc.xor(old.is_null(), new.is_null()))
             self.changed += differs.true_count
             return
-        before, after = (one.cast(pa.float64()).to_numpy(zero_copy_only=False) for one in (old, new))
+        before, after = (values.cast(pa.float64()).to_numpy(zero_copy_only=False) for values in (old, new))
         changed = (before != after) & ~(np.isnan(before) & np.isnan(after))
         finite = np.isfinite(before) & np.isfinite(after)
         distances = np.abs(before[finite] - after[finite])
@@ -68,17 +68,17 @@ class Drift:
         self.distance += float(distances.sum())
         self.largest = max(self.largest, float(distances.max(initial=0)))
 
-    def _unlike(self, count: int) -> None:
+    def _add_incomparable_lists(self, count: int) -> None:
         self.values += count
         self.changed += count
         self.incomparable += count
         self.other_length += count
 
     def summary(self) -> dict[str, Any]:
-        found = {"values": self.values, "changed": share(self.changed, self.values), "incomparable": self.incomparable}
+        counts = {"values": self.values, "changed": share(self.changed, self.values), "incomparable": self.incomparable}
         if not self.is_float:
-            return found
-        return found | {
+            return counts
+        return counts | {
             "lost": share(self.lost, self.values),
             "old_mean": share(self.old, self.finite),
             "new_mean": share(self.new, self.finite),
@@ -103,34 +103,36 @@ class Overlap:
     new_filled: int = 0
 
     def add(self, old: pa.Table, new: pa.Table) -> None:
-        kind = common_type(*(one[self.column].type.value_type for one in (old, new)))
-        entries = [self._entries(one, kind) for one in (old, new)]
+        item_type = common_type(*(results[self.column].type.value_type for results in (old, new)))
+        entries = [self._entries(results, item_type) for results in (old, new)]
         both = entries[0].join(entries[1], ["ranking", "item", "null", "repeat"], join_type="inner", right_suffix="'")
-        both = both.sort_by([("ranking", "ascending"), ("place", "ascending")])  # sums then round alike in every run
-        rankings, places = both["ranking"].to_numpy(), both["place"].to_numpy()
-        stays = places == both["place'"].to_numpy()
-        longest = np.maximum(*(np.bincount(one["ranking"].to_numpy(), minlength=len(old)) for one in entries))
+        both = both.sort_by([("ranking", "ascending"), ("position", "ascending")])  # sums then round alike in every run
+        rankings = both["ranking"].to_numpy()
+        positions = both["position"].to_numpy()
+        stays = positions == both["position'"].to_numpy()
+        longest = np.maximum(*(np.bincount(side["ranking"].to_numpy(), minlength=len(old)) for side in entries))
         empty = int((longest == 0).sum())  # two empty rankings agree
         self.rankings += len(old)
         self.new_filled += int(np.count_nonzero(_lengths(new[SCORES].combine_chunks())))
         self.shared += float((np.bincount(rankings, minlength=len(old)) / np.maximum(longest, 1)).sum()) + empty
-        self.same_first += int((stays & (places == 0)).sum()) + empty
+        self.same_first += int((stays & (positions == 0)).sum()) + empty
         self.identical += int((np.bincount(rankings[stays], minlength=len(old)) == longest).sum())
         self.scores.add(both[SCORES].combine_chunks(), both[f"{SCORES}'"].combine_chunks())
 
-    def _entries(self, results: pa.Table, kind: pa.DataType) -> pa.Table:
+    def _entries(self, results: pa.Table, item_type: pa.DataType) -> pa.Table:
         items, scores = (results[name].combine_chunks() for name in (self.column, SCORES))
         rankings = np.repeat(np.arange(len(items)), _lengths(items))
-        places = np.arange(len(rankings)) - np.searchsorted(rankings, rankings)
-        items = items.flatten().cast(kind, safe=False)
+        positions = np.arange(len(rankings)) - np.searchsorted(rankings, rankings)
+        items = items.flatten().cast(item_type, safe=False)
         # A join matches no null, and an item that is ranked twice would match four times.
         codes = items.dictionary_encode(null_encoding="encode").indices.to_numpy()
         pairs = rankings * (len(codes) + 1) + codes
-        order, repeats = np.argsort(pairs, kind="stable"), np.zeros(len(pairs), np.int64)
+        order = np.argsort(pairs, kind="stable")
+        repeats = np.zeros(len(pairs), np.int64)
         repeats[order] = np.arange(len(pairs)) - np.searchsorted(pairs[order], pairs[order])
-        columns = {"ranking": rankings, "place": places, "repeat": repeats, SCORES: scores.flatten()}
-        columns |= {"item": items.fill_null(pa.scalar(0).cast(kind)), "null": items.is_null()}
-        return pa.table(columns).filter(pa.array(places < self.k))
+        columns = {"ranking": rankings, "position": positions, "repeat": repeats, SCORES: scores.flatten()}
+        columns |= {"item": items.fill_null(pa.scalar(0).cast(item_type)), "null": items.is_null()}
+        return pa.table(columns).filter(pa.array(positions < self.k))
 
     def summary(self, unmatched: int) -> dict[str, Any]:
         """A ranking that only one side gives shares nothing."""

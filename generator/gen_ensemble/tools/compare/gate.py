@@ -39,7 +39,8 @@ def failures(report: Report, thresholds: Thresholds, max_lost_scores: float) -> 
     for name, limit in asdict(thresholds).items():
         if limit is None:
             continue
-        flag, least = f"--{name.replace('_', '-')} {limit:g}", name.startswith("min_")
+        flag = f"--{name.replace('_', '-')} {limit:g}"
+        least = name.startswith("min_")
         if not (found := {what: value for what, value in measures[name].items() if value is not None}):
             yield f"{flag}: these repositories and rows give no such figure."
         for what, value in found.items():
@@ -68,19 +69,24 @@ def _lost_scores(report: Report, limit: float) -> Iterator[str]:
 
 
 def _measures(report: Report) -> Mapping[str, Mapping[str, float | None]]:
-    scores, results = {name: report["outputs"][name] for name in report["scores"]}, report["results"]
-    keys = {f"{one['column']} in its {one['in']}": one for one in report["keys"] if one["new"] and one["new"]["keys"]}
+    scores = {name: report["outputs"][name] for name in report["scores"]}
+    results = report["results"]
+    keys = {
+        f"{lookup['column']} in its {lookup['in']}": lookup
+        for lookup in report["keys"]
+        if lookup["new"] and lookup["new"]["keys"]
+    }
     unmatched = results["only_old"] + results["only_new"]
     return {
-        "max_mean_drift": {f"the mean drift of {name}": one["mean_drift"] for name, one in scores.items()},
-        "max_drift": {f"the largest drift of {name}": one["max_drift"] for name, one in scores.items()},
+        "max_mean_drift": {f"the mean drift of {name}": drift["mean_drift"] for name, drift in scores.items()},
+        "max_drift": {f"the largest drift of {name}": drift["max_drift"] for name, drift in scores.items()},
         "min_overlap": {"the overlap": (report["top_k"] or {}).get("overlap")},
-        "max_unknown": {f"the unknown share of {name}": one["new"]["unknown"] for name, one in keys.items()},
+        "max_unknown": {f"the unknown share of {name}": lookup["new"]["unknown"] for name, lookup in keys.items()},
         "max_unknown_rise": {
-            f"the rise in the unknown share of {name}": one["new"]["unknown"] - one["old"]["unknown"]
-            for name, one in keys.items()
-            if one["old"] and one["old"]["keys"]
+            f"the rise in the unknown share of {name}": lookup["new"]["unknown"] - lookup["old"]["unknown"]
+            for name, lookup in keys.items()
+            if lookup["old"] and lookup["old"]["keys"]
         },
-        "max_null": {f"the null share of {name}": one["new"]["null"] for name, one in keys.items()},
+        "max_null": {f"the null share of {name}": lookup["new"]["null"] for name, lookup in keys.items()},
         "max_unmatched": {"the share of unmatched results": share(unmatched, unmatched + results["matched"])},
     }

@@ -28,18 +28,18 @@ _NO_END = 2**63 - 1
 _RESERVED = 3
 
 
-class Counting:
+class KeyCounter:
     """Answers requests. What it counts is pending until `commit`, since a refusal has rows sent again."""
 
     def __init__(self, repository: Path, manifest: Manifest) -> None:
         ensemble = Ensemble(repository, manifest.entry, manifest.root)
         recorded = manifest.lookups
         self._lookups = list(_inferred(repository, manifest, ensemble) if recorded is None else recorded)
-        self._markers = {one.tensors()[0]: one.null for one in manifest.contract.inputs}
-        self._outputs = [*(one.name for one in read_config(repository / manifest.entry).output), KEPT_ROWS]
+        self._markers = {field.tensors()[0]: field.null for field in manifest.contract.inputs}
+        self._outputs = [*(output.name for output in read_config(repository / manifest.entry).output), KEPT_ROWS]
         probes = {
-            str(number): {part: probe for part in ("ids", "null", "values") if (probe := getattr(one, part))}
-            for number, one in enumerate(self._lookups)
+            str(number): {part: probe for part in ("ids", "null", "values") if (probe := getattr(lookup, part))}
+            for number, lookup in enumerate(self._lookups)
         }
         self._trace = Tracer(repository, ensemble, [Stage("", probes), *score_stages(manifest)])
         self._contract = manifest.contract
@@ -47,10 +47,14 @@ class Counting:
         self.scores: ScoreCounts = defaultdict(Counter)
         self._pending: dict[Subject, Counter[str]] = defaultdict(Counter)
         # Of `keys`, and how many are `unknown` and `null`.
-        self.counts: dict[Subject, Counter[str]] = {_subject(one): Counter() for one in self._lookups}
+        self.counts: dict[Subject, Counter[str]] = {_subject(lookup): Counter() for lookup in self._lookups}
         # Where a null cannot be told from an unknown key.
-        self.blurred = {_subject(one) for one in self._lookups if one.null_id is None and not (one.null or one.values)}
-        self.untold = list(_untold(manifest, self._lookups))
+        self.nulls_look_unknown = {
+            _subject(lookup)
+            for lookup in self._lookups
+            if lookup.null_id is None and not (lookup.null or lookup.values)
+        }
+        self.unobserved = list(_unobserved(manifest, self._lookups))
 
     def __call__(self, request: Tensors) -> Tensors:
         try:
@@ -94,44 +98,44 @@ def _subject(lookup: Lookup[Probe]) -> Subject:
     return lookup.column + (f" ({lookup.supplier})" if lookup.supplier else ""), lookup.within
 
 
-def _untold(manifest: Manifest, lookups: list[Lookup[Probe]]) -> Iterator[str]:
-    """The vocabularies and tables that the repository has, and does not show."""
+def _unobserved(manifest: Manifest, lookups: list[Lookup[Probe]]) -> Iterator[str]:
+    """Yields the vocabularies and tables that the repository has, and does not show."""
     summary = manifest.summary
-    told = {one.column for one in lookups if one.within == VOCABULARY}
+    observed = {lookup.column for lookup in lookups if lookup.within == VOCABULARY}
     for name in summary.get("vocabularies", ()):
-        if name not in told and name not in summary.get("pruned_outputs", ()):
+        if name not in observed and name not in summary.get("pruned_outputs", ()):
             yield f"the vocabulary of {name}"
-    stages = {one.name for one in manifest.stages or ()} - {one.within for one in lookups}
+    stages = {stage.name for stage in manifest.stages or ()} - {lookup.within for lookup in lookups}
     yield from (f"the {stage}" for stage in sorted(stages) if stage.startswith(f"{TABLE} "))
-    yield from (f"the live table {one.name}" for one in manifest.contract.live)
+    yield from (f"the live table {table.name}" for table in manifest.contract.live)
 
 
 def _inferred(repository: Path, manifest: Manifest, ensemble: Ensemble) -> Iterator[Lookup[Probe]]:
-    """For a build that recorded no lookups: the columns that give made-up keys one reserved id."""
+    """Infers the lookups of a build that recorded none, from the columns that give made-up keys one reserved id."""
     stages = format_1_stages(repository, manifest.entry) if manifest.stages is None else manifest.stages
     columns = next((stage.columns for stage in stages if stage.name == WORKFLOW), {})
     encoded = columns.keys() & manifest.summary.get("vocabularies", {})
-    fields = [one for one in manifest.contract.inputs if one.name in encoded and one.dtype.itemsize >= 4]
+    fields = [field for field in manifest.contract.inputs if field.name in encoded and field.dtype.itemsize >= 4]
     if not fields or manifest.contract.cohesion.grouped_by:
         return
-    trace = Tracer(repository, ensemble, [Stage("", {one.name: columns[one.name] for one in fields})])
+    trace = Tracer(repository, ensemble, [Stage("", {field.name: columns[field.name] for field in fields})])
     request = sample_request(repository, manifest.contract)
     found: dict[str, set[int]] = defaultdict(set)
     for attempt in range(1, 17):
-        made_up = {one.tensors()[0]: _made_up(one, request[one.tensors()[0]].shape, attempt) for one in fields}
+        made_up = {field.tensors()[0]: _made_up(field, request[field.tensors()[0]].shape, attempt) for field in fields}
         try:
             seen = trace(request | made_up).stages[""]
         except Error:
             return
-        for one in fields:
-            ids = seen[one.name]["values"]
+        for field in fields:
+            ids = seen[field.name]["values"]
             # Once rows or elements are dropped, the ids no longer line up with the nulls.
-            aligned = ids.size == made_up[one.tensors()[0]].size and not one.is_list
-            found[one.name].update(ids.ravel().tolist() if aligned else [_NO_END])
-    for one in fields:
-        if len(found[one.name]) == 1 and (unknown := found[one.name].pop()) < _RESERVED:
-            sent = Probe("", one.tensors()[0])
-            yield Lookup(one.name, VOCABULARY, columns[one.name]["values"], int(unknown) + 1, _NO_END, values=sent)
+            aligned = ids.size == made_up[field.tensors()[0]].size and not field.is_list
+            found[field.name].update(ids.ravel().tolist() if aligned else [_NO_END])
+    for field in fields:
+        if len(found[field.name]) == 1 and (unknown := found[field.name].pop()) < _RESERVED:
+            sent = Probe("", field.tensors()[0])
+            yield Lookup(field.name, VOCABULARY, columns[field.name]["values"], int(unknown) + 1, _NO_END, values=sent)
 
 
 def _made_up(field: Field, shape: tuple[int, ...], attempt: int) -> Array:

@@ -10,8 +10,8 @@ from gen_ensemble.tools.compare.report import Report
 
 def page(report: Report) -> Iterator[str]:
     yield "Contract"
-    yield from (f"  breaks: {one}" for one in report["breaking"])
-    yield from (f"  harmless: {one}" for one in report["harmless"])
+    yield from (f"  breaks: {change}" for change in report["breaking"])
+    yield from (f"  harmless: {change}" for change in report["harmless"])
     if not report["breaking"] and not report["harmless"]:
         yield "  No change."
     if not report.get("error"):
@@ -19,7 +19,8 @@ def page(report: Report) -> Iterator[str]:
 
 
 def _rows(report: Report) -> Iterator[str]:
-    results, refused = report["results"], report["refused"]
+    results = report["results"]
+    refused = report["refused"]
     by = f" by {listing(results['matched_by'])}" if results["matched_by"] else ""
     yield "\nResults"
     yield f"  {report['rows']:,} rows; OLD refuses {refused['old']:,} and NEW {refused['new']:,}."
@@ -32,8 +33,13 @@ def _rows(report: Report) -> Iterator[str]:
     yield from _table(
         ["Output", "changed", *(name.replace("_", " ") for name in figures), "incomparable"],
         [
-            [name, _percent(one["changed"]), *(_number(one.get(key)) for key in figures), f"{one['incomparable']:,}"]
-            for name, one in report["outputs"].items()
+            [
+                name,
+                _percent(drift["changed"]),
+                *(_number(drift.get(key)) for key in figures),
+                f"{drift['incomparable']:,}",
+            ]
+            for name, drift in report["outputs"].items()
         ],
     )
     yield from _table(
@@ -48,8 +54,8 @@ def _rows(report: Report) -> Iterator[str]:
     yield from _table(
         ["Keys", *(f"{side} {kind}" for kind, side in cells)],
         [
-            [f"{one['column']}: {one['in']}", *(_percent((one[side] or {}).get(kind)) for kind, side in cells)]
-            for one in report["keys"]
+            [f"{lookup['column']}: {lookup['in']}", *(_percent((lookup[side] or {}).get(kind)) for kind, side in cells)]
+            for lookup in report["keys"]
         ],
     )
     if report["notes"]:

@@ -10,23 +10,27 @@ import numpy as np
 from gen_ensemble.data.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES, Contract
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.runtime.score_counts import invalid_share, never_finite
-from gen_ensemble.tools.compare.build_run import Side
+from gen_ensemble.tools.compare.build_run import BuildRun
 from gen_ensemble.tools.compare.drift import Drift, Overlap, share
-from gen_ensemble.tools.compare.keys import Counting, Subject
+from gen_ensemble.tools.compare.keys import KeyCounter, Subject
 from gen_ensemble.tools.compare.matching import match
 
 Report = dict[str, Any]
 
 
-def measure(old: Side, new: Side, by: Sequence[str]) -> Report:
-    identity, other = old.identity(by), new.identity(by)
+def measure(old: BuildRun, new: BuildRun, by: Sequence[str]) -> Report:
+    identity = old.identity(by)
+    other = new.identity(by)
     if set(identity) != set(other):
-        was, now = (listing(one) or "all the rows" for one in (identity, other))
+        was, now = (listing(columns) or "all the rows" for columns in (identity, other))
         raise Error(f"results cannot be matched, since OLD has one for each {was} and NEW for each {now}")
-    overlap, drifts = _overlap(old.contract, new.contract), _drifts(old.contract, new.contract, identity)
+    overlap = _overlap(old.contract, new.contract)
+    drifts = _drifts(old.contract, new.contract, identity)
     matched = only_old = only_new = 0
     for pairs in match(old.tables(), new.tables(), identity):
-        matched, only_old, only_new = matched + len(pairs.old), only_old + pairs.only_old, only_new + pairs.only_new
+        matched = matched + len(pairs.old)
+        only_old = only_old + pairs.only_old
+        only_new = only_new + pairs.only_new
         for name, drift in drifts.items():
             drift.add(pairs.old[name].combine_chunks(), pairs.new[name].combine_chunks())
         if overlap and len(pairs.old):
@@ -44,15 +48,20 @@ def measure(old: Side, new: Side, by: Sequence[str]) -> Report:
         "not_finite": _not_finite(old, new),
         "top_k": overlap.summary(only_old + only_new) if overlap else None,
         "keys": [
-            {"column": one[0], "in": one[1], "old": _shares(old.counting, one), "new": _shares(new.counting, one)}
-            for one in old.counting.counts | new.counting.counts
+            {
+                "column": subject[0],
+                "in": subject[1],
+                "old": _shares(old.counting, subject),
+                "new": _shares(new.counting, subject),
+            }
+            for subject in old.counting.counts | new.counting.counts
         ],
         "notes": list(dict.fromkeys(_notes(old, new))),
     }
 
 
 def _overlap(old: Contract, new: Contract) -> Overlap | None:
-    ranked = set.intersection(*({one.name for one in side.outputs if one.ranked} for side in (old, new)))
+    ranked = set.intersection(*({output.name for output in side.outputs if output.ranked} for side in (old, new)))
     # A row is its own name, where an item may be in several.
     column = next((name for name in (ROW_INDEX, ITEM_IDS) if name in ranked), None)
     if column is None or (column == ITEM_IDS and old.item != new.item):
@@ -61,49 +70,49 @@ def _overlap(old: Contract, new: Contract) -> Overlap | None:
 
 
 def _drifts(old: Contract, new: Contract, identity: Sequence[str]) -> dict[str, Drift]:
-    before = {one.name: one for one in old.outputs if not one.ranked}
+    before = {output.name: output for output in old.outputs if not output.ranked}
     skipped = {*identity, *((COUNT,) if old.top_k else ())}
     drifts = {}
-    for one in new.outputs:
-        if one.name in before and not one.ranked and one.name not in skipped:
-            drifts[one.name] = Drift(one.dtype.kind == before[one.name].dtype.kind == "f")
+    for output in new.outputs:
+        if output.name in before and not output.ranked and output.name not in skipped:
+            drifts[output.name] = Drift(output.dtype.kind == before[output.name].dtype.kind == "f")
     return drifts
 
 
 def _scores(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
-    """The outputs that thresholds on drift are about: a model's, or else every float."""
-    own = [one.name for one in contract.outputs if not one.suffix and one.dtype.kind == "f"]
+    """Returns the outputs that thresholds on drift are about: a model's, or else every float."""
+    own = [output.name for output in contract.outputs if not output.suffix and output.dtype.kind == "f"]
     return [name for name, drift in drifts.items() if drift.is_float and (name in own or not own)]
 
 
 def _resized(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
-    """The tensors whose rows have another number of values, which a contract does not tell."""
+    """Returns the tensors whose rows have another number of values, which a contract does not tell."""
     tensors = {output.name for output in contract.outputs if not output.scalar and not output.is_list}
     return [name for name, drift in drifts.items() if name in tensors and drift.other_length]
 
 
-def _not_finite(old: Side, new: Side) -> dict[str, dict[str, float]]:
-    """The share of each kind of score that is NaN or infinite. A kind that OLD lacks counts as 0 there."""
+def _not_finite(old: BuildRun, new: BuildRun) -> dict[str, dict[str, float]]:
+    """Returns the share of each kind of score that is NaN or infinite. A kind that OLD lacks counts as 0 there."""
     return {
         name: {"old": invalid_share(old.counting.scores[name]), "new": invalid_share(count)}
         for name, count in new.counting.scores.items()
     }
 
 
-def _shares(counting: Counting, subject: Subject) -> dict[str, Any] | None:
+def _shares(counting: KeyCounter, subject: Subject) -> dict[str, Any] | None:
     if (counts := counting.counts.get(subject)) is None:
         return None
-    null = None if subject in counting.blurred else share(counts["null"], counts["keys"])
+    null = None if subject in counting.nulls_look_unknown else share(counts["null"], counts["keys"])
     return {"keys": counts["keys"], "unknown": share(counts["unknown"], counts["keys"]), "null": null}
 
 
-def _notes(old: Side, new: Side) -> Iterator[str]:
+def _notes(old: BuildRun, new: BuildRun) -> Iterator[str]:
     for label, side in (("OLD", old), ("NEW", new)):
         yield from side.rows.notes
         if side.rows.refused:
             yield f"{label} refuses rows, such as {side.rows.example}"
-        if side.counting.untold:
+        if side.counting.unobserved:
             why = " Its build recorded no lookups." if side.manifest.lookups is None else ""
-            yield f"{label} does not show which keys are unknown to {listing(side.counting.untold)}.{why}"
+            yield f"{label} does not show which keys are unknown to {listing(side.counting.unobserved)}.{why}"
         if side.contract.top_k == "catalog" and not side.contract.item:
             yield f"{label} names items by their place in the model's output, which retraining may change."

@@ -18,17 +18,17 @@ _SERVED = ("SelectionOp", "SubsetColumns", "TransformWorkflow", "PredictTensorfl
 
 
 def _framework(path: Path) -> Framework[Any] | None:
-    found = [one for one in FRAMEWORKS.values() if one.found_by.match(path)]
-    named = [one for one in FRAMEWORKS.values() if one.named_by.match(path)]
+    found = [framework for framework in FRAMEWORKS.values() if framework.found_by.match(path)]
+    named = [framework for framework in FRAMEWORKS.values() if framework.named_by.match(path)]
     return next(iter(found + named), None)
 
 
 def framework_of(path: Path) -> Framework[Any]:
     if path.exists() and (found := _framework(path)):
         return found
-    frameworks = sorted(FRAMEWORKS.values(), key=lambda one: not one.folder)
-    folders = ", ".join(one.folder for one in frameworks if one.folder)
-    *suffixes, last = dict.fromkeys(suffix for one in frameworks for suffix in one.found_by.suffixes)
+    frameworks = sorted(FRAMEWORKS.values(), key=lambda framework: not framework.folder)
+    folders = ", ".join(framework.folder for framework in frameworks if framework.folder)
+    *suffixes, last = dict.fromkeys(suffix for framework in frameworks for suffix in framework.found_by.suffixes)
     raise SpecError(
         "this is no model that can be served" if path.exists() else "it does not exist",
         f"Give {folders}, or a {', '.join(suffixes)} or {last} file.",
@@ -37,12 +37,12 @@ def framework_of(path: Path) -> Framework[Any]:
 
 
 def holds_artifacts(path: Path) -> bool:
-    """Whether it is a folder to search, and not itself a model."""
+    """Tells whether it is a folder to search, and not itself a model."""
     return path.is_dir() and _framework(path) is None
 
 
 def _contents(folder: Path) -> Iterator[Path]:
-    """Without what is hidden, our own builds, and the older versions of a Triton model."""
+    """Leaves out what is hidden, our own builds, and the older versions of a Triton model."""
     for root, folders, files in os.walk(folder):
         here = Path(root)
         if is_ours(here):
@@ -56,11 +56,13 @@ def _contents(folder: Path) -> Iterator[Path]:
 
 
 def models_in(folder: Path) -> list[Path]:
-    return [path for path in _contents(folder) if any(one.found_by.match(path) for one in FRAMEWORKS.values())]
+    return [
+        path for path in _contents(folder) if any(framework.found_by.match(path) for framework in FRAMEWORKS.values())
+    ]
 
 
 def loose_files(folder: Path, suffix: str) -> list[Path]:
-    """Those that are no part of a workflow."""
+    """Returns the files that are no part of a workflow."""
     paths = list(_contents(folder))
     workflows = set(filter(is_workflow, paths))
     return [path for path in paths if path.suffix == suffix and path.is_file() and workflows.isdisjoint(path.parents)]
@@ -75,7 +77,7 @@ def _only(found: list[Path], kind: str, folder: Path) -> Path | None:
 
 
 def find_artifacts(folder: Path, workflow: Path | None, model: Path | None) -> tuple[Path | None, Path | None]:
-    """The workflow and the model. Those that are given are not looked for."""
+    """Returns the workflow and the model. Those that are given are not looked for."""
     if not folder.is_dir():
         raise SpecError("this is not a folder", "Give a model's file with --model.", where=folder)
     paths = list(_contents(folder))

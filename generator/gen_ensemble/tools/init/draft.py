@@ -29,8 +29,10 @@ _DATA = (".pt", ".parquet")
 
 def _drafting(model: Path, workflow: Workflow | None, slot_sizes: Callable[[], str]) -> Drafting:
     outputs = workflow.output.outputs if workflow else {}
-    categorical = [name for name, one in outputs.items() if "embedding_sizes" in one.properties]
-    floats = [name for name, one in outputs.items() if name not in categorical and str(one.type).startswith("float")]
+    categorical = [name for name, column in outputs.items() if "embedding_sizes" in column.properties]
+    floats = [
+        name for name, column in outputs.items() if name not in categorical and str(column.type).startswith("float")
+    ]
     return Drafting(model, workflow is not None, categorical, floats, slot_sizes)
 
 
@@ -61,15 +63,16 @@ def draft(
         own = framework.draft(_drafting(artifact, saved, slot_sizes))
         return [f"framework: {framework.name}", f"path: {relative(artifact)}", *own]
 
-    saved, backends = read_workflow(workflow) if workflow else None, list[str]()
+    saved = read_workflow(workflow) if workflow else None
+    backends = list[str]()
     lines = [f"name: {quoted(name)}  # clients call {name}_ens"]
     if workflow:
         lines += ["", "workflow:", f"  path: {relative(workflow)}"]
     if tables:
         lines += ["", "tables:  # clients send the keys, and none of the other columns"]
     for table in tables:
-        place = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
-        lines += [f"  {quoted(table.name)}:", f"    path: {place}", f"    key:{_choice(table.key, table.comment)}"]
+        location = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
+        lines += [f"  {quoted(table.name)}:", f"    path: {location}", f"    key:{_choice(table.key, table.comment)}"]
     if retrieval:
         lines += ["", "retrieve:", *_indented(_retrieve(retrieval, keys_of, relative))]
     if model:
@@ -138,7 +141,7 @@ def _retrieve(
 
 
 def write_files(files: dict[Path, str | Path], spec: Path, force: bool) -> None:
-    """All or, if one is in the way, none. The spec gets a schema beside it for editors."""
+    """Writes all the files or, if one is in the way, none. The spec gets a schema beside it for editors."""
     taken = [path for path in files if path.exists() and not force]
     if taken:
         raise Error("this file exists already", "Choose another place with --output, or pass --force.", where=taken[0])
@@ -159,5 +162,5 @@ def example_files(name: str, spec: Path) -> dict[Path, str | Path]:
     # In a checkout, the Criteo example's spec is the project's own.
     source = folder / "spec.yaml" if (folder / "spec.yaml").exists() else PACKAGE.parent.parent / "spec.yaml"
     text = re.sub(r"(?m)^output:.*\n", "", source.read_text(encoding="utf-8").replace(f"examples/{name}/", ""))
-    needed = (one for one in files_in(folder) if one.startswith(("workflow/", "model")) or one.endswith(_DATA))
-    return {spec: text, **{spec.parent / one: folder / one for one in needed}}
+    needed = (name for name in files_in(folder) if name.startswith(("workflow/", "model")) or name.endswith(_DATA))
+    return {spec: text, **{spec.parent / name: folder / name for name in needed}}

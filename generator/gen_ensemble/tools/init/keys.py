@@ -28,12 +28,12 @@ class Drafted:
 
 
 def draft_tables(given: Sequence[str], encoded: Collection[str]) -> list[Drafted]:
-    """Each is `PATH` or `PATH:KEY`. `encoded` are the columns that the workflow has a vocabulary of."""
+    """Each table is given as `PATH` or `PATH:KEY`. `encoded` are the columns that the workflow has a vocabulary of."""
     named = list(map(_split, given))
     looks = [look_at(location, [*encoded, *filter(None, [key])]) for location, key in named]
     drafted: list[Drafted] = []
     for (location, key), (shown, head) in zip(named, looks, strict=True):
-        name = _name(location, [one.name for one in drafted])
+        name = _name(location, [table.name for table in drafted])
         if key is not None and key not in shown:
             raise SpecError(f"{location} has no column {key}", suggest(key, shown), where="--table")
         if key is not None:
@@ -56,9 +56,11 @@ def _split(text: str) -> tuple[str, str | None]:
 
 
 def _name(location: str, taken: Collection[str]) -> str:
-    plain = next((one for one in reversed(PurePosixPath(location).parts) if not re.search(r"[*?\[]", one)), "")
+    plain = next((part for part in reversed(PurePosixPath(location).parts) if not re.search(r"[*?\[]", part)), "")
     name = re.sub(r"[^A-Za-z0-9]+", "_", plain.partition(".")[0]).strip("_") or "table"
-    return next(one for one in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if one not in taken)
+    return next(
+        candidate for candidate in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if candidate not in taken
+    )
 
 
 def _could_be_key(location: str, head: pa.Table, name: str, kind: TypeHint) -> bool:

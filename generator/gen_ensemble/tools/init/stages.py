@@ -72,9 +72,11 @@ def find_models(folder: Path, given: StageArtifacts) -> StageArtifacts:
 
 
 def _id_of_vectors(path: Path) -> str | None:
-    """The one column beside a list of floats, or beside several floats."""
+    """Returns the one column beside a list of floats, or beside several floats."""
     try:
-        types = {one.name: one.type for one in pq.ParquetDataset(path).schema if not UNNAMED.fullmatch(one.name)}
+        types = {
+            field.name: field.type for field in pq.ParquetDataset(path).schema if not UNNAMED.fullmatch(field.name)
+        }
     except (OSError, pa.ArrowException):
         return None
     ids = [name for name, kind in types.items() if not pa.types.is_floating(getattr(kind, "value_type", kind))]
@@ -86,7 +88,8 @@ def find_embeddings(
     folder: Path, stages: StageArtifacts, workflow: Workflow | None, tables: Sequence[Drafted]
 ) -> Path | None:
     """Vectors that the workflow reads are features, and those of another id than the item's are the users'."""
-    item, read = _item(stages, tables)[0], set(workflow.inputs if workflow else ())
+    item = _item(stages, tables)[0]
+    read = set(workflow.inputs if workflow else ())
     found = loose_files(folder, ".faiss") + [
         path
         for path in loose_files(folder, ".parquet")
@@ -99,7 +102,9 @@ def find_embeddings(
 
 
 def find_tables(folder: Path, workflow: Workflow) -> list[str]:
-    """As `PATH:KEY`. A table has features that the workflow reads, for most of the ids that it was fitted on.
+    """Returns the tables as `PATH:KEY`.
+
+    A table has features that the workflow reads, for most of the ids that it was fitted on.
 
     The second condition tells it from a file of requests, in which each user may also appear once.
     """
@@ -125,12 +130,12 @@ def _reads(model: Path | None) -> set[str]:
 
 
 def _item(stages: StageArtifacts, tables: Sequence[Drafted]) -> tuple[str | None, str]:
-    """The column of item ids, and why, or else what to choose from."""
+    """Returns the column of item ids, and why, or else what to choose from."""
     if stages.item:
         return stages.item, ""
     if stages.embeddings and (key := _id_of_vectors(stages.embeddings)):
         return key, "the ids of the embeddings"
-    keyed = {one.key: set(look_at(one.location)[0]) for one in tables if one.key}
+    keyed = {table.key: set(look_at(table.location)[0]) for table in tables if table.key}
     own = _reads(stages.item_tower) - _reads(stages.query_tower)
     if len(keys := [key for key, columns in keyed.items() if columns & own]) == 1:
         return keys[0], "the key of the table whose columns only the item tower reads"
@@ -166,8 +171,8 @@ def retrieving(stages: StageArtifacts, tables: Sequence[Drafted]) -> Retrieving:
     item, comment = _item(stages, tables)
     if item is None:
         return Retrieving(stages, item, comment, {})
-    catalog = {name for one in tables if one.key == item for name in look_at(one.location)[0]}
-    users = {one.key for one in tables if one.key} - catalog - {item}
+    catalog = {name for table in tables if table.key == item for name in look_at(table.location)[0]}
+    users = {table.key for table in tables if table.key} - catalog - {item}
     strangers = {
         "model": sorted(_reads(stages.query_tower) & {item}),
         "item_model": [] if stages.embeddings else sorted(_reads(stages.item_tower) & users),

@@ -33,7 +33,7 @@ def draw(models: Mapping[str, ModelFolder], entry: str, steps: Sequence[str], pa
         return f"{step} ({models[step].backend})" + (f": {listing(held)}" if len(held) > 1 else "")
 
     return {
-        "nodes": {REQUEST: REQUEST, **{one: one for one in tables}, **{one: label(one) for one in steps}}
+        "nodes": {REQUEST: REQUEST, **{table: table for table in tables}, **{step: label(step) for step in steps}}
         | {RESPONSE: RESPONSE},
         "edges": list(map(list, edges)),
         "carried": list(edges.values()),
@@ -41,7 +41,7 @@ def draw(models: Mapping[str, ModelFolder], entry: str, steps: Sequence[str], pa
 
 
 def _between_steps(model: ModelFolder, entry: str) -> _Edges:
-    sent, answered = ([one.name for one in side] for side in (model.config.input, model.config.output))
+    sent, answered = ([tensor.name for tensor in side] for side in (model.config.input, model.config.output))
     steps = model.config.ensemble_scheduling.step
     if not steps:
         return {(REQUEST, entry): sent, (entry, RESPONSE): answered}
@@ -71,4 +71,10 @@ def mermaid(overview: Mapping[str, Any]) -> str:
 
 
 def _quoted(text: str) -> str:
-    return '"' + "".join(one if one.isalnum() or one in " _.,:-()" else f"#{ord(one)};" for one in text) + '"'
+    return (
+        '"'
+        + "".join(
+            character if character.isalnum() or character in " _.,:-()" else f"#{ord(character)};" for character in text
+        )
+        + '"'
+    )

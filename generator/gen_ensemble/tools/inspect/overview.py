@@ -28,11 +28,11 @@ def _tensors(model: ModelFolder, side: str) -> list[dict[str, Any]]:
     batch = [-1] if model.config.max_batch_size > 0 else []
     return [
         {
-            "name": one.name,
-            "type": type_name(one).removeprefix("TYPE_").replace("STRING", "BYTES"),
-            "shape": [*batch, *one.dims],
+            "name": tensor.name,
+            "type": type_name(tensor).removeprefix("TYPE_").replace("STRING", "BYTES"),
+            "shape": [*batch, *tensor.dims],
         }
-        for one in getattr(model.config, side)
+        for tensor in getattr(model.config, side)
     ]
 
 
@@ -48,12 +48,13 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
     inner = {step.model_name for model in models.values() for step in model.config.ensemble_scheduling.step}
     # merlin-systems writes no ensemble, but a Python model that calls the others.
     entry = max(models, key=lambda name: (name not in inner, models[name].is_ensemble, name == "executor_model"))
-    inputs, called = _tensors(models[entry], "input"), models[entry].config.ensemble_scheduling.step
+    inputs = _tensors(models[entry], "input")
+    called = models[entry].config.ensemble_scheduling.step
     names = [step.model_name for step in called if step.model_name in models] or list(models)
     parts = manifest.lineage if manifest else ()
     live = [
-        {"name": one.name, "columns": [field.name for field in one.fields], "variable": variable("URL", one.name)}
-        for one in (manifest.contract.live if manifest else ())
+        {"name": table.name, "columns": [field.name for field in table.fields], "variable": variable("URL", table.name)}
+        for table in (manifest.contract.live if manifest else ())
     ]
     body = f"@{shown_as}/request.json" if manifest else json.dumps(blank_request(inputs))
     return {
@@ -78,13 +79,14 @@ def curl(entry: str, body: str) -> str:
 
 
 def blank_request(inputs: list[dict[str, Any]]) -> dict[str, Any]:
-    def tensor(one: dict[str, Any]) -> dict[str, Any]:
-        if one["name"].endswith("__offsets"):
-            shape, data = [2], [0, 1]
+    def tensor(described: dict[str, Any]) -> dict[str, Any]:
+        if described["name"].endswith("__offsets"):
+            shape = [2]
+            data = [0, 1]
         else:
-            shape = [abs(size) for size in one["shape"]]
-            data = [_BLANKS.get(one["type"], 0)] * math.prod(shape)
-        return {"name": one["name"], "datatype": one["type"], "shape": shape, "data": data}
+            shape = [abs(size) for size in described["shape"]]
+            data = [_BLANKS.get(described["type"], 0)] * math.prod(shape)
+        return {"name": described["name"], "datatype": described["type"], "shape": shape, "data": data}
 
     return {"inputs": list(map(tensor, inputs))}
 
@@ -115,18 +117,20 @@ def of_workflow(folder: Path) -> Overview:
 
     def columns(declared: Any) -> list[dict[str, Any]]:
         return [
-            {"name": name, "type": one.type, "shape": "list" if one.is_list else "value"}
-            for name, one in declared.items()
+            {"name": name, "type": column.type, "shape": "list" if column.is_list else "value"}
+            for name, column in declared.items()
         ]
 
     return {
         "nvtabular": workflow.versions.get("nvtabular"),
         **summarize(workflow, workflow.nodes, lowering.translations if lowering else {}),
-        "untranslated": [f"{one.label}: {one}" for one in missing.values()],
+        "untranslated": [f"{function.label}: {function}" for function in missing.values()],
         "inputs": columns(workflow.inputs),
         "outputs": columns(workflow.output.outputs),
         "nodes": {name: f"{node.operator} ({len(node.outputs)})" for node, name in names.items()},
         "edges": [
-            [names[one], name] for node, name in names.items() for one in filter(None, (*node.upstream, node.subgraph))
+            [names[parent], name]
+            for node, name in names.items()
+            for parent in filter(None, (*node.upstream, node.subgraph))
         ],
     }

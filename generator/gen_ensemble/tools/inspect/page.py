@@ -29,15 +29,15 @@ def page(found: Overview, style: Callable[[str], str]) -> str:
 
 def _brief(key: str, value: Any) -> str:
     if key == "tables":
-        return ", ".join(f"{name} ({one['rows']:,} rows)" for name, one in value.items())
+        return ", ".join(f"{name} ({table['rows']:,} rows)" for name, table in value.items())
     if isinstance(value, dict):
         return ", ".join(f"{name} {size:,}" for name, size in value.items())
     return value if isinstance(value, str) else ", ".join(value)
 
 
 def _tensors(found: Overview, tensors: list[dict[str, Any]]) -> Iterator[str]:
-    for kind, alike in itertools.groupby(tensors, lambda one: f"{one['type']} {one['shape']}"):
-        yield f"  {kind:<18} {', '.join(one['name'] for one in alike)}"
+    for kind, alike in itertools.groupby(tensors, lambda tensor: f"{tensor['type']} {tensor['shape']}"):
+        yield f"  {kind:<18} {', '.join(tensor['name'] for tensor in alike)}"
 
 
 def _translations(found: Overview, expressions: dict[str, Any]) -> Iterator[str]:
@@ -47,14 +47,15 @@ def _translations(found: Overview, expressions: dict[str, Any]) -> Iterator[str]
 
 
 def _live(found: Overview, tables: list[dict[str, Any]]) -> Iterator[str]:
-    for one in tables:
-        yield f"  {one['name']}: {', '.join(one['columns'])}, from Feast at {one['variable']} or else the spec's url"
+    for table in tables:
+        columns = ", ".join(table["columns"])
+        yield f"  {table['name']}: {columns}, from Feast at {table['variable']} or else the spec's url"
 
 
 def _steps(found: Overview, steps: list[dict[str, Any]]) -> Iterator[str]:
-    for one in steps:
-        batches = f", batches up to {one['max_batch_size']}" if one["max_batch_size"] else ""
-        yield f"  {one['name']}: {one['backend']}{batches}"
+    for step in steps:
+        batches = f", batches up to {step['max_batch_size']}" if step["max_batch_size"] else ""
+        yield f"  {step['name']}: {step['backend']}{batches}"
 
 
 def _graph(found: Overview, edges: list[list[str]]) -> Iterator[str]:
@@ -69,7 +70,10 @@ def _columns(found: Overview, parts: list[dict[str, Any]]) -> Iterator[str]:
         alike = defaultdict(list)
         for name, column in part["columns"].items():
             # Most columns are made of their namesake alone, and these share a line.
-            origins = (one if read == [name] else f"{one} ({listing(read)})" for one, read in column["origins"].items())
+            origins = (
+                origin if read == [name] else f"{origin} ({listing(read)})"
+                for origin, read in column["origins"].items()
+            )
             alike[f"{_WHEN[column['computed']]} {' and '.join(origins) or 'no column'}"].append(name)
         prefix = "the key " if part["kind"] == "table" else ""
         yield from (f"    {prefix}{', '.join(names)}: {source}" for source, names in alike.items())

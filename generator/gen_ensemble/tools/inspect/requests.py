@@ -20,7 +20,8 @@ from gen_ensemble.runtime.splitting.requests import requests
 from gen_ensemble.runtime.tensors import request_json
 from gen_ensemble.tools.inspect.overview import Overview, blank_request, curl
 
-_MOST_REQUESTS, _PART_ROWS = 256, 1 << 16
+_MOST_REQUESTS = 256
+_PART_ROWS = 1 << 16
 
 
 def write(

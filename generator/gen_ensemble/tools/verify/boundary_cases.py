@@ -40,7 +40,7 @@ def _known_keys(workflow: Workflow | None, name: str) -> list[Any]:
 
 
 def _thresholds(workflow: Workflow | None) -> list[float]:
-    """Each number in the user's functions, and its neighbours."""
+    """Returns each number in the user's functions, and its neighbours."""
     lines = [line for node in workflow.nodes if is_user_code(node) for line in describe(node)[1:]] if workflow else []
     if not lines:
         return []
@@ -52,9 +52,9 @@ def _fitting(values: list[Any], field: Field) -> list[pa.Array]:
     arrays = []
     for value in values:
         with contextlib.suppress(pa.ArrowException, OverflowError):
-            one = pa.array([value])
-            if value is not None and value != field.null and (one.type == pa.string()) == (field.type == "string"):
-                arrays.append(one.cast(arrow_type(field), safe=field.dtype.kind != "f"))
+            single = pa.array([value])
+            if value is not None and value != field.null and (single.type == pa.string()) == (field.type == "string"):
+                arrays.append(single.cast(arrow_type(field), safe=field.dtype.kind != "f"))
     return arrays
 
 
@@ -65,14 +65,18 @@ def edge_rows(
     raw_ids: Collection[str] | None,
     table_keys: Mapping[str, Array],
 ) -> Iterator[tuple[str, pa.Table]]:
-    """Each kind by itself, so that one which NVTabular cannot take does not hide the others.
+    """Each kind of case comes by itself, so that one which NVTabular cannot take does not hide the others.
 
     No value is made up for `raw_ids`, since only the model knows their range. None stands for any integer column.
     """
-    sample, rng = sample_request(repository, contract), np.random.default_rng(0)
-    usual, varied, unseen = {}, {}, {}
+    sample = sample_request(repository, contract)
+    rng = np.random.default_rng(0)
+    usual = {}
+    varied = {}
+    unseen = {}
     for field in contract.inputs:
-        sent, keys = sample[field.tensors()[0]].ravel().tolist(), _known_keys(workflow, field.name)
+        sent = sample[field.tensors()[0]].ravel().tolist()
+        keys = _known_keys(workflow, field.name)
         if (stored := table_keys.get(field.name)) is not None:
             keys = [*stored[:: -(-len(stored) // _MOST_KEYS)].tolist(), *keys]
         usual[field.name] = _fitting(keys, field) or _fitting(sent, field) or _fitting([0, "a"], field)
@@ -92,8 +96,8 @@ def edge_rows(
             kind,
             pa.table(
                 {
-                    one.name: _column(one, contract, pools[one.name], rows, rng, kind == "nulls")
-                    for one in contract.inputs
+                    field.name: _column(field, contract, pools[field.name], rows, rng, kind == "nulls")
+                    for field in contract.inputs
                 }
             ),
         )

@@ -51,9 +51,10 @@ class Search:
         self._lengths = np.sqrt(np.einsum("ij,ij->i", self.vectors, self.vectors, dtype=np.float64))
 
     def _similarities(self, query: Array) -> tuple[Array, Array]:
-        """Also how far each may be off."""
+        """Returns the similarities, and how far each may be off."""
         query = query.astype(np.float64)
-        dots, length = np.einsum("ij,j->i", self.vectors, query), np.linalg.norm(query)
+        dots = np.einsum("ij,j->i", self.vectors, query)
+        length = np.linalg.norm(query)
         if self.metric == "l2":
             return 2 * dots - self._lengths**2 - length**2, self.tolerance * (self._lengths + length) ** 2
         scales = self._lengths * length
@@ -65,7 +66,8 @@ class Search:
         items = served.items
         if not (np.abs(query) <= LARGEST).all():
             return ("item", served.named(items), "none, since the query is not finite") if len(items) else None
-        true, slack = np.full(len(served.ids), np.nan), np.zeros(len(served.ids))
+        true = np.full(len(served.ids), np.nan)
+        slack = np.zeros(len(served.ids))
         true[self.rows], slack[self.rows] = self._similarities(query)
         left = served.eligible & ~np.isnan(true)
         if not left[items].all():

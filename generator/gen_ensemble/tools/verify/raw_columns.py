@@ -18,14 +18,14 @@ from gen_ensemble.tools.verify.tables import Joiner
 
 
 def stored_cells(parts: Mapping[str, Array], field: Field) -> Cells:
-    """From a column's `values`, `null` and `offsets`."""
+    """Builds the cells from a column's `values`, `null` and `offsets`."""
     values = parts["values"].ravel()
     values = values.astype("M8[ns]") if field.type == "timestamp" else values
     return Cells.of(values, np.ravel(parts.get("null", False)), parts.get("offsets"))
 
 
 def sent_cells(tensors: Tensors, field: Field, rows: int) -> Cells:
-    """From the tensors in which a column travels, with a marker for null."""
+    """Builds the cells from the tensors in which a column travels, with a marker for null."""
     values, *offsets = (tensors[name] for name in field.tensors())
     if not field.per_row:
         values = np.tile(values.ravel(), rows)

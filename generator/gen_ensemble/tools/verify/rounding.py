@@ -56,7 +56,8 @@ def _row_of(request: Tensors, contract: Contract, row: int) -> Tensors:
         if field.is_list:
             values, offsets = field.tensors()
             bounds = request[offsets][row : row + 2]
-            alone[values], alone[offsets] = request[values][bounds[0] : bounds[1]], bounds - bounds[0]
+            alone[values] = request[values][bounds[0] : bounds[1]]
+            alone[offsets] = bounds - bounds[0]
         elif field.per_row:
             alone[field.name] = request[field.name][row : row + 1]
     return alone

@@ -51,11 +51,11 @@ def _as_scores(output: Array) -> Array:
 
 
 def with_scores(stages: Stages, scores: Array | None) -> Stages:
-    """With these in place of the compiled formula's, for the ranking to be judged by."""
+    """Returns the stages with these scores in place of the compiled formula's, for the ranking to be judged by."""
     return stages if scores is None else {**stages, RANKED: {**stages[RANKED], SCORES: {"values": scores}}}
 
 
 def score_faults(stages: Stages, expected: Array) -> Iterator[Fault]:
-    """Where the compiled formula differs, be that among the winners or not."""
+    """Returns where the compiled formula differs, be that among the winners or not."""
     compiled = stages[RANKED][SCORES]["values"]
     return differences({SCORES: as_rows(compiled)}, {SCORES: as_rows(expected)}, tolerance_of(SCORE))

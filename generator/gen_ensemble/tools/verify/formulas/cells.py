@@ -39,7 +39,7 @@ class Cells:
         return self.values.dtype.kind
 
     def like(self, values: Array) -> Cells:
-        """Other values, which are null where these are."""
+        """Returns other values, which are null where these are."""
         return Cells.of(values, self.null, self.offsets)
 
     def condition(self, values: Array) -> Cells:
@@ -106,7 +106,7 @@ def offsets_of(*operands: Any) -> Array | None:
 
 
 def elementwise(function: Callable[..., Any], *operands: Any, dtype: DType | None = None) -> Cells:
-    """In `dtype` or the operands' common type. It is null wherever an operand is, or for floats NaN."""
+    """Computes in `dtype`, or in the operands' common type. It is null wherever an operand is, or for floats NaN."""
     columns = [as_cells(operand, common_type(*operands) if dtype is None else dtype) for operand in operands]
     values = function(*(column.values for column in columns))
     if values.dtype.kind == columns[0].kind == "f":  # NaN does not always spread: to the power of 0, it is 1
@@ -121,7 +121,7 @@ def truth(operand: Any) -> Array:
 
 
 def compare(test: Callable[..., Any], left: Any, right: Any) -> Cells:
-    """False where either side is null. Text beside a time is a time."""
+    """The result is false where either side is null. Text beside a time is a time."""
     sides = [left, right]
     if any(isinstance(side, Cells) and side.kind == "M" for side in sides):
         sides = [Cells.of(np.array([side], "M8[ns]")) if isinstance(side, str) else side for side in sides]

@@ -88,7 +88,7 @@ def _digitize(column: Cells, bins: list[Any], right: bool = False) -> Cells:
 
 
 def _key_index(column: Cells, keys: list[Any]) -> Cells:
-    """Where each value is among the keys, by Python's equality. It is null where it is not among them."""
+    """Returns where each value is among the keys, by Python's equality. It is null where it is not among them."""
     index_of = {key: index for index, key in enumerate(keys) if not is_missing(key)}
     found = column.apply(index_of.get, INT64)
     # pandas holds a missing number as NaN, which None does not equal.

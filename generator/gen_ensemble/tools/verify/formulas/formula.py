@@ -80,7 +80,7 @@ class Formula:
         return set(_names(self._tree))
 
     def conjuncts(self) -> Iterator[Formula]:
-        """The conditions that must all hold."""
+        """Yields the conditions that must all hold."""
         match self._tree:
             case ast.BoolOp(op=ast.And(), values=parts):
                 pass

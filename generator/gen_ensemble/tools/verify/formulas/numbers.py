@@ -29,7 +29,7 @@ def _of_times(function: Callable[..., Any], left: Cells, right: Cells) -> Cells:
 
 
 def _in_floats(function: Callable[..., Any], *operands: Any, dtype: DType | None = None) -> Cells:
-    """Computed in float64 and then rounded, since NumPy's narrower functions differ between processors."""
+    """Computes in float64 and then rounds, since NumPy's narrower functions differ between processors."""
     dtype = common_type(*operands) if dtype is None else dtype
     dtype = dtype if dtype.kind == "f" else FLOAT64
     return elementwise(function, *(as_cells(operand, dtype) for operand in operands), dtype=FLOAT64).cast(dtype)

@@ -63,7 +63,7 @@ def _astype(column: Cells, name: str) -> Cells:
 
 
 def _local(times: Cells) -> Array:
-    """The times as their zone's clocks show them. A null is at the start of 1970."""
+    """Returns the times as their zone's clocks show them. A null is at the start of 1970."""
     values = np.where(times.null, np.zeros(1, _TIME), times.values)
     if times.zone in (None, "UTC"):
         return values
