@@ -30,10 +30,9 @@ def format_1_stages(repository: Path, entry: str) -> tuple[Stage, ...]:
     name = entry.removesuffix("_ens")
     step = f"{name}_nvt" if (repository / f"{name}_nvt").is_dir() else name
     model = onnx.load(versions(repository / step)[-1] / "model.onnx", load_external_data=False)
-    watched = json.loads(
-        {entry.key: entry.value for entry in model.metadata_props}.get("gen_ensemble.data.columns", "{}")
-    )
+    metadata = {item.key: item.value for item in model.metadata_props}
+    tensors = json.loads(metadata.get("gen_ensemble.columns", "{}"))
     columns = {
-        column: {part: Probe(step, tensor) for part, tensor in parts.items()} for column, parts in watched.items()
+        column: {part: Probe(step, tensor) for part, tensor in parts.items()} for column, parts in tensors.items()
     }
     return (Stage(WORKFLOW, columns),)
