@@ -35,6 +35,7 @@ def with_sizes(case, sizes):
     return spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEEDED)
 @pytest.mark.parametrize("runtime", ["onnx", "native"])
 def test_a_truncated_or_missing_file_is_named_and_the_output_stays(tmp_path, case, name, runtime):

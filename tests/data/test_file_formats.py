@@ -81,6 +81,7 @@ def check(results, table, kept):
         assert cells_of(results[name]) == table[name], name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("form", FORMATS)
 def test_as_a_table_and_as_embeddings(tmp_path, form, seed):

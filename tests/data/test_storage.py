@@ -129,6 +129,7 @@ def test_edited_and_foreign_files_need_force(gcs, tmp_path, name):
     assert output(gcs) == built
 
 
+@pytest.mark.slow
 def test_an_upload_cut_at_any_point_is_whole_or_has_no_manifest(gcs, tmp_path):
     old, new, third = (build(tmp_path / name, {**SMALL, "name": name}).parent for name in ("old", "new", "third"))
     target = storage.locate(OUT)

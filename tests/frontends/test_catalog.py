@@ -76,6 +76,7 @@ def table_spec(folder, item, **top_k):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.graph
 @pytest.mark.parametrize("item", ["city", "item", "hist"])
 @pytest.mark.parametrize("extra", [0, 2, 500])

@@ -16,6 +16,7 @@ from tests.support.retrieval import CONDITIONS, SIMILARITY, Shop, proposed, rank
 pytestmark = pytest.mark.graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(20, older=range(8)))
 def test_a_random_spec_follows_the_rules(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)

@@ -22,6 +22,7 @@ def with_toy(folder, *arguments):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+@pytest.mark.slow
 def test_a_new_framework_is_drafted_built_and_served(tmp_path):
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved/sum.json").write_text(json.dumps({"toy": {"a": 2, "b": -1}}))

@@ -72,6 +72,7 @@ def test_edited_and_foreign_files_need_force(tmp_path, name):
     assert contents(tmp_path / "out") == clean
 
 
+@pytest.mark.slow
 def test_a_build_killed_at_any_point_leaves_a_whole_repository(tmp_path):
     # With a ranking, so that the repository has several models.
     spec = {"name": "m", "model": save_identity(tmp_path), "top_k": {"k": 1, "over": "rows"}}

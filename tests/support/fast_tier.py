@@ -37,6 +37,19 @@ class _SkipOnImport:
             pytest.skip(f"needs {name}", allow_module_level=True)
 
 
+class _FastModule(pytest.Module):
+    """A test module that is skipped if it imports a library which only the whole environment has."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and cause.name.split(".")[0] not in ("gen_ensemble", "tests"):
+                pytest.skip(f"needs {cause.name}", allow_module_level=True)
+            raise
+
+
 def _skip_on_server_command(event, arguments):
     if event != "subprocess.Popen":
         return
@@ -53,6 +66,10 @@ def pytest_configure(config):
     if config.getoption("fast"):
         sys.meta_path.insert(0, _SkipOnImport())
         sys.addaudithook(_skip_on_server_command)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _FastModule.from_parent(parent, path=module_path) if parent.config.getoption("fast") else None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -67,6 +67,7 @@ def found(result):
     return pytest.approx(json.loads(result.passes().out)["metrics"], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_group_that_the_pipeline_does_not_read(tmp_path):
     repository = built(tmp_path)
     assert found(evaluate(repository)) == CLICKS
@@ -94,6 +95,7 @@ def test_the_groups_of_top_k_even_from_a_table(tmp_path, group):
     assert found(evaluate(built(tmp_path, group=group))) == CLICKS | expected(group, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["user", None])
 def test_caps_change_the_ranking_and_hide_no_row_from_auc(tmp_path, group):
     repository = built(tmp_path, group=group, max_per={"brand": 1})

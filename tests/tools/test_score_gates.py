@@ -53,6 +53,7 @@ def rows(tmp_path):
     return tmp_path / "rows.parquet"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RANKINGS)
 def test_scores_that_are_not_finite_stop_a_release(tmp_path, rows, kind):
     published = tmp_path / "published"

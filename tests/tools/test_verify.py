@@ -137,6 +137,7 @@ def neighbours_item(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "example", "top_k"),
     [

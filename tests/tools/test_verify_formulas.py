@@ -152,6 +152,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("over", "table", "name", "wrong", "stage"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_in_the_compiler_is_found(tmp_path, monkeypatch, over, table, name, wrong, stage):
     """It stays in place while `verify` compiles again."""

@@ -29,6 +29,7 @@ def inputs_of(repository):
     return {field.name for field in gen_ensemble.load(repository).manifest.contract.inputs}
 
 
+@pytest.mark.slow
 @pytest.mark.graph
 @pytest.mark.parametrize("name", SAVED)
 def test_a_spec_needs_only_the_path_and_what_inspect_shows_can_be_pasted(tmp_path, name):
