@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -228,6 +229,7 @@ def test_the_entrypoint_leaves_a_bucket_to_triton_in_explicit_mode(native, tmp_p
 
 
 def test_model_control_that_a_flag_switches_on_is_closed_by_a_random_token(native, tmp_path):
+    shutil.copytree(native, tmp_path / "my root")
     first, second = (json.loads(start(native, tmp_path, "--model-control-mode", "explicit").stdout) for _ in range(2))
     assert {flag.partition("=")[0] for flag in set(first) - set(second)} >= {
         "--http-restricted-api",
@@ -241,7 +243,7 @@ def test_the_entrypoint_needs_only_the_standard_library_of_an_old_python(out):
         for name in archive.namelist():
             ast.parse(archive.read(name), feature_version=(3, 8))
     ran = subprocess.run(
-        [sys.executable, "-I", "-S", program, "start", "/nowhere", "m_ens"], capture_output=True, text=True
+        [sys.executable, "-I", "-S", program, "start", "/nowhere", "m_ens"], env={}, capture_output=True, text=True
     )
     assert "holds no repository" in ran.stderr
 
