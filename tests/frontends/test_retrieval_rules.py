@@ -119,7 +119,7 @@ def test_the_ranker_s_batch_limits_the_users_and_long_lists_split_a_request(tmp_
 
 
 def test_a_request_with_too_many_candidates_is_split(tmp_path, shop, monkeypatch):
-    monkeypatch.setattr("gen_ensemble.codegen.emit.retrieve._USUAL_LIST", 10)
+    monkeypatch.setattr("gen_ensemble.passes.request_size._USUAL_LIST", 10)
     spec = shop.spec({"offered": {"column": "offers"}}, max_candidates=130) | {"model": ranker(tmp_path)}
     sent = shop.sent.assign(offers=[shop.items["item"].tolist()] * 14, mood=np.float32(1))
     results = gen_ensemble.load(build(tmp_path, spec)).predict(sent)
@@ -164,6 +164,7 @@ def test_wrong_embeddings_fail_the_build(tmp_path, shop, change, phrases):
         ("retrieve.sources.near.ids=encoded", ["without a workflow there are no codes"]),
         ("retrieve.sources.near.model.path=nowhere", ["retrieve.sources.near.model.path", "does not exist"]),
         ("retrieve.sources={offered: {column: offers}}", ["no model, and no similarity"]),
+        ("retrieve.sources.offered={column: offers}", ["the items of offered have no near_similarity", "fillna"]),
         ("retrieve.max_candidates=2", ["one user alone may have 5"]),
         ("top_k.over=rows", ["over: candidates"]),
         ("model={framework: onnx, path: tower.onnx}", ["nothing that the model takes depends on the item"]),

@@ -3,14 +3,19 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pyarrow as pa
 import pytest
 import yaml
 
 from gen_ensemble import SpecError
-from gen_ensemble.codegen.emit.sources import Sources
-from gen_ensemble.frontends.models import connect_model
+from gen_ensemble.codegen.generate import CodegenOptions, generate
+from gen_ensemble.codegen.limits import Lengths
+from gen_ensemble.frontends.artifacts import open_artifacts
+from gen_ensemble.frontends.models import SpecModel
+from gen_ensemble.frontends.planner import plan_pipeline
+from gen_ensemble.ir.plan import Predict
 from gen_ensemble.spec.schema import Spec
 from tests.support import CRITEO, ROOT, Result, cli, criteo_spec, predict, try_build
 
@@ -58,14 +63,21 @@ def test_init_lists_what_it_recognises(tmp_path):
 
 
 def test_a_model_can_have_another_name_and_place(tmp_path):
-    spec, place = Spec.model_validate(criteo_spec(runtime="native")), ("sources", "taste", "model")
-    sources = Sources(spec, CRITEO, tmp_path)
-    build = {"spec": spec, "sources": sources, "view": sources.view, "folder": CRITEO, "scratch": tmp_path}
-    step = connect_model(spec.model, "tower", place, **build).step
+    spec = Spec.model_validate(criteo_spec(runtime="native"))
+    artifacts = open_artifacts(spec, CRITEO)
+    plan = plan_pipeline(artifacts, tmp_path)
+    (predict_node,) = plan.nodes(Predict)
+
+    def connect(section):
+        model = SpecModel(section, "tower", ("sources", "taste", "model"), artifacts)
+        moved = plan.replacing(predict_node, replace(predict_node, model=model))
+        return generate(moved, CodegenOptions(False, Lengths(1000, 1000), 1), tmp_path).model
+
+    step = connect(spec.model).step
     assert step.name == "tower"
     assert step.parameter_server["network_file"] == "/models/tower/1/deepfm.json"
     with pytest.raises(SpecError, match=r"^sources\.taste\.model\.snapshot: there is no snapshot 7"):
-        connect_model(spec.model.model_copy(update={"snapshot": 7}), "tower", place, **build)
+        connect(spec.model.model_copy(update={"snapshot": 7}))
 
 
 def test_reading_a_spec_imports_no_numerical_library():

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from gen_ensemble.codegen.emit import catalog
+from gen_ensemble.codegen.emit import ranked_response, unpivot
 from gen_ensemble.codegen.kernels import topk
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.runtime.server import Server
@@ -119,13 +119,13 @@ def reversed_order(monkeypatch):
 
 
 def shifted_ids(monkeypatch):
-    original = catalog.gather
-    monkeypatch.setattr(catalog, "gather", lambda keys, *rest: original(np.roll(keys, 1), *rest))
+    original = ranked_response.gather
+    monkeypatch.setattr(ranked_response, "gather", lambda keys, *rest: original(np.roll(keys, 1), *rest))
 
 
 def nothing_seen(monkeypatch):
-    original = catalog.Catalog._seen
-    monkeypatch.setattr(catalog.Catalog, "_seen", lambda *given: tuple(one.slice(0, 0) for one in original(*given)))
+    original = unpivot._seen
+    monkeypatch.setattr(unpivot, "_seen", lambda *given: tuple(one.slice(0, 0) for one in original(*given)))
 
 
 def neighbours_item(monkeypatch):

@@ -16,6 +16,9 @@ def inspect(
     target: Annotated[Path, typer.Argument(metavar="PATH", help="A spec, any Triton repository or a saved workflow.")],
     as_json: terminal.Json = False,
     as_mermaid: Annotated[bool, typer.Option("--mermaid", help="Print the graph as a Mermaid diagram.")] = False,
+    show_plan: Annotated[
+        bool, typer.Option("--plan", help="Print the logical plan, before and after optimization.")
+    ] = False,
     request: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a request for curl.")] = None,
     perf_data: Annotated[Path | None, typer.Option(metavar="FILE", help="Write perf_analyzer's --input-data.")] = None,
     rows: Annotated[str | None, typer.Option(metavar="INPUT", help="Make those of these rows.")] = None,
@@ -26,7 +29,7 @@ def inspect(
     from gen_ensemble.deploy.releases.reading import open_build
     from gen_ensemble.repository.manifest import REPOSITORY
     from gen_ensemble.spec.load import load_spec
-    from gen_ensemble.tools.inspect import diagram, overview, page, requests
+    from gen_ensemble.tools.inspect import diagram, overview, page, plans, requests
 
     def write_requests(repository: Path) -> None:
         if request or perf_data:
@@ -52,6 +55,8 @@ def inspect(
             write_requests(build.repository)
     if as_json:
         print(json.dumps(found, indent=2, ensure_ascii=False))
+    elif show_plan:
+        print(plans.before_and_after(found, target))
     elif as_mermaid:
         print(diagram.mermaid(found))
     else:

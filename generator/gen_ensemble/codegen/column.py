@@ -127,7 +127,7 @@ class Column:
         return self.values.is_nan() if self.dtype.kind == "f" else self.null
 
     def parts(self) -> dict[str, str]:
-        """The names of its values, for `Graph.watched`."""
+        """Returns the names that its values, nulls and offsets have in the graph."""
         parts = {"values": self.values, "null": self.null, "offsets": self.offsets}
         return {part: value.name for part, value in parts.items() if value}
 
@@ -138,7 +138,7 @@ class Column:
         is_sent = self.rows.parent is None and self.source and sent in ids.graph.declared
         null, values = (self.null.name, None) if self.null else (None, self.values.name)
         values = sent if is_sent else values
-        ids.graph.lookups.append(Lookup(name, within, ids.name, known.start, known.stop, null_id, null, values))
+        ids.graph.annotate(Lookup(name, within, ids.name, known.start, known.stop, null_id, null, values))
 
     def computed(self, values: Value, null: Value | None = None) -> Column:
         """New values in this column's cells."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
-from gen_ensemble.codegen.graph import Call, Graph, Value
+from gen_ensemble.codegen.graph import Graph, StepCall, Value
 from gen_ensemble.codegen.subgraph import MappedConstant, reads
 from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Error, Refused
@@ -19,6 +20,14 @@ from gen_ensemble.repository.write import write_step
 from gen_ensemble.runtime.ensemble import Model, Tensors
 from gen_ensemble.runtime.runners.base import BadRequest
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session, run_session
+
+
+@dataclass(frozen=True)
+class Stub:
+    """Answers in the place of a call whose step needs a service, until the graph is told to forget it."""
+
+    call: str
+    answer: Callable[[Tensors], Tensors]
 
 
 class _Scratch:
@@ -35,7 +44,7 @@ class _Scratch:
             self._tables[name] = table.append_to(self.path / f"{len(self._tables)}.bin", name)
         return self._tables[name]
 
-    def model(self, call: Call) -> Model:
+    def model(self, call: StepCall) -> Model:
         tensors = (*call.node.input, *call.node.output)
         if tensors not in self._models:
             step, repository = call.step(), self.path / str(len(self._models))
@@ -65,11 +74,12 @@ class Computation:
         values = list(values)
         graph = values[0].graph
         nodes = graph.live_nodes((value.name for value in values), given)
+        stubs = {stub.call: stub.answer for stub in graph.annotations(Stub)}
         self._calls = [
             (
                 call,
                 Evaluator([graph.value(name) for name in node.input], given),
-                graph.stand_ins.get(node.name) or _scratch(graph).model(call).run,
+                stubs.get(node.name) or _scratch(graph).model(call).run,
             )
             for node in nodes
             if (call := graph.calls.get(node.name))

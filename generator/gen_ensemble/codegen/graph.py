@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -20,13 +20,13 @@ from onnx import helper
 from gen_ensemble.codegen.shapes import Shape, infer_shapes
 from gen_ensemble.codegen.subgraph import MappedConstant, Subgraph, declare, reads, walk
 from gen_ensemble.data.columns import BOOL, INT32, INT64, STRING, Array, DType, Scalar
-from gen_ensemble.repository.lineage import LookupOrigin
-from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.repository.steps import Step, Tensor
 
 # A failed check reaches the client as the name of its node. The runners look for this prefix.
 REFUSAL = "Bad request: "
 _INLINE_BYTES = 16_384
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +175,7 @@ Operand = Value | Scalar | Sequence[Any] | Array
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class StepCall:
     """What ONNX cannot express, or the user wants apart: an opaque node with typed inputs and outputs."""
 
     graph: Graph
@@ -217,19 +217,11 @@ class Graph:
         # What no ONNX node computes: the request's tensors, and the results of calls.
         self.declared: dict[str, Tensor] = {}
         # By the name of their node.
-        self.calls: dict[str, Call] = {}
-        # By the same: what answers in a call's place until the build is done, where its step needs a service.
-        self.stand_ins: dict[str, Callable[[dict[str, Array]], dict[str, Array]]] = {}
-        # By stage, column and part: the values that `verify` looks at.
-        self.watched: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
-        # By value: what a table says of it. Lineage is told in the names that values had before any substitution.
-        self.stored: dict[str, LookupOrigin] = {}
-        # Of keys in vocabularies and tables.
-        self.lookups: list[Lookup[str]] = []
-        # By substitute: the value that it stands in for.
-        self.replaced: dict[str, str] = {}
-        # How much memory the tables that cannot be memory-mapped will take in each instance.
-        self.private_bytes = 0
+        self.calls: dict[str, StepCall] = {}
+        self._annotations: dict[type, list[Any]] = defaultdict(list)
+        # By the name of a value that was replaced, the name of its substitute, and the other way round.
+        self._substitutes: dict[str, str] = {}
+        self._originals: dict[str, str] = {}
         self._outputs: dict[str, Tensor] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, Array | MappedConstant] = {}
@@ -267,10 +259,10 @@ class Graph:
         self._outputs[name] = Tensor(self.named(name, value, shape).name, value.dtype, tuple(shape))
         return self._outputs[name]
 
-    def call(self, label: str, step: Callable[[], Step], fused: bool = False) -> Call:
+    def call(self, label: str, step: Callable[[], Step], fused: bool = False) -> StepCall:
         node = helper.make_node("Call", [], [], f"call {label}", domain="gen_ensemble")
         self._nodes.append(node)
-        self.calls[node.name] = Call(self, label, step, fused, node, [], [])
+        self.calls[node.name] = StepCall(self, label, step, fused, node, [], [])
         return self.calls[node.name]
 
     def constant(self, value: Scalar | Sequence[Any] | Array, dtype: DType | None = None) -> Value:
@@ -397,15 +389,35 @@ class Graph:
     def substitute(self, replacements: Mapping[str, Value]) -> None:
         """Make the nodes so far read other values in place of the named ones."""
         names = {name: self._own(value) for name, value in replacements.items()}
-        self.replaced |= {new: self.original(old) for old, new in names.items()}
-        for parts in (parts for columns in self.watched.values() for parts in columns.values()):
-            parts.update({part: names.get(name, name) for part, name in parts.items()})
+        self._originals |= {new: self.original(old) for old, new in names.items()}
+        self._substitutes |= names
         self._facts = [(names.get(name, name), fact) for name, fact in self._facts]
         for node in walk(self._nodes):
             node.input[:] = [names.get(name, name) for name in node.input]
 
     def original(self, name: str) -> str:
-        return self.replaced.get(name, name)
+        """Returns the name that a value had before any substitution."""
+        return self._originals.get(name, name)
+
+    def current(self, name: str) -> str:
+        """Returns the name of what stands in a value's place now."""
+        while name in self._substitutes:
+            name = self._substitutes[name]
+        return name
+
+    @property
+    def replaced_values(self) -> list[str]:
+        return list(self._originals.values())
+
+    def annotate(self, annotation: object) -> None:
+        """Keeps a record for a later stage. Unlike a fact, it stays whether or not any value is needed."""
+        self._annotations[type(annotation)].append(annotation)
+
+    def annotations(self, kind: type[T]) -> list[T]:
+        return list(self._annotations[kind])
+
+    def forget(self, kind: type) -> None:
+        self._annotations.pop(kind, None)
 
     def live_nodes(self, wanted: Iterable[str] | None = None, given: Collection[str] = ()) -> list[onnx.NodeProto]:
         """Those that compute `wanted` from `given`, in running order. Default: the outputs, from the request."""

@@ -24,9 +24,16 @@ from gen_ensemble.errors import SpecError
 class Request:
     """Declares each column when it is first read, so that unread ones never become inputs."""
 
-    def __init__(self, graph: Graph, describe: Callable[[str, TypeHint], Field], max_rows: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        describe: Callable[[str, TypeHint], Field],
+        max_rows: int,
+        limited_by: str = "serving.max_rows",
+    ) -> None:
         self.graph = graph
-        self.max_rows, self._why = max_rows, "serving.max_rows"
+        self.max_rows = max_rows
+        self._limited_by = limited_by
         self.fields: dict[str, Field] = {}
         # Realistic values for each column, from which the sample request is made.
         self.examples: dict[str, list[Any]] = {}
@@ -46,11 +53,6 @@ class Request:
     def cohesion(self) -> BatchingConstraints:
         """Of everything that has been read so far, whether or not it will be served."""
         return cohesion(self.graph.facts(), self.fields)
-
-    def limit(self, most: int, why: str) -> None:
-        """Call before any column is read."""
-        if most < self.max_rows:
-            self.max_rows, self._why = most, why
 
     def as_sent(self, name: str, wanted: TypeHint) -> Column:
         if name not in self._columns:
@@ -103,13 +105,13 @@ class Request:
         texts = {name: self.graph.value(field.tensors()[0]) for name, field in fields.items() if field.dtype == STRING}
         offsets = {name: column for name, column in self._offsets.items() if name in fields}
         if passed := check_lengths(texts, offsets, max_lengths):
-            rows_alone = check_rows(sent_rows, self.max_rows, self._why)
-            self.graph.substitute({rows_alone.name: check_rows(sent_rows, self.max_rows, self._why, passed)})
+            rows_alone = check_rows(sent_rows, self.max_rows, self._limited_by)
+            self.graph.substitute({rows_alone.name: check_rows(sent_rows, self.max_rows, self._limited_by, passed)})
 
     def count_rows(self, name: str, count: Value) -> RowSpace:
         """The request's rows. The first tensor to ask decides how many there are."""
         if self._rows is None:
-            self._rows = RowSpace(count + check_rows(count, self.max_rows, self._why), self.max_rows)
+            self._rows = RowSpace(count + check_rows(count, self.max_rows, self._limited_by), self.max_rows)
             self._counted_by = name
             self._sent_rows = count
         return self._rows

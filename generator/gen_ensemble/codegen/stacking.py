@@ -14,6 +14,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.kernels import perfect
+from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.data.columns import INT32, INT64
 
 _ELEMENTWISE = {
@@ -41,9 +42,10 @@ def _chains(graph: Graph, columns: Sequence[Value]) -> dict[Value, Chain]:
     owner = {column.name: column for column in columns}
     chains: dict[Value, Chain] = defaultdict(list)
     used_elsewhere = set()
-    watched = {parts["values"] for columns in graph.watched.values() for parts in columns.values()} - set(owner)
+    stages = exposed_columns(graph).values()
+    exposed = {parts["values"] for columns in stages for parts in columns.values()} - set(owner)
     for node in graph.live_nodes():
-        sources = {None if name in watched else owner.get(name) for name in node.input if graph.scalar(name) is None}
+        sources = {None if name in exposed else owner.get(name) for name in node.input if graph.scalar(name) is None}
         column = sources.pop() if len(sources) == 1 else None
         # Tables for int32 can share one, since a column's number fits beside a key.
         widened = column and column.dtype == INT32 and [one.op_type for one in chains[column]][:1] == ["Cast"]

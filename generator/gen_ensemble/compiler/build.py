@@ -12,14 +12,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from gen_ensemble.codegen import sample
-from gen_ensemble.codegen.emit.assemble import assemble
-from gen_ensemble.codegen.emit.ranking import Ranking
-from gen_ensemble.codegen.emit.retrieve import Retrieval
-from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.codegen.emit.relation import Retrieval
+from gen_ensemble.codegen.emit.top_k import Ranking
+from gen_ensemble.codegen.evaluate import Stub
 from gen_ensemble.codegen.model_interface import Connected
 from gen_ensemble.codegen.tables.joined import JoinedTable
+from gen_ensemble.compiler.compile import Compiled, compile_spec
 from gen_ensemble.compiler.downloads import local_artifacts, local_output
-from gen_ensemble.compiler.expected import reproduce, require_live_columns, score_pairs, score_rows
+from gen_ensemble.compiler.expected import reproduce
 from gen_ensemble.compiler.recipe import recipe
 from gen_ensemble.compiler.warmup import add_warmup
 from gen_ensemble.data.contract import Contract
@@ -33,7 +33,6 @@ from gen_ensemble.repository.output import record_companions, staged
 from gen_ensemble.repository.steps import StepPlan
 from gen_ensemble.repository.write import write_content, write_repository
 from gen_ensemble.runtime.ensemble import Ensemble
-from gen_ensemble.runtime.live import with_given
 from gen_ensemble.runtime.scoring import score
 from gen_ensemble.runtime.splitting.requests import first_request
 from gen_ensemble.runtime.stages import Tracer
@@ -80,8 +79,8 @@ def build(
         with local_output(output, base, force) as (local, repository), contextlib.ExitStack() as own:
             fetched = (keep or own).enter_context(local_artifacts(spec))
             scratch = (keep or own).enter_context(tempfile.TemporaryDirectory())
-            sources = Sources(fetched, folder, Path(scratch), precompute)
-            return replace(_build(fetched, sources, folder, local, force, cloud, Path(scratch)), repository=repository)
+            compiled = compile_spec(fetched, folder, Path(scratch), precompute)
+            return replace(_write(fetched, compiled, folder, local, force, cloud), repository=repository)
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
     except OSError as error:
@@ -95,82 +94,53 @@ def plan_only(spec_path: Path) -> None:
     folder = spec_path.parent
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            assemble(spec, Sources(spec, folder, Path(scratch)), folder, Path(scratch))
+            compile_spec(spec, folder, Path(scratch))
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
 
 
-def _build(
-    spec: Spec, sources: Sources, folder: Path, output: Path, force: bool, cloud: Recipe, scratch: Path
-) -> Built:
-    assembled = assemble(spec, sources, folder, scratch)
-    plan, contract = assembled.plan, assembled.contract
-    generated = sample.generate(sources.request, contract.inputs)
-    manifest = Manifest(
-        plan.entry,
-        spec.target.root,
-        assembled.image,
-        contract,
-        (*assembled.notes, *_type_notes(sources, contract), *sources.inputs.notes.values()),
-        assembled.differences,
-        sources.summary(contract.inputs, assembled.shelves),
-        stages=assembled.stages,
-        lineage=assembled.lineage,
-        lookups=assembled.lookups,
-    )
-
+def _write(spec: Spec, compiled: Compiled, folder: Path, output: Path, force: bool, cloud: Recipe) -> Built:
+    generated = compiled.generated
+    steps = compiled.steps
+    manifest = compiled.manifest
+    contract = manifest.contract
+    samples = generated.samples
     with staged(output, force) as stage:
         repository = stage / REPOSITORY
-        write_repository(plan, repository)
+        write_repository(steps, repository)
         _check(repository, manifest)
-        ensemble = Ensemble(repository, plan.entry, spec.target.root)
-        ensemble.stand_ins = {table.inputs[0]: table.stand_in for table in assembled.live}
-        rows = _try_out(spec, contract, ensemble, sources.rows(contract.inputs))
-        rows = sample.finite_rows(rows, len(generated)) or generated
+        ensemble = Ensemble(repository, steps.entry, spec.target.root)
+        ensemble.stand_ins = {table.inputs[0]: table.stand_in for table in generated.tables.live}
+        made_up_rows = sample.generate(samples.request, contract.inputs)
+        rows = _try_out(spec, contract, ensemble, samples.table(contract.inputs))
+        rows = sample.finite_rows(rows, len(made_up_rows)) or made_up_rows
         request = Encoded(rows, contract.inputs).request(0, first_request(rows, contract))
         (repository / "request.json").write_bytes(request_json(request))
-        if spec.expected and assembled.model:
-            require_live_columns(contract, sources.inputs.sampled)
-            if assembled.retrieval:
-                scored = score_pairs(assembled.retrieval, contract, assembled.model, assembled.live)
-            else:
-                given = with_given(contract, sources.inputs.sampled)[0]
-                whole = sources.rows(given.inputs, whole=True)
-                scored = score_rows(whole, given, Tracer(repository, ensemble, assembled.stages), assembled.model)
-            proof = reproduce(located(folder, spec.expected), scored, contract, assembled.model, assembled.ranking)
+        if spec.expected and generated.model:
+            tracer = Tracer(repository, ensemble, generated.stages)
+            proof = reproduce(located(folder, spec.expected), generated, generated.model, tracer)
             manifest = replace(manifest, notes=(*manifest.notes, proof))
-        for wired in plan.steps if spec.serving.model.warmup else ():
+        for wired in steps.steps if spec.serving.model.warmup else ():
             if wired.step.role == "model":
                 add_warmup(repository, wired, ensemble.trace(request))
         manifest = seal(repository, manifest)
         manifest.write(repository)
-        for name, content in container_files(plan, manifest, cloud).items():
+        for name, content in container_files(steps, manifest, cloud).items():
             write_content(content, stage / name)
         (stage / "entrypoint.sh").chmod(0o755)
         record_companions(stage)
-    sources.graph.stand_ins.clear()
-    reproduced = sources.lowering.reproduced if sources.lowering else set()
-    excused = tuple(name for name, texts in assembled.differences.items() if not reproduced.issuperset(texts))
+    # From here on, whoever computes on the graph reads the real store.
+    samples.request.graph.forget(Stub)
     return Built(
         output / REPOSITORY,
         manifest,
-        plan,
-        excused if sources.engine else (),
-        assembled.model,
-        assembled.ranking,
-        sources.raw.used(),
-        assembled.retrieval,
+        steps,
+        tuple(generated.features.excused) if generated.features else (),
+        generated.model,
+        generated.ranking,
+        generated.request_tables.used(),
+        generated.retrieval,
     )
-
-
-def _type_notes(sources: Sources, contract: Contract) -> list[str]:
-    proven = sources.lowering.workflow.proven if sources.lowering else {}
-    return [
-        f"{field.name} is sent as {field.type}. The workflow's schema does not tell its type, "
-        f"and its stored keys are {proven[field.name].stored}."
-        for field in contract.inputs
-        if field.name in proven
-    ]
 
 
 def _check(repository: Path, manifest: Manifest) -> None:

@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.codegen.emit.ranking import Ranking
-from gen_ensemble.codegen.emit.retrieve import Retrieval
+from gen_ensemble.codegen.emit.relation import Retrieval
+from gen_ensemble.codegen.emit.top_k import Ranking
 from gen_ensemble.codegen.evaluate import Computation
+from gen_ensemble.codegen.generate import Generated
 from gen_ensemble.codegen.model_interface import Connected
+from gen_ensemble.codegen.probes import exposed_columns
+from gen_ensemble.codegen.sample_rows import SampleRows
 from gen_ensemble.codegen.tables.live import LiveTable
 from gen_ensemble.data.cells import IN_SPEC
 from gen_ensemble.data.columns import STRING, Array, Field
@@ -24,6 +27,7 @@ from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.frontends.retrieval.matching import positions
 from gen_ensemble.repository.stages import MODEL
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.live import with_given
 from gen_ensemble.runtime.splitting.requests import requests
 from gen_ensemble.runtime.stages import Tracer
 from gen_ensemble.runtime.tensors import Encoded
@@ -52,11 +56,19 @@ class Sample:
     pieces: list[_Scored]
 
 
-def reproduce(location: str, sample: Sample, contract: Contract, model: Connected, ranking: Ranking | None) -> str:
-    """Returns a note for the user."""
+def reproduce(location: str, generated: Generated, model: Connected, tracer: Tracer) -> str:
+    """Returns a note for the user. `tracer` runs the repository that was written."""
+    contract = generated.contract
+    samples = generated.samples
+    _require_live_columns(contract, samples.columns)
+    if generated.retrieval:
+        sample = _score_pairs(generated.retrieval, samples, contract, model, generated.tables.live)
+    else:
+        given = with_given(contract, samples.columns)[0]
+        sample = _score_rows(samples.table(given.inputs, whole=True), given, tracer, model)
     pieces = sample.pieces
     numbers = np.concatenate([piece.numbers for piece in pieces])
-    expected = _read(location, pieces[0].outputs, ranking, sample.columns)
+    expected = _read(location, pieces[0].outputs, generated.ranking, sample.columns)
     # Groups come in the order of their keys, as from NVTabular, and other rows in the sample's.
     lines = np.arange(len(numbers)) if contract.cohesion.grouped_by else np.argsort(np.argsort(numbers, kind="stable"))
     for name, scores in expected.items():
@@ -75,7 +87,7 @@ def _with_labels(outputs: Tensors, model: Connected) -> Tensors:
     return flat | {label: flat[name][:, place : place + 1] for label, (name, place) in model.labels.items()}
 
 
-def score_rows(sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected) -> Sample:
+def _score_rows(sample: pa.Table, contract: Contract, tracer: Tracer, model: Connected) -> Sample:
     pieces = []
     for piece in requests(sample, contract):
         traced = tracer(piece.tensors)
@@ -86,7 +98,7 @@ def score_rows(sample: pa.Table, contract: Contract, tracer: Tracer, model: Conn
     return Sample(sample.column_names, pieces)
 
 
-def require_live_columns(contract: Contract, sampled: Collection[str]) -> None:
+def _require_live_columns(contract: Contract, sampled: Collection[str]) -> None:
     for table in contract.live:
         if lacking := [field.name for field in table.fields if field.name not in sampled]:
             cause = (
@@ -95,12 +107,14 @@ def require_live_columns(contract: Contract, sampled: Collection[str]) -> None:
             raise SpecError(cause, "Add those columns to it, as they were.", key=_KEY)
 
 
-def score_pairs(retrieval: Retrieval, contract: Contract, model: Connected, live: Sequence[LiveTable]) -> Sample:
+def _score_pairs(
+    retrieval: Retrieval, samples: SampleRows, contract: Contract, model: Connected, live: Sequence[LiveTable]
+) -> Sample:
     """Each row's item is made its user's only candidate, in the graph that is served."""
-    sample, rows = _pairs(retrieval, contract)
-    graph, pairs = retrieval.sources.graph, retrieval.pairs
-    outputs = {name: graph.value(parts["values"]) for name, parts in graph.watched[MODEL].items()}
-    held = [(table, retrieval.sources.rows(table.needed(), whole=True)) for table in live]
+    sample, rows = _pairs(retrieval, samples, contract)
+    graph, pairs = retrieval.graph, retrieval.pairs
+    outputs = {name: graph.value(parts["values"]) for name, parts in exposed_columns(graph)[MODEL].items()}
+    held = [(table, samples.table(table.needed(), whole=True)) for table in live]
     stored = [name for table, rows in held for name in table.results(rows[:0])]
     compute = Computation([model.rows.request_rows(), *outputs.values()], [pairs.users.name, pairs.items.name, *stored])
     pieces = []
@@ -115,18 +129,18 @@ def score_pairs(retrieval: Retrieval, contract: Contract, model: Connected, live
     return Sample(sample.column_names, pieces)
 
 
-def _pairs(retrieval: Retrieval, contract: Contract) -> tuple[pa.Table, Array]:
+def _pairs(retrieval: Retrieval, samples: SampleRows, contract: Contract) -> tuple[pa.Table, Array]:
     """The sample, and for each of its rows the catalogue's."""
-    catalog, sources = retrieval.catalog, retrieval.sources
+    catalog = retrieval.catalog
     item, meaning = catalog.item, "with `retrieve`, these are the ranker's scores for pairs of a user and an item"
     if retrieval.users.position:
         cause = f"{meaning}, but the workflow groups or drops the sample's rows, so a row is no such pair"
         raise SpecError(cause, "Remove this key, and run `verify`.", key=_KEY)
-    if item not in sources.inputs.sampled:
+    if item not in samples.columns:
         remedy = "Add the item that each row was scored for, or remove this key."
         raise SpecError(f"{meaning}, but the sample has no column {item}", remedy, key=_KEY)
     sent = [one for one in contract.inputs if one.name != item]
-    sample = sources.rows([*sent, catalog.key_field], whole=True)
+    sample = samples.table([*sent, catalog.key_field], whole=True)
     rows = positions(np.asarray(sample[item].to_numpy()), catalog.keys)
     for row in np.flatnonzero(rows < 0)[:1].tolist():
         cause = f"{item} is {sample[item][row].as_py()!r} in row {row + 1} of the sample, and the catalogue lacks it"

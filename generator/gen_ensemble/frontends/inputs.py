@@ -51,6 +51,10 @@ class Inputs:
     # By column: how a guess at its type changed the way that it is written.
     notes: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def names(self) -> list[str]:
+        return [*self.declared, *self.sampled, *self.rules]
+
     def _chosen(self, name: str, setting: str) -> tuple[Any, Key]:
         for pattern, rule in reversed(list(self.rules.items())):
             if _matches(name, pattern) and getattr(rule, setting) is not None:

@@ -2,52 +2,50 @@
 
 from __future__ import annotations
 
-import functools
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from gen_ensemble.codegen.emit.sources import Sources, View
 from gen_ensemble.codegen.model_interface import Connected, Context, Serving
 from gen_ensemble.errors import Error, Key
+from gen_ensemble.frontends.artifacts import Artifacts
 from gen_ensemble.models.framework import placed
 from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.spec.model import ModelSpec
 from gen_ensemble.spec.rules import resolve
-from gen_ensemble.spec.schema import Spec
+
+_UNPROVEN = "Unproven: that the model is fed as it was in training. `sample` and `expected` prove that."
 
 
-def connect_model(
-    model: ModelSpec, name: str, place: Key, spec: Spec, sources: Sources, view: View, folder: Path, scratch: Path
-) -> Connected:
-    """`name` is its step's, and `place` the key at which it stands in the spec."""
-    framework, step = FRAMEWORKS[model.framework], spec.serving.model
-    context = Context(
-        name=name,
-        path=resolve(folder, model.path),
-        serving=Serving(
-            view.max_rows or sources.request.max_rows,
-            spec.serving.version,
-            step.instances,
-            step.device,
-            spec.target.root,
-        ),
-        has_workflow=spec.workflow is not None,
-        is_tower=place != ("model",),
-        has_sample=spec.sample is not None,
-        # They are the scores of the top-level model, and settle nothing about another.
-        has_expected=spec.expected is not None and place == ("model",),
-        described=tuple(spec.inputs),
-        known=sources.known,
-        request=sources.request,
-        column=functools.partial(sources.feature, view=view),
-        raw=lambda name, wanted: view.resolver.broadcast(view.resolver.column(name, wanted)),
-        cardinalities=sources.cardinalities,
-        outputs=list(dict.fromkeys([*sources.outputs, *view.raw])),
-        sample=view.sample,
-        scratch=Path(tempfile.mkdtemp(dir=scratch)),
-    )
-    try:
-        return framework.connect(context, framework.own_keys(model))
-    except Error as error:
-        error.problems = [placed(problem, place) for problem in error.problems]
-        raise
+@dataclass(frozen=True)
+class SpecModel:
+    section: ModelSpec
+    step_name: str
+    key: Key
+    artifacts: Artifacts
+
+    @property
+    def framework(self) -> str:
+        return self.section.framework
+
+    def connect(self, make_context: Callable[..., Context], max_rows: int) -> Connected:
+        spec = self.artifacts.spec
+        step = spec.serving.model
+        is_tower = self.key != ("model",)
+        context = make_context(
+            name=self.step_name,
+            path=resolve(self.artifacts.folder, self.section.path),
+            serving=Serving(max_rows, spec.serving.version, step.instances, step.device, spec.target.root),
+            has_workflow=spec.workflow is not None,
+            is_tower=is_tower,
+            has_sample=spec.sample is not None,
+            # They are the scores of the top-level model, and settle nothing about another.
+            has_expected=spec.expected is not None and not is_tower,
+            described=tuple(spec.inputs),
+        )
+        framework = FRAMEWORKS[self.framework]
+        try:
+            model = framework.connect(context, framework.own_keys(self.section))
+        except Error as error:
+            error.problems = [placed(problem, self.key) for problem in error.problems]
+            raise
+        return model if is_tower or spec.expected else replace(model, notes=(*model.notes, _UNPROVEN))

@@ -48,6 +48,8 @@ class Manifest:
     lineage: tuple[Part, ...] = ()
     # Where keys are looked up. None where an earlier release built it.
     lookups: tuple[Lookup[Probe], ...] | None = None
+    # The printed logical plan, as `planned` and as `optimized`. It is empty where an earlier release built it.
+    plans: dict[str, str] = field(default_factory=dict)
 
     def write(self, repository: Path) -> None:
         values = {

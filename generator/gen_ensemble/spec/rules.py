@@ -56,12 +56,8 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
 
 
 def _top_k_rules(top_k: dict[Any, Any]) -> Iterator[Problem]:
-    if top_k.get("over") == "catalog":
-        if top_k.get("item") is None:
-            yield Problem("`over: catalog` needs this key", "Name the request's item id column.", key=("top_k", "item"))
-        for name in ("max_per", "explore"):
-            if top_k.get(name):
-                yield Problem("`over: catalog` cannot do this", "Remove this key.", key=("top_k", name))
+    if top_k.get("over") == "catalog" and top_k.get("item") is None:
+        yield Problem("`over: catalog` needs this key", "Name the request's item id column.", key=("top_k", "item"))
     if top_k.get("over") in ("catalog", "candidates") and top_k.get("group") is not None:
         yield Problem("only `over: rows` has groups", "Remove this key.", key=("top_k", "group"))
     if top_k.get("over") == "rows" and top_k.get("explore") and top_k.get("item") is None:

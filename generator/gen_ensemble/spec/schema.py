@@ -113,7 +113,7 @@ class TopKSpec(Section):
     item: Text | None = None
     """The request column whose original values are returned. Required for `catalog`."""
     score: Text | None = None
-    """The model output to rank by. Unless over `catalog`, it may be an expression over outputs and raw columns."""
+    """The model output to rank by, or an expression over outputs and raw columns."""
     max_per: dict[Text, Count] = {}
     """By raw column: the most results that may share one of its values. Nulls are not limited."""
     explore: ExploreSpec | None = None

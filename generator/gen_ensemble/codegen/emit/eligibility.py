@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,8 @@ from gen_ensemble.data.columns import BOOL, INT32, INT64, Array
 from gen_ensemble.errors import SpecError
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.formulas import formula, unknown_column
-from gen_ensemble.ir.expressions.parse import parse
-from gen_ensemble.ir.expressions.tree import BUILT_IN, Call, Reference, Tree
+from gen_ensemble.ir.expressions.tree import BUILT_IN, Reference, Tree
+from gen_ensemble.ir.plan import CrossJoin, Filter
 
 _KEY = ("retrieve", "where")
 # Up to so many kinds of item, the condition is computed for each kind and then looked up.
@@ -31,30 +31,34 @@ _TEXTS_AT_A_TIME = 1 << 9
 class Eligibility:
     """What the catalogue alone decides is settled in the build. The rest is computed for each user and item."""
 
-    def __init__(self, text: str | None, sides: UserItemResolver, users: RowSpace, known: Collection[str]) -> None:
-        self._sides, self._catalogue, self._known = sides, sides.catalog, known
+    def __init__(
+        self, filters: Sequence[Filter], sides: UserItemResolver, users: RowSpace, known: Collection[str]
+    ) -> None:
+        self._sides = sides
+        self._catalogue = sides.catalog
+        self._known = known
         self._pairwise = Pairwise(sides, users, known, moves_numbers=True)
-        # By row of the catalogue.
-        self.listed: Array = np.ones(len(sides.catalog.keys), BOOL)
-        # What is left of the condition.
+        # It has a value for each row of the catalog.
+        self.eligible_mask: Array = np.ones(len(sides.catalog.keys), BOOL)
+        # The conditions that the build could not settle.
         self._rest: list[Tree] = []
-        # What reads a live table of the items, and so must wait for the candidates.
-        self.late: list[Tree] = []
-        if text is None:
-            return
-        with formula(text, _KEY):
-            for tree in _conjuncts(parse(text)):
-                if set(tree.columns(known)) & set(self._catalogue.late_columns):
-                    self.late.append(tree)
-                elif (part := self._pairwise.part(tree)) and sides.is_item(part) and not part.offsets:
-                    self.listed &= self._catalogue.arrays([truth(part)])[0].ravel()
-                else:
-                    self._rest.append(tree)
-            # Its faults come now, and what one side decides is computed outside the search's loops.
-            nothing = sides.graph.constant([], INT64)
-            self.holds(nothing, nothing)
-        if not self.listed.any():
+        for node in filters:
+            with formula(node.text, _KEY):
+                self._add(node)
+        if not self.eligible_mask.any():
             raise SpecError("no item of the catalogue meets this", "Check it against the catalogue's values.", key=_KEY)
+
+    def _add(self, node: Filter) -> None:
+        filters_catalog = not isinstance(node.input, CrossJoin)
+        for condition in node.conditions:
+            column = self._pairwise.part(condition) if filters_catalog else None
+            if column and not column.offsets:
+                self.eligible_mask &= self._catalogue.arrays([truth(column)])[0].ravel()
+            else:
+                self._rest.append(condition)
+        # Its faults come now, and what one side decides is computed outside the search's loops.
+        nothing = self._sides.graph.constant([], INT64)
+        self.holds(nothing, nothing)
 
     def _find(self, reference: Reference) -> Column | None:
         """`Pairwise` gives every known column, but for a list in a place where it can mean nothing."""
@@ -70,7 +74,7 @@ class Eligibility:
         return bool(self._rest)
 
     def holds(self, users: Value, items: Value) -> Value | None:
-        """For pairs of a user's number, which never decreases, and a listed item's row. None if it always does."""
+        """For pairs of a user's number, which never decreases, and an eligible item's row. None if it always does."""
         pairs = PairRows(users, Column(items.unsqueeze(1), RowSpace(users.size())), self._find)
         truths = [truth(self._pairwise.compile(tree, pairs)) for tree in self._rest]
         return functools.reduce(Value.__and__, truths).reshape(-1) if truths else None
@@ -81,7 +85,10 @@ class Eligibility:
         columns = [part for tree in self._rest for part in self._pairwise.parts(tree) if self._sides.is_item(part)]
         if any(column.offsets for column in columns):
             return None
-        kinds, parts = np.zeros(len(self.listed), INT64), [one for c in columns for one in (c.values, c.null) if one]
+        kinds, parts = (
+            np.zeros(len(self.eligible_mask), INT64),
+            [one for c in columns for one in (c.values, c.null) if one],
+        )
         for array in self._catalogue.arrays(parts) if parts else ():
             numbered = pa.array(array.ravel()).dictionary_encode()
             kinds = np.unique(kinds * len(numbered.dictionary) + numbered.indices.to_numpy(), return_inverse=True)[1]
@@ -91,7 +98,7 @@ class Eligibility:
     @property
     def codes(self) -> Array:
         """By row of the catalogue: what `allows` knows an item by."""
-        return (self._kinds[1] if self._kinds else np.arange(len(self.listed))).astype(INT32)
+        return (self._kinds[1] if self._kinds else np.arange(len(self.eligible_mask))).astype(INT32)
 
     def allows(self, users: Value, codes: Value) -> Value:
         """`[users, items]`, for `codes` of the shape `[1, items]`. There is at least one of each."""
@@ -119,11 +126,3 @@ class Eligibility:
         (verdicts,) = users.graph.loop(rounds.op("Squeeze"), [], judge)
         by_user = verdicts.op("Transpose", perm=[1, 0, 2]).op("Reshape", users.size().append([-1]))
         return by_user.slice(0, items.size(), axis=1)
-
-
-def _conjuncts(tree: Tree) -> Iterator[Tree]:
-    if isinstance(tree, Call) and tree.function in ("and", "&") and all(one.columns() for one in tree.arguments):
-        for argument in tree.arguments:
-            yield from _conjuncts(argument)
-    else:
-        yield tree

@@ -3,61 +3,98 @@
 from __future__ import annotations
 
 import difflib
-from dataclasses import dataclass
 
 from gen_ensemble.codegen.column import Column, RowSpace
-from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.codegen.emit.context import EmitContext
+from gen_ensemble.codegen.emit.relation import Relation
+from gen_ensemble.codegen.facts import cohesion
+from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.pairs import Pairs
 from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.kernels.lookup import find_keys
-from gen_ensemble.codegen.kernels.segments import sort_order
+from gen_ensemble.codegen.kernels.segments import Groups, sort_order
+from gen_ensemble.codegen.request import Request
 from gen_ensemble.codegen.tables.catalog import Catalog
-from gen_ensemble.data.columns import STRING, TypeHint
+from gen_ensemble.data.columns import INT64, STRING, TypeHint
 from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.ir import plan
 
 
-@dataclass(frozen=True)
-class Lists:
-    sources: Sources
-    catalog: Catalog
-    notes: list[str]
+class IdLists:
+    def __init__(self, context: EmitContext, users: Relation, catalog: Catalog) -> None:
+        self._context = context
+        self._users = users
+        self._catalog = catalog
+        self._of_sources: dict[str, Column] = {}
+
+    def of_source(self, source: plan.Unnest) -> Column:
+        if source.name not in self._of_sources:
+            self._of_sources[source.name] = self.read(source.column, ("retrieve", "sources", source.name, "column"))
+        return self._of_sources[source.name]
 
     def read(self, name: str, key: Key) -> Column:
-        """For each of the request's rows, its items' rows of the catalogue. An unknown item has -1."""
-        raw, inputs, keys, item = self.sources.raw, self.sources.inputs, self.catalog.keys, self.catalog.key_field
-        wanted = TypeHint(fallback=item.type)
-        if name not in (*self.sources.known, item.name):  # it may be a slip for a table's column
-            close = difflib.get_close_matches(name, self.sources.known, 1)
+        """Returns, for each of the request's rows, its items' rows of the catalog. An unknown item has -1."""
+        tables = self._users.request_tables
+        ids = self._catalog.keys
+        item = self._catalog.key_field
+        known = self._context.known_columns(self._users)
+        if name not in (*known, item.name):  # It may be a slip for a table's column.
+            close = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean {close[0]}?" if close else ""
-            self.notes.append(f"No artifact tells of {name}, so each request must carry it, as a list of ids.{hint}")
-        if name not in (*raw.fields, *raw.suppliers, *inputs.declared):
-            # A text sample shows every column as one text, which would match no item.
-            wanted = TypeHint(item.type, inputs.says_list(name, default=name != item.name))
-        elif (supplier := raw.supplier(name)) in raw.live and self.sources.offers[str(supplier)].shown[
-            name
-        ].type is None:
-            wanted = TypeHint(item.type, inputs.says_list(name, default=True))
-        column = raw.smallest(name, wanted)
-        if (column.dtype == STRING) != (keys.dtype == STRING):
+            note = f"No artifact tells of {name}, so each request must carry it, as a list of ids.{hint}"
+            self._context.notes.append(note)
+        column = tables.smallest(name, self._type_hint(name))
+        if (column.dtype == STRING) != (ids.dtype == STRING):
             cause = f"{name} holds {column.type}, but the catalogue's ids are {item.type}, so none would match"
             raise SpecError(cause, "Give it the items' own ids.", key=key)
-        raw.check_keys(name, keys)
-        raw.suggest(name, keys[:64].tolist())
-        rows = column.computed(find_keys(column, keys, 0, -1, -1))
-        if table := raw.tables.get(raw.supplier(name) or ""):
+        tables.check_keys(name, ids)
+        tables.suggest(name, ids[:64].tolist())
+        rows = column.computed(find_keys(column, ids, 0, -1, -1))
+        if table := tables.tables.get(tables.supplier(name) or ""):
             found, *nulls = table.arrays([rows.values, *filter(None, [column.nulls])])
-            if found.max(initial=-1) < 0 and found.size > sum(one.sum() for one in nulls):
+            if found.max(initial=-1) < 0 and found.size > sum(mask.sum() for mask in nulls):
                 cause = f"{name} of the table {table.name} holds no id of the catalogue"
                 raise SpecError(cause, "Save it as lists of the items' own ids.", key=key)
         return rows.joined()
 
+    def _type_hint(self, name: str) -> TypeHint:
+        tables = self._users.request_tables
+        types = self._context.column_types
+        item = self._catalog.key_field
+        if name not in (*tables.fields, *tables.suppliers, *types.declared):
+            # A text sample shows every column as one text, which would match no item.
+            return TypeHint(item.type, types.says_list(name, default=name != item.name))
+        supplier = tables.supplier(name)
+        if supplier in tables.live and tables.sources[str(supplier)].schema[name].type is None:
+            return TypeHint(item.type, types.says_list(name, default=True))
+        return TypeHint(fallback=item.type)
+
     def pairs(self, column: Column, users: RowSpace) -> Pairs:
         """A user who is a group has the items of all its rows."""
-        owners = self.sources.result_of_each(users, ("retrieve",))
-        if column.offsets:
-            owners = owners.take(ragged.owners(column.offsets))
-        elif column.inner != (1,):
-            owners = owners.unsqueeze(1).op("Expand", column.values.op("Shape", dtype=owners.dtype)).reshape(-1)
+        owners = cell_owners(column, result_of_each(self._context.request, users, ("retrieve",)))
         pairs = Pairs(owners, column.values.reshape(-1))
         pairs = pairs.where((pairs.users >= 0) & (pairs.items >= 0))
         return pairs.take(sort_order(pairs.users)) if users.position else pairs
+
+
+def cell_owners(column: Column, row_owners: Value) -> Value:
+    """Repeats each row's owner for every value that the column has in that row."""
+    if column.offsets:
+        return row_owners.take(ragged.owners(column.offsets))
+    if column.inner != (1,):
+        return row_owners.unsqueeze(1).op("Expand", column.values.op("Shape", dtype=INT64)).reshape(-1)
+    return row_owners
+
+
+def result_of_each(request: Request, rows: RowSpace, key: Key) -> Value:
+    """Returns, for each request row, the one of `rows` that it belongs to, or -1."""
+    if rows.position is None:
+        return rows.count.arange()
+    batching = cohesion(request.graph.facts([rows.count.name]), request.fields)
+    if rows.keys and (batching.indivisible or not batching.grouped_by):
+        cause = "the workflow groups by a computed key, so a result's history cannot be traced"
+        raise SpecError(cause, "Remove this key.", key=key)
+    groups = rows.root.count.arange()
+    if rows.keys:
+        groups = Groups.by([request.as_sent(name, TypeHint()) for name in batching.grouped_by]).index
+    return ragged.scatter(groups.size(), groups.take(rows.position), rows.count.arange(), "max", -1).take(groups)

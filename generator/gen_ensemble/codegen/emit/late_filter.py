@@ -11,8 +11,8 @@ import json
 import math
 
 from gen_ensemble.codegen.column import Column
-from gen_ensemble.codegen.emit.retrieve import Retrieval
-from gen_ensemble.codegen.emit.scores import Scope
+from gen_ensemble.codegen.emit.relation import Retrieval
+from gen_ensemble.codegen.emit.scores import FormulaScope
 from gen_ensemble.codegen.expressions.terms import truth
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.errors import SpecError, listing
@@ -24,28 +24,30 @@ _KEY = ("retrieve", "where")
 _FEW_ITEMS = 10_000
 
 
-def late_verdicts(retrieval: Retrieval, scope: Scope, score: str | None) -> Value | None:
-    """1-D: whether each candidate meets those parts. None if there are none."""
-    if not retrieval.eligible.late:
+def late_verdicts(scope: FormulaScope, score: str | None) -> Value | None:
+    """Returns whether each row meets the relation's conditions, as a 1-D mask, or None if there are none."""
+    relation = scope.relation
+    if not relation.conditions:
         return None
-    condition = functools.reduce(lambda left, right: Call("and", (left, right)), retrieval.eligible.late)
+    condition = functools.reduce(lambda left, right: Call("and", (left, right)), relation.conditions)
 
     def find(reference: Reference) -> Column | None:
         if reference.name in scope.known:
-            return scope.raw(reference.name, _KEY)
+            return relation.raw_column(reference.name, _KEY)
         if reference.name in BUILT_IN:
             return None
         raise unknown_column(reference.name, scope.known, _KEY)
 
     with formula(str(condition), _KEY):
-        verdicts = truth(retrieval.formulas(scope.rows)(condition, find, {})).reshape(-1)
-    if retrieval.cut_short:
-        raise _starves(retrieval, condition, scope.formula(score))
+        verdicts = truth(scope.compile(condition, find, {})).reshape(-1)
+    origin = relation.pairs.origin if relation.pairs else None
+    if isinstance(origin, Retrieval) and origin.cut_short:
+        raise _starves(origin, condition, scope.formula(score))
     return verdicts
 
 
 def _starves(retrieval: Retrieval, condition: Tree, score: Tree) -> SpecError:
-    live = listing(name for name in condition.columns() if name in retrieval.catalog.late_columns)
+    live = listing(name for name in condition.columns() if name in retrieval.candidates.late_columns)
     remedies = []
     if all(count is None or count <= _FEW_ITEMS for count in retrieval.cut_short.values()):
         changes = (

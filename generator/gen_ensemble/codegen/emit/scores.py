@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 
 from gen_ensemble.codegen.calls import without_filler
-from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.emit.pairwise import PairRows, Pairwise
+from gen_ensemble.codegen.emit.relation import Relation, Retrieval
 from gen_ensemble.codegen.expressions.compile import Finder, compile_tree
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, DType
-from gen_ensemble.errors import Key, SpecError, listing, suggest
+from gen_ensemble.errors import SpecError, listing, suggest
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.formulas import formula, unknown_column
 from gen_ensemble.ir.expressions.parse import parse
@@ -49,32 +50,28 @@ def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Label
     return values.cast(_score_type(name, values.dtype)).shaped(*values.shape)
 
 
-def _compile_for_rows(tree: Tree, find: Finder, computed: Mapping[Tree, Column]) -> Column:
-    return compile_tree(tree, find, given=computed)
+class FormulaScope:
+    """The names that a ranking can read: a model's outputs first, then computed columns, then raw ones."""
 
+    def __init__(self, relation: Relation, known: Collection[str]) -> None:
+        """`known` are the raw columns that something tells the type of."""
+        self.relation = relation
+        self.known = known
+        self.rows = relation.known_rows
+        self.outputs = relation.outputs.as_observed() if relation.outputs else {}
+        self.labels: Labels = relation.outputs.labels if relation.outputs else {}
+        self.computed = {name: column.within(self.rows) for name, column in relation.computed.items()}
 
-@dataclass(frozen=True)
-class Scope:
-    """The names that a ranking can read, each for the rows that are ranked."""
-
-    rows: RowSpace
-    outputs: Mapping[str, Value]
-    labels: Labels
-    # Those that retrieval gives. After the model's outputs, they win over raw columns.
-    similarities: Mapping[str, Column]
-    raw: Callable[[str, Key], Column]
-    # The raw columns that something tells the type of.
-    known: Collection[str]
-    # 1-D: the rows that may rank, unless all may.
-    allowed: Value | None = None
-    # Compiles a formula, given a way to find columns and some of its subtrees.
-    compile: Callable[[Tree, Finder, Mapping[Tree, Column]], Column] = _compile_for_rows
-
-    def scalar(self, name: str, key: Key) -> Column:
-        column = self.raw(name, key)
-        if column.offsets or column.inner != (1,):
-            raise SpecError(f"{name} is a list, and each candidate needs a single value here", key=key)
-        return column
+    def compile(self, tree: Tree, find: Finder, given: Mapping[Tree, Column], hidden: Collection[str] = ()) -> Column:
+        """`given` are subtrees that the caller has computed. `hidden` names mean something other than raw columns."""
+        pairs = self.relation.pairs
+        if not (pairs and pairs.candidates):
+            return compile_tree(tree, find, given=given)
+        shared = [name for name, field in self.relation.request.fields.items() if not field.per_row]
+        one_sided = set(self.known) - {*hidden, *shared, *pairs.candidates.late_columns}
+        pairwise = Pairwise(pairs.candidates.sides, pairs.users, one_sided, moves_numbers=False)
+        owners = pairs.owners.within(self.rows).values
+        return pairwise.compile(tree, PairRows(owners, pairs.items.within(self.rows), find, given))
 
     def output_named(self, score: str | None) -> tuple[str, int | None] | None:
         """The model's output and the place in it, unless the score is something else."""
@@ -89,7 +86,7 @@ class Scope:
         tree = self.formula(score)
         score = score or str(tree)
         with formula(score, _KEY):
-            column = self.compile(tree, self._find, self._places(tree))
+            column = self.compile(tree, self._find, self._places(tree), [*self.outputs, *self.labels, *self.computed])
             if column.timestamp:
                 raise Invalid("it gives a time, and a number is needed")
         return column.as_float(_score_type(score, column.dtype)).reshape(-1)
@@ -98,12 +95,23 @@ class Scope:
         """What is ranked by, as an expression."""
         if self.output_named(score):
             return Reference(score or next(iter(_choices(self.outputs, self.labels))))
-        if score is None and len(self.similarities) != 1:
-            found = f"several similarities: {listing(self.similarities)}" if self.similarities else "no similarity"
+        if score is None and len(self.computed) != 1:
+            found = f"several similarities: {listing(self.computed)}" if self.computed else "no similarity"
             raise SpecError(f"there is no model, and {found}", "Give an expression to rank by.", key=_KEY)
-        score = score or next(iter(self.similarities))
+        score = score or self._only_similarity()
         with formula(score, _KEY):
-            return Reference(score) if score in (*self.similarities, *self.known) else parse(score)
+            return Reference(score) if score in (*self.computed, *self.known) else parse(score)
+
+    def _only_similarity(self) -> str:
+        (name,) = self.computed
+        origin = self.relation.pairs.origin if self.relation.pairs else None
+        if isinstance(origin, Retrieval) and origin.list_sources:
+            raise SpecError(
+                f"the items of {listing(origin.list_sources)} have no {name}, so they would never be returned",
+                f"Say where they rank, as in `score: {name}.fillna(0)`.",
+                key=_KEY,
+            )
+        return name
 
     def _one_each(self, values: Value) -> Value:
         if any(size != 1 for size in values.shape[1:]):
@@ -118,14 +126,14 @@ class Scope:
         name, choices = reference.name, _choices(self.outputs, self.labels)
         if name in choices:
             return Column(self._one_each(choose_scores(name, self.outputs, self.labels)), self.rows)
-        if name in self.similarities:
-            return self.similarities[name]
+        if name in self.computed:
+            return self.computed[name]
         if name in self.known:
-            return self.scalar(name, _KEY)
+            return self.relation.scalar_column(name, _KEY)
         if name in BUILT_IN:
             return None
         cause = f"the model has no output {name}, and no artifact tells of such a column" if choices else ""
-        raise unknown_column(name, [*choices, *self.similarities, *self.known], _KEY, cause)
+        raise unknown_column(name, [*choices, *self.computed, *self.known], _KEY, cause)
 
     def _places(self, tree: Tree) -> dict[Tree, Column]:
         """`NAME[i]` is one of an output's scores for each row."""

@@ -7,6 +7,8 @@ strings.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from onnx import numpy_helper
 
@@ -24,6 +26,13 @@ _BYTES_PER_NUMBER = 60
 _BYTES_PER_STRING = 380
 
 
+@dataclass(frozen=True)
+class _InlineTable:
+    """A table that cannot be memory-mapped."""
+
+    bytes_per_instance: int
+
+
 def lookup(
     values: Value, keys: Array, first: int = 0, missing: int = -1, extra: tuple[Scalar, int] | None = None
 ) -> Value:
@@ -37,7 +46,7 @@ def lookup(
     # Float keys are ids that a CPU fit widened. True fractions are too rare in such numbers to be worth a table.
     has_no_fractions = keys.dtype.kind != "f" or bool(np.all((np.abs(keys) < 2.0**63) & (keys == np.floor(keys))))
     if is_small or not has_no_fractions:
-        graph.private_bytes += cost
+        graph.annotate(_InlineTable(cost))
         return _inline(values, keys, first, missing, extra)
     if keys.dtype == STRING:
         rows = texts.find(values, keys)
@@ -109,10 +118,11 @@ def gather(table: Array, index: Value, missing: Scalar) -> Value:
     cost = len(values) * _BYTES_PER_STRING if values.dtype == STRING else 0
     if cost and not _fits_inline(graph, len(values), cost) and any(values):
         return texts.Texts.of(values).at(index.replace(index < 0, len(table)))
-    graph.private_bytes += cost
+    graph.annotate(_InlineTable(cost))
     return graph.constant(values).take(index)
 
 
 def _fits_inline(graph: Graph, key_count: int, cost: int) -> bool:
     """Return whether a table is small enough for every instance to hold its own copy."""
-    return key_count <= _ALWAYS_INLINE or (key_count <= _INLINE_KEYS and graph.private_bytes + cost <= _INLINE_BUDGET)
+    spent = sum(table.bytes_per_instance for table in graph.annotations(_InlineTable))
+    return key_count <= _ALWAYS_INLINE or (key_count <= _INLINE_KEYS and spent + cost <= _INLINE_BUDGET)

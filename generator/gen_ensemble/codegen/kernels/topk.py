@@ -35,7 +35,11 @@ def _without_nan(scores: Value) -> Value:
 class Order:
     """The rows of each group, or all of them, by a 1-D priority."""
 
-    def __init__(self, priority: Value, groups: Groups | None, caps: Sequence[Cap], k: int) -> None:
+    def __init__(
+        self, priority: Value, groups: Groups | None, caps: Sequence[Cap], k: int, width: int | None = None
+    ) -> None:
+        """`width` is given where every group is that many consecutive rows."""
+        self._width = None if caps else width
         self._priority = priority = _without_nan(priority)
         self._plain = not groups and not caps
         order = sort_order(priority, descending=True)
@@ -50,7 +54,10 @@ class Order:
         )
 
     def best(self, scores: Value) -> Best:
-        positions, count = self._first_of_all() if self._plain else self._first_of_each_group()
+        if self._width:
+            positions, count = self._first_of_equal_groups(self._width)
+        else:
+            positions, count = self._first_of_all() if self._plain else self._first_of_each_group()
         return Best(positions, scores.append([float(np.finfo(scores.dtype).min)]).take(positions), count)
 
     def _first_of_each_group(self) -> tuple[Value, Value]:
@@ -58,6 +65,18 @@ class Order:
         rows, sizes = self._chosen(taken)
         count = sizes.at_most(self._k)
         return ragged.window(rows, sizes.op("CumSum", 0, exclusive=1), count, self._k, -1), count
+
+    def _first_of_equal_groups(self, width: int) -> tuple[Value, Value]:
+        """The groups are then the rows of a matrix, which needs no full sort."""
+        matrix = self._priority.reshape(-1, width)
+        group_count = matrix.size()
+        # One more row is added, because TopK on none kills the server up to ONNX Runtime 1.27.
+        padded = matrix.op("Pad", [0, 0, 1, self._k], matrix.like(-math.inf))
+        ranked = matrix.graph.ops("TopK", padded, [self._k], dtypes=[None, INT64], axis=1)
+        best, columns = (result.slice(0, group_count) for result in ranked)
+        is_real = best > -math.inf
+        positions = columns + group_count.arange().unsqueeze(1) * width
+        return positions.replace(~is_real, -1), is_real.cast(INT64).op("ReduceSum", [1], keepdims=0)
 
     def _first_of_all(self) -> tuple[Value, Value]:
         """The same for one group and no caps, in a third of the nodes and with no full sort."""
@@ -83,18 +102,6 @@ def best_columns(scores: Value, k: int) -> tuple[Value, Value]:
         lambda: graph.ops("TopK", scores, [k], dtypes=dtypes, axis=1),
     )
     return best, positions
-
-
-def rerank(scores: Value, positions: Value, k: int) -> Best:
-    """The best k of a few candidates for each row. There may be no rows, and fewer than k columns."""
-    rows = scores.size()
-    # One more row, because TopK on none kills the server up to ONNX Runtime 1.27.
-    scores = _without_nan(scores).op("Pad", [0, 0, 1, k], scores.like(-math.inf))
-    best, order = scores.graph.ops("TopK", scores, [k], dtypes=[None, INT64], axis=1)
-    positions = positions.op("Pad", [0, 0, 1, k]).op("GatherElements", order, axis=1)
-    filler = best.equals(-math.inf)
-    best, count = best.replace(filler, float(np.finfo(scores.dtype).min)), (~filler).cast(INT64).sum(1)
-    return Best(*(one.slice(0, rows) for one in (positions.replace(filler, -1), best, count)))
 
 
 def without(scores: Value, ids: Value, rows: Value, unwanted: Value, end: int) -> Value:

@@ -12,7 +12,7 @@ from onnx import compose, helper, version_converter
 
 from gen_ensemble.codegen.calls import onnx_step
 from gen_ensemble.codegen.evaluate import evaluate
-from gen_ensemble.codegen.graph import REFUSAL, Call
+from gen_ensemble.codegen.graph import REFUSAL, StepCall
 from gen_ensemble.codegen.subgraph import IR_VERSION, OPSETS, Subgraph, walk
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import SpecError
@@ -22,7 +22,7 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session
 
 
-def fused_step(piece: Subgraph, calls: Sequence[Call], sample: Callable[[], Tensors]) -> Step:
+def fused_step(piece: Subgraph, calls: Sequence[StepCall], sample: Callable[[], Tensors]) -> Step:
     def write(path: Path) -> None:
         fused = piece.model_in(path.parent)
         for call in calls:
@@ -32,7 +32,7 @@ def fused_step(piece: Subgraph, calls: Sequence[Call], sample: Callable[[], Tens
     return replace(onnx_step(calls[-1].step().name, piece), files={"model.onnx": write})
 
 
-def _inline(fused: onnx.ModelProto, call: Call, model: onnx.ModelProto) -> None:
+def _inline(fused: onnx.ModelProto, call: StepCall, model: onnx.ModelProto) -> None:
     """The model's nodes take the place of the call's."""
     prefix = f"{call.label}/"
     inner = compose.add_prefix(model, prefix, rename_functions=False, inplace=True).graph
@@ -62,7 +62,7 @@ def _inline(fused: onnx.ModelProto, call: Call, model: onnx.ModelProto) -> None:
     fused.opset_import.extend(helper.make_opsetid(*pair) for pair in sorted(opsets.items()))
 
 
-def _load(call: Call, folder: Path, sample: Callable[[], Tensors]) -> onnx.ModelProto:
+def _load(call: StepCall, folder: Path, sample: Callable[[], Tensors]) -> onnx.ModelProto:
     """Its data files stay in a folder of their own."""
     for name, content in call.step().files.items():
         write_content(content, folder / call.label / name)

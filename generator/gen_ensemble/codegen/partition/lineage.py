@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gen_ensemble.codegen.graph import REFUSAL, Graph
+from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.codegen.subgraph import reads
+from gen_ensemble.codegen.tables.materialized import stored_values
 from gen_ensemble.data.contract import Contract
 from gen_ensemble.repository.lineage import REQUEST, RESPONSE, ColumnOrigin, Origins, Part, When
 from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, QUERY, RANKED, Probe
@@ -31,7 +33,7 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
         return list(dict.fromkeys(placed[name] for name in map(graph.original, values) if name in placed))
 
     parts = []
-    stored = {name: one for name, one in graph.stored.items() if name in placed}
+    stored = {name: one for name, one in stored_values(graph).items() if name in placed}
     for table, key in dict.fromkeys((one.table, one.key) for one in stored.values()):
         own = {name: one for name, one in stored.items() if one.table == table}
         gives = {
@@ -43,10 +45,14 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
         keys = {} if table == CATALOG_STAGE else {key: ColumnOrigin(tracer.trace(key, indexes).origins)}
         parts.append(Part(table, "table", steps(own), keys, gives))
     calls = [call for name, call in graph.calls.items() if name in live]
-    # Tables, calls and queries are watched too, and so are the inner workings of a ranking.
-    taken = {RANKED, *(one.table for one in graph.stored.values()), *(call.label for call in graph.calls.values())}
-    for stage, watched in graph.watched.items():
-        columns = {name: one for name, one in watched.items() if one["values"] in probes}
+    # Tables, calls and queries are exposed too, and so are the inner workings of a ranking.
+    taken = {
+        RANKED,
+        *(one.table for one in stored_values(graph).values()),
+        *(call.label for call in graph.calls.values()),
+    }
+    for stage, exposed in exposed_columns(graph).items():
+        columns = {name: one for name, one in exposed.items() if one["values"] in probes}
         if columns and stage not in taken and not stage.startswith(f"{QUERY} "):
             traced = {name: tracer.trace(name, [one["values"]]) for name, one in columns.items()}
             if stage == CANDIDATES:  # a pair's halves are made together
@@ -87,12 +93,12 @@ class _Tracer:
         for field in contract.inputs:
             for tensor in field.tensors():
                 self._stops[tensor].append(_Origin(REQUEST, (field.name,)))
-        for name, one in graph.stored.items():
+        for name, one in stored_values(graph).items():
             self._stops[name].append(_Origin(one.table, one.columns, one.computed))
         for call in graph.calls.values():
             for own, name in call.outputs.items():
                 self._stops[name].append(_Origin(call.label, (own,)))
-        wanted = [*(tensor.name for tensor in graph.outputs), *graph.replaced.values()]
+        wanted = [*(tensor.name for tensor in graph.outputs), *graph.replaced_values]
         self._makers = {name: node for node in graph.live_nodes(wanted) for name in node.output}
 
     def stop_at(self, stage: str, columns: Mapping[str, Mapping[str, str]]) -> None:

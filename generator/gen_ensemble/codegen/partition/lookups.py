@@ -23,7 +23,7 @@ def visible_lookups(graph: Graph, probes: Mapping[str, Probe]) -> tuple[Lookup[P
             seen.get(one.values or ""),
             one.supplier,
         )
-        for one in graph.lookups
+        for one in graph.annotations(Lookup)
         if one.ids in seen
     )
     return tuple(dict.fromkeys(found))

@@ -13,6 +13,7 @@ from gen_ensemble.codegen.graph import Graph
 from gen_ensemble.codegen.partition.fuse import fused_step
 from gen_ensemble.codegen.partition.join import joined
 from gen_ensemble.codegen.partition.placement import Placement
+from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.data.contract import ASIDE
 from gen_ensemble.repository.stages import Probe, Stage
@@ -130,7 +131,7 @@ class _Cutter:
         return helper.make_node(kind, [tensor], [name], f"receive {tensor}")
 
     def stages(self) -> tuple[Stage, ...]:
-        """The watched columns that are computed, each with those of its parts that are."""
+        """The exposed columns that are computed, each with those of its parts that are."""
         return tuple(
             Stage(
                 stage,
@@ -140,7 +141,7 @@ class _Cutter:
                     if parts["values"] in self.probes
                 },
             )
-            for stage, columns in self._graph.watched.items()
+            for stage, columns in exposed_columns(self._graph).items()
         )
 
 

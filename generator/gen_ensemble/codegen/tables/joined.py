@@ -10,6 +10,7 @@ from pathlib import Path
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.graph import Graph
 from gen_ensemble.codegen.kernels.lookup import find_keys
+from gen_ensemble.codegen.probes import expose
 from gen_ensemble.codegen.tables.materialized import MaterializedTable
 from gen_ensemble.data.columns import STRING, Array, Field, type_name
 from gen_ensemble.errors import SpecError
@@ -67,8 +68,6 @@ class JoinedTable(MaterializedTable):
     def _join(self, column: Column) -> Column:
         found = self.at(column, self._index)
         if self.is_raw(column):
-            watched = self.graph.watched[self.stage]
-            watched[str(column.source)] = found.parts()
-            if self.key.field.name not in watched:
-                watched[self.key.field.name] = self.key.column.joined().parts()
+            expose(self.stage, str(column.source), found)
+            expose(self.stage, self.key.field.name, self.key.column.joined())
         return found

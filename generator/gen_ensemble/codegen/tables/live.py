@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.codegen.column import Column
-from gen_ensemble.codegen.graph import Call, Graph
+from gen_ensemble.codegen.evaluate import Stub
+from gen_ensemble.codegen.graph import Graph, StepCall
 from gen_ensemble.data.columns import BOOL, INT32, INT64, Field, default_marker, is_nan, storage
 from gen_ensemble.errors import SpecError
+from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.repository.steps import Step, Tensor
 from gen_ensemble.runtime.bundle import runner_files
 from gen_ensemble.runtime.ensemble import Tensors
@@ -22,40 +23,35 @@ from gen_ensemble.runtime.runners.feast_runner import SETTINGS
 from gen_ensemble.runtime.tensors import Encoded
 
 
-@dataclass(frozen=True)
-class Store:
-    """Where a live table is read, and how."""
-
-    url: str
-    # Feast's name for the key.
-    entity: str
-    # By column: its VIEW:FEATURE. Or a feature service, which gives them all.
-    references: Mapping[str, str]
-    service: str | None
-    # By column: the seconds after which a value is null, or 0 for never. None where nothing tells.
-    max_ages: Mapping[str, int | None]
-    timeout_ms: int
-    instances: int
-    # The name of its step.
-    step: str
-    # Rows that stand in for the store's, so that a build neither needs one nor depends on what it holds.
-    examples: Callable[[list[Field]], pa.Table]
-
-
 class LiveTable:
     def __init__(
-        self, name: str, store: Store, refuses: bool, key: tuple[str, Callable[[], Column]], graph: Graph, place: str
+        self,
+        source: TableSource,
+        find_key: Callable[[], Column],
+        examples: Callable[[list[Field]], pa.Table],
+        graph: Graph,
+        place: str,
     ) -> None:
-        """`place` is empty where it is read for the request's rows, and else marks its step and tensors."""
-        self.name, self.store, self.graph, self.place = name, store, graph, place
-        self.key_name, self._key, self._refuses = *key, refuses
+        """`examples` stand in for the store's rows, so that a build neither needs one nor depends on what it holds.
+
+        `place` is empty where it is read for the request's rows, and else marks its step and tensors.
+        """
+        assert source.store
+        self.name = source.name
+        self.store = source.store
+        self.key_name = source.key
+        self.graph = graph
+        self.place = place
+        self._refuses = source.refuses_unknown_keys
+        self._key = find_key
+        self._examples = examples
         # The columns that have been asked for, as they travel.
         self.fields: dict[str, Field] = {}
         self._columns: dict[str, Column] = {}
 
     @property
     def step_name(self) -> str:
-        return f"{self.store.step}_{self.place}" if self.place else self.store.step
+        return f"{self.store.step_name}_{self.place}" if self.place else self.store.step_name
 
     @property
     def inputs(self) -> tuple[str, str]:
@@ -75,10 +71,10 @@ class LiveTable:
         return key.computed(whole.cast(INT64), key.values.is_nan() | ~whole.cast(INT64).cast(whole.dtype).equals(whole))
 
     @functools.cached_property
-    def _call(self) -> Call:
+    def _call(self) -> StepCall:
         key, (keys, nulls) = self.key, self.inputs
         call = self.graph.call(f"live {self.name} {self.place}".strip(), self._step)
-        self.graph.stand_ins[call.node.name] = self.stand_in
+        self.graph.annotate(Stub(call.node.name, self.stand_in))
         call.feed(keys, key.values, [-1, 1])
         call.feed(nulls, key.null or self.graph.constant([False]).op("Expand", key.rows.count.append([1])), [-1, 1])
         return call
@@ -117,7 +113,7 @@ class LiveTable:
 
     def stand_in(self, inputs: Tensors) -> Tensors:
         fields, count = list(self.fields.values()), len(inputs[self.inputs[0]])
-        rows = self.store.examples(fields)
+        rows = self._examples(fields)
         return self._encoded(rows.take(np.arange(count) % len(rows)), fields)
 
     def results(self, rows: pa.Table) -> Tensors:

@@ -7,7 +7,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +23,21 @@ from gen_ensemble.data.columns import BOOL, INT64, Array, Field
 from gen_ensemble.data.source import stored_chunks
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.repository import lineage
+from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.runtime.ensemble import Tensors
 
 _PARTS = ("values", "null", "offsets")
+
+
+@dataclass(frozen=True)
+class _TableRead:
+    values: tuple[str, ...]
+    origin: lineage.LookupOrigin
+
+
+def stored_values(graph: Graph) -> dict[str, lineage.LookupOrigin]:
+    """Returns the values that are read from a table, by the names that they had before any substitution."""
+    return {name: read.origin for read in graph.annotations(_TableRead) for name in read.values}
 
 
 class MaterializedTable(ABC):
@@ -107,18 +119,16 @@ class MaterializedTable(ABC):
         stored, read = self._stored[tuple(parts.values())]
         found, gathered = stored.at(index.values, index.rows)
         self._gathered[index.values] += [one for one in gathered if one not in self._gathered[index.values]]
-        self.graph.stored |= dict.fromkeys(found.parts().values(), self._lineage(column, read, index))
-        self.graph.lookups += [
-            replace(one, ids=found.values.name, null=None, values=None, supplier=self.stage)
-            for one in self.graph.lookups
-            if one.ids == column.values.name
-        ]
+        self.graph.annotate(_TableRead(tuple(found.parts().values()), self._lineage(column, read, index)))
+        for lookup in self.graph.annotations(Lookup):
+            if lookup.ids == column.values.name:
+                self.graph.annotate(replace(lookup, ids=found.values.name, null=None, values=None, supplier=self.stage))
         return replace(column, values=found.values, null=found.null, offsets=found.offsets, rows=found.rows)
 
     def note_reading(self, column: Column, found: Value, index: Column) -> None:
         """Record that `found` comes from a copy of this column that was stored in some other way than by `at`."""
         read = tuple(field.name for field in self._needed(Computation([column.values])))
-        self.graph.stored[found.name] = self._lineage(column, read, index)
+        self.graph.annotate(_TableRead((found.name,), self._lineage(column, read, index)))
 
     def _lineage(self, column: Column, read: tuple[str, ...], index: Column) -> lineage.LookupOrigin:
         computed = column.values.name not in self.graph.declared

@@ -71,6 +71,7 @@ def _archive_first_layout(destination: Destination, switch: str, history: Histor
         config = (read(place, f"{path}{destination.entry}/{CONFIG}") or b"").decode(errors="replace")
         steps = [step for built in config_text.step_names(config) if (step := f"{built}{suffix}") in present]
         draining += steps
+        # Steps without a suffix came with a plain build that was adopted as the first release.
         if not _archive(destination, number, path) or not suffix:
             adopted += steps
     history = replace(history, draining=draining, adopted_steps=adopted, layout=LAYOUT)

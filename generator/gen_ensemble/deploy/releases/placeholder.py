@@ -1,5 +1,7 @@
 """The smallest model that a server can load. No ensemble fits its tensors, so it can never answer for a step.
 
+The follower publishes its status in such a model's config, and a switch loads one to clear a failed step from Triton.
+
 This module also runs in the serving image, so it needs only the standard library of Python 3.8.
 """
 

@@ -7,10 +7,10 @@ import json
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.codegen.emit.sources import Sources
 from gen_ensemble.data.columns import Array, TypeHint
 from gen_ensemble.data.inference import text_cells
 from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.frontends.artifacts import Artifacts
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.ir.expressions.tree import Reference
@@ -20,17 +20,17 @@ from gen_ensemble.spec.retrieve import RetrieveSpec
 _SEPARATORS = "|,;\t\n^:/+& "
 
 
-def check_lists(retrieve: RetrieveSpec, sources: Sources, ids: Array) -> None:
+def check_lists(retrieve: RetrieveSpec, artifacts: Artifacts, ids: Array) -> None:
     """Checks the columns that retrieval uses as lists, in the table or the sample that has them."""
     lists: dict[str, Key] = dict.fromkeys(retrieve.exclude, ("retrieve", "exclude"))
     for name, source in retrieve.sources.items():
         if source.column:
             lists[source.column] = ("retrieve", "sources", name, "column")
     for name, key in lists.items():
-        if location := _unsplit_file(name, sources):
+        if location := _unsplit_file(name, artifacts):
             _refuse_delimited(location, name, ids, key)
     for name in _searched(retrieve.where):
-        if _unsplit_file(name, sources) and not sources.inputs.says_list(name, default=False):
+        if _unsplit_file(name, artifacts) and not artifacts.column_types.says_list(name, default=False):
             raise SpecError(
                 f"{name} follows `in`, and holds one value for each row rather than a list",
                 f'To split its text, add `inputs: {{{name!r}: {{separator: "|"}}}}`, with what divides it.',
@@ -47,14 +47,15 @@ def _searched(condition: str | None) -> list[str]:
     return [call.children[-1].name for call in calls if isinstance(call.children[-1], Reference)]
 
 
-def _unsplit_file(name: str, sources: Sources) -> str | None:
+def _unsplit_file(name: str, artifacts: Artifacts) -> str | None:
     """The file that has this column, unless the column is a list there or has a separator."""
-    if table := sources.raw.supplier(name):
-        offer = sources.offers[table]
-        return None if offer.store or offer.shown[name].is_list else offer.location
-    shown = sources.inputs.sampled.get(name)
-    is_list = sources.inputs.separator(name) or sources.inputs.declared.get(name, TypeHint()).is_list
-    return None if shown is None or shown.is_list or is_list else sources.sample_location
+    for table in artifacts.tables.values():
+        if name in table.columns:
+            return None if table.store or table.schema[name].is_list else table.location
+    column_types = artifacts.column_types
+    shown = column_types.sampled.get(name)
+    is_list = column_types.separator(name) or column_types.declared.get(name, TypeHint()).is_list
+    return None if shown is None or shown.is_list or is_list else artifacts.sample
 
 
 def _refuse_delimited(location: str, name: str, ids: Array, key: Key) -> None:

@@ -1,4 +1,4 @@
-"""The spec's `tables`, as offers of columns."""
+"""Opens the spec's `tables` that are files."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gen_ensemble.codegen.tables.lookups import TableSource
 from gen_ensemble.data import storage
 from gen_ensemble.data.files import find_files
 from gen_ensemble.data.inference import UNNAMED, Contents, Inferred, infer_types
 from gen_ensemble.errors import SpecError, suggest
+from gen_ensemble.frontends.tables.supplied import supplied_columns
+from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import InputSpec, TableSpec
 
@@ -74,4 +75,5 @@ def open_table(
         column: replace(kind, type=_WIDER.get(kind.type, kind.type) if kind.type else "float64")
         for column, kind in contents.types.items()
     }
-    return TableSource(location, spec.key, spec.columns, spec.missing == "refuse", shown), contents.head
+    columns = supplied_columns(name, spec, location, shown)
+    return TableSource(name, location, spec.key, columns, shown, spec.missing == "refuse"), contents.head

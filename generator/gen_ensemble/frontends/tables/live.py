@@ -1,26 +1,24 @@
-"""The spec's live tables, as offers of columns."""
+"""Opens the spec's `tables` that a feature store holds."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
-import pyarrow as pa
-
-from gen_ensemble.codegen.tables.live import Store
-from gen_ensemble.codegen.tables.lookups import TableSource
-from gen_ensemble.data.columns import Field, TypeHint
+from gen_ensemble.data.columns import TypeHint
 from gen_ensemble.errors import Key, SpecError, listing, suggest
 from gen_ensemble.frontends.tables.feast_registry import Features, read_registry
+from gen_ensemble.frontends.tables.supplied import supplied_columns
+from gen_ensemble.ir.artifacts import FeatureStore, TableSource
 from gen_ensemble.runtime.runners.feast_client import variable
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 
 
-def open_live(name: str, spec: Spec, folder: Path, examples: Callable[[list[Field]], pa.Table]) -> TableSource:
+def open_live(name: str, spec: Spec, folder: Path) -> TableSource:
     table, place = spec.tables[name], ("tables", name, "feast")
     feast = table.feast
     assert feast
@@ -53,10 +51,12 @@ def open_live(name: str, spec: Spec, folder: Path, examples: Callable[[list[Fiel
     slug = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     step = f"{spec.name}_live_{slug if slug == name else list(spec.tables).index(name)}"
     references = dict(zip(columns, feast.features, strict=True))
-    store = Store(
-        feast.url, entity, references, feast.service, max_ages, feast.timeout_ms, feast.instances, step, examples
+    store = FeatureStore(
+        feast.url, entity, references, feast.service, max_ages, feast.timeout_ms, feast.instances, step
     )
-    return TableSource(f"the live table {name}", table.key, table.columns, table.missing == "refuse", shown, store)
+    location = f"the live table {name}"
+    supplied = supplied_columns(name, table, location, shown)
+    return TableSource(name, location, table.key, supplied, shown, table.missing == "refuse", store)
 
 
 def _max_ages(feast: FeastSpec, columns: Collection[str], registered: Features, place: Key) -> dict[str, int | None]:

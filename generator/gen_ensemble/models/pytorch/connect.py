@@ -21,7 +21,11 @@ def connect(context: Context, keys: TensorKeys) -> Connected:
             members = [name.rpartition("/")[2] for name in archive.namelist()]
     exported = "archive_format" in members or "serialized_exported_program.json" in members
     if not exported and not (members and is_torchscript(path)):
-        refuse_other_format(path, "Save the model with `torch.jit.script(model).save(PATH)` or `torch.export.save`.")
+        # What `torch.save` writes is a zip archive too, and has a message of its own.
+        if "data.pkl" not in members:
+            refuse_other_format(
+                path, "Save the model with `torch.jit.script(model).save(PATH)` or `torch.export.save`."
+            )
         what = (
             "holds only weights or a pickled class, as from `torch.save`"
             if members or path.suffix == ".safetensors"

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gen_ensemble.codegen.emit.translations import lowered
 from gen_ensemble.errors import Error
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.frontends.nvtabular.summary import summarize
@@ -19,6 +18,7 @@ from gen_ensemble.repository.check.model import ModelFolder, type_name
 from gen_ensemble.repository.manifest import is_ours, read_manifest
 from gen_ensemble.runtime.runners.feast_client import variable
 from gen_ensemble.tools.inspect.diagram import draw
+from gen_ensemble.tools.inspect.translations import lowered
 
 Overview = dict[str, Any]
 _BLANKS: dict[str, Any] = {"BYTES": "", "BOOL": False}
@@ -69,6 +69,7 @@ def of_repository(repository: Path, shown_as: str) -> Overview:
         ],
         **draw(models, entry, names, parts),
         "lineage": list(map(asdict, parts)),
+        **({"plans": manifest.plans} if manifest and manifest.plans else {}),
         "curl": curl(entry, body),
         "python": _snippet(entry, body),
     }

@@ -17,7 +17,7 @@ _WHEN = {"build": "computed at build time from", "request": "computed per reques
 def page(found: Overview, style: Callable[[str], str]) -> str:
     lines = []
     for key, value in found.items():
-        if not value or key in ("nodes", "carried") or (key == "edges" and "carried" not in found):
+        if not value or key in ("nodes", "carried", "plans") or (key == "edges" and "carried" not in found):
             continue
         if key in _SECTIONS:
             title, section = _SECTIONS[key]

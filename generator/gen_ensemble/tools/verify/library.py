@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from gen_ensemble.codegen.emit.retrieve import Retrieval
-from gen_ensemble.codegen.emit.sources import Sources
+from gen_ensemble.codegen.emit.context import EmitContext
+from gen_ensemble.codegen.emit.nodes import emit
+from gen_ensemble.codegen.emit.relation import Retrieval
 from gen_ensemble.codegen.evaluate import RefusedAtBuild
+from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.data.columns import Field, TypeHint, blank
 from gen_ensemble.data.contract import Contract, Output
 from gen_ensemble.data.rows import arrow_type, conform
+from gen_ensemble.frontends.artifacts import open_artifacts
+from gen_ensemble.frontends.planner import plan_request
+from gen_ensemble.ir.plan import Plan, Select
 from gen_ensemble.repository.stages import CANDIDATES, FEATURES, ITEM_FEATURES, WORKFLOW
 from gen_ensemble.runtime.tensors import Encoded, decode
 from gen_ensemble.spec.schema import Spec
@@ -32,14 +36,17 @@ class _Transform:
     """Some of the workflow's outputs. The tables are joined to the rows, and the library does the rest."""
 
     def __init__(self, spec: Spec, folder: Path, scratch: Path, names: Collection[str]) -> None:
-        sources = Sources(spec, folder, Path(tempfile.mkdtemp(dir=scratch)), precompute=False)
-        columns = {name: sources.feature(name, TypeHint(), ("workflow",)).parts() for name in names}
-        assert sources.lowering
-        differing, reproduced = sources.lowering.differences, sources.lowering.reproduced
-        self.excused = [name for name, texts in differing.items() if not reproduced.issuperset(texts)]
+        artifacts = open_artifacts(spec, folder)
+        features = plan_request(artifacts)
+        plan = Plan(spec.name, Select(features), artifacts.column_types, artifacts.sample)
+        context = EmitContext(plan, False, scratch, emit)
+        rows = context.relation(features)
+        columns = {name: rows.model_input(name, TypeHint(), ("workflow",)).parts() for name in names}
+        assert rows.features
+        self.excused = list(rows.features.excused)
         self.names = [name for name in names if name not in self.excused]
-        self._fields = list(sources.request.fields.values())
-        self._compute = Watching(sources.graph, {WORKFLOW: columns})
+        self._fields = list(context.request.fields.values())
+        self._compute = Watching(context.graph, {WORKFLOW: columns})
 
     def __call__(self, rows: pa.Table) -> Columns:
         for field in self._fields:
@@ -70,7 +77,7 @@ class Library:
             Output(one.name, one.type, one.is_list, one.null, suffix="") for one in served.inputs if one.shape is None
         ]
         for stage, whose in _MODELS.items():
-            if not (names := list(retrieval.sources.graph.watched.get(stage, ()))):
+            if not (names := list(exposed_columns(retrieval.graph).get(stage, ()))):
                 continue
             if stage != WORKFLOW and retrieval.users.position:
                 report.skipped.append(f"The features of {whose} against NVTabular: the workflow groups or drops rows.")
@@ -86,7 +93,8 @@ class Library:
         catalog, transform = self._catalogue, self._transforms[ITEM_FEATURES]
         tensors = next(catalog.batches(list(catalog.fields.values()), _MOST_ROWS))
         ids = catalog.keys[: tensors[catalog.rows.count.name][0]]
-        watched = {name: catalog.graph.watched[ITEM_FEATURES][name] for name in transform.names}
+        exposed = exposed_columns(catalog.graph)[ITEM_FEATURES]
+        watched = {name: exposed[name] for name in transform.names}
         ours = stage_columns(Watching(catalog.graph, {"": watched})(tensors)[""])
         try:
             theirs = transform(pa.table({catalog.item: ids}))

@@ -36,7 +36,7 @@ def from_list(served: Proposed, listed: list[int], k: int | None) -> Wrong | Non
 
 
 @dataclass
-class Search:
+class SearchJudge:
     rows: Array
     vectors: Array
     metric: Metric

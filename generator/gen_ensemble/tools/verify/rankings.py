@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.codegen.emit.ranking import Ranking
+from gen_ensemble.codegen.emit.top_k import Ranking
 from gen_ensemble.data.columns import OUT, Array, is_nan
 from gen_ensemble.data.contract import CAPPED, ITEM_IDS, PRIORITY, ROW_INDEX, SCORES, Contract
 from gen_ensemble.data.tolerance import differ
@@ -61,11 +61,22 @@ class Judge:
         if self.contract.top_k == "rows":
             yield from self._rows(request, results, self._field(scores[: len(places)], ranked, places), ranked)
             return
+        yield from self._miscoded(request, theirs.stages.get(WORKFLOW, {}))
+        if self.ranking.has_item_rules:
+            yield from self._every_item(answer, ranked, len(places))
+            return
         scores = scores[: len(places)]
         ids = theirs.stages[MODEL][self.ranking.ids]["values"] if self.ranking.ids else np.arange(scores.shape[1])[None]
         ids = np.broadcast_to(ids.reshape(len(ids), -1)[: len(places)], scores.shape)
-        yield from self._miscoded(request, theirs.stages.get(WORKFLOW, {}))
         yield from self._catalog(request, results, scores, ids, places)
+
+    def _every_item(self, answer: Tensors, ranked: Mapping[str, Tensors], users: int) -> Iterator[Fault]:
+        """Each user has the same number of candidates here, which are all the items that the model scores."""
+        items = ranked["item"]["values"]
+        encoding = self.ranking.encoding
+        ids = encoding.keys if encoding else np.arange(items.max(initial=0) + 1)
+        owners = np.repeat(np.arange(users), len(items) // max(users, 1))
+        return self.candidates(answer, {RANKED: {**ranked, "user": {"values": owners}}}, ids, users)
 
     def _miscoded(self, request: Tensors, features: Mapping[str, Tensors]) -> Iterator[Fault]:
         """The code under which the model is fed an item must be the position at which that item's score is read."""
@@ -89,7 +100,8 @@ class Judge:
                 yield name, None, f"the codes {strays[:10]}", f"the positions of the items sent, {sorted(sent)[:10]}"
 
     def _scores(self, stages: Mapping[str, Mapping[str, Tensors]]) -> Array:
-        scores = (stages[MODEL][self.ranking.output] if self.ranking.output else stages[RANKED][SCORES])["values"]
+        output = None if self.ranking.has_item_rules else self.ranking.output
+        scores = (stages[MODEL][output] if output else stages[RANKED][SCORES])["values"]
         return scores.reshape(len(scores), math.prod(scores.shape[1:]))
 
     def candidates(

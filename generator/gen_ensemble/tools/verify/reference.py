@@ -47,7 +47,7 @@ _SAME_SPEC = "Name the spec that it was built from with --spec, and repeat its -
 _REAL_ROWS = ("the input", "the sample")
 
 
-class Reference:
+class ReferenceBuild:
     def __init__(
         self, built: Built, spec: Spec, folder: Path, repository: Path, served: Contract, library: Library | None
     ) -> None:
@@ -65,7 +65,7 @@ class Reference:
         if built.retrieval and spec.retrieve:
             self.retrieved = Retrieved(built, built.retrieval, spec.retrieve, repository, served, store)
             self.keys |= dict.fromkeys([spec.retrieve.item, *self.retrieved.list_columns], self.retrieved.ids)
-            self.raw_ids += tuple(name for one in built.retrieval.towers.values() for name in one.model.raw_ids)
+            self.raw_ids += tuple(name for tower in built.retrieval.towers.values() for name in tower.raw_ids)
 
     def _with_blanks(self, request: Tensors, rows: int) -> Tensors:
         """A function may be given columns that its expression does not read."""
@@ -181,7 +181,7 @@ def _find_spec(repository: Path, manifest: Manifest) -> Path | None:
 
 def build_reference(
     repository: Path, manifest: Manifest, options: Options, report: Report, stack: contextlib.ExitStack
-) -> Reference | None:
+) -> ReferenceBuild | None:
     wanted = bool(options.against) or not (options.url or options.expect)
     path = options.spec or (_find_spec(repository, manifest) if wanted else None)
     if path is None:
@@ -219,15 +219,17 @@ def build_reference(
     models = spec.models()
     for name, tower in built.retrieval.towers.items() if built.retrieval else ():
         framework = models["retrieve", "sources", name, "model"].framework
-        _note_model(f"model of the source {name}", framework, tower.model.step.backend, report)
+        _note_model(f"model of the source {name}", framework, tower.step.backend, report)
     if built.model:
         _note_model(f"model of {path}", models["model",].framework, built.model.step.backend, report)
     if built.ranking and not built.excused:
         report.checked.append("the ranking and its ids against a sort of the original's scores")
+    if built.ranking and built.ranking.has_item_rules:
+        report.skipped.append("The formula and columns of `top_k`, which are held only against a new compilation.")
     if spec.top_k and spec.top_k.explore:
         report.skipped.append("The noise of `top_k.explore`, which is held only against a new compilation.")
     report.skipped += [f"{name}, and so the model: it is meant to differ." for name in built.excused]
-    return Reference(built, spec, path.parent, repository, manifest.contract, library)
+    return ReferenceBuild(built, spec, path.parent, repository, manifest.contract, library)
 
 
 def _note_model(model: str, framework: str, backend: str, report: Report) -> None:

@@ -15,7 +15,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import feather
 
-from gen_ensemble.codegen.emit.retrieve import Retrieval
+from gen_ensemble.codegen.emit.id_lists import result_of_each
+from gen_ensemble.codegen.emit.relation import Retrieval
+from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.compiler.build import Built
 from gen_ensemble.data.columns import Array, TypeHint
 from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS, Contract
@@ -27,7 +29,7 @@ from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
 from gen_ensemble.tools.verify.catalog import Listing
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
-from gen_ensemble.tools.verify.proposals import Proposed, Search, from_list
+from gen_ensemble.tools.verify.proposals import Proposed, SearchJudge, from_list
 from gen_ensemble.tools.verify.rankings import Judge
 from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows, first_of
 from gen_ensemble.tools.verify.report import Report, tolerance_of
@@ -83,19 +85,18 @@ class Retrieved:
         self._met = np.zeros(len(self.ids), bool)
         self.list_columns = [*spec.exclude, *(one.column for one in spec.sources.values() if one.column)]
 
-        sources = retrieval.sources
-        lists = {name: sources.raw.as_sent(name, TypeHint()).parts() for name in self.list_columns}
-        owners = {"": {"values": sources.result_of_each(retrieval.users, ("retrieve",)).name}}
-        self._lists = Watching(sources.graph, {"lists": lists, "owners": owners})
+        lists = {name: retrieval.request_tables.as_sent(name, TypeHint()).parts() for name in self.list_columns}
+        owners = {"": {"values": result_of_each(retrieval.request, retrieval.users, ("retrieve",)).name}}
+        self._lists = Watching(retrieval.graph, {"lists": lists, "owners": owners})
         self._rules = Rules(spec.where, retrieval, self._listing, store)
         self._sources_checked = True
 
-    def _search(self, name: str, source: SourceSpec) -> Search:
-        ids, vectors, metric = self._retrieval.items.original(name, source)
+    def _search(self, name: str, source: SourceSpec) -> SearchJudge:
+        ids, vectors, metric = self._retrieval.original_vectors[name]()
         rows = positions(ids, self.ids)
         assert source.k
         tolerance = 1e-4 if source.item_model else 1e-5
-        return Search(rows[rows >= 0], vectors[rows >= 0], metric, source.k, not source.index.ivf, tolerance)
+        return SearchJudge(rows[rows >= 0], vectors[rows >= 0], metric, source.k, not source.index.ivf, tolerance)
 
     @staticmethod
     def precedes(stage: str) -> bool:
@@ -180,15 +181,16 @@ class Retrieved:
     @functools.cached_property
     def _given(self) -> dict[str, dict[str, str]]:
         """By stage and column: the values of the new compilation that the repository's stand in for."""
-        watched = self._retrieval.sources.graph.watched
+        exposed = exposed_columns(self._retrieval.graph)
         stages = [*(f"{SOURCE} {name}" for name in self._spec.sources), CANDIDATES]
-        return {stage: {name: parts["values"] for name, parts in watched[stage].items()} for stage in stages}
+        return {stage: {name: parts["values"] for name, parts in exposed[stage].items()} for stage in stages}
 
     @functools.cached_property
     def _ranker(self) -> Watching:
-        graph = self._retrieval.sources.graph
+        graph = self._retrieval.graph
+        exposed = exposed_columns(graph)
         live = {
-            stage.name: {name: graph.watched[stage.name][name] for name in stage.columns}
+            stage.name: {name: exposed[stage.name][name] for name in stage.columns}
             for stage in self._stages
             if stage.name in (CATALOG_STAGE, FEATURES, MODEL, RANKED)
         }

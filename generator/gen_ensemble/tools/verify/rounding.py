@@ -10,7 +10,7 @@ import numpy as np
 from gen_ensemble.data.columns import Array
 from gen_ensemble.data.contract import KEPT_ROWS, Contract
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.tools.verify.reference import Reference
+from gen_ensemble.tools.verify.reference import ReferenceBuild
 from gen_ensemble.tools.verify.report import Report
 from gen_ensemble.tools.verify.stages import Stages
 
@@ -19,7 +19,13 @@ _MOST_ROWS = 24
 
 
 def compare_despite_rounding(
-    reference: Reference, served: Stages, request: Tensors, answer: Tensors, label: str, numbers: Array, report: Report
+    reference: ReferenceBuild,
+    served: Stages,
+    request: Tensors,
+    answer: Tensors,
+    label: str,
+    numbers: Array,
+    report: Report,
 ) -> None:
     before = len(report.differences)
     reference.compare(served, request, answer, label, numbers, report)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gen_ensemble.codegen.emit.retrieve import Retrieval
+from gen_ensemble.codegen.emit.relation import Retrieval
 from gen_ensemble.data.columns import Array
 from gen_ensemble.repository.stages import CANDIDATES
 from gen_ensemble.runtime.ensemble import Tensors
@@ -27,7 +27,7 @@ class Rules:
         self._late_joiners = [Joiner(table) for table in retrieval.candidates.late.used().values()]
         conditions = list(Formula.parse(where, fixed=listing.names).conjuncts()) if where else []
         # An item's live columns are read only once it is a candidate.
-        self._late = [part for part in conditions if part.names & set(retrieval.catalog.late_columns)]
+        self._late = [part for part in conditions if part.names & set(retrieval.candidates.late_columns)]
         self._early = [part for part in conditions if part not in self._late]
 
     def _read_item_column(self, name: str) -> Cells | None:

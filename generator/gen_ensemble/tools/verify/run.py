@@ -22,7 +22,7 @@ from gen_ensemble.runtime.splitting.requests import requests
 from gen_ensemble.runtime.splitting.retry import halve_limit, retry_smaller
 from gen_ensemble.runtime.tensors import sample_request
 from gen_ensemble.tools.verify.boundary_cases import KNOWN, edge_rows
-from gen_ensemble.tools.verify.reference import Reference, build_reference
+from gen_ensemble.tools.verify.reference import ReferenceBuild, build_reference
 from gen_ensemble.tools.verify.report import Difference, Options, Report
 from gen_ensemble.tools.verify.retrieval import Retrieved
 from gen_ensemble.tools.verify.rounding import compare_despite_rounding
@@ -85,7 +85,7 @@ def verify(repository: Path, options: Options) -> Report:
 @dataclass
 class _Run:
     served: Stages
-    reference: Reference | None
+    reference: ReferenceBuild | None
     remote: Remote | None
     report: Report
     against_nvtabular: bool

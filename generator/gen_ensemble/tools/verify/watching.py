@@ -13,7 +13,7 @@ class Watching:
     def __init__(
         self, graph: Graph, stages: Mapping[str, Mapping[str, Mapping[str, str]]], given: Collection[str] = ()
     ) -> None:
-        """`stages` are as in `Graph.watched`. `given` are values that the caller supplies beside the request."""
+        """`stages` come from `exposed_columns`. `given` are values that the caller supplies beside the request."""
         self._stages = stages
         self._names = [name for columns in stages.values() for parts in columns.values() for name in parts.values()]
         self._compute = Computation(map(graph.value, self._names), given)

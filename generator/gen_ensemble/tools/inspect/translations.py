@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from pathlib import Path
 
-from gen_ensemble.codegen.emit.sources import Sources
 from gen_ensemble.errors import Error
+from gen_ensemble.frontends.artifacts import open_artifacts
 from gen_ensemble.frontends.nvtabular.lower import Lowering
 from gen_ensemble.spec.schema import Spec, WorkflowSpec
 
 
 def lowered(folder: Path) -> Lowering:
-    """As far as it goes: a column that cannot be compiled is left out."""
-    with tempfile.TemporaryDirectory() as scratch:
-        lowering = Sources(Spec(name="w", workflow=WorkflowSpec(path=str(folder))), Path(), Path(scratch)).lowering
-    assert lowering
-    for name in lowering.workflow.output.outputs:
+    """Compiles the workflow as far as it goes. A column that cannot be compiled is left out."""
+    encoder = open_artifacts(Spec(name="w", workflow=WorkflowSpec(path=str(folder))), Path()).encoder
+    assert encoder
+    lowering = encoder.on_its_own().lowering
+    for name in encoder.outputs:
         with contextlib.suppress(Error):
             lowering.output(name)
     return lowering

@@ -1,0 +1,123 @@
+"""Emits `Predict` and `Tower`: a call, fed with the columns that the model's framework asks for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gen_ensemble.codegen.calls import call_model, without_filler
+from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.emit.context import EmitContext
+from gen_ensemble.codegen.emit.relation import ModelOutputs, Relation, Retrieval, TowerOutput
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.model_interface import Connected, Context
+from gen_ensemble.codegen.probes import expose
+from gen_ensemble.codegen.subgraph import reads
+from gen_ensemble.data.columns import FLOAT32
+from gen_ensemble.errors import Key, SpecError, listing, suggest
+from gen_ensemble.ir import plan
+from gen_ensemble.ir.artifacts import ModelAdapter
+from gen_ensemble.repository.stages import QUERY
+
+
+def emit_model(context: EmitContext, node: plan.Predict) -> Relation:
+    rows = context.relation(node.input)
+    model = _connect(context, node.model, rows)
+    outputs = _call(node.label, model, context.fuse)
+    # Its outputs are exposed just as its step gives them, whether or not the response needs them.
+    call = next(call for call in context.graph.calls.values() if call.label == node.label)
+    for own_name, value_name in call.outputs.items():
+        expose(node.label, model.names.get(own_name, own_name), context.graph.value(value_name))
+    context.notes += model.notes
+    if rows.pairs and isinstance(rows.pairs.origin, Retrieval) and not rows.is_subset:
+        _require_an_item_feature(model, rows.pairs.origin, node.model.key)
+    return replace(rows, rows=model.rows, outputs=ModelOutputs(model, outputs, model.labels))
+
+
+def emit_tower(context: EmitContext, node: plan.Tower) -> Relation:
+    rows = context.relation(node.input)
+    model = _connect(context, node.model, rows)
+    key = node.model.key
+    is_query = node.side == "query"
+    if rows.rows and model.rows.count is not rows.rows.count:
+        if not is_query:
+            raise SpecError("the workflow drops or groups the rows that this model takes", key=key)
+        cause = f"the workflow drops or groups rows differently for this model and that of {next(iter(rows.towers))}"
+        raise SpecError(cause, "Feed both from the same branch.", key=key)
+    label = f"{QUERY}_{node.source}" if is_query else f"items {node.source}"
+    vector = _vector(model, _call(label, model, context.fuse and is_query), node.output, key)
+    if is_query:
+        expose(f"{QUERY} {node.source}", QUERY, vector)
+    context.notes += [f"The {'' if is_query else 'item '}model of {node.source}: {note}" for note in model.notes]
+    return replace(rows, rows=model.rows, towers={**rows.towers, node.source: TowerOutput(model, vector)})
+
+
+def refuse_unknown_output(chosen: str | None, models: Sequence[Connected], key: Key) -> None:
+    """A source's `output` may be meant for just one of its two models, so neither alone can tell a wrong one."""
+    floats = [
+        model.names.get(tensor.name, tensor.name)
+        for model in models
+        for tensor in model.step.outputs
+        if tensor.dtype.kind == "f"
+    ]
+    if chosen is not None and chosen not in floats:
+        raise SpecError(f"no model of this source gives floats named {chosen}", suggest(chosen, floats), key=key)
+
+
+def note_item_in_query(context: EmitContext, source: str, tower: TowerOutput, item: str) -> None:
+    if item in context.request.origins(Column(tower.vector, tower.model.rows)) and not tower.model.rows.keys:
+        context.notes.append(
+            f"The model of {source} reads {item}, so each request must carry one. Merlin's "
+            "`Tags.USER_ID` selects every id: if that was the cause, train again without the item's."
+        )
+
+
+def _connect(context: EmitContext, adapter: ModelAdapter, rows: Relation) -> Connected:
+    features = rows.features
+    offered = [*(features.outputs if features else ()), *rows.table_columns, *(rows.computed if rows.is_subset else ())]
+    make_context = functools.partial(
+        Context,
+        known=context.known_columns(replace(rows, pairs=None)),
+        request=context.request,
+        column=rows.model_input,
+        raw=rows.converted_column,
+        cardinalities=features.cardinalities if features else {},
+        outputs=list(dict.fromkeys(offered)),
+        sample=rows.sample,
+        scratch=context.new_folder(),
+    )
+    return adapter.connect(make_context, rows.max_rows)
+
+
+def _call(label: str, model: Connected, fuse: bool) -> dict[str, Value]:
+    """Returns the model's outputs, by the names that users know."""
+    results = call_model(label, model.step, model.inputs, fuse, model.sent_shapes)
+    return {model.names.get(own_name, own_name): value for own_name, value in results.items()}
+
+
+def _vector(model: Connected, outputs: Mapping[str, Value], chosen: str | None, key: Key) -> Value:
+    """Returns the model's vector as `[rows, width]` float32."""
+    floats = [name for name, value in outputs.items() if value.dtype.kind == "f"]
+    if chosen not in floats and len(floats) != 1:
+        cause = f"the model has no output {chosen}" if chosen else f"the vector could be any of: {listing(floats)}"
+        remedy = suggest(chosen, floats) if chosen else "Name it with `output`."
+        raise SpecError(cause if floats else "the model gives no floats", remedy, key=key)
+    name = chosen if chosen in floats else floats[0]
+    shape = model.observed.get(name, outputs[name].shape)
+    if -1 in shape[1:] or sum(size != 1 for size in shape[1:]) > 1:
+        raise SpecError(f"{name} has the shape {list(shape)}, and one vector is needed for each row", key=key)
+    width = max(shape[1:], default=1)
+    return without_filler(outputs[name], model.rows).cast(FLOAT32).reshape(-1, width).shaped(-1, width)
+
+
+def _require_an_item_feature(model: Connected, retrieval: Retrieval, key: Key) -> None:
+    pairs = retrieval.pairs
+    inputs = (value.name for value in model.inputs.values())
+    nodes = pairs.items.graph.live_nodes(inputs, [pairs.users.name, pairs.items.name])
+    if not any(pairs.items.name in reads(node) for node in nodes):
+        raise SpecError(
+            "nothing that the model takes depends on the item, so it would score all of a user's candidates alike",
+            "Check that this is the ranker, and that `retrieve.item` names its item column.",
+            key=key,
+        )

@@ -1,0 +1,167 @@
+"""Puts a ranking's winners into the response, as tensors of the shape `[results, k]`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+from pyarrow import feather
+
+from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.emit.relation import Retrieval, ScoredItems
+from gen_ensemble.codegen.emit.response import Response, as_kept, filler_of, with_finite_nulls
+from gen_ensemble.codegen.emit.top_k import RankedRows
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels.lookup import gather
+from gen_ensemble.data.columns import INT32, INT64, OUT, Array, Field, Scalar, TypeHint, default_marker
+from gen_ensemble.data.contract import (
+    CAPPED,
+    CATALOG,
+    CONTENDERS,
+    COUNT,
+    ITEM_IDS,
+    PRIORITY,
+    ROW_INDEX,
+    SCORES,
+    Merge,
+    Output,
+)
+from gen_ensemble.errors import Key, Problems, SpecError
+
+
+class RankedResponse:
+    def __init__(self, ranked: RankedRows, response: Response) -> None:
+        self._ranked = ranked
+        self._source = ranked.source
+        self._response = response
+        self._k = ranked.node.k
+        # By output, the value of every row that was ranked.
+        self._picked: dict[str, Value] = {}
+
+    def add_rows(self, keep: Sequence[str]) -> Merge:
+        """Adds the winners among the request's own rows, and returns how several requests' answers are merged."""
+        node = self._ranked.node
+        rows = self._source.known_rows
+        sent = self._source.request.fields
+        groups = self._ranked.groups
+        if node.group and groups and self._ranked.group_key:
+            first_rows = groups.arrange().take(groups.offsets.slice(0, -1))
+            keys = self._ranked.group_key.take(first_rows, rows)
+            self._response.add_column(node.group, keys if node.group in sent else with_finite_nulls(keys))
+        self._add_scores()
+        problems = Problems()
+        with problems.gather():
+            if node.item:
+                self._add_raw(ITEM_IDS, node.item, "", ("top_k", "item"))
+        self._add(ROW_INDEX, Column(rows.request_rows(), rows))
+        for name, column in rows.keys.items():
+            if name not in self._response.outputs:
+                self._add(name, replace(column, rows=rows), OUT, sent[name].null if name in sent else None)
+        for name in keep:
+            with problems.gather():
+                if name != node.group and name not in rows.keys:
+                    self._add_raw(name, name, OUT, ("keep",))
+        problems.raise_any()
+        return self._merge()
+
+    def add_items(self, keep: Sequence[str]) -> None:
+        """Adds each user's best items. `keep` are columns that the item decides."""
+        pairs = self._source.pairs
+        assert pairs
+        self._add_scores()
+        catalog_rows = pairs.items.within(self._source.known_rows).values
+        if isinstance(pairs.origin, ScoredItems):
+            self._add_scored_items(pairs.origin, self._ranked.best.pick(catalog_rows, -1))
+        else:
+            self._add_candidates(pairs.origin, self._ranked.best.pick(catalog_rows, 0), keep)
+
+    def _add_scores(self) -> None:
+        best = self._ranked.best
+        self._response.add(Field(SCORES, best.scores.dtype.name), best.scores, [-1, self._k], ranked=True)
+        self._response.add(Field(COUNT, "int32"), best.count.cast(INT32).unsqueeze(1), [-1, 1])
+
+    def _add_scored_items(self, items: ScoredItems, positions: Value) -> None:
+        field = items.id_field
+        filler = filler_of(field)
+        if items.ids is None:
+            ids = positions.cast(field.dtype).replace(positions < 0, filler)
+        else:
+            ids = gather(items.ids, positions, filler)
+            self._list_items(field.name, items.ids)
+        self._response.add(Field(ITEM_IDS, field.type, null=field.null), ids, [-1, self._k], ranked=True)
+
+    def _add_candidates(self, retrieval: Retrieval, catalog_rows: Value, keep: Sequence[str]) -> None:
+        """Only the winners' columns are read from the catalog."""
+        candidates = retrieval.candidates
+        catalog = candidates.catalog
+        index = catalog_rows.reshape(-1, 1)
+        winners = Column(index, RowSpace(index.size()))
+        # The catalog has no null id.
+        self._add_for_winners(*catalog.at(catalog.ids, winners).for_wire(ITEM_IDS))
+        problems = Problems()
+        for name in filter(catalog.columns.__contains__, keep):
+            with problems.gather():
+                column = candidates.of(name).as_sent(name, TypeHint())
+                if column.offsets:
+                    raise SpecError(f"{name} is a list, and each result needs a single value here", key=("keep",))
+                self._add_for_winners(*_for_wire(name, as_kept(catalog.at(column, winners))), OUT)
+        for name in filter(candidates.late_columns.__contains__, keep):
+            with problems.gather():
+                self._add(name, as_kept(self._source.scalar_column(name, ("keep",))), OUT)
+        problems.raise_any()
+        self._list_items(catalog.item, catalog.keys)
+
+    def _list_items(self, item: str, ids: Array) -> None:
+        table = pa.table({item: ids})
+        self._response.files[CATALOG] = lambda path: feather.write_feather(table, path, "uncompressed")
+
+    def _add_raw(self, output: str, name: str, suffix: str, key: Key) -> None:
+        column = as_kept(self._source.scalar_column(name, key))
+        sent = self._source.request.fields.get(name)
+        self._add(output, column, suffix, sent.null if sent else None)
+
+    def _add(self, name: str, column: Column, suffix: str = "", sent_marker: Scalar | None = None) -> None:
+        """Adds an output from a column that has a value for every row that was ranked."""
+        field, values = _for_wire(name, column, sent_marker)
+        self._response.add(field, self._ranked.best.pick(values, filler_of(field)), [-1, self._k], suffix, ranked=True)
+        self._picked[name] = values
+
+    def _add_for_winners(self, field: Field, values: Value, suffix: str = "") -> None:
+        """Adds an output from values that were computed for each position of each result."""
+        values = values.reshape(-1, self._k).replace(self._ranked.best.positions < 0, filler_of(field))
+        self._response.add(field, values, [-1, self._k], suffix, ranked=True)
+
+    def _merge(self) -> Merge:
+        """The winners of several requests do not tell who wins among all their rows once there are caps or noise.
+
+        So the response then also lists the rows that could win, with all that decides it.
+        """
+        ranked = self._ranked
+        node = ranked.node
+        response = self._response
+        if not (ranked.caps or node.explore):
+            return Merge(node.k, node.group)
+        rows, count = ranked.order.contenders()
+        listed = {response.outputs[name]: values for name, values in {SCORES: ranked.scores, **self._picked}.items()}
+        listed[Output(PRIORITY, ranked.priority.dtype.name, ranked=True)] = ranked.priority
+        for name, cap in ranked.caps.items():
+            field, values = _for_wire(name, _with_marker(cap.column))
+            listed[Output(CAPPED + name, field.type, null=field.null, ranked=True)] = values
+        for output, values in listed.items():
+            response.add_tensor(output.name + CONTENDERS, values.reshape(-1).take(rows), [-1])
+        response.add_tensor(COUNT + CONTENDERS, count.cast(INT32).unsqueeze(1), [-1, 1])
+        contenders = tuple(replace(output, suffix=CONTENDERS) for output in listed)
+        return Merge(node.k, node.group, dict(node.caps), contenders)
+
+
+def _for_wire(name: str, column: Column, sent_marker: Scalar | None = None) -> tuple[Field, Value]:
+    """A null that the client sent comes back as it was sent."""
+    return (with_finite_nulls(column) if sent_marker is None else column).for_wire(name, sent_marker)
+
+
+def _with_marker(column: Column) -> Column:
+    """Returns the column in a type that has a value to spare for null."""
+    if column.null is None or default_marker(column.dtype) is not None:
+        return column
+    return column.computed(column.values.cast(INT64), column.null)

@@ -1,0 +1,69 @@
+"""Opens what a spec names: its workflow, its sample and its tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from gen_ensemble.data.inference import FIRST_ROWS, Contents, infer_types
+from gen_ensemble.errors import Problems
+from gen_ensemble.frontends.column_names import asked_columns, formula_columns, returned_columns
+from gen_ensemble.frontends.inputs import Inputs, declared_types
+from gen_ensemble.frontends.nvtabular.encoder import WorkflowEncoder
+from gen_ensemble.frontends.nvtabular.read import read_workflow
+from gen_ensemble.frontends.tables.files import Reading, located, open_table
+from gen_ensemble.frontends.tables.live import open_live
+from gen_ensemble.ir.artifacts import TableSource
+from gen_ensemble.spec.rules import resolve
+from gen_ensemble.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    spec: Spec
+    # The folder that the spec's relative paths start from.
+    folder: Path
+    column_types: Inputs
+    sample: str | None
+    tables: Mapping[str, TableSource]
+    encoder: WorkflowEncoder | None
+
+
+def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
+    workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
+    has_files = spec.sample or any(table.path for table in spec.tables.values())
+    asked = {*asked_columns(spec, folder), *(workflow.inputs if workflow else ())} if has_files else ()
+    reading = Reading(asked, formula_columns(spec), spec.inputs)
+    sample_location = located(folder, spec.sample) if spec.sample else None
+    sample = _read_sample(spec, sample_location, reading)
+
+    tables = {}
+    first_rows = []
+    problems = Problems()
+    for name, table in spec.tables.items():
+        with problems.gather():
+            if table.path:
+                tables[name], head = open_table(name, table, folder, reading)
+                first_rows.append(head)
+            else:
+                tables[name] = open_live(name, spec, folder)
+    problems.raise_any()
+
+    stored = [column for table in tables.values() for column in table.schema]
+    declared = declared_types(workflow, sample.types) if workflow else {}
+    column_types = Inputs(spec.inputs, declared, sample.types, stored, returned_columns(spec))
+    encoder = WorkflowEncoder(workflow, spec, folder, column_types, [*first_rows, sample.head]) if workflow else None
+    return Artifacts(spec, folder, column_types, sample_location, tables, encoder)
+
+
+def _read_sample(spec: Spec, location: str | None, reading: Reading) -> Contents:
+    if location is None:
+        return Contents({}, pa.table({}))
+    separator = Inputs(spec.inputs, {}, {}).separator
+    # Without `expected`, only the first rows are used.
+    most_rows = math.inf if spec.expected else FIRST_ROWS
+    return reading.settled(infer_types(location, reading.asked, None, separator, most_rows))

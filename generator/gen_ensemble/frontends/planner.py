@@ -1,0 +1,37 @@
+"""Writes down what a spec means, as a plan. It emits no ONNX, and leaves it to the passes to make the plan cheap."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gen_ensemble.frontends.artifacts import Artifacts
+from gen_ensemble.frontends.models import SpecModel
+from gen_ensemble.frontends.ranking import plan_ranking
+from gen_ensemble.frontends.retrieval.planner import plan_retrieval
+from gen_ensemble.ir.plan import Input, Join, Plan, PlanNode, Predict, Project, Select
+from gen_ensemble.repository.stages import WORKFLOW
+
+
+def plan_pipeline(artifacts: Artifacts, scratch: Path) -> Plan:
+    """`scratch` is a folder that lasts until the repository is written."""
+    spec = artifacts.spec
+    rows = plan_request(artifacts)
+    if spec.retrieve:
+        rows = plan_retrieval(spec.retrieve, rows, artifacts, scratch)
+    if spec.model:
+        rows = Predict(rows, SpecModel(spec.model, spec.name, ("model",), artifacts))
+    if spec.top_k:
+        rows = plan_ranking(spec.top_k, rows, artifacts)
+    features: tuple[str, ...] = ()
+    if spec.workflow and artifacts.encoder and not (spec.model or spec.retrieve):
+        features = tuple(spec.workflow.columns or artifacts.encoder.outputs)
+    output = Select(rows, features, tuple(dict.fromkeys(spec.keep)))
+    return Plan(spec.name, output, artifacts.column_types, artifacts.sample)
+
+
+def plan_request(artifacts: Artifacts) -> PlanNode:
+    """Returns the request's rows, with the tables' columns and the encoder's features."""
+    rows: PlanNode = Input(artifacts.spec.serving.max_rows)
+    if artifacts.tables:
+        rows = Join(rows, tuple(artifacts.tables.values()))
+    return Project(rows, artifacts.encoder, WORKFLOW) if artifacts.encoder else rows
