@@ -253,7 +253,7 @@ def test_the_entrypoint_needs_only_the_standard_library_of_an_old_python(out):
     [
         ({"GEN_ENSEMBLE_CONTROL": "pol"}, "none, poll or explicit"),
         ({"GEN_ENSEMBLE_METRICS": "0"}, "true or false"),
-        ({"GEN_ENSEMBLE_POLL_SECONDS": "0.5"}, "a whole number"),
+        ({"GEN_ENSEMBLE_CONTROL": "poll", "GEN_ENSEMBLE_POLL_SECONDS": "0.5"}, "a whole number"),
         ({"AIP_STORAGE_URI": "{native}"}, "Set GEN_ENSEMBLE_REPOSITORY instead"),
         ({"GEN_ENSEMBLE_CONTROL": "", "GEN_ENSEMBLE_REPOSITORY": "{native}"}, "nothing would watch"),
         ({"GEN_ENSEMBLE_CONTROL_TOKEN": "a b"}, "cannot be sent in a header"),

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from nvtabular import ops
 
-from gen_ensemble.tools.verify.proposals import Proposed, Search
+from gen_ensemble.tools.verify.proposals import Proposed, SearchJudge
 from tests.support import build, cli, try_build
 from tests.support.fitting import fit
 from tests.support.ranking import walk
@@ -119,7 +119,7 @@ def test_an_approximate_index_may_miss_items_but_not_misjudge_them(shop):
 
 @pytest.mark.parametrize(("served", "passes"), [([0, 1], True), ([0, 2], True), ([1, 2], False), ([0], False)])
 def test_only_a_near_tie_at_the_cut_off_may_go_either_way(served, passes):
-    search = Search(np.arange(4), np.array([[2], [1], [1.000001], [0]], "f4"), "dot", 2, True, 1e-5)
+    search = SearchJudge(np.arange(4), np.array([[2], [1], [1.000001], [0]], "f4"), "dot", 2, True, 1e-5)
     wrong = search.judge(Proposed(np.array(served), None, np.ones(4, bool), np.arange(4)), np.ones(1, "f4"))
     assert (wrong is None) == passes
 
@@ -129,7 +129,7 @@ def test_only_a_near_tie_at_the_cut_off_may_go_either_way(served, passes):
     [([2, 3], [1, 1, 1, 1], True), ([0], [1, 1, 1, 1], False), ([], [0, 0, 0, 1], False), ([3], [0, 0, 0, 1], True)],
 )
 def test_an_approximate_search_gives_fewer_than_k_only_if_no_more_are_eligible(served, eligible, passes):
-    search = Search(np.arange(4), np.array([[3], [2], [1], [0]], "f4"), "dot", 2, False, 1e-5)
+    search = SearchJudge(np.arange(4), np.array([[3], [2], [1], [0]], "f4"), "dot", 2, False, 1e-5)
     proposed = Proposed(np.array(served, int), None, np.array(eligible, bool), np.arange(4))
     assert (search.judge(proposed, np.ones(1, "f4")) is None) == passes
 

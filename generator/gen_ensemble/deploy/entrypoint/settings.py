@@ -41,7 +41,10 @@ class ContainerSettings:
 def read_settings(baked_root: str, arguments: Sequence[str]) -> ContainerSettings:
     """The arguments are an optional root, and then Triton's flags."""
     control = _variable("GEN_ENSEMBLE_CONTROL", "none", "none|poll|explicit", "none, poll or explicit")
-    seconds = _variable("GEN_ENSEMBLE_POLL_SECONDS", "15", "[1-9][0-9]{0,5}", "a whole number, from 1 to 999999")
+    seconds = "15"
+    # `publish` reads the same variable and allows 0, which must not stop a server that does not poll.
+    if control == "poll":
+        seconds = _variable("GEN_ENSEMBLE_POLL_SECONDS", seconds, "[1-9][0-9]{0,5}", "a whole number, from 1 to 999999")
     metrics = _variable("GEN_ENSEMBLE_METRICS", "true", "true|false", "true or false")
     has_root = bool(arguments) and not arguments[0].startswith("-")
     watched = os.environ.get("GEN_ENSEMBLE_REPOSITORY", "")
