@@ -25,7 +25,10 @@ os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4", KMP_BL
 gc.set_threshold(50_000)
 _CASES = Path(__file__).resolve().parent / "cases"
 # The files that take longest, which start first so that no worker is left alone with one at the end.
-_LONGEST = "published merlin_models containers keras docs functions publish_serving follower live pytorch_lists retrieve tables batch pytorch"
+_LONGEST = """
+    published merlin_models containers keras docs pytorch_lists live follower publish_serving tensorflow functions batch
+    tensorflow_operations retrieval_rules output tables trees ranking_rules pytorch formats verify retrieve
+"""
 _LOOPBACK = (None, "", "localhost", "127.0.0.1", "::1")
 
 
@@ -50,7 +53,10 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("GEN_ENSEMBLE_THOROUGH"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     places = {f"test_{name}": place for place, name in enumerate(_LONGEST.split())}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 

@@ -53,6 +53,7 @@ def test_every_tutorial_shows_output():
         assert any(step.shown_output for step in steps_of(page.read_text())), page.name
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("example", "name"), [("next-item", "next_item"), ("ranking", "ranker")])
 def test_the_first_tutorial_works_for_other_examples(tmp_path, example, name):
     text = (DOCS / "tutorials/start.md").read_text().replace("criteo", example).replace("deepfm", name)

@@ -85,7 +85,9 @@ def widest_tensor(repository):
 
 
 @pytest.mark.graph
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])
+@pytest.mark.parametrize(
+    "library", [keras, pytest.param(tf_keras, marks=pytest.mark.thorough)], ids=["keras 3", "keras 2"]
+)
 def test_preprocessing_layers_with_a_million_bins(library, tmp_path):
     model = wide_and_deep(library)
     (model.export if library is keras else model.save)(str(tmp_path / "saved"))

@@ -11,6 +11,7 @@ from tests.support import CASES, build, predict
 from tests.support.parity import through_triton
 
 FOLDERS = sorted((CASES / "merlin-models").iterdir())
+WITH_LISTS = CASES / "merlin-models/mmoe-lists"
 
 
 def assert_expected(served, case):
@@ -20,10 +21,17 @@ def assert_expected(served, case):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=0, err_msg=f"{case.name}: {name}")
 
 
-@pytest.mark.parametrize("runtime", ["onnx", "native"])
-def test_in_process_and_through_triton(runtime, tmp_path):
+@pytest.mark.parametrize(
+    ("runtime", "cases"),
+    [
+        pytest.param("onnx", FOLDERS, id="onnx"),
+        pytest.param("native", [WITH_LISTS], id="native with lists"),
+        pytest.param("native", FOLDERS, id="native", marks=pytest.mark.thorough),
+    ],
+)
+def test_in_process_and_through_triton(runtime, cases, tmp_path):
     built = {}
-    for case in FOLDERS:
+    for case in cases:
         model = {"framework": "tensorflow", "path": str(case / "model"), "runtime": runtime}
         spec = {"name": case.name, "workflow": {"path": str(case / "workflow")}, "model": model}
         built[case] = build(tmp_path / case.name, spec)
