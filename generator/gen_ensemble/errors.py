@@ -84,6 +84,9 @@ class TooManyBytes(TooLarge):
 class Crashed(Refused):
     """A model failed on a request that had passed validation. Other rows may still succeed."""
 
+    # The name of its step, where that is known.
+    step = ""
+
 
 class Problems:
     """Gathers independent failures, so that users can mend them all in one go."""

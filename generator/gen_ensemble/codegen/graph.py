@@ -382,10 +382,6 @@ class Graph:
             noted = [(name, fact) for name, fact in noted if name in needed]
         return list({id(fact): fact for _, fact in noted}.values())
 
-    def is_movable(self, wanted: Collection[str]) -> bool:
-        """Whether these values refuse nothing and read no other row, and so may be computed for any rows."""
-        return not self.facts(wanted) and not any(node.name.startswith(REFUSAL) for node in self.live_nodes(wanted))
-
     def substitute(self, replacements: Mapping[str, Value]) -> None:
         """Make the nodes so far read other values in place of the named ones."""
         names = {name: self._own(value) for name, value in replacements.items()}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gen_ensemble.codegen.column import Column
@@ -11,28 +10,23 @@ from gen_ensemble.codegen.graph import Graph
 from gen_ensemble.data.columns import Array, TypeHint
 
 
-@dataclass(frozen=True, eq=False)
-class Space:
-    """Rows that are fewer than those being served, in which an operator is computed if its inputs all fit there."""
-
-    # The column over these rows. None if it depends on more than they tell.
-    admit: Callable[[Column], Column | None]
-    # Whether that happens in the build, where an operator may refuse nothing and read no other row.
-    precomputed: bool
-
-
 class Resolver(Protocol):
     """Gives raw columns by name. A reader does not know whether the request carries them."""
 
     graph: Graph
-    # Smallest first.
-    spaces: Sequence[Space]
 
     def column(self, name: str, wanted: TypeHint) -> Column:
         """In the wanted type, and in the smallest space that holds it."""
 
+    def aligned(self, columns: Sequence[Column], at_build: bool) -> list[Column]:
+        """Moves columns that are used together to the smallest row space that holds them all.
+
+        That is a table's or the catalog's only if `at_build`, which says that what follows refuses nothing and reads
+        no other row. It can then be computed once, for all the rows of the file.
+        """
+
     def broadcast(self, column: Column) -> Column:
-        """From such a space to the rows being served."""
+        """From a smaller space to the rows being served."""
 
     def as_sent(self, name: str, wanted: TypeHint) -> Column:
         """In the type that it arrives in, for each of the rows being served."""

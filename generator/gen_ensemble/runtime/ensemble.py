@@ -100,10 +100,13 @@ class Model:
             error_type = StoreOutOfReach if isinstance(error.__cause__, OutOfReach) else Error
             raise error_type(str(error), "Check the store, and the table's `url`, `types` and `timeout_ms`.") from error
         except Exception as error:  # from a framework, about the user's model
-            cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
-            # No row is to blame for what a store does.
-            error_type = Error if self.live_tables else Crashed
-            raise error_type(f"{self.folder.name} failed: {cause}") from error
+            reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
+            cause = f"{self.folder.name} failed: {reason}"
+            if self.live_tables:  # No row is to blame for what a store does.
+                raise Error(cause) from error
+            crash = Crashed(cause)
+            crash.step = self.folder.name
+            raise crash from error
         return _reshape(outputs, self._reshaped_outputs)
 
     def _check_input(self, name: str, array: Array) -> None:

@@ -15,13 +15,14 @@ import pyarrow as pa
 
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.expressions import terms
-from gen_ensemble.codegen.expressions.compile import Finder, compile_tree
+from gen_ensemble.codegen.expressions.compile import Compiler, Finder, compile_tree
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.kernels.lookup import find_keys
 from gen_ensemble.codegen.kernels.membership import StoredLists, asked_lists, in_lists
 from gen_ensemble.codegen.kernels.segments import Groups
 from gen_ensemble.codegen.tables.candidates import UserItemResolver
+from gen_ensemble.codegen.typecheck import TypeCheck
 from gen_ensemble.data.columns import FLOAT64, INT32, INT64, STRING, Array, DType, TypeHint
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.tree import Call, Items, Tree
@@ -81,13 +82,16 @@ class Pairwise:
         read = {name: self._sides.of(name).as_sent(name, TypeHint()) for name in names}
         if not self._moves_numbers and not any(raw.offsets or raw.dtype == STRING for raw in read.values()):
             return None
-        try:
-            column = compile_tree(tree, lambda reference: read.get(reference.name))
-        except Invalid:  # it may be only a step, such as split text; a true fault comes again
+        types = TypeCheck()
+        placeholders = {name: types.like(column) for name, column in read.items()}
+        checked = Compiler(lambda reference: placeholders.get(reference.name), True, {}).compile(tree)
+        # It may be only a step on the way to a column, as split text is.
+        if not isinstance(checked, Column):
             return None
-        is_item = self._sides.is_item(column)
-        if is_item and not self._moves_numbers and not self._sides.graph.is_movable(column.parts().values()):
+        is_item = any(map(self._sides.is_item, read.values()))
+        if is_item and not self._moves_numbers and types.may_refuse(checked):
             return None
+        column = compile_tree(tree, lambda reference: read.get(reference.name))
         return column if is_item else column.within(self._users)
 
     def compile(self, tree: Tree, pairs: PairRows) -> Column:

@@ -15,7 +15,7 @@ from gen_ensemble.codegen.expressions.terms import FLOAT16, is_time
 from gen_ensemble.codegen.expressions.tokens import SplitText
 from gen_ensemble.data.columns import BOOL
 from gen_ensemble.errors import suggest
-from gen_ensemble.ir.expressions.errors import Invalid, UnknownColumn
+from gen_ensemble.ir.expressions.errors import Invalid, Misused, UnknownColumn
 from gen_ensemble.ir.expressions.tree import BUILT_IN, ITEM, MINUS, Call, Constant, Entries, Reference, Tree
 from gen_ensemble.ir.expressions.typenames import TYPES
 
@@ -70,7 +70,7 @@ class Compiler:
         nodes = list(tree.bottom_up(lambda node: id(node) in self.done))
         for node in reversed(nodes):
             if isinstance(node, Call) and node.function not in OPERATORS and node.function not in FUNCTIONS:
-                raise Invalid(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}", node)
+                raise Misused(f"there is no function {node.function}. {suggest(node.function, FUNCTIONS)}", node)
         for node in nodes:
             try:
                 self.done[id(node)] = self._compile_node(node, [self.done[id(child)] for child in node.children])
@@ -78,7 +78,7 @@ class Compiler:
                 error.node = node
                 raise
             except (ArithmeticError, ValueError, TypeError) as error:
-                raise Invalid(f"its operands do not fit: {error}", node) from error
+                raise Misused(f"its operands do not fit: {error}", node) from error
         return self.done[id(tree)]
 
     def _compile_node(self, node: Tree, values: list[Any]) -> Any:
@@ -108,7 +108,7 @@ class Compiler:
         try:
             inspect.signature(FUNCTIONS[name]).bind(*positional, **named)
         except TypeError as error:
-            raise Invalid(f"wrong arguments for {name}: {error}") from error
+            raise Misused(f"wrong arguments for {name}: {error}") from error
         result = FUNCTIONS[name](*positional, **named)
         # pandas 1.5 holds every time in nanoseconds. cuDF keeps the data's unit.
         casts_time = name in ("astype", *TYPES) and any(map(is_time, values))
@@ -122,7 +122,7 @@ def _operate(call: Call, operands: list[Any]) -> Any:
     if call.function == ITEM and not (
         isinstance(container, SplitText) or (isinstance(container, Column) and container.offsets)
     ):
-        raise Invalid(f"`{call.written or call}` is not in the language")
+        raise Misused(f"`{call.written or call}` is not in the language")
     if call.function in ON_NUMBERS and all(isinstance(operand, int | float) for operand in operands):
         return ON_NUMBERS[call.function](*operands)
     return OPERATORS[call.function](*operands)

@@ -7,7 +7,6 @@ from typing import Any
 
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.probes import expose
-from gen_ensemble.codegen.resolver import Space
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.codegen.tables.lookups import JoinedTables, TableSetup
 from gen_ensemble.data.columns import Array, Field, TypeHint
@@ -63,10 +62,6 @@ class Candidates(UserItemResolver):
         self._precomputed = precomputed
         self.late = JoinedTables(_CandidateRows(sides, self.broadcast), late_tables, setup, place=CANDIDATES)
         self.late_columns = list(self.late.suppliers)
-        stored = [*self.users.spaces, *self.catalog.lookups.spaces]
-        if precomputed:
-            stored.append(Space(self._of_item, precomputed=True))
-        self.spaces: Sequence[Space] = [*stored, Space(self._of_user, precomputed=False)]
 
     def joined_with(self, tables: Sequence[TableSource], setup: TableSetup) -> Candidates:
         return Candidates(self.sides, self.items, self._precomputed, tables, setup)
@@ -75,11 +70,16 @@ class Candidates(UserItemResolver):
         found = super().of(name)
         return self.late if name in self.late_columns else found
 
-    def _of_item(self, column: Column) -> Column | None:
-        return column.joined() if self.is_item(column) and column.rows.parent is None else None
+    def aligned(self, columns: Sequence[Column], at_build: bool) -> list[Column]:
+        if at_build and (self.users.precomputes(columns) or self.catalog.lookups.precomputes(columns)):
+            return list(columns)
+        of_item = at_build and self._precomputed and all(map(self.is_item, columns))
+        if of_item or all(map(self._is_user, columns)):
+            return [column.joined() for column in columns]
+        return [self.broadcast(column) for column in columns]
 
-    def _of_user(self, column: Column) -> Column | None:
-        return None if self.is_item(column) or _lies_below(column.joined().rows, self.rows) else column.joined()
+    def _is_user(self, column: Column) -> bool:
+        return not self.is_item(column) and not _lies_below(column.rows, self.rows)
 
     def broadcast(self, column: Column) -> Column:
         if not self.is_item(column):

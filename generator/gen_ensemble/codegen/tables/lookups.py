@@ -13,7 +13,6 @@ import pyarrow as pa
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.request import Request, converted
-from gen_ensemble.codegen.resolver import Space
 from gen_ensemble.codegen.tables.joined import JoinedTable, Key
 from gen_ensemble.codegen.tables.live import LiveTable
 from gen_ensemble.data.columns import INT32, Array, Field, TypeHint
@@ -60,13 +59,13 @@ class JoinedTables:
         self.graph = origin.graph
         self.sources = {source.name: source for source in sources}
         self._setup = setup
+        self._precomputed = precomputed
         # Only a request has null markers to check, and rows to generate.
         self._request = origin if isinstance(origin, Request) else None
         self.tables: dict[str, JoinedTable] = {}
         self.live: dict[str, LiveTable] = {}
         for source in sources:
             self._open(source, place)
-        self.spaces: Sequence[Space] = [_space_of(table) for table in self.tables.values()] if precomputed else []
         # By column, the tables that have it.
         self.suppliers: dict[str, list[str]] = {}
         for source in sources:
@@ -128,6 +127,14 @@ class JoinedTables:
     def column(self, name: str, wanted: TypeHint) -> Column:
         return converted(self.smallest(name, wanted), name, wanted.type)
 
+    def precomputes(self, columns: Sequence[Column]) -> bool:
+        """Returns whether the columns all lie on one table whose features are computed at build time."""
+        tables = self.tables.values() if self._precomputed else ()
+        return any(all(column.rows is table.rows for column in columns) for table in tables)
+
+    def aligned(self, columns: Sequence[Column], at_build: bool) -> list[Column]:
+        return list(columns) if at_build and self.precomputes(columns) else [column.joined() for column in columns]
+
     def broadcast(self, column: Column) -> Column:
         return column.joined()
 
@@ -174,7 +181,3 @@ class JoinedTables:
         # They reach more of the pipeline than a vocabulary's keys do.
         if self._request and name not in self.suppliers:
             self._request.prefer(name, keys[:_EXAMPLES].tolist())
-
-
-def _space_of(table: JoinedTable) -> Space:
-    return Space(lambda column: column if column.rows is table.rows else None, precomputed=True)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gen_ensemble.codegen.column import Column, Encoding, RowSpace, common_rows
-from gen_ensemble.codegen.resolver import Resolver, Space
+from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.data.columns import INT64, DType, TypeHint, default_marker, storage
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.frontends.nvtabular.codes import with_codes
@@ -26,10 +25,6 @@ ChangeRows = Callable[["Site"], RowSpace | None]
 CUSTOM = "your own operators"
 
 
-class _Elsewhere(Exception):
-    """An input does not lie in the space that is being tried."""
-
-
 @dataclass(frozen=True)
 class Operator:
     lower: Lower
@@ -38,6 +33,8 @@ class Operator:
     leaks: bool
     # The rows that it leaves, or None where they are those that it got.
     rows: ChangeRows | None
+    # Whether a row's result depends on that row alone, so that a table's rows can be computed at build time.
+    row_wise: bool
 
 
 @dataclass(eq=False)
@@ -75,14 +72,14 @@ class Lowering:
         self._site: Callable[..., Site] = functools.cache(functools.partial(Site, self))
         self.stored = functools.cache(functools.partial(read_stored, self.workflow.folder))
 
-    def site(self, node: Node, outer: Site | None, resolver: Resolver, space: Space | None = None) -> Site:
+    def site(self, node: Node, outer: Site | None, resolver: Resolver) -> Site:
         """What is grouped is the request's events, whichever rows are served."""
         if node.operator == "Groupby" and resolver is not self.resolver:
             return self._for_the_request(node, outer)
-        return self._site(node, outer, resolver, space)
+        return self._site(node, outer, resolver)
 
     def _for_the_request(self, node: Node, outer: Site | None) -> Site:
-        return self._site(node, outer and self._for_the_request(outer.node, outer.outer), self.resolver, None)
+        return self._site(node, outer and self._for_the_request(outer.node, outer.outer), self.resolver)
 
     def output(self, name: str, resolver: Resolver | None = None) -> Column:
         """Default: for the request's rows."""
@@ -120,8 +117,6 @@ class Site:
     # The Subgraph that this node lies in.
     outer: Site | None
     resolver: Resolver
-    # The smaller rows over which it is being tried.
-    space: Space | None
     # The columns that it has asked for so far.
     _read: dict[str, Column] = field(default_factory=dict)
 
@@ -144,18 +139,7 @@ class Site:
         return self.lowering.once((self, compute), lambda: compute(self))
 
     def output(self, name: str) -> Column:
-        return self.lowering.once((self, name), lambda: self._ahead(name) or self._lower(name))
-
-    def _ahead(self, name: str) -> Column | None:
-        """The column over a smaller space, if it depends on that alone."""
-        for space in self.resolver.spaces:
-            with contextlib.suppress(_Elsewhere, Error):  # an error comes again for the rows being served
-                column = self.lowering.site(self.node, self.outer, self.resolver, space)._lower(name)
-                if (admitted := space.admit(column)) and (
-                    not space.precomputed or self.resolver.graph.is_movable(admitted.parts().values())
-                ):
-                    return admitted
-        return None
+        return self.lowering.once((self, name), lambda: self._lower(name))
 
     def _lower(self, name: str) -> Column:
         registered = self.lowering.operators.get(CUSTOM if "." in self.node.operator else self.node.operator)
@@ -176,9 +160,8 @@ class Site:
 
     def placeholder(self, name: str, rows: RowSpace | None = None) -> Column:
         """A column of the saved type, which may depend on every input. It is never computed."""
-        read = [
-            self.input(one) for one in (*self.node.selected, *(n for d in self.node.dependencies for n in d.outputs))
-        ]
+        names = [*self.node.selected, *(name for node in self.node.dependencies for name in node.outputs)]
+        read = list(self._aligned(names, at_build=False).values())
         declared, graph = self.node.outputs[name], self.resolver.graph
         if declared.type is None:
             raise self.error(f"the type of {name} was not saved", "Give the operator a `dtype`, and fit again.")
@@ -213,16 +196,29 @@ class Site:
         return offers[-1] if era is Era.LAST_BRANCH else offers[0]
 
     def input(self, name: str) -> Column:
-        column = self._smallest_input(name)
-        if self.space is None:
-            self._read[name] = self.resolver.broadcast(column)
-        elif admitted := self.space.admit(column):
-            self._read[name] = admitted
-        else:
-            raise _Elsewhere
-        return self._read[name]
+        return self.inputs([name])[0]
 
-    def _smallest_input(self, name: str) -> Column:
+    def inputs(self, names: Iterable[str], may_refuse: bool = False) -> list[Column]:
+        """Returns columns that are used together, on the fewest rows over which this operator can be computed."""
+        names = list(names)
+        columns = self._aligned(names, self._is_row_wise and not may_refuse)
+        if columns:
+            common_rows(columns)
+        return [columns[name] for name in names]
+
+    def _aligned(self, names: Iterable[str], at_build: bool) -> dict[str, Column]:
+        names = list(names)
+        columns = self.resolver.aligned([self.unplaced_input(name) for name in names], at_build)
+        self._read.update(zip(names, columns, strict=True))
+        return dict(zip(names, columns, strict=True))
+
+    @property
+    def _is_row_wise(self) -> bool:
+        registered = self.lowering.operators.get(self.node.operator)
+        return registered is None or (registered.row_wise and not (registered.rows and self.lowering.drop_rows))
+
+    def unplaced_input(self, name: str) -> Column:
+        """Returns an input on the rows where it was made, which may be a table's."""
         workflow = self.lowering.workflow
         offers = dict.fromkeys(self._offer(name, era) for era in workflow.eras)
         column, *others = (self._input_from(offer, name) for offer in offers)
@@ -237,7 +233,7 @@ class Site:
 
     def _input_from(self, chosen: Site | None, name: str) -> Column:
         if chosen is None and self.outer:
-            return self.outer._smallest_input(name)
+            return self.outer.unplaced_input(name)
         if chosen is None:
             declared = self.node.inputs[name]
             # Stored keys are matched by value, so their type is only the default for sending the column.
@@ -251,13 +247,6 @@ class Site:
             return column
         self.differs(f"NVTabular pairs {name} with the wrong rows once some are dropped; here each row keeps its own")
         return column.within(rows)
-
-    def inputs(self, names: Iterable[str]) -> list[Column]:
-        """Columns that are used together, and so must have the same rows."""
-        names = list(names)
-        columns = {name: self.input(name) for name in names}
-        common_rows(columns)
-        return [columns[name] for name in names]
 
     def input_rows(self) -> RowSpace | None:
         """The rows that arrive here. None if they are the request's own."""

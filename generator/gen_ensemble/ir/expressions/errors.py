@@ -14,3 +14,7 @@ class UnknownColumn(Invalid):
     def __init__(self, name: str) -> None:
         super().__init__(f"there is no column {name} here")
         self.name = name
+
+
+class Misused(Invalid):
+    """A function or an operator does not exist, or not for these operands. The message uses the language's names."""

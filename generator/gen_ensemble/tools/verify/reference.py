@@ -93,7 +93,7 @@ class ReferenceBuild:
         try:
             theirs = self._stages.trace(self._with_blanks(request, len(numbers)))
         except Refused as error:
-            by_nvtabular = self._engine and (not isinstance(error, Crashed) or str(error).startswith(self._engine))
+            by_nvtabular = self._engine and (not isinstance(error, Crashed) or error.step == self._engine)
             if by_nvtabular and label not in _REAL_ROWS:
                 report.skipped.append(f"Generated rows with {label}, which NVTabular cannot take: {error}")
             else:

@@ -21,6 +21,7 @@ from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.compiler.build import Built
 from gen_ensemble.data.columns import Array, TypeHint
 from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS, Contract
+from gen_ensemble.data.tolerance import FEATURE_TOLERANCE, SCORE_TOLERANCE
 from gen_ensemble.frontends.retrieval.matching import positions
 from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, FEATURES, MODEL, QUERY, RANKED, SOURCE, WORKFLOW
 from gen_ensemble.runtime.ensemble import Tensors
@@ -95,7 +96,7 @@ class Retrieved:
         ids, vectors, metric = self._retrieval.original_vectors[name]()
         rows = positions(ids, self.ids)
         assert source.k
-        tolerance = 1e-4 if source.item_model else 1e-5
+        tolerance = SCORE_TOLERANCE if source.item_model else FEATURE_TOLERANCE
         return SearchJudge(rows[rows >= 0], vectors[rows >= 0], metric, source.k, not source.index.ivf, tolerance)
 
     @staticmethod

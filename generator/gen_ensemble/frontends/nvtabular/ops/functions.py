@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.expressions.compile import Compiler, Finder, compile_tree
 from gen_ensemble.codegen.expressions.terms import Zoned, cast, truth
+from gen_ensemble.codegen.typecheck import TypeCheck
 from gen_ensemble.data.columns import BOOL, STRING, default_marker, storage
 from gen_ensemble.errors import SpecError, listing, suggest
 from gen_ensemble.frontends.nvtabular.filled import FilledText
@@ -65,7 +67,9 @@ def _translate(op: Site, name: str, x_column: str | None) -> str | None:
     """
     lowering = op.lowering
     workflow = op.lowering.workflow
-    compiler = Compiler(_finder(op, name, x_column, makes_times=False), workflow.fitted_on_cpu, {})
+    types = TypeCheck()
+    find = _finder(op, name, x_column, False, lambda input_name: types.like(op.unplaced_input(input_name)))
+    compiler = Compiler(find, workflow.fitted_on_cpu, {})
     null_of = functools.partial(_input_null_spelling, lowering, op.node)
     try:
         tree = translate(op.node, name, _available_columns(op), workflow.versions, compiler, null_of)
@@ -97,8 +101,8 @@ def _available_columns(op: Site) -> list[str]:
     return list(dict.fromkeys([*op.node.inputs, *(column for other in op.node.upstream for column in other.outputs)]))
 
 
-def _finder(op: Site, name: str, x_column: str | None, makes_times: bool) -> Finder:
-    """Return the function that resolves the column names in an expression."""
+def _finder(op: Site, name: str, x_column: str | None, makes_times: bool, read: Callable[[str], Column]) -> Finder:
+    """Return the function that resolves the column names in an expression. `read` gives an input by its name."""
     available = _available_columns(op)
 
     def find(reference: Reference) -> Column | None:
@@ -109,7 +113,7 @@ def _finder(op: Site, name: str, x_column: str | None, makes_times: bool) -> Fin
                 op.assumes(f"in the expression for {name}, x is {x_column}")
         elif reference.own and "x" not in available:
             raise Invalid(f"x could be any of {listing(op.node.selected)}; write the column's name in its place")
-        column = op.input(input_name) if input_name in available else None
+        column = read(input_name) if input_name in available else None
         if column and column.dtype == STRING and makes_times:
             op.resolver.suggest(column.source, ["2024-02-29 08:15:30", "2023-12-31 23:59:59"])
         if column and column.timestamp and lost_type(op, input_name) and not isinstance(column, Zoned):
@@ -121,10 +125,23 @@ def _finder(op: Site, name: str, x_column: str | None, makes_times: bool) -> Fin
 
 
 def _compile_expression(op: Site, name: str, x_column: str | None, tree: Tree) -> Column:
+    """Check the expression's types, which also tells whether it can refuse a row, and then emit it where it belongs."""
+    types = TypeCheck()
+    placeholders: dict[str, Column] = {}
+
+    def placeholder(input_name: str) -> Column:
+        return placeholders.setdefault(input_name, types.like(op.unplaced_input(input_name)))
+
+    may_refuse = types.may_refuse(_compute(op, name, x_column, tree, placeholder))
+    inputs = dict(zip(placeholders, op.inputs(placeholders, may_refuse), strict=True))
+    return _compute(op, name, x_column, tree, inputs.__getitem__)
+
+
+def _compute(op: Site, name: str, x_column: str | None, tree: Tree, read: Callable[[str], Column]) -> Column:
     casts = tree.casts()
     on_cpu = op.lowering.workflow.fitted_on_cpu
     makes_times = bool(tree.calls("to_datetime")) or any("datetime" in spelling for spelling in casts)
-    find = _finder(op, name, x_column, makes_times)
+    find = _finder(op, name, x_column, makes_times, read)
     observed = op.node.outputs[name].type if op.node.operator in ("UDF", "LambdaOp") else None
     if on_cpu and "str" in casts:
         tree = _with_nulls_spelled(op, x_column, tree, find)

@@ -95,7 +95,7 @@ def _grouped_rows(op: Site) -> RowSpace:
     return op.once(_grouping).rows
 
 
-@operator("Groupby", rows=_grouped_rows)
+@operator("Groupby", rows=_grouped_rows, row_wise=False)
 def groupby(op: Site, name: str) -> Column:
     """One row per key, in ascending order; rows with a null key are left out. Aggregations: list, first, last,
     count, size, nunique, sum, prod, mean, median, var, std, min, max, any and all."""

@@ -18,12 +18,11 @@ _CPU_HASH = (
 )
 
 
-def _as_fitted(op: Site, name: str) -> Column:
+def _as_fitted(op: Site, name: str, column: Column) -> Column:
     """Return an input in the integer width that it had in fitting, because the width changes the hash.
 
     A function that gave nulls to a narrow integer column has widened it since.
     """
-    column = op.input(name)
     saved = op.node.inputs[name].type if name in op.node.inputs else None
     if column.null and column.dtype == INT64 and saved in ("int8", "int16", "uint8", "uint16", "uint32"):
         return column.computed(column.values.cast(storage(saved)), column.null)
@@ -45,7 +44,8 @@ def hash_to_buckets(op: Site, names: Sequence[str], buckets: int) -> Value:
         raise op.error(f"{buckets!r} is not a number of buckets")
     difference = f"buckets come from {variant}, as on a GPU"
     op.differs(f"{difference}; {_CPU_HASH}" if on_cpu else difference, reproduced=True)
-    hashed, *others = (hash_column(_as_fitted(op, name), variant == "murmur3-legacy") for name in names)
+    columns = (_as_fitted(op, name, column) for name, column in zip(names, op.inputs(names), strict=True))
+    hashed, *others = (hash_column(column, variant == "murmur3-legacy") for column in columns)
     for other in others:
         hashed = hashed.op("BitwiseXor", other)
     return hashed % buckets

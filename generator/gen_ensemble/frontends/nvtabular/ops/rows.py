@@ -39,7 +39,7 @@ def dropna(op: Site, name: str) -> Column:
     return op.input(name).within(op.once(_complete_rows))
 
 
-@operator("DifferenceLag")
+@operator("DifferenceLag", row_wise=False)
 def difference_lag(op: Site, name: str) -> Column:
     """The difference from the row `shift` earlier in the request, or NaN if that is of another partition."""
     outputs = {

@@ -13,7 +13,7 @@ from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.expressions.compile import Compiler
 from gen_ensemble.codegen.expressions.terms import Duration
 from gen_ensemble.frontends.nvtabular.python.objects import Name, Symbol, TranslationError, Unknown
-from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.errors import Invalid, Misused
 from gen_ensemble.ir.expressions.tree import Call, Constant, Entries, Items, Reference, Tree
 
 T = TypeVar("T")
@@ -114,8 +114,7 @@ class Trace:
         """Turn an error of the expression compiler into a refusal that points at the user's own code."""
         location, operation = self._origins.get(id(error.node), (self.location, self.operation))
         # These messages name a function of the expression language, which the user never wrote.
-        is_internal = str(error).startswith(("wrong arguments", "its operands", "`", "there is no function"))
-        reason = "" if is_internal else f": {error}"
+        reason = "" if isinstance(error, Misused) else f": {error}"
         what = f"`{operation}`" if operation else "something"
         refusal = TranslationError(f"uses {what} in a way that is not translated{reason}", harmless=True)
         refusal.location = location
