@@ -24,6 +24,13 @@ def serve(
         Control, typer.Option(help="Whether it picks up what is published: by itself, or when asked.")
     ] = Control.none,
     metrics: Annotated[bool, typer.Option("--metrics", help="Prometheus metrics on N+2.")] = False,
+    backends: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Triton's own backends, which take the place of the local runners. Default: GEN_ENSEMBLE_BACKENDS.",
+        ),
+    ] = None,
 ) -> None:
     """Run a real Triton on loopback, without Docker."""
     from gen_ensemble.deploy.releases.local import following_server
@@ -32,9 +39,11 @@ def serve(
 
     serving: AbstractContextManager[Server]
     if control is Control.poll:
-        serving = following_server(repo, port, metrics)
+        serving = following_server(repo, port, metrics, backends)
     else:
-        serving = Server(terminal.whole_repository(context, repo), port, control=control.value, metrics=metrics)
+        serving = Server(
+            terminal.whole_repository(context, repo), port, control=control.value, metrics=metrics, backends=backends
+        )
     try:
         with serving as server:
             for note in server.notes:

@@ -1,4 +1,4 @@
-"""A real `tritonserver` on loopback, with our runners in place of the native backends."""
+"""A real `tritonserver` on loopback, with our runners in place of any native backend that it is not given."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from gen_ensemble import extras
-from gen_ensemble.errors import Error
+from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.repository.config import CONFIG, read_config, write_config
 from gen_ensemble.repository.manifest import find_repository, is_ours, read_manifest
 from gen_ensemble.repository.write import write_content
@@ -33,6 +33,7 @@ _CONTROL = {
     "poll": ["--model-control-mode=poll", "--repository-poll-secs=1"],
     "explicit": ["--model-control-mode=explicit", "--load-model=*"],
 }
+BACKENDS_VARIABLE = "GEN_ENSEMBLE_BACKENDS"
 _ROUTINE = re.compile(r"I\d{4} |[+|]|$")
 # Triton gives its requests 30 seconds to finish.
 _DRAIN_SECONDS = 35
@@ -42,23 +43,41 @@ def triton_home() -> Path:
     return Path(extras.locate("pytriton", "serve")).parent / "tritonserver"
 
 
-def write_backends(folder: Path) -> None:
+def native_backends(location: str | None = None) -> list[Path]:
+    """Returns the folders of Triton's own backends in `location`, or else in the one that the environment names."""
+    location = location or os.environ.get(BACKENDS_VARIABLE)
+    if not location:
+        return []
+    found = [library.parent for library in Path(location).glob("*/libtriton_*.so")]
+    if not found:
+        remedy = "Give a folder like Triton's own `backends`, with files such as onnxruntime/libtriton_onnxruntime.so."
+        raise SpecError("this folder holds no backend of Triton's", remedy, where=location)
+    # Another release's Python backend would not match this server's stub.
+    return sorted({backend.resolve() for backend in found if backend.name != "python"})
+
+
+def write_backends(folder: Path, native: Sequence[Path] = ()) -> None:
     # Copied, because Triton refuses a backend that a link leads out of this folder.
     home = triton_home()
     python = f"{sys.version_info[0]}.{sys.version_info[1]}"
     shutil.copytree(home / "backends" / "python", folder / "python")
     shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", folder / "python")
-    for backend in BACKENDS:
+    for path in native:
+        (folder / path.name).symlink_to(path)
+    for backend in set(BACKENDS) - {path.name for path in native}:
         for name, content in runner_files(backend).items():
             write_content(content, folder / backend / name)
 
 
-def local_triton(backends: Path, root: str | None = None) -> Triton:
-    """Returns the `serve` extra's server, after writing its backends to a new folder."""
+def local_triton(backends: Path, root: str | None = None, native: str | None = None) -> Triton:
+    """Returns the `serve` extra's server, after writing its backends to a new folder.
+
+    Those in the folder `native` take the place of our runners.
+    """
     home = triton_home()
     if not np.__version__.startswith("1."):
         raise Error("this Triton corrupts tensors under NumPy 2. Run: pip install 'numpy<2' 'pyarrow<21'")
-    write_backends(backends)
+    write_backends(backends, native_backends(native))
     libraries = [home.parent.parent / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AIP_")}
     # The Python backend finds its packages through the first Python on PATH.
@@ -79,6 +98,7 @@ class Server:
         flags: Sequence[str] = (),
         control: str = "none",
         metrics: bool = False,
+        backends: str | None = None,
     ) -> None:
         self.repository = find_repository(Path(repository)).resolve()
         self._held = [reserve_port(port + step if port else 0) for step in range(3 if metrics else 2)]
@@ -89,6 +109,7 @@ class Server:
         self.metrics = f"{LOOPBACK}:{self._ports[2]}" if metrics else None
         self.notes: list[str] = []
         self._flags = flags
+        self._backends = backends
         self._startup_lines = 0
 
     def __enter__(self) -> Server:
@@ -97,7 +118,7 @@ class Server:
                 stack.enter_context(holder)
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gen-ensemble-")))
             root = read_manifest(self.repository).root if is_ours(self.repository) else None
-            triton = local_triton(self._scratch / "backends", root)
+            triton = local_triton(self._scratch / "backends", root, self._backends)
             log = stack.enter_context((self._scratch / "log").open("wb"))
             self.process = stack.enter_context(triton.running(self._all_flags(), log, _DRAIN_SECONDS))
             api = TritonApi(self.http, timeout=5)

@@ -20,13 +20,15 @@ _CYCLE_SECONDS = 1
 
 
 @contextlib.contextmanager
-def following_server(location: str, port: int | None = None, metrics: bool = False) -> Iterator[Server]:
+def following_server(
+    location: str, port: int | None = None, metrics: bool = False, backends: str | None = None
+) -> Iterator[Server]:
     path = storage.local_path(location)
     place = Folder(find_repository(path)) if path and path.is_dir() else open_place(location)
     with tempfile.TemporaryDirectory(prefix="gen-ensemble-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
-        follower = Follower(place, folder, local_triton(folder / "backends"), _CYCLE_SECONDS)
-        server = Server(follower.models, port, [LENIENT_READINESS], "explicit", metrics)
+        follower = Follower(place, folder, local_triton(folder / "backends", native=backends), _CYCLE_SECONDS)
+        server = Server(follower.models, port, [LENIENT_READINESS], "explicit", metrics, backends)
         follower.prepare()
         stop = threading.Event()
         with server:
