@@ -16,3 +16,6 @@ model:
 top_k:
   k: 10
   over: rows                      # each row of a request is one candidate
+
+serving:
+  fuse: false                     # three steps to look at; without this they are one, which is faster

@@ -19,6 +19,8 @@ os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
 os.environ.pop("GEN_ENSEMBLE_CONTROL_TOKEN", None)
 # A test whose Triton polls the published folder says so with --poll-seconds.
 os.environ["GEN_ENSEMBLE_POLL_SECONDS"] = "0"
+# Each instance of a step is a process to start. The tests of instances choose their own number.
+os.environ["GEN_ENSEMBLE_CORES"] = "1"
 # Idle threads of OpenMP and OpenBLAS would spin, on the core that the other worker needs.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4", KMP_BLOCKTIME="0")
 # TensorFlow, PyTorch and NVTabular hold a million objects, which each full collection would search.

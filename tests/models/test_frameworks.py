@@ -71,7 +71,7 @@ def test_a_model_can_have_another_name_and_place(tmp_path):
     def connect(section):
         model = SpecModel(section, "tower", ("sources", "taste", "model"), artifacts)
         moved = plan.replacing(predict_node, replace(predict_node, model=model))
-        return generate(moved, CodegenOptions(False, Lengths(1000, 1000), 1), tmp_path).model
+        return generate(moved, CodegenOptions(lambda step: False, Lengths(1000, 1000), 1), tmp_path).model
 
     step = connect(spec.model).step
     assert step.name == "tower"

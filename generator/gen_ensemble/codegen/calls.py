@@ -40,15 +40,14 @@ def call_model(
 
     `sent_shapes` are those of outputs that arrive in another shape than their config implies.
     """
-    fused = fuse and step.backend == "onnxruntime"
-    if fused:
+    if fuse:
         step = replace(step, max_batch_size=0)
 
     def between_steps(tensor: Tensor) -> tuple[int, ...]:
         # A config needs a dimension besides the batch, so Triton passes a 1-D tensor around as [rows, 1].
         return (-1, 1) if step.max_batch_size and len(tensor.shape) == 1 else tensor.shape
 
-    call = next(iter(inputs.values())).graph.call(label, lambda: step, fused)
+    call = next(iter(inputs.values())).graph.call(label, lambda: step, fuse)
     for tensor in step.inputs:
         shape, value = between_steps(tensor), inputs[tensor.name]
         call.feed(tensor.name, value if shape == tensor.shape else value.unsqueeze(1), shape)

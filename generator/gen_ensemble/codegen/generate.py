@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,13 +27,13 @@ from gen_ensemble.ir.plan import Join, Plan, Predict
 from gen_ensemble.repository.lineage import Part
 from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.repository.stages import Probe, Stage
-from gen_ensemble.repository.steps import StepPlan
+from gen_ensemble.repository.steps import Step, StepPlan
 
 
 @dataclass(frozen=True)
 class CodegenOptions:
-    # Whether a model that is ONNX joins the step around it.
-    fuse: bool
+    # It says whether a model's step, which must then be ONNX, joins the step around it.
+    fuses: Callable[[Step], bool]
     max_lengths: Lengths
     version: int
 
@@ -59,7 +59,7 @@ class Generated:
 
 def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
     """`scratch` is a folder that lasts until the steps are written."""
-    context = EmitContext(plan, options.fuse, scratch, emit)
+    context = EmitContext(plan, options.fuses, scratch, emit)
     try:
         answer = emit_output(context, plan.root)
         table_names = [table.name for join in plan.nodes(Join) for table in join.tables]

@@ -12,12 +12,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gen_ensemble.data.columns import Array, DType
+from gen_ensemble.repository.instances import TABLES_FILE
 from gen_ensemble.repository.steps import Tensor
 
 # The newest versions that ONNX Runtime 1.19, in the oldest supported image, loads.
 IR_VERSION = 10
 OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
-TABLES_FILE = "tables.bin"
 _PAGE = 4096
 
 

@@ -16,6 +16,7 @@ from gen_ensemble.codegen.emit.relation import Retrieval
 from gen_ensemble.codegen.emit.top_k import Ranking
 from gen_ensemble.codegen.evaluate import Stub
 from gen_ensemble.codegen.model_interface import Connected
+from gen_ensemble.codegen.partition.fuse import Unfusable
 from gen_ensemble.codegen.tables.joined import JoinedTable
 from gen_ensemble.compiler.compile import Compiled, compile_spec
 from gen_ensemble.compiler.downloads import local_artifacts, local_output
@@ -78,9 +79,19 @@ def build(
     try:
         with local_output(output, base, force) as (local, repository), contextlib.ExitStack() as own:
             fetched = (keep or own).enter_context(local_artifacts(spec))
-            scratch = (keep or own).enter_context(tempfile.TemporaryDirectory())
-            compiled = compile_spec(fetched, folder, Path(scratch), precompute)
-            return replace(_write(fetched, compiled, folder, local, force, cloud), repository=repository)
+
+            def compile_and_write(chosen: Spec) -> Built:
+                scratch = (keep or own).enter_context(tempfile.TemporaryDirectory())
+                compiled = compile_spec(chosen, folder, Path(scratch), precompute)
+                return replace(_write(chosen, compiled, folder, local, force, cloud), repository=repository)
+
+            try:
+                return compile_and_write(fetched)
+            except Unfusable:
+                if spec.serving.fuse:
+                    raise
+                apart = fetched.serving.model_copy(update={"fuse": False})
+                return compile_and_write(fetched.model_copy(update={"serving": apart}))
     except Error as error:
         raise type(error).of(map(document.locate, error.problems)) from error
     except OSError as error:
@@ -120,8 +131,8 @@ def _write(spec: Spec, compiled: Compiled, folder: Path, output: Path, force: bo
             tracer = Tracer(repository, ensemble, generated.stages)
             proof = reproduce(located(folder, spec.expected), generated, generated.model, tracer)
             manifest = replace(manifest, notes=(*manifest.notes, proof))
-        for wired in steps.steps if spec.serving.model.warmup else ():
-            if wired.step.role == "model":
+        for wired in steps.steps:
+            if wired.step.role == "model" and spec.step_settings(wired.step.name)[0].warmup:
                 add_warmup(repository, wired, ensemble.trace(request))
         manifest = seal(repository, manifest)
         manifest.write(repository)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from gen_ensemble.codegen.generate import CodegenOptions, Generated, generate
 from gen_ensemble.codegen.limits import Lengths
-from gen_ensemble.compiler.serving import choose_image, configure
+from gen_ensemble.compiler.serving import choose_image, configure, fuses
 from gen_ensemble.frontends.artifacts import open_artifacts
 from gen_ensemble.frontends.planner import plan_pipeline
 from gen_ensemble.ir.printing import plan_text
@@ -35,7 +36,8 @@ def compile_spec(spec: Spec, folder: Path, scratch: Path, precompute: bool = Tru
     optimized = optimize(planned, precompute)
     serving = spec.serving
     max_lengths = Lengths(serving.max_text_length, serving.max_list_length)
-    generated = generate(optimized, CodegenOptions(serving.fuse, max_lengths, serving.version), scratch)
+    options = CodegenOptions(functools.partial(fuses, spec), max_lengths, serving.version)
+    generated = generate(optimized, options, scratch)
 
     image = choose_image(spec, [wired.step for wired in generated.steps.steps])
     steps = replace(generated.steps, steps=configure(generated.steps.steps, spec, image))

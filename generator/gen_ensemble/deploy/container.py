@@ -26,6 +26,7 @@ _ENTRYPOINT_MODULES = (
     "deploy/stores",
     *(f"deploy/entrypoint/{name}" for name in ("fetch", "liveness", "main", "settings", "start")),
     *(f"deploy/releases/{name}" for name in ("config_text", "follower", "layout", "placeholder", "trial")),
+    "repository/instances",
     "repository/relocation",
     "runtime/triton_api",
     "runtime/triton_process",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from gen_ensemble.deploy.sealed_yaml import write_sealed
 from gen_ensemble.deploy.vertex_plan import is_loopback
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository import images, transfer
+from gen_ensemble.repository.instances import CORES_VARIABLE
 from gen_ensemble.repository.manifest import find_repository, read_manifest
 from gen_ensemble.repository.write import PARAMETER_SERVER
 from gen_ensemble.runtime.runners.feast_client import variable, variables
@@ -47,14 +49,16 @@ def write_manifests(folder: Path, options: KubernetesOptions, out: Path, force: 
     if options.watches and PARAMETER_SERVER in manifest.files:
         cause = "HugeCTR reads ps.json only as the server starts, so this repository cannot be switched live"
         raise SpecError(cause, "Leave --control out, or build with `runtime: onnx`.", where="--control")
-    needs = measure(repository, manifest, _WATCHED_RELEASES if options.watches else 1)
+    given_cores = math.ceil(_millicores(options.cpu) / 1000) if options.cpu else None
+    needs = measure(repository, manifest, _WATCHED_RELEASES if options.watches else 1, given_cores)
     if options.control == "explicit" and options.replicas[1] > 1:
         log.warning("In explicit mode `publish` needs a --url for each pod. With an autoscaler, use --control poll.")
     if options.control == "explicit":
         log.warning("`publish --url` needs the %s of the Secret %s-control. Create that first.", TOKEN_VARIABLE, name)
     if needs.gpus and (warning := images.driver_warning(manifest.image, "the nodes' GPU driver")):
         log.warning("%s", warning)
-    pod = _pod(manifest.entry, needs, options, _environment(name, options) + _feast_environment(name, needs, options))
+    environment = _environment(name, needs, options) + _feast_environment(name, needs, options)
+    pod = _pod(manifest.entry, needs, options, environment)
     objects = [_inference_service(name, pod, options)] if options.kserve else _deployment(name, pod, options)
     path = out / f"{name}.yaml"
     write_sealed(objects, path, force)
@@ -78,8 +82,10 @@ def _claim(options: KubernetesOptions) -> tuple[str, str] | None:
     return claim, f"{_MOUNT}/{path}".rstrip("/")
 
 
-def _environment(name: str, options: KubernetesOptions) -> list[Object]:
+def _environment(name: str, needs: Needs, options: KubernetesOptions) -> list[Object]:
     values = {"GEN_ENSEMBLE_CONTROL": options.control, "GEN_ENSEMBLE_METRICS": str(options.metrics).lower()}
+    # A pod without a CPU limit sees all of its node's cores, but can count only on those that it requests.
+    values[CORES_VARIABLE] = str(needs.cores)
     if options.source:
         claim = _claim(options)
         setting = "GEN_ENSEMBLE_REPOSITORY" if options.watches else "AIP_STORAGE_URI"
@@ -120,13 +126,16 @@ def _liveness_probe(needs: Needs, options: KubernetesOptions) -> Object:
     return {"exec": command, "periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 3}
 
 
+def _millicores(quantity: str) -> float:
+    return float(quantity[:-1]) if quantity.endswith("m") else 1000 * float(quantity)
+
+
 def _resources(needs: Needs, options: KubernetesOptions) -> Object:
     requests = {"cpu": options.cpu or str(needs.cores), "memory": options.memory or f"{needs.memory_mib}Mi"}
     # An estimate is no ground for killing a server, and a limit on CPU would stall requests.
     limits = {"memory": options.memory} if options.memory else {}
     if options.kserve:  # It fills in limits of 1 CPU and 2Gi, and no pod starts whose requests are above its limits.
-        millicores = float(requests["cpu"][:-1]) if requests["cpu"].endswith("m") else 1000 * float(requests["cpu"])
-        limits["cpu"] = f"{round(_KSERVE_HEADROOM * millicores)}m"
+        limits["cpu"] = f"{round(_KSERVE_HEADROOM * _millicores(requests['cpu']))}m"
         limits.setdefault("memory", f"{_KSERVE_HEADROOM * needs.memory_mib}Mi")
     # Only a Triton in explicit mode reads a claim in place. Anything else is copied to the node's disk.
     if options.source and not (options.control == "explicit" and _claim(options)):

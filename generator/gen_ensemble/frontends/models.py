@@ -29,12 +29,12 @@ class SpecModel:
 
     def connect(self, make_context: Callable[..., Context], max_rows: int) -> Connected:
         spec = self.artifacts.spec
-        step = spec.serving.model
+        step, _ = spec.step_settings(self.step_name)
         is_tower = self.key != ("model",)
         context = make_context(
             name=self.step_name,
             path=resolve(self.artifacts.folder, self.section.path),
-            serving=Serving(max_rows, spec.serving.version, step.instances, step.device, spec.target.root),
+            serving=Serving(max_rows, spec.serving.version, step.instances or 1, step.device, spec.target.root),
             has_workflow=spec.workflow is not None,
             is_tower=is_tower,
             has_sample=spec.sample is not None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from onnx import helper
 from gen_ensemble.codegen.subgraph import IR_VERSION, walk
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.models.onnx.mapped_tables import with_mapped_tables
 from gen_ensemble.models.onnx.zipmap import remove_zipmaps
 from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.signature import Argument, Checks, ConversionCrashed, Packaged, TensorModel, Tensors
@@ -71,6 +73,7 @@ class OnnxModel(TensorModel):
             raise Error(cause, "Export it with tensors only.", where=path)
         self.arguments = {name: Argument(dtype, tuple(shape) or None) for name, (dtype, shape) in self._inputs.items()}
         self._loadable = loadable
+        self._scratch = scratch
         self._axes = RowAxes()
         self._worker = Worker(functools.partial(run_session, self._session, list(self._outputs)))
         self._operators = {node.op_type for node in walk(model.graph.node)}
@@ -107,7 +110,8 @@ class OnnxModel(TensorModel):
                 _open_first_axis(model.graph, key)
                 step_outputs[key] = Tensor(key, step_outputs[key].dtype, (-1, *step_outputs[key].shape[1:]))
             files["model.onnx"] = model.SerializeToString()
-        step = Step(name, "onnxruntime", step_inputs, tuple(step_outputs.values()), files)
+        mapped = with_mapped_tables(files, Path(tempfile.mkdtemp(dir=self._scratch)))
+        step = Step(name, "onnxruntime", step_inputs, tuple(step_outputs.values()), mapped)
         return Packaged(
             step,
             {tensor.name: tensor.name for tensor in step_inputs},

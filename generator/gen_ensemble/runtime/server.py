@@ -19,7 +19,8 @@ import numpy as np
 
 from gen_ensemble import extras
 from gen_ensemble.errors import Error, SpecError
-from gen_ensemble.repository.config import CONFIG, read_config, write_config
+from gen_ensemble.repository.config import CONFIG, config_bytes, read_config
+from gen_ensemble.repository.instances import link_with_configs, scaled_configs
 from gen_ensemble.repository.manifest import find_repository, is_ours, read_manifest
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.bundle import runner_files
@@ -158,35 +159,32 @@ class Server:
         ]
 
     def _runnable_repository(self) -> Path:
-        """Returns the repository itself, unless it asks for a GPU that is not there or would gain Python's caches."""
+        """Returns links to the repository, with the configs that suit this machine."""
+        # Triton hands a Python model's path to a shell unquoted, so it never sees the user's own.
+        for path in self.repository.iterdir():
+            if path.is_dir() and shlex.quote(path.name) != path.name:
+                raise Error("a model's name may hold only letters, digits, `_`, `.` and `-`", "Rename it.", where=path)
+        links = self._scratch / "repository"
+        if self._control == "none":
+            link_with_configs(self.repository, scaled_configs(self.repository) | self._without_gpus(), links)
+        else:  # Links to its files would not show what is published later.
+            links.symlink_to(self.repository)
+        return links
+
+    def _without_gpus(self) -> dict[str, bytes]:
+        """Returns configs for the CPU, for the steps that ask for a GPU that is not there."""
         configs = {}
         for path in () if os.path.exists("/dev/nvidiactl") else self.repository.glob(f"*/{CONFIG}"):
             with contextlib.suppress(Error):  # Triton reports it
                 config = read_config(path.parent)
                 if any(group.kind == group.KIND_GPU for group in config.instance_group):
-                    configs[path.parent.name] = config
-        scripted = [path.parent for path in self.repository.glob("*/*/model.py")]
-        # Triton hands a Python model's path to a shell unquoted, so it never sees the user's own.
-        for path in self.repository.iterdir():
-            if path.is_dir() and shlex.quote(path.name) != path.name:
-                raise Error("a model's name may hold only letters, digits, `_`, `.` and `-`", "Rename it.", where=path)
-        copy = self._scratch / "repository"
-        if self._control != "none" or not (configs or scripted):  # a copy would not show what is published
-            copy.symlink_to(self.repository)
-            return copy
-        folders = [self.repository, *(path for path in self.repository.iterdir() if path.is_dir()), *scripted]
-        for folder in folders:
-            (copy / folder.relative_to(self.repository)).mkdir()
-            for path in set(folder.iterdir()) - set(folders):
-                (copy / path.relative_to(self.repository)).symlink_to(path)
-        for name, config in configs.items():
-            for group in config.instance_group:
-                group.kind = group.KIND_CPU
-                group.ClearField("gpus")
-            (copy / name / CONFIG).unlink()
-            write_config(config, copy / name)
-            self.notes.append(f"{name} asks for a GPU and there is none, so a temporary copy runs on the CPU.")
-        return copy
+                    for group in config.instance_group:
+                        group.kind = group.KIND_CPU
+                        group.ClearField("gpus")
+                    step = path.parent.name
+                    configs[step] = config_bytes(config)
+                    self.notes.append(f"{step} asks for a GPU and there is none, so a temporary copy runs on the CPU.")
+        return configs
 
     def _failure(self) -> Error:
         status = self.process.returncode

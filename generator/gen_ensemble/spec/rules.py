@@ -42,7 +42,7 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
         if isinstance(table, dict):
             yield from table_rules(table, ("tables", name))
             yield from _missing(folder, _section(table, "feast").get("repo"), ("tables", name, "feast", "repo"))
-    yield from _serving_rules(_section(values, "serving"))
+    yield from _serving_rules(_section(values, "serving"), _section(_section(values, "retrieve"), "sources"))
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
     for index, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
         yield from _missing(folder, module, ("workflow", "modules", index))
@@ -90,7 +90,13 @@ def _retrieve_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
             yield from _missing(folder, _section(source, role).get("path"), (*spec_path, role, "path"))
 
 
-def _serving_rules(serving: dict[Any, Any]) -> Iterator[Problem]:
+def _serving_rules(serving: dict[Any, Any], sources: dict[Any, Any]) -> Iterator[Problem]:
+    towers = [str(name) for name in sources if _section(sources, name).get("model") is not None]
+    for name in _section(serving, "towers"):
+        if name not in towers:
+            yield Problem(
+                "no source of this name has a `model`", suggest(name, towers), key=("serving", "towers", name)
+            )
     for step in ("workflow", "top_k"):
         if _section(serving, step).get("dynamic_batching") is True:
             yield Problem(

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from gen_ensemble.errors import Key
 from gen_ensemble.sections import Columns, ColumnType, Count, Section, Text, matching
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.model import ModelSpec
@@ -129,10 +130,10 @@ class TopKSpec(Section):
 class StepSpec(Section):
     device: Literal["cpu", "gpu"] | None = None
     """Default: `cpu`, except for native HugeCTR."""
-    instances: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Copies of the step that run at once."""
+    instances: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Copies of the step that run at once. Default: as many as the server's cores can run, or 1 on a GPU."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Threads within one request. Default: 1, but the backend's own choice for the model."""
+    """Threads within one request. Default: 1 in a server that runs the step on the CPU."""
     dynamic_batching: bool | None = None
     """Model only: merge concurrent requests. Default: wherever one cannot fail or change another."""
     warmup: bool = True
@@ -154,12 +155,15 @@ class ServingSpec(Section):
     """The most elements in one list of a request."""
     version: Count = 1
     """The number of every model's version folder."""
-    fuse: bool = False
-    """Merge the steps into one ONNX model, which runs with the settings under `model` and does not batch."""
+    fuse: bool | None = None
+    """Merge the steps into one ONNX model, which runs with the settings under `model` and does not batch.
+    Default: wherever that leaves every other setting in force."""
     workflow: StepSpec = StepSpec()
     """The step that validates and preprocesses."""
     model: StepSpec = StepSpec()
     """The model's step."""
+    towers: dict[Text, StepSpec] = {}
+    """By source: its query model's step, which then stays a step of its own. Default: the settings under `model`."""
     top_k: StepSpec = StepSpec()
     """The step that ranks, or shapes the response."""
 
@@ -198,6 +202,16 @@ class Spec(Section):
     """How Triton runs the steps."""
     target: TargetSpec = TargetSpec()
     """The container."""
+
+    def tower_step(self, source: str) -> str:
+        return f"{self.name}_query_{source}"
+
+    def step_settings(self, step: str, role: str = "model") -> tuple[StepSpec, Key]:
+        """Returns the settings of the step with this name and role, and the key at which they stand."""
+        for source, settings in self.serving.towers.items():
+            if step == self.tower_step(source):
+                return settings, ("serving", "towers", source)
+        return getattr(self.serving, role), ("serving", role)
 
     def formulas(self) -> list[str]:
         """Returns the expressions that read raw columns."""

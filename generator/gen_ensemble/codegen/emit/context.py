@@ -15,16 +15,21 @@ from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.codegen.tables.lookups import JoinedTables, TableSetup
 from gen_ensemble.ir.artifacts import Encoder
 from gen_ensemble.ir.plan import Input, Plan, PlanNode
+from gen_ensemble.repository.steps import Step
 
 
 class EmitContext:
     def __init__(
-        self, plan: Plan, fuse: bool, scratch: Path, emit: Callable[[EmitContext, PlanNode], Relation]
+        self,
+        plan: Plan,
+        fuses: Callable[[Step], bool],
+        scratch: Path,
+        emit: Callable[[EmitContext, PlanNode], Relation],
     ) -> None:
-        """With `fuse`, a model that is ONNX joins the step around it. `scratch` lasts until the steps are written."""
+        """`scratch` lasts until the steps are written."""
         (request,) = plan.nodes(Input)
         self.plan = plan
-        self.fuse = fuse
+        self.fuses = fuses
         self.column_types = plan.column_types
         self.graph = Graph()
         self.request = Request(self.graph, plan.column_types.describe, request.max_rows, request.limited_by)

@@ -24,7 +24,7 @@ from gen_ensemble.repository.stages import QUERY
 def emit_model(context: EmitContext, node: plan.Predict) -> Relation:
     rows = context.relation(node.input)
     model = _connect(context, node.model, rows)
-    outputs = _call(node.label, model, context.fuse)
+    outputs = _call(node.label, model, context.fuses(model.step))
     # Its outputs are exposed just as its step gives them, whether or not the response needs them.
     call = next(call for call in context.graph.calls.values() if call.label == node.label)
     for own_name, value_name in call.outputs.items():
@@ -46,7 +46,7 @@ def emit_tower(context: EmitContext, node: plan.Tower) -> Relation:
         cause = f"the workflow drops or groups rows differently for this model and that of {next(iter(rows.towers))}"
         raise SpecError(cause, "Feed both from the same branch.", key=key)
     label = f"{QUERY}_{node.source}" if is_query else f"items {node.source}"
-    vector = _vector(model, _call(label, model, context.fuse and is_query), node.output, key)
+    vector = _vector(model, _call(label, model, context.fuses(model.step) and is_query), node.output, key)
     if is_query:
         expose(f"{QUERY} {node.source}", QUERY, vector)
     context.notes += [f"The {'' if is_query else 'item '}model of {node.source}: {note}" for note in model.notes]

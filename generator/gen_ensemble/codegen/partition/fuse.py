@@ -22,6 +22,10 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session
 
 
+class Unfusable(SpecError):
+    """A model cannot share a graph with ours."""
+
+
 def fused_step(piece: Subgraph, calls: Sequence[StepCall], sample: Callable[[], Tensors]) -> Step:
     def write(path: Path) -> None:
         fused = piece.model_in(path.parent)
@@ -70,7 +74,7 @@ def _load(call: StepCall, folder: Path, sample: Callable[[], Tensors]) -> onnx.M
     model = onnx.load(path, load_external_data=False)
     for entry in model.opset_import:
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
-    if next((one.version for one in model.opset_import if not one.domain), OPSETS[""]) < OPSETS[""]:
+    if any(entry.version < OPSETS.get(entry.domain, 0) for entry in model.opset_import):
         arrays = evaluate([call.graph.value(name) for name in call.inputs.values()], sample())
         model = _upgraded(model, path, dict(zip(call.inputs, arrays, strict=True)))
     for tensor in onnx.external_data_helper._get_all_tensors(model):
@@ -86,12 +90,15 @@ def _upgraded(model: onnx.ModelProto, path: Path, sample: Tensors) -> onnx.Model
     """One graph has one opset. The converter is checked, like any other."""
     try:
         expected = open_session(str(path)).run(None, sample)
-        model = version_converter.convert_version(model, OPSETS[""])
+        if any(not entry.domain and entry.version < OPSETS[""] for entry in model.opset_import):
+            model = version_converter.convert_version(model, OPSETS[""])
+        for entry in model.opset_import:
+            entry.version = max(entry.version, OPSETS.get(entry.domain, 0))
         model.ir_version = IR_VERSION
         path.write_bytes(model.SerializeToString())
         if any(map(differ, expected, open_session(str(path)).run(None, sample))):
             raise ValueError("its answers changed")
     except Exception as error:  # from the converter or the runtime
         cause = f"the model cannot be brought to opset {OPSETS['']}: {str(error)[:300]}"
-        raise SpecError(cause, "Export it with that opset, or remove this key.", key=("serving", "fuse")) from error
+        raise Unfusable(cause, "Export it with that opset, or remove this key.", key=("serving", "fuse")) from error
     return model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import shutil
@@ -18,9 +19,11 @@ from gen_ensemble.deploy.releases.trial import LOAD_SECONDS
 from gen_ensemble.deploy.stores import open_store
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.repository import relocation
+from gen_ensemble.repository.instances import link_with_configs, scaled_configs
 from gen_ensemble.runtime.triton_api import TritonApi, restricting_flags
 from gen_ensemble.runtime.triton_process import Triton
 
+log = logging.getLogger(__name__)
 _SERVER = "tritonserver"
 _EXPLICIT = ("--model-control-mode=explicit", "--load-model=*")
 
@@ -44,7 +47,7 @@ def _become_triton(settings: ContainerSettings, baked_root: str, baked_entry: st
         prepare(root, Path(baked_root), settings.storage_uri)
     elif not settings.root.startswith("gs://"):
         _check_watched_folder(root)
-    flags = [f"--model-repository={_safe_path(settings)}"]
+    flags = [f"--model-repository={_scaled_root(settings) or _safe_path(settings)}"]
     if (root / "ps.json").is_file():
         flags.append(f"--backend-config=hugectr,ps={root}/ps.json")
     if os.environ.get("AIP_MODE"):
@@ -74,6 +77,19 @@ def _check_watched_folder(root: Path) -> None:
             f"the paths in {root}/ps.json are for another root, and a watched folder is never changed",
             f"Run `gen-ensemble relocate` on it with --root {root}, or unset GEN_ENSEMBLE_CONTROL.",
         )
+
+
+def _scaled_root(settings: ContainerSettings) -> str | None:
+    """Returns links to the repository with the instances that suit this machine, unless it has those already."""
+    if settings.control != "none" or not (configs := scaled_configs(Path(settings.root))):
+        return None
+    try:
+        links = Path(tempfile.mkdtemp(prefix="triton.", dir="/tmp"), "models")
+    except OSError as error:
+        log.warning("The steps keep the instances in their configs, since /tmp is not writable: %s", error.strerror)
+        return None
+    link_with_configs(Path(settings.root), configs, links)
+    return str(links)
 
 
 def _safe_path(settings: ContainerSettings) -> str:

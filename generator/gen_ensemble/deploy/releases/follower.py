@@ -23,6 +23,7 @@ from gen_ensemble.deploy.releases.placeholder import write_placeholder
 from gen_ensemble.deploy.releases.trial import try_release
 from gen_ensemble.deploy.stores import ReadableStore, read
 from gen_ensemble.errors import Error
+from gen_ensemble.repository.instances import scaled_configs
 from gen_ensemble.runtime.triton_api import TritonApi, parameter
 from gen_ensemble.runtime.triton_process import Triton
 
@@ -206,6 +207,8 @@ class _Pipeline:
             return
         try:
             build = build_id(copy_build(self._store, path, self._incoming))
+            for step, scaled in scaled_configs(self._incoming).items():
+                (self._incoming / step / CONFIG).write_bytes(scaled)
             try_release(self._triton, self._incoming, self._entry)
             config = (self._incoming / self._entry / CONFIG).read_bytes().decode()
             config = config_text.with_step_suffix(config, layout.step_suffix(build))

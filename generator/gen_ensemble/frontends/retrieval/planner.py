@@ -43,7 +43,7 @@ def plan_retrieval(retrieve: RetrieveSpec, users: PlanNode, artifacts: Artifacts
     for name, source in retrieve.sources.items():
         if source.model:
             key = ("retrieve", "sources", name, "model")
-            model = SpecModel(source.model, f"{artifacts.spec.name}_query_{name}", key, artifacts)
+            model = SpecModel(source.model, artifacts.spec.tower_step(name), key, artifacts)
             users = Tower(users, model, name, "query", source.output)
 
     pairs: PlanNode = CrossJoin(users, catalog, functools.partial(check_lists, retrieve, artifacts))

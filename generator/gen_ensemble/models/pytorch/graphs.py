@@ -22,6 +22,24 @@ def script_nodes(block: Any) -> list[tuple[Any, str]]:
     return nodes
 
 
+def writes_to_itself(module: Any) -> bool:
+    """Return whether a script's `forward` may set one of its own attributes, or change one in place."""
+    for node, _ in script_nodes(module.inlined_graph):
+        # A schema marks the argument that an operator writes to as `(a!)`.
+        if node.kind() == "prim::SetAttr" or ("!" in node.schema() and any(map(_may_be_attribute, node.inputs()))):
+            return True
+    return False
+
+
+def _may_be_attribute(value: Any) -> bool:
+    """Return whether a value may be an attribute, or a view or an element of one."""
+    node = value.node()
+    if node.kind() in ("prim::GetAttr", "prim::If", "prim::Loop"):
+        return True
+    returns_alias = node.kind().startswith("prim::") or "(" in node.schema().rpartition("->")[2]
+    return returns_alias and any(map(_may_be_attribute, node.inputs()))
+
+
 def exported_nodes(module: Any) -> list[tuple[Any, str]]:
     """Return the same for the graph module of a `torch.export` program."""
     return [

@@ -34,7 +34,7 @@ from gen_ensemble.models.pytorch.arguments import (
 from gen_ensemble.models.pytorch.attention import unfuse_if_nan
 from gen_ensemble.models.pytorch.bags import script_bags
 from gen_ensemble.models.pytorch.foreign import refuse_foreign_operators
-from gen_ensemble.models.pytorch.graphs import script_nodes
+from gen_ensemble.models.pytorch.graphs import script_nodes, writes_to_itself
 from gen_ensemble.models.pytorch.ids import guard_script
 from gen_ensemble.models.pytorch.max_norm import apply_limits, declared_limits, drop_from_script
 from gen_ensemble.models.pytorch.model import TorchModel
@@ -227,7 +227,9 @@ class Script(TorchModel):
             self._wrap(inputs, wanted).save(str(path))
         step_inputs = tuple(Tensor(input_names[tensor.name], tensor.dtype, tensor.shape) for tensor in inputs)
         step_outputs = tuple(Tensor(output_names[tensor.name], tensor.dtype, tensor.shape) for tensor in outputs)
-        step = Step(name, "pytorch", step_inputs, step_outputs, {"model.pt": path}, parameters=_PARAMETERS)
+        # Instances run at the same time, so they can share only a module that none of them changes.
+        parameters = {**_PARAMETERS, "ENABLE_WEIGHT_SHARING": str(not writes_to_itself(self._module)).lower()}
+        step = Step(name, "pytorch", step_inputs, step_outputs, {"model.pt": path}, parameters=parameters)
         # The backend copies every request's strings from the start of the batch.
         return Packaged(step, input_names, output_names, joins=all(tensor.dtype != STRING for tensor in outputs))
 

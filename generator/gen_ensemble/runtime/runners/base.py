@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     Tensors = dict[str, Array]
 
 
+# This parameter marks a model's single thread as a default for servers. Outside one, the model has the cores to itself.
+DEFAULT_THREADS = "gen_ensemble_default_threads"
+
+
 class Unloadable(Exception):
     """The native backend would refuse to load this model."""
 
@@ -100,6 +104,11 @@ class Runner:
         self.outputs = declared(config, "output")
         self.batches = int(config.get("max_batch_size", 0)) > 0
         self.parameters = {name: value.get("string_value", "") for name, value in config.get("parameters", {}).items()}
+
+    def threads(self, parameter: str, location: ModelLocation) -> int:
+        """Returns the threads for one request, or 0 to leave that to the framework."""
+        is_alone = not location.served and DEFAULT_THREADS in self.parameters
+        return 0 if is_alone else int(self.parameters.get(parameter, 0))
 
     def run(self, inputs: Tensors) -> Tensors:
         raise NotImplementedError

@@ -22,12 +22,11 @@ class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         """Its search for missing inputs takes 0.1 ms with 39 of them, and the C++ below refuses those too."""
 
 
-def open_session(path: str, threads: int = 0, constants: Tensors | None = None) -> Any:
+def open_session(path: str, threads: int = 0, constants: Tensors | None = None, spins: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures arrive as exceptions
-    # Idle threads would otherwise spin, on the cores that the next step needs.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     replaced = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
     for name, value in replaced.items():
         options.add_initializer(name, value)
@@ -68,8 +67,9 @@ class OnnxRunner(Runner):
         path = location.folder / (named or "model.onnx")
         if path.is_dir():
             path /= "model.onnx"
-        threads = int(self.parameters.get("intra_op_thread_count", 0))
-        self._session = open_session(utf8(path), threads, location.constants)
+        threads = self.threads("intra_op_thread_count", location)
+        # The native backend lets idle threads spin, and a server that stands in for it must show that cost.
+        self._session = open_session(utf8(path), threads, location.constants, spins=location.served)
         self.check_signature(signature(self._session.get_inputs()), signature(self._session.get_outputs()))
         self._names = list(self.outputs)
 

@@ -62,8 +62,8 @@ class TorchRunner(Runner):
         self._order = names
         self._output_positions = dict(zip(self.outputs, _positions(list(self.outputs))))
         self._optimize = self.parameters.get("DISABLE_OPTIMIZED_EXECUTION", "false").lower() != "true"
-        if "INTRA_OP_THREAD_COUNT" in self.parameters:
-            torch.set_num_threads(int(self.parameters["INTRA_OP_THREAD_COUNT"]))
+        if threads := self.threads("INTRA_OP_THREAD_COUNT", location):
+            torch.set_num_threads(threads)
 
     def run(self, inputs: Tensors) -> Tensors:
         given = {name: to_torch(inputs[name]) for name in self._order}

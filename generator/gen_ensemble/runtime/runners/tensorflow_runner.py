@@ -89,6 +89,9 @@ def feed(function: Any, inputs: Tensors) -> Tensors:
 class TensorFlowRunner(Runner):
     def __init__(self, config: Mapping[str, Any], location: ModelLocation) -> None:
         super().__init__(config)
+        # TensorFlow has one pool for the process, which in a server is this step's own.
+        if location.served:
+            tf.config.threading.set_intra_op_parallelism_threads(self.threads("TF_NUM_INTRA_THREADS", location))
         try:
             self._model = tf.saved_model.load(
                 utf8(location.folder / (config.get("default_model_filename") or "model.savedmodel"))

@@ -69,7 +69,9 @@ class Library:
         real = spec.model_copy(
             update={
                 "workflow": spec.workflow.model_copy(update={"engine": "nvtabular"}),
-                "serving": spec.serving.model_copy(update={"max_rows": max(_MOST_ROWS, served.max_rows)}),
+                "serving": spec.serving.model_copy(
+                    update={"fuse": False, "max_rows": max(_MOST_ROWS, served.max_rows)}
+                ),
             }
         )
         self._catalogue, self._transforms = retrieval.catalog, dict[str, _Transform]()

@@ -192,7 +192,12 @@ def build_reference(
         return None
     spec = stack.enter_context(local_artifacts(load_spec(path, options.overrides)[0]))
     real = "nvtabular" in options.against and spec.workflow is not None
-    overrides = [*options.overrides, "target.image=", "serving={}", f"serving.max_rows={manifest.contract.max_rows}"]
+    overrides = [
+        *options.overrides,
+        "target.image=",
+        "serving={fuse: false}",
+        f"serving.max_rows={manifest.contract.max_rows}",
+    ]
     # Whatever the served build takes, the reference must take too.
     overrides += [f"serving.max_text_length={LONGEST}", f"serving.max_list_length={LONGEST}"]
     if real and not spec.retrieve:
