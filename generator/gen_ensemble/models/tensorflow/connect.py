@@ -66,7 +66,8 @@ class SavedModel(TensorModel):
             Tensor(tensor.name, tensor.dtype, self._outputs[tensor.name][1] or tensor.shape) for tensor in outputs
         )
         files = {"model.savedmodel": self._path}
-        parameters = {"TF_SIGNATURE_DEF": self._keys.signature}
+        # All instances share one session, and so one copy of the weights.
+        parameters = {"TF_SIGNATURE_DEF": self._keys.signature, "MAX_SESSION_SHARE_COUNT": "1024"}
         step = Step(name, "tensorflow", tuple(inputs), step_outputs, files, parameters=parameters)
         return Packaged(
             step, {tensor.name: tensor.name for tensor in inputs}, {tensor.name: tensor.name for tensor in outputs}
