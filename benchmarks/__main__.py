@@ -7,23 +7,11 @@ import tempfile
 import warnings
 from pathlib import Path
 
-NAMES = (
-    "serving",
-    "in_process",
-    "sessions",
-    "fused",
-    "vocabularies",
-    "tables",
-    "live",
-    "embeddings",
-    "topk",
-    "search",
-    "recommender",
-    "trees",
-    "startup",
-    "batch",
-    "soak",
-)
+from benchmarks.common import onnx_is_native
+
+THROUGH_TRITON = ("throughput", "recommender", "serving", "sessions", "fused", "vocabularies", "tables", "live", "soak")
+WITHOUT_TRITON = ("in_process", "embeddings", "topk", "search", "trees", "startup", "batch")
+NAMES = THROUGH_TRITON + WITHOUT_TRITON
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(NAMES)}. Default: all.")
@@ -31,9 +19,11 @@ names = parser.parse_args().names or NAMES
 if not set(names) <= set(NAMES):
     parser.error(f"choose from {', '.join(NAMES)}")
 warnings.simplefilter("ignore")
+backend = "its native `onnxruntime` backend" if onnx_is_native() else "our runners, not its native backends"
 missed = False
 for name in names:
-    print(f"\n## {name}\n", flush=True)
+    setting = f"Through Triton, on {backend}." if name in THROUGH_TRITON else "Without Triton."
+    print(f"\n## {name}\n\n{setting}\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for figure in importlib.import_module(f"benchmarks.{name}").run(Path(scratch)):
             print(figure, flush=True)

@@ -12,7 +12,7 @@ import nvtabular as nvt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.common import COMMAND, Figure, build, watched
+from benchmarks.common import COMMAND, CORES, Figure, build, watched
 from benchmarks.criteo import SERVED, Workload
 
 FILES, ROWS_PER_FILE = 10, 500_000
@@ -26,14 +26,14 @@ def run(scratch: Path) -> Iterator[Figure]:
     rows.mkdir()
     for number in range(FILES):
         pq.write_table(pa.table(workload.sample(ROWS_PER_FILE)), rows / f"{number}.parquet")
-    cores, expected, output = len(os.sched_getaffinity(0)), scratch / "theirs", scratch / "ours.parquet"
+    expected, output = scratch / "theirs", scratch / "ours.parquet"
 
     def theirs() -> tuple[float, float]:
         shutil.rmtree(expected, ignore_errors=True)
         os.sync()  # so that nobody waits for another's writes
         start = time.perf_counter()
         transformed = workflow.transform(nvt.Dataset(str(rows), engine="parquet", cpu=True, part_size="128MB"))
-        threads = {"scheduler": "threads", "num_workers": cores}
+        threads = {"scheduler": "threads", "num_workers": CORES}
         transformed.to_ddf().to_parquet(str(expected), write_index=False, compute_kwargs=threads)
         return time.perf_counter() - start, np.nan
 
@@ -46,7 +46,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     (their_time, _, our_time), (_, small, large) = np.median(turns, axis=0).T
     compare(output, expected)
     sizes = output.stat().st_size / 1e6, sum(path.stat().st_size for path in expected.iterdir()) / 1e6
-    print(f"On {cores} cores, ours takes {our_time:.1f} s and {large:.0f} MB, and NVTabular {their_time:.1f} s.")
+    print(f"On {CORES} cores, ours takes {our_time:.1f} s and {large:.0f} MB, and NVTabular {their_time:.1f} s.")
     print("Our output has {:,.0f} MB, and NVTabular's {:,.0f} MB.\n".format(*sizes))
     what = "5 million Criteo rows, Parquet to Parquet: times faster than NVTabular"
     yield Figure(what, their_time / our_time, at_least=3)

@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -14,9 +15,11 @@ import psutil
 import yaml
 
 import gen_ensemble
+from gen_ensemble.runtime.server import native_backends
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "gen_ensemble", "--quiet"]
+CORES = len(os.sched_getaffinity(0))
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,14 @@ class Figure:
         return self.value <= self.at_most if self.at_most is not None else self.value >= (self.at_least or 0)
 
     def __str__(self) -> str:
+        if self.at_most is None and self.at_least is None:
+            return f"| {self.what} | {self.value:,.2f} | no target | |"
         target = f"at most {self.at_most:g}" if self.at_most is not None else f"at least {self.at_least:g}"
         return f"| {self.what} | {self.value:,.2f} | {target} | {'met' if self.met else '**missed**'} |"
+
+
+def onnx_is_native() -> bool:
+    return any(backend.name == "onnxruntime" for backend in native_backends())
 
 
 def write_spec(spec: dict[str, Any], scratch: Path) -> Path:
@@ -59,6 +68,12 @@ def private_megabytes(process: psutil.Process) -> float:
     """Anonymous memory. Mapped files are left out, since the kernel shares and reclaims them."""
     memory = process.memory_info()
     return (memory.rss - memory.shared) / 1e6
+
+
+def server_megabytes(pid: int) -> float:
+    """The private memory of Triton, where native backends run, and of its children, where Python backends do."""
+    triton = psutil.Process(pid)
+    return sum(map(private_megabytes, [triton, *triton.children(recursive=True)]))
 
 
 def watched(command: Sequence[object]) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The quick-start example as one fused model, against the floor plus the model's own compute."""
+"""The quick-start example under default settings, which fuse it, against the floor plus the model's own compute."""
 
 import sys
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ EXAMPLE = ROOT / "examples" / "criteo"
 
 
 def example_spec(name: str, **serving: Any) -> dict[str, Any]:
+    """The root spec, with the given `serving` settings in place of its own."""
     spec = yaml.safe_load((ROOT / "spec.yaml").read_text())
     for section in ("workflow", "model"):
         spec[section]["path"] = str(ROOT / spec[section]["path"])
@@ -41,7 +42,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     repository, rng = scratch / "models", np.random.default_rng(0)
     choices = [rng.permutation(200)[:64] for _ in range(32)]
     samples, expected = list(map(example_rows, choices)), np.load(EXAMPLE / "expected_scores.npy")
-    apart = build(example_spec("apart"), scratch)
+    apart = build(example_spec("apart", fuse=False), scratch)
     traced = gen_ensemble.load(apart).ensemble.trace({name: one[:, None] for name, one in samples[0].items()})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -49,8 +50,8 @@ def run(scratch: Path) -> Iterator[Figure]:
     fed = {name: traced[f"to_model:{name}"] for name in ("dense", "keys")}
     (compute,) = median_seconds(lambda: session.run(None, fed), repeats=500)
 
-    fused = add_ours(repository, example_spec("fused", fuse=True, model={"threads": 1}), scratch, "fused")
-    steps = add_ours(repository, example_spec("steps", model={"threads": 1}), scratch, "three steps")
+    fused = add_ours(repository, example_spec("fused"), scratch, "default")
+    steps = add_ours(repository, example_spec("steps", fuse=False), scratch, "three steps")
     floor = add_floor(repository, like=fused)
     with Server(repository) as server, closing(Connection(server.http)) as connection:
         for contender in (fused, steps):
@@ -61,5 +62,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     print(
         report.table({64: latencies}, baseline=floor.label), f"The model alone: {compute * 1e3:.2f} ms.\n", sep="\n\n"
     )
-    ratio = np.median(latencies[fused.label]) / (np.median(latencies[floor.label]) + compute)
-    yield Figure("Fused Criteo, DeepFM and top-k, 64 rows: times the floor plus the model", ratio, at_most=1.3)
+    least = np.median(latencies[floor.label]) + compute
+    for contender, target in ((fused, 1.3), (steps, None)):
+        what = f"Criteo, DeepFM and top-k, 64 rows, {contender.label}: times the floor plus the model"
+        yield Figure(what, np.median(latencies[contender.label]) / least, at_most=target)

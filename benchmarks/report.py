@@ -31,4 +31,8 @@ def table(results: Mapping[int, Latencies], baseline: str) -> str:
                     f"{len(seconds):,}",
                 ]
             )
+    return markdown(lines)
+
+
+def markdown(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -8,9 +8,8 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import psutil
 
-from benchmarks.common import Figure, build, private_megabytes
+from benchmarks.common import Figure, build, server_megabytes
 from benchmarks.fused import EXAMPLE, example_rows, example_spec
 from benchmarks.load import Connection, prepare
 from gen_ensemble.runtime.server import Server
@@ -39,11 +38,12 @@ def run(scratch: Path) -> Iterator[Figure]:
         return counts
 
     with Server(build(example_spec("soak"), scratch)) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        deadline, triton, memory = time.monotonic() + SECONDS, psutil.Process(server.process.pid), []
+        deadline = time.monotonic() + SECONDS
+        memory = []
         running = pool.map(client, range(CLIENTS))
         for _ in range(10):
             time.sleep(SECONDS / 10)
-            memory.append(sum(map(private_megabytes, [triton, *triton.children(recursive=True)])))
+            memory.append(server_megabytes(server.process.pid))
         counts = sum(running, Counter[str]())
     print(f"{dict(counts)}; private MB each minute: {', '.join(f'{one:.0f}' for one in memory)}.\n")
     yield Figure("32 clients for 10 minutes, 1% malformed: requests mishandled", counts["wrong"], at_most=0)

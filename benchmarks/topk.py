@@ -36,7 +36,9 @@ def run(scratch: Path) -> Iterator[Figure]:
         scratch / "model.onnx",
     )
     top_k = {"k": 10, "over": "catalog", "item": "item", "exclude_seen": True}
-    repository = build({"name": "wide", "model": {"framework": "onnx", "path": "model.onnx"}, "top_k": top_k}, scratch)
+    model = {"framework": "onnx", "path": "model.onnx"}
+    # The steps stay apart, so that top-k can be timed alone.
+    repository = build({"name": "wide", "model": model, "top_k": top_k, "serving": {"fuse": False}}, scratch)
 
     rng = np.random.default_rng(0)
     scores = rng.standard_normal((ROWS, ITEMS), np.float32)

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import nvtabular as nvt
 import pandas as pd
-import psutil
 
-from benchmarks.common import Figure, build, median_seconds, private_megabytes
+from benchmarks.common import Figure, build, median_seconds, server_megabytes
 from benchmarks.load import Connection, prepare
 from gen_ensemble.runtime.server import Server
 
@@ -28,12 +27,13 @@ def _repository(keys: np.ndarray, folder: Path) -> Path:
 def _compare(what: str, keys: np.ndarray, scratch: Path) -> Iterator[Figure]:
     rng, sizes = np.random.default_rng(1), (1000, len(keys))
     repositories = [_repository(keys[:size], scratch / f"{keys.dtype}{size}") for size in sizes]
-    loads, senders = [], []
+    loads, senders, servers = [], [], []
     with ExitStack() as stack:
         for size, repository in zip(sizes, repositories, strict=True):
             start = time.perf_counter()
             server = stack.enter_context(Server(repository))
             loads.append(time.perf_counter() - start)
+            servers.append(server)
             connection, rows = (
                 stack.enter_context(closing(Connection(server.http))),
                 rng.integers(0, size, (1001, 64, 1)),
@@ -45,9 +45,9 @@ def _compare(what: str, keys: np.ndarray, scratch: Path) -> Iterator[Figure]:
             requests = iter([prepare("keys_ens", {"key": keys[chosen]}) for chosen in rows])
             senders.append(lambda connection=connection, requests=requests: connection.seconds(next(requests)))
         small, large = median_seconds(*senders, repeats=1000)
-        memory = max(map(private_megabytes, psutil.Process(server.process.pid).children(recursive=True)))
+        least, most = (server_megabytes(server.process.pid) for server in servers)
     yield Figure(f"{what}, 64 rows: times the latency of 1,000 keys", large / small, at_most=1.5)
-    yield Figure(f"{what}: private MB of the instance's whole process", memory, at_most=100)
+    yield Figure(f"{what}: the server's private MB beyond the {least:.0f} of 1,000 keys", most - least, at_most=50)
     yield Figure(f"{what}: times the start-up of 1,000 keys", loads[1] / loads[0], at_most=2)
 
 
