@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gen_ensemble.codegen.column import RowSpace
@@ -17,12 +17,12 @@ def onnx_step(name: str, piece: Subgraph, role: Role = "model", max_batch_size: 
     return Step(name, "onnxruntime", piece.inputs, piece.outputs, files, max_batch_size, max_batch_size > 0, role=role)
 
 
-def never_empty(values: Value, rows: RowSpace) -> Value:
+def never_empty(values: Value, rows: RowSpace, row_shape: Sequence[int] | None = None) -> Value:
     """`values`, or one row of filler if there are no rows: a batching step fails on an empty batch."""
     missing = rows.count.equals(0).cast(INT64)
-    return values.append(
-        values.like(blank(values.dtype)).op("Expand", missing.append(values.op("Shape", dtype=INT64, start=1)))
-    )
+    # With a shape that is known, all the inputs of one type share their filler.
+    inner = list(row_shape) if row_shape is not None else values.op("Shape", dtype=INT64, start=1)
+    return values.append(values.like(blank(values.dtype)).op("Expand", missing.append(inner)))
 
 
 def without_filler(result: Value, rows: RowSpace) -> Value:

@@ -72,7 +72,7 @@ class Glue:
         if others:
             values = values.append(*(part for part, _ in parts[1:]), axis=1)
             inner = (-1 if any(-1 in sizes for _, sizes in parts) else sum(sizes[0] for _, sizes in parts),)
-        values = never_empty(values, self.rows)
+        values = never_empty(values, self.rows, None if -1 in inner else inner)
         if shape is None:
             is_one_axis = (
                 inner == (1,) and not first.offsets and not others and dtype.kind not in self.guess.two_axis_kinds

@@ -8,9 +8,13 @@ more items are scored. So the scan's rounding, which varies with the number of q
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.index import Allows, Excluded, Metric, Vectors
+from gen_ensemble.codegen.indexes.one_query import best_of_one
 from gen_ensemble.codegen.indexes.pairs import ROWS_END
 from gen_ensemble.codegen.indexes.rescoring import pick, top
 from gen_ensemble.codegen.indexes.upper_bounds import FloatVectors, UpperBounds, int8_upper_bounds
@@ -24,6 +28,8 @@ _NUMBERS_PER_PART = 1 << 24
 _CACHED = 1 << 21
 # A shortlist has this many more items than are wanted, so that it usually proves to hold the best.
 _SPARE = 16
+# Bounds in 8 bits are looser, so a shortlist must be this many times as long.
+_LOOSENESS = 3
 
 
 class Exact:
@@ -35,65 +41,96 @@ class Exact:
         self._vectors = vectors
 
     def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
-        if excluded is None:
-            return self._nearest(queries, queries.graph.constant([k]), allows)
-        # Finding some more and dropping them is cheaper than a mask over all the items.
-        scores, rows = self._nearest(queries, excluded.longest + k, allows)
-        scores = without(scores, rows, excluded.queries, excluded.rows, ROWS_END)
-        scores, indices = top(scores, scores.size(1).at_most(k))
-        return scores, pick(rows, indices)
-
-    def _nearest(self, queries: Value, count: Value, allows: Allows | None) -> tuple[Value, Value]:
-        """Search each part for `count` items, and return the similarities and catalogue rows of the best of those."""
         vectors = self._vectors
         graph = queries.graph
-        results = []
         item_count = len(vectors.rows)
         part_size = math.ceil(item_count / math.ceil(max(item_count / _ROWS, vectors.values.size / _NUMBERS_PER_PART)))
-        for part in (slice(start, start + part_size) for start in range(0, item_count, part_size)):
+        excluded_indices = self._indices_of(excluded.rows) if excluded else None
+        results = []
+        for start in range(0, item_count, part_size):
+            part = slice(start, start + part_size)
             allowed = None
             if allows and vectors.codes is not None:
                 allowed = allows(graph.constant(vectors.codes[None, part]))
-            searched = _Part(vectors.values[part], vectors.metric, queries, count, allowed)
-            scores, indices = searched.best_by_int8() if vectors.values.size > _CACHED else searched.best()
+            dropped = excluded
+            if excluded and excluded_indices:
+                indices = _within(excluded_indices, start, len(vectors.rows[part]), item_count)
+                dropped = replace(excluded, rows=indices)
+            searched = _Part(vectors.values[part], vectors.metric, queries, k, allowed, dropped)
+            if queries.shape[0] == 1:
+                scores, indices = searched.best_of_one(in_8_bits=vectors.values.size > _CACHED)
+            else:
+                scores, indices = searched.best()
             results.append((scores, graph.constant(vectors.rows[part], INT64).take(indices)))
         scores, rows = (first.append(*others, axis=1) for first, *others in zip(*results, strict=True))
         if len(results) == 1:
             return scores, rows
-        scores, indices = top(scores, count.at_most(item_count))
+        scores, indices = top(scores, graph.constant([min(k, item_count)]))
         return scores, pick(rows, indices)
+
+    def _indices_of(self, rows: Value) -> Value:
+        """Return the index of each catalogue row's vector. A row that has none gets the number of vectors."""
+        own_rows = self._vectors.rows
+        end = int(own_rows.max()) + 1
+        index_by_row = np.full(end + 1, len(own_rows), INT64)
+        index_by_row[own_rows] = np.arange(len(own_rows))
+        return rows.graph.constant(index_by_row).op("GatherElements", rows.at_most(end))
+
+
+def _within(indices: Value, start: int, size: int, total: int) -> Value:
+    """Return the indices as counted in one part. Those outside it get its size."""
+    if size == total:
+        return indices
+    return (indices - start).replace((indices < start) | (indices >= start + size), size)
 
 
 class _Part:
     """The search of one part of the catalogue.
 
-    Its methods give the best items' similarities and their indices in the part, each `[queries, count]`.
+    Its methods give the best items' similarities and their indices in the part, each `[queries, at most k]`.
     """
 
-    def __init__(self, values: Array, metric: Metric, queries: Value, count: Value, allowed: Value | None) -> None:
+    def __init__(
+        self, values: Array, metric: Metric, queries: Value, k: int, allowed: Value | None, excluded: Excluded | None
+    ) -> None:
+        """The `rows` of `excluded` are indices in this part."""
         self._values = values
         self._metric = metric
         self._queries = queries
+        self._k = min(k, len(values))
         self._allowed = allowed
+        self._excluded = excluded
         self._graph = queries.graph
-        self._count = count.at_most(len(values))
         self._floats = FloatVectors(queries.graph, values, metric)
 
-    def best_by_int8(self) -> list[Value]:
-        """Search a lone query in the 8-bit copy. Fall back on `best` for several, or if the result is not certain."""
-
-        def search_alone() -> list[Value]:
-            upper_bounds = self._filtered(int8_upper_bounds(self._values, self._metric, self._queries))
-            scores, indices, is_certain = self._shortlisted(upper_bounds, self._count * 4 + _SPARE)
-            return self._graph.choose(is_certain.op("Squeeze"), lambda: [scores, indices], self.best)
-
-        return self._graph.choose(self._queries.size().equals(1), search_alone, self.best)
+    def best_of_one(self, in_8_bits: bool) -> list[Value]:
+        """Search for a lone query, and fall back on `best` if the result is not certain."""
+        if in_8_bits:
+            bounds = int8_upper_bounds(self._values, self._metric, self._queries)
+        else:
+            bounds = self._floats.upper_bounds(self._queries)
+        shortlist = self._k * (_LOOSENESS if in_8_bits else 1) + _SPARE
+        excluded = self._excluded.rows if self._excluded else None
+        *found, is_certain = best_of_one(
+            self._floats, self._queries, self._filtered(bounds), self._k, shortlist, excluded
+        )
+        return self._graph.choose(is_certain, lambda: found, self.best)
 
     def best(self) -> list[Value]:
+        k = self._graph.constant([self._k])
+        if self._excluded is None:
+            return self._best(k)
+        # For several queries, finding some more and dropping them is cheaper than a mask over all the items.
+        scores, indices = self._best((self._excluded.longest + k).at_most(len(self._values)))
+        scores = without(scores, indices, self._excluded.queries, self._excluded.rows, ROWS_END)
+        scores, order = top(scores, k)
+        return [scores, pick(indices, order)]
+
+    def _best(self, count: Value) -> list[Value]:
         """Search the float vectors. A query whose shortlist may have missed an item is searched again by itself."""
         graph = self._graph
         upper_bounds = self._filtered(self._floats.upper_bounds(self._queries))
-        scores, indices, is_certain = self._shortlisted(upper_bounds, self._count + _SPARE)
+        scores, indices, is_certain = self._shortlisted(upper_bounds, count)
 
         def settle(query_number: Value) -> tuple[None, list[Value]]:
             def score_all_rivals() -> list[Value]:
@@ -103,7 +140,7 @@ class _Part:
                 bounds = query_bounds.as_similarities(query_bounds.values)
                 is_rival = bounds >= scores.take(query_index).slice(-1, axis=1)
                 rivals = is_rival.reshape(-1).op("NonZero", dtype=INT64)
-                best, order = top(self._floats.similarities(self._queries.take(query_index), rivals), self._count)
+                best, order = top(self._floats.similarities(self._queries.take(query_index), rivals), count)
                 return [best.take(0), pick(rivals, order).take(0)]
 
             def keep_shortlist() -> list[Value]:
@@ -126,20 +163,20 @@ class _Part:
         )
         return UpperBounds(values, upper_bounds.offset, upper_bounds.unit)
 
-    def _shortlisted(self, upper_bounds: UpperBounds, length: Value) -> tuple[Value, Value, Value]:
-        """Score the `length` items with the highest bounds.
+    def _shortlisted(self, upper_bounds: UpperBounds, count: Value) -> tuple[Value, Value, Value]:
+        """Score a few more than `count` items, which have the highest bounds.
 
         Return the scores and indices of the best of them, and for each query whether those are certainly the best of
         all.
         """
-        length = length.at_most(len(self._values))
+        length = (count + _SPARE).at_most(len(self._values))
         highest, indices = top(upper_bounds.values, length)
         # Sorting by index sends ties to the earlier row.
         indices, order = top(indices, length, largest=False)
         scores = self._floats.similarities(self._queries, indices)
         if self._allowed:
             scores = scores.replace(pick(highest, order).equals(-math.inf), -math.inf)
-        scores, order = top(scores, self._count)
+        scores, order = top(scores, count)
         lowest = highest.slice(-1, axis=1)
         is_certain = (upper_bounds.as_similarities(lowest) < scores.slice(-1, axis=1)) | length.equals(
             len(self._values)

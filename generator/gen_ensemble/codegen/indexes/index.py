@@ -48,5 +48,6 @@ class Index(Protocol):
     def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
         """Return similarities and catalogue rows, each `[queries, at most k]`, best first and ties to the earlier row.
 
-        There is at least one query. A similarity is -inf only where no item that passes the filters is left.
+        There is at least one query. Their shape says 1 if there is certainly just one.
+        A similarity is -inf only where no item that passes the filters is left.
         """

@@ -29,13 +29,45 @@ def search(
     `excluded` has the items that each user must not get. `allows` takes some users' numbers and some items' codes, and
     says which of the items each user may have. A query that is not finite finds nothing.
     """
-    graph = queries.graph
-    user_count = queries.size()
-    chunk = max(1, min(index.chunk, _CANDIDATES // k))
+    width = queries.shape[1]
     usable = (queries.op("Abs") <= LARGEST).cast(INT32).op("ReduceMin", [1]) > 0
     queries = queries.replace(~usable, 0)
     if metric == "cosine":
         queries = queries.cast(FLOAT64).op("LpNormalization", axis=1).cast(FLOAT32)
+    user_count = queries.size()
+
+    def for_one() -> list[Value]:
+        only_user = queries.graph.constant([0])
+        own_excluded = excluded and Excluded(excluded.users, excluded.items, excluded.users.size())
+        own_allows = functools.partial(allows, only_user) if allows else None
+        scores, rows = index.nearest(queries.reshape(1, width).shaped(1, width), k, own_allows, own_excluded)
+        is_found = ((scores > -math.inf) & usable).reshape(-1)
+        rows = rows.op("Compress", is_found)
+        return [rows * 0, rows, scores.op("Compress", is_found)]
+
+    def for_several() -> list[Value]:
+        return _in_rounds(index, queries, width, usable, k, excluded, allows)
+
+    # Most requests are for one user, who needs none of the loop's bookkeeping.
+    users, rows, scores = (
+        result.shaped(-1) for result in queries.graph.choose(user_count.equals(1), for_one, for_several)
+    )
+    return Pairs(users, rows), scores
+
+
+def _in_rounds(
+    index: Index,
+    queries: Value,
+    width: int,
+    usable: Value,
+    k: int,
+    excluded: Pairs | None,
+    allows: Callable[[Value, Value], Value] | None,
+) -> list[Value]:
+    """Return the users, catalogue rows and similarities of the pairs that are found."""
+    graph = queries.graph
+    user_count = queries.size()
+    chunk = max(1, min(index.chunk, _CANDIDATES // k))
     if excluded:
         lengths = ragged.scatter(user_count, excluded.users, excluded.users * 0 + 1, "add")
         offsets = ragged.offsets_of(lengths)
@@ -53,8 +85,9 @@ def search(
             round_excluded = Excluded(
                 excluded.users.slice(first, last) - start, excluded.items.slice(first, last), item_count - k
             )
+        round_queries = queries.slice(start, end).shaped(1 if chunk == 1 else -1, width)
         round_allows = functools.partial(allows, (end - start).arange() + start) if allows else None
-        scores, rows = index.nearest(queries.slice(start, end), k, round_allows, round_excluded)
+        scores, rows = index.nearest(round_queries, k, round_allows, round_excluded)
         pads = user_count.like([0, 0]).append(round_shape - scores.op("Shape", dtype=INT64))
         padded = [scores.op("Pad", pads, scores.like(-math.inf)), rows.op("Pad", pads)]
         return (end < user_count).op("Squeeze"), [end, start, *padded]
@@ -69,7 +102,7 @@ def search(
     kept = usable.reshape(-1).take(owners)
     owners = owners.compress(kept)
     found = found.compress(kept)
-    return Pairs(owners.shaped(-1), rows.take(found).shaped(-1)), scores.take(found).shaped(-1)
+    return [owners, rows.take(found), scores.take(found)]
 
 
 def _plan_round(counts: Value, chunk: int) -> tuple[Value, Value]:

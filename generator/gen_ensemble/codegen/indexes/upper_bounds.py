@@ -55,6 +55,7 @@ class FloatVectors:
 
     def __init__(self, graph: Graph, values: Array, metric: Metric) -> None:
         self._metric = metric
+        self._count = len(values)
         self._width = values.shape[1]
         self._error = _relative_error(values.shape[1])
         self._origin = _exact_origin(values) if metric == "l2" else np.zeros(self._width, np.float32)
@@ -62,6 +63,9 @@ class FloatVectors:
         lengths = squared_lengths(np.subtract(values, self._origin, out=table[:, :-1]))
         table[:, -1] = lengths * (1.5 * self._error - 0.5) if metric == "l2" else np.sqrt(lengths) * self._error
         self._table = graph.constant(table)
+
+    def __len__(self) -> int:
+        return self._count
 
     def _centred(self, queries: Value) -> Value:
         return queries.cast(FLOAT64) - self._origin if self._origin.any() else queries.cast(FLOAT64)
