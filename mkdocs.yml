@@ -35,6 +35,7 @@ nav:
       - guides/verify.md
       - guides/compare.md
       - guides/releases.md
+      - guides/speed.md
       - guides/deployment.md
       - guides/kubernetes.md
       - guides/vertex.md
