@@ -21,6 +21,9 @@ from gen_ensemble.data.columns import FLOAT32, Array
 
 ITEMS, WIDTH, CENTRES, NOISE, K = 1_000_000, 64, 2000, 1.2, 100
 SAMPLE, QUERIES = 256, 512
+# FastScan rescores this many times k items. The fastest of these settings counts.
+K_FACTORS = (8, 10, 12)
+MOST_PROBES = 256
 # Takes queries, and gives each one's items.
 Search = Callable[[Array], Array]
 
@@ -53,19 +56,35 @@ def milliseconds(searches: list[Search], queries: Array, users: int, turns: int,
     return np.median(times[1:], axis=(0, 2)) * 1e3
 
 
-def faiss_ivf(values: Array, lists: int, queries: Array, truth: Array, wanted: float) -> Search:
-    """With the most probes that do not pass the wanted recall."""
-    index = faiss.index_factory(WIDTH, f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
-    index.train(values)
-    index.add(values)
+def probing_to(wanted: float, index: faiss.Index, name: str, queries: Array, truth: Array, **options: int) -> Search:
+    """Return a search of a Faiss index with the most probes that do not pass the wanted recall."""
 
-    def probing(probes: int) -> float:
-        index.nprobe = probes
-        return recall(index.search(queries, K)[1], truth)
+    def searching(probes: int) -> Search:
+        probing = faiss.SearchParametersIVF(nprobe=probes)
+        parameters = faiss.IndexRefineSearchParameters(base_index_params=probing, **options) if options else probing
+        # Faiss only borrows `probing`, so the function must keep it alive.
+        return lambda some, _=probing: index.search(some, K, params=parameters)[1]
 
-    reached = probing(max(1, bisect.bisect_right(range(1, lists // 4), wanted, key=probing)))
-    print(f"IndexIVFFlat: {index.nprobe} of {lists} lists, recall {reached:.3f}.")
-    return lambda queries: index.search(queries, K)[1]
+    def recall_at(probes: int) -> float:
+        return recall(searching(probes)(queries), truth)
+
+    probes = max(1, bisect.bisect_right(range(1, MOST_PROBES), wanted, key=recall_at))
+    print(f"{name}: {probes} lists, recall {recall_at(probes):.3f}.")
+    return searching(probes)
+
+
+def faiss_rivals(values: Array, lists: int, queries: Array, truth: Array, wanted: float) -> list[Search]:
+    """Return IndexIVFFlat, and then FastScan with each of `K_FACTORS`, all at the wanted recall."""
+    fast_scan = faiss.index_factory(WIDTH, f"IVF{lists},PQ32x4fs,RFlat", faiss.METRIC_INNER_PRODUCT)
+    fast_scan.train(values)
+    fast_scan.add(values)
+    centres = faiss.clone_index(faiss.extract_index_ivf(fast_scan).quantizer)
+    flat = faiss.IndexIVFFlat(centres, WIDTH, lists, faiss.METRIC_INNER_PRODUCT)
+    flat.add(values)
+    rivals = [probing_to(wanted, flat, "IndexIVFFlat", queries, truth)]
+    for factor in K_FACTORS:
+        rivals.append(probing_to(wanted, fast_scan, f"FastScan, k_factor {factor}", queries, truth, k_factor=factor))
+    return rivals
 
 
 def run(scratch: Path) -> Iterator[Figure]:
@@ -82,14 +101,16 @@ def run(scratch: Path) -> Iterator[Figure]:
         seconds, ivf = time.process_time() - start, compiled(index)
         reached = recall(ivf(queries), truth)
         print(f"ivf: {index.probes} of {index.lists} lists, recall {reached:.3f}, built in {seconds:.0f} s.")
-        rivals = [faiss_ivf(values, lists, queries, truth, reached) for lists in (1024, index.lists)]
+        rivals = faiss_rivals(values, index.lists, queries, truth, reached)
         for users, calls in ((1, 8), (32, 1)):
             ours, theirs = milliseconds([exact, lambda some: flat.search(some, K)[1]], queries, users, 9, calls)
             print(f"{users} at once: exact {ours:.2f} ms, IndexFlatIP {theirs:.2f} ms.")
             figures.append(Figure(f"`exact`, {users} at once: times IndexFlatIP", ours / theirs, at_most=1))
-            ours, *others = milliseconds([ivf, *rivals], queries, users, 32, calls * 2)
-            print(f"{users} at once: ivf {ours:.2f} ms, IndexIVFFlat {others[0]:.2f} and {others[1]:.2f} ms.")
-            figures.append(Figure(f"`ivf`, {users} at once: times the faster IndexIVFFlat", ours / min(others), 1.2))
+            ours, ivf_flat, *fast_scans = milliseconds([ivf, *rivals], queries, users, 32, calls * 2)
+            fast_scan = min(fast_scans)
+            print(f"{users} at once: ivf {ours:.2f} ms, IndexIVFFlat {ivf_flat:.2f} ms, FastScan {fast_scan:.2f} ms.")
+            figures.append(Figure(f"`ivf`, {users} at once: times IndexIVFFlat", ours / ivf_flat, at_most=1))
+            figures.append(Figure(f"`ivf`, {users} at once: times FastScan", ours / fast_scan, at_most=1))
     print()
     yield Figure("`ivf`: recall on queries outside the sample", reached, at_least=0.95)
     yield from figures

@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from gen_ensemble.codegen.evaluate import Evaluator
 from gen_ensemble.codegen.graph import Graph
-from gen_ensemble.codegen.indexes import exact
+from gen_ensemble.codegen.indexes import exact, ivf
 from gen_ensemble.codegen.indexes.exact import Exact
 from gen_ensemble.codegen.indexes.index import Vectors
 from gen_ensemble.codegen.indexes.ivf import Ivf
@@ -210,6 +210,35 @@ def test_ivf_gives_k_items_when_its_probes_hold_fewer(filtered):
     vectors = catalog(values, "dot")
     find = searcher(Ivf(vectors, 50, 1, queries), vectors, 300, filtered)
     assert [len(set(rows)) for rows, _ in find(queries, below=[5] * 5)] == [300] * 5
+
+
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+def test_ivf_probes_fewer_lists_where_some_queries_are_easy(monkeypatch, metric):
+    rng = np.random.default_rng(0)
+    centres = rng.standard_normal((100, 32))
+    values = (centres[rng.integers(100, size=5000)] + rng.standard_normal((5000, 32))).astype(np.float32)
+    noise = rng.choice([0.5, 1, 2], (250, 1)) * rng.standard_normal((250, 32))
+    sample, queries = np.split(unit(centres[rng.integers(100, size=250)] + noise) * 8, [150])
+    vectors = catalog(values, metric)
+    sample = unit(sample) if metric == "cosine" else sample
+    monkeypatch.setattr(ivf, "_COST_OF_ADAPTING", len(values))
+    fixed = Ivf(vectors, 100, None, sample, 10)
+    monkeypatch.setattr(ivf, "_COST_OF_ADAPTING", 0)
+    index = Ivf(vectors, 100, None, sample, 10)
+    assert index.probes < fixed.probes
+
+    def recall(found, seen):
+        best = [expected(vectors, query, 10, own)[0] for query, own in zip(queries, seen, strict=True)]
+        return np.mean([np.isin(wanted, rows) for wanted, (rows, _) in zip(best, found, strict=True)])
+
+    find = searcher(index, vectors, 10)
+    found = find(queries)
+    assert recall(found, [()] * 100) >= 0.93
+    assert [find(queries[[n]])[0] for n in range(16)] == found[:16]
+    assert len(find(queries[:1] * 0)[0][0]) == 10
+    # The users have seen the items that made their queries easy.
+    seen = [np.array(expected(vectors, query, 50)[0]) for query in queries]
+    assert recall(searcher(index, vectors, 10, filtered=True)(queries, seen, [5] * 100), seen) >= 0.93
 
 
 @pytest.mark.parametrize("known", [0, 1, 3])

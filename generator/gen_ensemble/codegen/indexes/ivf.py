@@ -18,6 +18,7 @@ from gen_ensemble.codegen.indexes.clustering import cluster
 from gen_ensemble.codegen.indexes.exact import Exact
 from gen_ensemble.codegen.indexes.index import LARGEST, Allows, Excluded, Vectors
 from gen_ensemble.codegen.indexes.lists import InvertedLists
+from gen_ensemble.codegen.indexes.probing import Probing, standings
 from gen_ensemble.codegen.indexes.widening import nearest_passing
 from gen_ensemble.data.columns import FLOAT32, INT64, Array
 
@@ -27,12 +28,14 @@ RECALL = 0.95
 _ENOUGH_QUERIES = 32
 # Then this many of the items' own vectors are used as queries too.
 _ITEM_QUERY_COUNT = 128
+# Deciding the number of lists for each query takes about as long as scanning this many items.
+_COST_OF_ADAPTING = 2000
 # A compiled search takes queries and a number of probes, and gives similarities.
 _Search = Callable[[Array, int], Array]
 
 
 class Ivf:
-    """An approximate `Index`. `lists` is its number of lists, and `probes` how many of them a search scans."""
+    """An approximate `Index`. `lists` is its number of lists, and `probes` how many a search scans on average."""
 
     def __init__(self, vectors: Vectors, lists: int | None, probes: int | None, queries: Array, k: int = 100) -> None:
         """Recall is measured on `queries`, `[any number, width]`. The default `probes` is chosen for `k`."""
@@ -50,7 +53,13 @@ class Ivf:
         self._kth_similarities: dict[tuple[int, bytes], Array] = {}
         # This caches the compiled exact search and the compiled `ivf` search, by k.
         self._searches: dict[int, tuple[_Search, _Search]] = {}
+        # By default, the probed lists must hold k items several times over.
+        self._least = math.ceil(4 * k * self.lists / item_count)
+        # These are the lists' standings for each of the queries. Without them, every query probes equally many lists.
+        self._standings: Array | None = None
         self.probes = min(probes or self._default_probes(k), self.lists)
+        if not probes and len(self._queries) >= _ENOUGH_QUERIES and self.probes < self.lists:
+            self._adapt_if_quicker(k)
 
     @property
     def chunk(self) -> int:
@@ -60,16 +69,34 @@ class Ivf:
         if self.probes >= self.lists:
             return self._exact.nearest(queries, k, allows, excluded)
         if allows or excluded:
-            return nearest_passing(self._lists, queries, k, self.probes, allows, excluded)
-        return self._lists.nearest(queries, k, self.probes)
+            return nearest_passing(self._lists, queries, k, self._probing(self.probes), allows, excluded)
+        probing = self._probing(self.probes)
+        return self._lists.nearest(queries, k, probing.count(self._lists.promise(queries)), probing.fewest)
 
     def recall(self, k: int) -> float:
         """Return the share of exact search's k items that is found. With no usable query, items serve as queries."""
         return float(self._recalls(self._queries if len(self._queries) else self._item_queries, k, self.probes).mean())
 
+    def _probing(self, probes: int) -> Probing:
+        if self._standings is None:
+            return Probing.fixed(probes)
+        return Probing.fitted(probes, self._least, self._standings)
+
+    def _adapt_if_quicker(self, k: int) -> None:
+        """Let the number of lists vary with the query, if the same recall then needs enough fewer of them."""
+        worthwhile = self.probes - _COST_OF_ADAPTING * self.lists / len(self._vectors.rows)
+        if worthwhile < self._least:
+            return
+        measure = self._compiled(lambda query, _: standings(self._lists.promise(query)))
+        self._standings = -np.sort([-np.nan_to_num(measure(query[None], 0)) for query in self._queries])
+        probes = max(self._least, self._fewest_probes(self._queries, k))
+        if probes <= worthwhile:
+            self.probes = probes
+        else:
+            self._standings = None
+
     def _default_probes(self, k: int) -> int:
-        # The probed lists must hold k items several times over.
-        least = math.ceil(4 * k * self.lists / len(self._vectors.rows))
+        least = self._least
         if len(self._queries) < _ENOUGH_QUERIES:
             # An item is an easier query than most users: it lies inside a list.
             least = max(least, self.lists // 16, 2 * self._fewest_probes(self._item_queries, k))
@@ -102,8 +129,9 @@ class Ivf:
         if key not in self._kth_similarities:
             parts = np.array_split(queries, math.ceil(len(queries) / self._exact.chunk))
             self._kth_similarities[key] = np.concatenate([exact_search(part, 0)[:, -1] for part in parts])
-        pairs = zip(queries, self._kth_similarities[key], strict=True)
-        return np.array([(ivf_search(query[None], probes) >= last).sum() / k for query, last in pairs])
+        counts = [probes] * len(queries) if self._standings is None else self._probing(probes).counts(self._standings)
+        cases = zip(queries, counts, self._kth_similarities[key], strict=True)
+        return np.array([(ivf_search(query[None], count) >= last).sum() / k for query, count, last in cases])
 
     def _compiled(self, scores: Callable[[Value, Value], Value]) -> _Search:
         """Return a function that runs the same nodes as the server will, for any queries and number of probes."""

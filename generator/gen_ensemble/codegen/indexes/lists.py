@@ -73,43 +73,39 @@ class InvertedLists:
         )
         self._levels = np.ascontiguousarray(levels.reshape(-1, _BLOCK, width).swapaxes(1, 2))
 
-    def nearest(self, query: Value, k: int, probes: int | Value) -> tuple[Value, Value]:
-        """Return the similarities and catalogue rows of the best k items in `probes` lists.
+    def nearest(self, query: Value, k: int, probes: Value, fewest: int = 1) -> tuple[Value, Value]:
+        """Return the similarities and catalogue rows of the best k items in `probes` lists, at least `fewest`.
 
         More lists are searched if those hold fewer than k items.
         """
-        blocks, rough = self.scan(query, self._lists_to_probe(query, k, probes))
+        blocks, rough = self.scan(query, self._lists_to_probe(query, k, probes, fewest))
         length = rough.size(1).at_most(shortlist_length(k))
         rough, cells = query.graph.ops("TopK", rough, length, dtypes=[None, INT64], sorted=0)
         return self.rescored(query, rough, slots_of(blocks, cells), length, k)
 
-    def _lists_to_probe(self, query: Value, k: int, probes: int | Value) -> Value:
+    def _lists_to_probe(self, query: Value, k: int, probes: Value, fewest: int) -> Value:
         """Return the numbers of the `probes` most promising lists, and of as many more as it takes to hold k items."""
         graph = query.graph
         # This many lists hold k items, even if they are the smallest.
         enough = min(int(np.searchsorted(np.sort(self._sizes).cumsum(), k)) + 1, self.count)
-        if isinstance(probes, int):
-            if probes >= enough:
-                return self.most_promising(query, graph.constant([probes]))
-            probes = graph.constant([probes])
+        if fewest >= enough:
+            return top(self.promise(query), probes)[1]
         considered = probes.at_least(enough)
-        lists = self.most_promising(query, considered)
+        lists = top(self.promise(query), considered)[1]
         held_before = graph.constant(self._sizes).take(lists).op("CumSum", 0, exclusive=1)
         wanted = considered.like(k).replace(considered.arange() < probes, self.items)
         return lists.compress(held_before < wanted)
 
-    def most_promising(self, query: Value, count: Value) -> Value:
-        """Return the numbers of the `count` most promising lists, the best first."""
-        return top(self._promise(query).reshape(-1), count)[1]
-
     def scan(self, query: Value, probed: Value) -> tuple[Value, Value]:
         """Return the blocks of the probed lists, and a rough score for each of their slots, `[1, slots]`."""
         graph = query.graph
-        has_block = graph.constant(self._block_counts).take(probed).unsqueeze(1) > np.arange(self._block_counts.max())
-        # For each block, this has its list's index in `probed` and its own number within that list.
-        coordinates = has_block.op("NonZero", dtype=INT64)
-        owners = coordinates.take(0)
-        blocks = graph.constant(self._first_blocks).take(probed.take(owners)) + coordinates.take(1)
+        most_blocks = int(self._block_counts.max())
+        has_block = _look_up(self._block_counts, probed).unsqueeze(1) > np.arange(most_blocks)
+        # NonZero is several times quicker over one axis than over two.
+        positions = has_block.reshape(-1).op("NonZero", dtype=INT64).reshape(-1)
+        # For each block, this has its list's index in `probed`.
+        owners = positions.op("Div", most_blocks)
+        blocks = pick(_look_up(self._first_blocks, probed), owners) + positions % most_blocks
 
         def in_steps(rounded: Value) -> Value:
             """Return the dot products of a rounded query with the blocks' items, in units of the query's step."""
@@ -157,12 +153,12 @@ class InvertedLists:
         """Score a shortlist from its floats, and return the similarities and catalogue rows of the best k."""
         graph = query.graph
         vectors = self._vectors
-        item_indices, order = top(graph.constant(self._item_indices).take(slots), length, largest=False)
+        item_indices, order = top(_look_up(self._item_indices[None], slots), length, largest=False)
         scores = similarities(vectors.metric, query, graph.constant(vectors.values).take(item_indices))
         scores, order = top(scores.replace(pick(rough, order).equals(-math.inf), -math.inf), length.at_most(k))
-        return scores, graph.constant(vectors.rows, INT64).take(pick(item_indices, order))
+        return scores, _look_up(vectors.rows.astype(INT64)[None], pick(item_indices, order))
 
-    def _promise(self, query: Value) -> Value:
+    def promise(self, query: Value) -> Value:
         """Return a number for each list that is larger the better the list's best item is likely to be."""
         if self._vectors.metric == "l2":
             origin = median_point(self._centres)
@@ -171,7 +167,7 @@ class InvertedLists:
         else:
             table = np.column_stack([self._centres, self._spreads])
             weights = query.append(query.op("ReduceL2", [1]), axis=1)
-        return query.like(table).op("MatMul", weights.reshape(-1, 1))
+        return query.like(table).op("MatMul", weights.reshape(-1, 1)).reshape(-1)
 
 
 def shortlist_length(k: int) -> int:
@@ -181,7 +177,12 @@ def shortlist_length(k: int) -> int:
 
 def slots_of(blocks: Value, cells: Value) -> Value:
     """Return the slots at some cells of a scan of these blocks."""
-    return blocks.take(cells.op("Div", _BLOCK)) * _BLOCK + cells % _BLOCK
+    return pick(blocks.unsqueeze(0), cells.op("Div", _BLOCK)) * _BLOCK + cells % _BLOCK
+
+
+def _look_up(table: Array, indices: Value) -> Value:
+    """Return single numbers from a table's last axis. Gather is slower, because it calls `memcpy` for each."""
+    return pick(indices.graph.constant(table), indices)
 
 
 def _read_blocks(by_slot: Array, blocks: Value) -> Value:

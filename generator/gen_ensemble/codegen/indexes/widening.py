@@ -13,6 +13,7 @@ import numpy as np
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.index import Allows, Excluded
 from gen_ensemble.codegen.indexes.lists import InvertedLists, shortlist_length, slots_of
+from gen_ensemble.codegen.indexes.probing import Probing
 from gen_ensemble.codegen.indexes.rescoring import pick, top
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64
 
@@ -30,7 +31,7 @@ _MOST_SPARE = 8192
 
 
 def nearest_passing(
-    lists: InvertedLists, query: Value, k: int, probes: int, allows: Allows | None, excluded: Excluded | None
+    lists: InvertedLists, query: Value, k: int, probing: Probing, allows: Allows | None, excluded: Excluded | None
 ) -> tuple[Value, Value]:
     """Return the similarities and catalogue rows of one query's nearest items that pass the filters.
 
@@ -39,7 +40,9 @@ def nearest_passing(
     graph = query.graph
     k = min(k, lists.items)
     list_size = lists.items / lists.count
-    lists_in_a_round = max(probes, math.ceil(_ITEMS_IN_A_ROUND / list_size))
+    lists_in_a_round = max(probing.most, math.ceil(_ITEMS_IN_A_ROUND / list_size))
+    promise = lists.promise(query)
+    probes = probing.count(promise)
 
     def probe(
         _: Value, start: Value, end: Value, shortlist: Value, slots: Value, removed: Value
@@ -48,7 +51,7 @@ def nearest_passing(
 
         `shortlist` has the rough scores of `slots`. `removed` has those of the filtered items that beat its kth.
         """
-        blocks, rough = lists.scan(query, lists.most_promising(query, end).slice(start))
+        blocks, rough = lists.scan(query, top(promise, end)[1].slice(start))
         passing = lists.filtered(blocks, rough, allows, excluded)
         depth = removed.size() + excluded.longest if excluded else removed.size()
         length = depth.op("Div", _REMOVED_PER_SPARE).at_most(_MOST_SPARE) + shortlist_length(k)
@@ -60,7 +63,8 @@ def nearest_passing(
         kth_score = shortlist.slice(k - 1, k, axis=1).reshape(1)
         newly_removed = rough.reshape(-1).compress(((rough > kth_score) & (passing < rough)).reshape(-1))
         removed = removed.compress(removed > kth_score).append(newly_removed)
-        needed = _lists_needed(removed.size(), k, probes, list_size).replace(kth_score.equals(-math.inf), math.inf)
+        needed = _lists_needed(removed.size(), k, probes, probing.most, list_size)
+        needed = needed.replace(kth_score.equals(-math.inf), math.inf)
         goes_on = (end < lists.count) & (needed > end.cast(FLOAT64) * _TOLERANCE)
         limit = (end * _GROWTH).at_most(end + lists_in_a_round).at_most(lists.count)
         next_end = needed.at_most(limit).op("Ceil").cast(INT64)
@@ -68,7 +72,7 @@ def nearest_passing(
 
     state = [
         graph.constant([0]),
-        graph.constant([probes]),
+        probes,
         graph.constant(np.full((1, k), -math.inf), FLOAT32),
         graph.constant(np.zeros((1, k)), INT64),
         graph.constant([-math.inf], FLOAT32),
@@ -78,11 +82,13 @@ def nearest_passing(
     return lists.rescored(query, shortlist.slice(0, filled, axis=1), slots.slice(0, filled, axis=1), filled, k)
 
 
-def _lists_needed(removed: Value, k: int, probes: int, list_size: float) -> Value:
+def _lists_needed(removed: Value, k: int, probes: Value, most: int, list_size: float) -> Value:
     """Return how many lists hold the nearest `k + removed` items, if `probes` of them hold the nearest k.
 
     Where vectors cluster loosely, that grows more slowly than the square root of the depth. Where they cluster tightly,
-    `probes` is small, and it grows with the depth itself. The sum covers both.
+    `probes` is small, and it grows with the depth itself. The sum covers both. A query that needs few lists for k items
+    has no such luck further down, so its number grows as that of a query which starts with the `most` lists.
     """
     removed = removed.cast(FLOAT64)
-    return (removed / k + 1).op("Sqrt") * probes + removed * (_SCANNED_PER_REMOVED / list_size)
+    growth = (removed / k + 1).op("Sqrt") - 1
+    return probes.cast(FLOAT64) + growth * most + removed * (_SCANNED_PER_REMOVED / list_size)
