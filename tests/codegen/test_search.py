@@ -262,3 +262,4 @@ def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
         scores.graph.whole().save(tmp_path / str(threads) / "model.onnx")
         written.append({path.name: path.read_bytes() for path in (tmp_path / str(threads)).iterdir()})
     assert written[0] == written[1]
+    assert sum(map(len, written[0].values())) < 1.6 * values.nbytes

@@ -320,7 +320,8 @@ class Graph:
         ins, outs = ([declare(Tensor(one.name, one.dtype, ())) for one in side] for side in (inputs, results))
         body = helper.make_graph(self._nodes[start:], "body", ins, outs)
         del self._nodes[start:]
-        self._known = known
+        # Constants belong to the whole graph, so a table that several bodies read is stored once.
+        self._known = known | {key: made for key, made in self._known.items() if made[0].name in self._constants}
         return body, [one.dtype for one in results]
 
     def choose(self, condition: Value, *branches: Callable[[], list[Value]]) -> list[Value]:
