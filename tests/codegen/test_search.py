@@ -1,5 +1,7 @@
 """Nearest neighbours in the graph, against NumPy in float64 and Faiss."""
 
+import dataclasses
+
 import faiss
 import numpy as np
 import pytest
@@ -219,7 +221,7 @@ def test_ivf_probes_fewer_lists_where_some_queries_are_easy(monkeypatch, metric)
     values = (centres[rng.integers(100, size=5000)] + rng.standard_normal((5000, 32))).astype(np.float32)
     noise = rng.choice([0.5, 1, 2], (250, 1)) * rng.standard_normal((250, 32))
     sample, queries = np.split(unit(centres[rng.integers(100, size=250)] + noise) * 8, [150])
-    vectors = catalog(values, metric)
+    vectors = dataclasses.replace(catalog(values, metric), rows=np.arange(len(values)))
     sample = unit(sample) if metric == "cosine" else sample
     monkeypatch.setattr(ivf, "_COST_OF_ADAPTING", len(values))
     fixed = Ivf(vectors, 100, None, sample, 10)

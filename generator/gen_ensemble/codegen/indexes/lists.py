@@ -79,9 +79,15 @@ class InvertedLists:
         More lists are searched if those hold fewer than k items.
         """
         blocks, rough = self.scan(query, self._lists_to_probe(query, k, probes, fewest))
-        length = rough.size(1).at_most(shortlist_length(k))
-        rough, cells = query.graph.ops("TopK", rough, length, dtypes=[None, INT64], sorted=0)
-        return self.rescored(query, rough, slots_of(blocks, cells), length, k)
+        graph = query.graph
+        length = shortlist_length(k)
+        # Known sizes save nodes. They are known if even the smallest lists fill the shortlist with items.
+        if np.sort(self._sizes)[:fewest].sum() >= length:
+            _, cells = graph.ops("TopK", rough, [length], dtypes=[None, INT64], sorted=0)
+            return self._best_of(query, slots_of(blocks, cells), graph.constant([length]), graph.constant([k]))
+        count = rough.size(1).at_most(length)
+        rough, cells = graph.ops("TopK", rough, count, dtypes=[None, INT64], sorted=0)
+        return self.rescored(query, rough, slots_of(blocks, cells), count, k)
 
     def _lists_to_probe(self, query: Value, k: int, probes: Value, fewest: int) -> Value:
         """Return the numbers of the `probes` most promising lists, and of as many more as it takes to hold k items."""
@@ -151,12 +157,23 @@ class InvertedLists:
 
     def rescored(self, query: Value, rough: Value, slots: Value, length: Value, k: int) -> tuple[Value, Value]:
         """Score a shortlist from its floats, and return the similarities and catalogue rows of the best k."""
-        graph = query.graph
+        return self._best_of(query, slots, length, length.at_most(k), rough.equals(-math.inf))
+
+    def _best_of(
+        self, query: Value, slots: Value, length: Value, count: Value, is_barred: Value | None = None
+    ) -> tuple[Value, Value]:
+        """Return the similarities and catalogue rows of the best `count` of `length` slots. Barred ones score -inf."""
         vectors = self._vectors
+        # Sorting by index sends ties to the earlier row.
         item_indices, order = top(_look_up(self._item_indices[None], slots), length, largest=False)
-        scores = similarities(vectors.metric, query, graph.constant(vectors.values).take(item_indices))
-        scores, order = top(scores.replace(pick(rough, order).equals(-math.inf), -math.inf), length.at_most(k))
-        return scores, _look_up(vectors.rows.astype(INT64)[None], pick(item_indices, order))
+        scores = similarities(vectors.metric, query, query.graph.constant(vectors.values).take(item_indices))
+        if is_barred:
+            scores = scores.replace(pick(is_barred, order), -math.inf)
+        scores, order = top(scores, count)
+        best = pick(item_indices, order)
+        if np.array_equal(vectors.rows, np.arange(self.items)):
+            return scores, best.cast(INT64)
+        return scores, _look_up(vectors.rows.astype(INT64)[None], best)
 
     def promise(self, query: Value) -> Value:
         """Return a number for each list that is larger the better the list's best item is likely to be."""
@@ -172,7 +189,7 @@ class InvertedLists:
 
 def shortlist_length(k: int) -> int:
     """Return how many items are scored from their floats, so that rounding to 8 bits loses few of the best k."""
-    return k + k // 4 + _SPARE
+    return k + k // 8 + _SPARE
 
 
 def slots_of(blocks: Value, cells: Value) -> Value:
