@@ -101,13 +101,16 @@ def run(scratch: Path) -> Iterator[Figure]:
         seconds, ivf = time.process_time() - start, compiled(index)
         reached = recall(ivf(queries), truth)
         print(f"ivf: {index.probes} of {index.lists} lists, recall {reached:.3f}, built in {seconds:.0f} s.")
-        rivals = faiss_rivals(values, index.lists, queries, truth, reached)
+        flat_lists, *fast_scans = faiss_rivals(values, index.lists, queries, truth, reached)
         for users, calls in ((1, 8), (32, 1)):
             ours, theirs = milliseconds([exact, lambda some: flat.search(some, K)[1]], queries, users, 9, calls)
             print(f"{users} at once: exact {ours:.2f} ms, IndexFlatIP {theirs:.2f} ms.")
             figures.append(Figure(f"`exact`, {users} at once: times IndexFlatIP", ours / theirs, at_most=1))
-            ours, ivf_flat, *fast_scans = milliseconds([ivf, *rivals], queries, users, 32, calls * 2)
-            fast_scan = min(fast_scans)
+            # The settings share an index. Timed in turns, each would find its vectors in the cache from the one before.
+            alone = [milliseconds([rival], queries, users, 16, calls * 2)[0] for rival in fast_scans]
+            contenders = [ivf, flat_lists, fast_scans[np.argmin(alone)]]
+            ours, ivf_flat, fast_scan = milliseconds(contenders, queries, users, 32, calls * 2)
+            print(f"{users} at once: FastScan is fastest with k_factor {K_FACTORS[np.argmin(alone)]}.")
             print(f"{users} at once: ivf {ours:.2f} ms, IndexIVFFlat {ivf_flat:.2f} ms, FastScan {fast_scan:.2f} ms.")
             figures.append(Figure(f"`ivf`, {users} at once: times IndexIVFFlat", ours / ivf_flat, at_most=1))
             figures.append(Figure(f"`ivf`, {users} at once: times FastScan", ours / fast_scan, at_most=1))
