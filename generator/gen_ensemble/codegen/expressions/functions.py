@@ -17,12 +17,14 @@ from gen_ensemble.codegen.expressions import rounding, terms, zones
 from gen_ensemble.codegen.expressions.choices import CHOICE_FUNCTIONS
 from gen_ensemble.codegen.expressions.durations import DURATION_FUNCTIONS
 from gen_ensemble.codegen.expressions.lists import LIST_FUNCTIONS
+from gen_ensemble.codegen.expressions.matching import MATCHING_FUNCTIONS
 from gen_ensemble.codegen.expressions.reals import REAL_FUNCTIONS
 from gen_ensemble.codegen.expressions.tables import TABLE_FUNCTIONS
 from gen_ensemble.codegen.expressions.terms import Term, compare, is_null, where
 from gen_ensemble.codegen.expressions.texts import TEXT_FUNCTIONS, to_number
 from gen_ensemble.codegen.expressions.times import TIME_FUNCTIONS, to_datetime
 from gen_ensemble.codegen.expressions.tokens import TOKEN_FUNCTIONS
+from gen_ensemble.codegen.expressions.vectors import VECTOR_FUNCTIONS
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import BOOL, storage
 from gen_ensemble.ir.expressions.errors import Invalid
@@ -139,4 +141,6 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     **TEXT_FUNCTIONS,
     **TOKEN_FUNCTIONS,
     **LIST_FUNCTIONS,
+    **MATCHING_FUNCTIONS,
+    **VECTOR_FUNCTIONS,
 }

@@ -16,17 +16,32 @@ from gen_ensemble.data.columns import FLOAT64, INT64, STRING
 from gen_ensemble.ir.expressions.errors import Invalid
 
 
-def _offsets(column: Column) -> Value:
+def list_offsets(column: Column) -> Value:
     if not column.offsets:
         raise Invalid("a list column is expected")
     return column.offsets
+
+
+def as_list(term: object) -> Column:
+    """Return an argument that must be a list. A model's input with several values in each row counts as one."""
+    if not isinstance(term, Column) or not (term.offsets or term.inner != (1,)):
+        raise Invalid("a list column is expected")
+    if term.offsets:
+        return term
+    offsets = (term.rows.count + 1).arange() * math.prod(term.inner)
+    return replace(term.moved(lambda values: values.reshape(-1), term.rows, offsets), inner=(1,))
+
+
+def on_same_rows(left: Column, right: Column) -> None:
+    if left.rows.count is not right.rows.count:
+        raise Invalid("these columns do not line up")
 
 
 def element(column: Column, position: int) -> Column:
     """Return each list's element at a position, which counts from the end if negative. A short list gives a null."""
     if type(position) is not int or abs(position) >= 2**31:
         raise Invalid("the place in a list must be a whole number")
-    offsets = _offsets(column)
+    offsets = list_offsets(column)
     starts = offsets.slice(0, -1)
     ends = offsets.slice(1)
     index = (starts if position >= 0 else ends) + position
@@ -47,7 +62,7 @@ def _reduce(reduction: str, term: Term) -> Column:
     column, dtype = terms.numbers(term)
     if dtype.name == "uint64":
         raise Invalid("cast a list of uint64 to int64 or float64 first")
-    owners = ragged.owners(_offsets(column))
+    owners = ragged.owners(list_offsets(column))
     count = column.rows.count
     is_float = dtype.kind == "f"
     initial = {"add": 0, "min": math.inf if is_float else 2**63 - 1, "max": -math.inf if is_float else -(2**63)}[
@@ -63,7 +78,7 @@ def _reduce(reduction: str, term: Term) -> Column:
 
 
 def lengths(column: Column) -> Column:
-    return Column(ragged.lengths(_offsets(column)).unsqueeze(1), column.rows)
+    return Column(ragged.lengths(list_offsets(column)).unsqueeze(1), column.rows)
 
 
 def _mean(term: Term) -> Column:

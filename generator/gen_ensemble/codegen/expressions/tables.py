@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.codegen.column import Column
-from gen_ensemble.codegen.expressions import durations, terms
-from gen_ensemble.codegen.expressions.terms import Term, column_of, compare, is_missing, is_text
+from gen_ensemble.codegen.expressions import durations, matching, terms
+from gen_ensemble.codegen.expressions.terms import Term, column_of, is_missing, is_text
 from gen_ensemble.codegen.graph import Value
-from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.kernels.lookup import gather, lookup
 from gen_ensemble.data.columns import BOOL, FLOAT64, INT64, STRING, DType, Scalar
 from gen_ensemble.ir.expressions.errors import Invalid
@@ -79,15 +78,6 @@ def take_constants(values: Sequence[Any], indices: Value, like: Column, dtype: D
     return terms.result(like, gather(table, indices, table[-1]), null if len(non_null) < len(values) else None)
 
 
-def _in_own_list(term: Term, lists: Column, offsets: Value) -> Column:
-    """Test whether each row's value is in that row's own list."""
-    owners = ragged.owners(offsets)
-    if isinstance(term, Column) and not term.offsets:
-        term = term.moved(lambda values: values.reshape(-1).take(owners), lists.rows, offsets)
-    hits = compare(Value.equals, term, lists).values.cast(INT64)
-    return Column((ragged.scatter(lists.rows.count, owners, hits, "add") > 0).unsqueeze(1), lists.rows)
-
-
 def _needs_comparing(choice: object, column: Column) -> bool:
     """Return whether a choice must be compared with the column, because a lookup cannot match it.
 
@@ -104,7 +94,7 @@ def isin(term: Term, choices: list[Any] | Column, exact: bool = False) -> Column
     Choices are rounded to a float column's type, as `==` does. With `exact` they are not, as in pandas' `isin`.
     """
     if isinstance(choices, Column) and choices.offsets:
-        return _in_own_list(term, choices, choices.offsets)
+        return matching.is_in(term, choices)
     if not isinstance(choices, list):
         raise Invalid("a list of values is expected, as in x in [1, 2]")
     # The choices are divided into those that are compared one by one, and keys that are looked up together.

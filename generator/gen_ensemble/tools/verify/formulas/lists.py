@@ -26,6 +26,10 @@ def lengths(lists: Cells) -> Cells:
 
 
 def contains(lists: Cells, operand: Any) -> Cells:
+    if isinstance(operand, Cells) and operand.offsets is not None and operand.offsets is not lists.offsets:
+        found = [[one is not None and one in members for one in own] for own, members in _side_by_side(operand, lists)]
+        offsets = np.cumsum([0, *map(len, found)])
+        return Cells.of(np.array([one for row in found for one in row], BOOL), False, offsets)
     dtype = common_type(lists, operand)
     sought = as_cells(operand, dtype)
     sizes = lengths(lists).values
@@ -58,9 +62,73 @@ def _sum(lists: Cells) -> Cells:
     return _reduce(np.sum, lists.cast(FLOAT64 if lists.kind == "f" else INT64), empty=0)
 
 
+def _python_rows(cells: Cells) -> list[Any]:
+    """Returns each row's value or list, with None for null."""
+    values = [None if null else value for value, null in zip(cells.values.tolist(), cells.null, strict=True)]
+    return values if cells.offsets is None else [values[start:end] for start, end in itertools.pairwise(cells.offsets)]
+
+
+def _side_by_side(left: Cells, right: Any, prepare: Callable[[Any], Any] = lambda row: row) -> list[tuple[Any, Any]]:
+    """Returns the rows of both in their common type. A single row stands for all, and is prepared only once."""
+    dtype = common_type(left, right)
+    lefts, rights = (list(map(prepare, _python_rows(as_cells(side, dtype)))) for side in (left, right))
+    count = len(rights) if len(lefts) == 1 else len(lefts)
+    return list(zip(*(rows * count if len(rows) == 1 else rows for rows in (lefts, rights)), strict=True))
+
+
+def _sets(left: Cells, right: Cells) -> list[tuple[set[Any], set[Any]]]:
+    return _side_by_side(left, right, lambda row: set(row) - {None})
+
+
+def _overlap(left: Cells, right: Cells) -> Cells:
+    return Cells.of(np.array([len(first & second) for first, second in _sets(left, right)], INT64))
+
+
+def _jaccard(left: Cells, right: Cells) -> Cells:
+    shared = _overlap(left, right).values
+    sizes = np.array([len(first) + len(second) for first, second in _sets(left, right)], INT64)
+    return Cells.of(shared / np.maximum(sizes - shared, 1))
+
+
+def _positions(lists: Cells, value: Any) -> list[list[int]]:
+    """Returns, for each row, all the positions at which its list has its value."""
+
+    def indexed(row: Any) -> Any:
+        if not isinstance(row, list):
+            return row
+        positions: dict[Any, list[int]] = {}
+        for position, one in enumerate(row):
+            positions.setdefault(one, []).append(position)
+        return positions
+
+    rows = _side_by_side(lists, value, indexed)
+    return [[] if sought is None else positions.get(sought, []) for positions, sought in rows]
+
+
+def _list_index(lists: Cells, value: Any) -> Cells:
+    firsts = np.array([found[0] if found else -1 for found in _positions(lists, value)], INT64)
+    return Cells.of(firsts, firsts < 0)
+
+
+def _of_vectors(function: Callable[[Array, Array], Any], left: Cells, right: Cells) -> Cells:
+    rows = _side_by_side(left.cast(FLOAT64), right.cast(FLOAT64), lambda row: np.array(row, FLOAT64))
+    # Vectors of unequal lengths make NumPy fail, as they do the request.
+    return Cells.of(np.array([function(a, b) if len(a) and len(b) else np.nan for a, b in rows], FLOAT64))
+
+
+def _cosine(left: Array, right: Array) -> Any:
+    return np.dot(left, right) / (np.linalg.norm(left) * np.linalg.norm(right) or 1)
+
+
 LIST_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "list_sum": _sum,
     "list_mean": lambda lists: divide(_sum(lists.cast(FLOAT64)), lengths(lists)),
     "list_min": functools.partial(_reduce, np.min),
     "list_max": functools.partial(_reduce, np.max),
+    "list_count": lambda lists, value: Cells.of(np.array(list(map(len, _positions(lists, value))), INT64)),
+    "list_index": _list_index,
+    "overlap": _overlap,
+    "jaccard": _jaccard,
+    "dot": functools.partial(_of_vectors, np.dot),
+    "cosine": functools.partial(_of_vectors, _cosine),
 }
