@@ -110,6 +110,15 @@ class Problems:
             raise kind.of(problem for error in self._errors for problem in error.problems)
 
 
+@contextmanager
+def located_at(key: Key) -> Iterator[None]:
+    """Gives this key to the faults of the spec that have none."""
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError.of(replace(problem, key=problem.key or key) for problem in error.problems) from error
+
+
 def dotted(key: Key) -> str:
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
     return path[1:] if path.startswith(".") else path

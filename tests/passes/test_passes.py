@@ -24,7 +24,7 @@ from gen_ensemble.ir.plan import (
     Unpivot,
 )
 from gen_ensemble.ir.printing import plan_text
-from gen_ensemble.passes.live_tables import defer_live_tables
+from gen_ensemble.passes.deferring import defer_filters, defer_joins
 from gen_ensemble.passes.optimize import PASSES, optimize
 from gen_ensemble.passes.precompute import precompute_tables
 from gen_ensemble.passes.pushdown import push_down_filters, push_down_joins, push_down_limit
@@ -64,7 +64,7 @@ def assert_prints(plan, expected):
 def test_what_needs_a_store_waits_for_the_candidates():
     plan = retrieval((BRANDS, STOCK, DEPOTS), ["rating > 2", "left > 0", "open == 1"])
     assert_prints(
-        defer_live_tables(plan),
+        defer_filters(defer_joins(plan)),
         """
         Select
           Filter left > 0 and open == 1
@@ -148,7 +148,7 @@ def test_the_candidates_bound_a_requests_users():
 
 def test_files_are_precomputed_but_not_those_that_a_store_keys():
     assert_prints(
-        precompute_tables(defer_live_tables(retrieval((STOCK, DEPOTS)))),
+        precompute_tables(defer_joins(retrieval((STOCK, DEPOTS)))),
         """
         Select
           Join live stock by item, depots by depot

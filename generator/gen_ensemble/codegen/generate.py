@@ -24,9 +24,10 @@ from gen_ensemble.codegen.tables.packaging import UsedTables, package_tables
 from gen_ensemble.data.contract import Contract, Live
 from gen_ensemble.errors import SpecError
 from gen_ensemble.ir.plan import Join, Plan, Predict
+from gen_ensemble.ir.suppliers import tables_among
 from gen_ensemble.repository.lineage import Part
 from gen_ensemble.repository.lookups import Lookup
-from gen_ensemble.repository.stages import Probe, Stage
+from gen_ensemble.repository.stages import MODEL, Probe, Stage
 from gen_ensemble.repository.steps import Step, StepPlan
 
 
@@ -62,7 +63,7 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
     context = EmitContext(plan, options.fuses, scratch, emit)
     try:
         answer = emit_output(context, plan.root)
-        table_names = [table.name for join in plan.nodes(Join) for table in join.tables]
+        table_names = [table.name for join in plan.nodes(Join) for table in tables_among(join.suppliers)]
         tables = package_tables(context.tables, table_names, context.notes)
         context.request.finish(options.max_lengths)
     finally:  # A placeholder may have caused any other error.
@@ -74,7 +75,7 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
     response = answer.response
     inputs = context.graph.whole().inputs
     steps = StepPlan(f"{plan.name}_ens", options.version, inputs, tuple(response.tensors), cut.steps, response.files)
-    last_model = next((context.relation(model).outputs for model in plan.nodes(Predict)), None)
+    last_model = next((context.relation(model).outputs for model in plan.nodes(Predict) if model.label == MODEL), None)
     origin = answer.source.pairs.origin if answer.source.pairs else None
     return Generated(
         steps,

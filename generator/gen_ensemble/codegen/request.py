@@ -50,6 +50,11 @@ class Request:
         self._offsets: dict[str, Value] = {}
 
     @property
+    def rows(self) -> RowSpace | None:
+        """They are known once a column has been read."""
+        return self._rows
+
+    @property
     def cohesion(self) -> BatchingConstraints:
         """Of everything that has been read so far, whether or not it will be served."""
         return cohesion(self.graph.facts(), self.fields)

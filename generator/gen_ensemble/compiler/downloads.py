@@ -26,7 +26,7 @@ def local_artifacts(spec: Spec) -> Iterator[Spec]:
     files: dict[Any, str | None] = {
         ("sample",): spec.sample,
         ("expected",): spec.expected,
-        **spec.embeddings(),
+        **spec.source_files(),
         **{("tables", name, "path"): table.path for name, table in spec.tables.items()},
     }
     locations: dict[Any, str | None] = {

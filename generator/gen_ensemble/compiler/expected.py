@@ -112,14 +112,18 @@ def _score_pairs(
 ) -> Sample:
     """Each row's item is made its user's only candidate, in the graph that is served."""
     sample, rows = _pairs(retrieval, samples, contract)
-    graph, pairs = retrieval.graph, retrieval.pairs
+    graph = retrieval.graph
     outputs = {name: graph.value(parts["values"]) for name, parts in exposed_columns(graph)[MODEL].items()}
     held = [(table, samples.table(table.needed(), whole=True)) for table in live]
     stored = [name for table, rows in held for name in table.results(rows[:0])]
-    compute = Computation([model.rows.request_rows(), *outputs.values()], [pairs.users.name, pairs.items.name, *stored])
+    nothing = np.zeros(0, np.int64)
+    stand_ins = retrieval.stand_ins(nothing, nothing, dict.fromkeys(retrieval.found, nothing))
+    compute = Computation([model.rows.request_rows(), *outputs.values()], [*stand_ins, *stored])
+    found = _source_columns(retrieval, samples, compute.inputs)
     pieces = []
     for piece in requests(sample, contract):
-        given = piece.tensors | {pairs.users.name: np.arange(len(piece.numbers)), pairs.items.name: rows[piece.numbers]}
+        own_found = {name: values[piece.numbers] for name, values in found.items()}
+        given = piece.tensors | retrieval.stand_ins(np.arange(len(piece.numbers)), rows[piece.numbers], own_found)
         for table, values in held:
             given |= table.results(values.take(piece.numbers))
         places, *results = compute(given)
@@ -127,6 +131,17 @@ def _score_pairs(
         scores = _with_labels(dict(zip(outputs, results, strict=True)), model)
         pieces.append(_Scored(given, own, piece.numbers[places[own]], scores))
     return Sample(sample.column_names, pieces)
+
+
+def _source_columns(retrieval: Retrieval, samples: SampleRows, read: Collection[str]) -> dict[str, Array]:
+    """Returns the sample's values of the sources' columns that the ranker reads, with 0 for a null rank."""
+    names = [name for name, column in retrieval.found.items() if column.values.name in read]
+    if lacking := [name for name in names if name not in samples.columns]:
+        cause = f"these scores depend on how each item was found, and the sample lacks {listing(lacking)}"
+        raise SpecError(cause, "Add those columns to it, as the ranker got them.", key=_KEY)
+    table = samples.table([Field(name, "float64") for name in names], whole=True) if names else {}
+    columns = {name: table[name].to_numpy() for name in names}
+    return {name: np.nan_to_num(values) if retrieval.found[name].null else values for name, values in columns.items()}
 
 
 def _pairs(retrieval: Retrieval, samples: SampleRows, contract: Contract) -> tuple[pa.Table, Array]:

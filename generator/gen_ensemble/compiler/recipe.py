@@ -19,7 +19,7 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
         spec.expected,
         *(table.feast.repo if table.feast else table.path for table in spec.tables.values()),
         *(section.path for section in (spec.workflow, *spec.models().values()) if section),
-        *spec.embeddings().values(),
+        *spec.source_files().values(),
     ]
     locations += spec.workflow.modules if spec.workflow else []
     up = max((Path(os.path.normpath(location)).parts.count("..") for location in locations if location), default=0)
@@ -30,7 +30,7 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
         arguments.append(f"--set=target.root={json.dumps(root, ensure_ascii=False)}")
     extras = ["gcp"]
     extras += dict.fromkeys(extra for one in spec.models().values() for extra in FRAMEWORKS[one.framework].extras)
-    if any(not path.endswith(".parquet") for path in spec.embeddings().values()):
+    if any(key[-1] == "embeddings" and not path.endswith(".parquet") for key, path in spec.source_files().items()):
         extras.append("faiss")
     if spec.workflow and spec.workflow.engine == "nvtabular":
         extras.append("nvtabular")

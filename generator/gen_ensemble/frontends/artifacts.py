@@ -11,13 +11,15 @@ import pyarrow as pa
 
 from gen_ensemble.data.inference import FIRST_ROWS, Contents, infer_types
 from gen_ensemble.errors import Problems
-from gen_ensemble.frontends.column_names import asked_columns, formula_columns, returned_columns
+from gen_ensemble.frontends.column_names import asked_columns, feature_inputs, formula_columns, returned_columns
+from gen_ensemble.frontends.features import read_suppliers
 from gen_ensemble.frontends.inputs import Inputs, declared_types
 from gen_ensemble.frontends.nvtabular.encoder import WorkflowEncoder
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.frontends.tables.files import Reading, located, open_table
 from gen_ensemble.frontends.tables.live import open_live
 from gen_ensemble.ir.artifacts import TableSource
+from gen_ensemble.ir.suppliers import Supplier
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 
@@ -31,6 +33,8 @@ class Artifacts:
     sample: str | None
     tables: Mapping[str, TableSource]
     encoder: WorkflowEncoder | None
+    # The tables again, with the features.
+    suppliers: tuple[Supplier, ...]
 
 
 def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
@@ -55,9 +59,10 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
 
     stored = [column for table in tables.values() for column in table.schema]
     declared = declared_types(workflow, sample.types) if workflow else {}
-    column_types = Inputs(spec.inputs, declared, sample.types, stored, returned_columns(spec))
+    column_types = Inputs(spec.inputs, declared, sample.types, stored, returned_columns(spec), feature_inputs(spec))
     encoder = WorkflowEncoder(workflow, spec, folder, column_types, [*first_rows, sample.head]) if workflow else None
-    return Artifacts(spec, folder, column_types, sample_location, tables, encoder)
+    suppliers = read_suppliers(spec, tables, column_types.names, encoder.vocabularies if encoder else lambda column: [])
+    return Artifacts(spec, folder, column_types, sample_location, tables, encoder, suppliers)
 
 
 def _read_sample(spec: Spec, location: str | None, reading: Reading) -> Contents:

@@ -10,6 +10,7 @@ from gen_ensemble.data.columns import OFFSETS, VALUES
 from gen_ensemble.errors import Error
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.tree import known_column
 from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -17,10 +18,14 @@ from gen_ensemble.spec.schema import Spec
 
 def formula_columns(spec: Spec) -> set[str]:
     names: set[str] = set()
-    for text in spec.formulas():
+    for text in spec.formulas().values():
         with contextlib.suppress(Invalid):  # compiling it reports that
-            names.update(parse(text).columns())
+            names.update(known_column(name) or name for name in parse(text).columns())
     return names
+
+
+def feature_inputs(spec: Spec) -> set[str]:
+    return formula_columns(Spec(name=spec.name, features=spec.features))
 
 
 def returned_columns(spec: Spec) -> set[str]:
@@ -35,8 +40,9 @@ def asked_columns(spec: Spec, folder: Path) -> set[str]:
     if spec.top_k:
         names |= {*spec.top_k.max_per, *([spec.top_k.explore.seed] if spec.top_k.explore else [])}
     if spec.retrieve:
-        listed = [source.column for source in spec.retrieve.sources.values() if source.column]
-        names |= {spec.retrieve.item, *spec.retrieve.exclude, *listed}
+        names |= {spec.retrieve.item, *spec.retrieve.exclude}
+        for source in spec.retrieve.sources.values():
+            names.update(filter(None, [source.column, source.query, source.like, source.embeddings_column]))
     for model in spec.models().values():
         names.update(_texts(model.model_dump(include={"inputs", "dense", "sparse"}, exclude_unset=True)))
         with contextlib.suppress(Error):  # connecting the model reports that

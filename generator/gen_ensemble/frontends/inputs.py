@@ -48,6 +48,8 @@ class Inputs:
     stored: Collection[str] = ()
     # The columns whose values leave as they came, so that no float may round their integers.
     exact: Collection[str] = ()
+    # The columns that features are computed from. These keep their own type, so that no model's type changes a feature.
+    feature_inputs: Collection[str] = ()
     # By column: how a guess at its type changed the way that it is written.
     notes: dict[str, str] = field(default_factory=dict)
 
@@ -69,7 +71,10 @@ class Inputs:
         if chosen := self._chosen(name, "dtype")[0]:
             return str(chosen)
         shown = self.sampled.get(name, TypeHint())
-        if taken := wanted.type or self.declared.get(name, TypeHint()).type:
+        # Digits in a text file are text if their reader wants that.
+        keeps_own_type = name in self.feature_inputs and shown.type and wanted.type != "string"
+        wanted_type = None if keeps_own_type else wanted.type
+        if taken := wanted_type or self.declared.get(name, TypeHint()).type:
             return shown.type if name in self.exact and _would_round(shown, taken) else taken
         # Digits that are matched with text keys are text.
         if shown.guessed and wanted.fallback == "string":
@@ -131,6 +136,7 @@ class Inputs:
             self.declared,
             {name: shown if shown.type else self.sampled.get(name, shown)},
             exact=[name],
+            feature_inputs=self.feature_inputs,
             notes=self.notes,
         )
         column = own.describe(name, wanted)

@@ -30,16 +30,16 @@ class SpecModel:
     def connect(self, make_context: Callable[..., Context], max_rows: int) -> Connected:
         spec = self.artifacts.spec
         step, _ = spec.step_settings(self.step_name)
-        is_tower = self.key != ("model",)
+        is_ranker = self.key == ("model",)
         context = make_context(
             name=self.step_name,
             path=resolve(self.artifacts.folder, self.section.path),
             serving=Serving(max_rows, spec.serving.version, step.instances or 1, step.device, spec.target.root),
             has_workflow=spec.workflow is not None,
-            is_tower=is_tower,
+            is_tower=self.key[:2] == ("retrieve", "sources"),
             has_sample=spec.sample is not None,
             # They are the scores of the top-level model, and settle nothing about another.
-            has_expected=spec.expected is not None and not is_tower,
+            has_expected=spec.expected is not None and is_ranker,
             described=tuple(spec.inputs),
         )
         framework = FRAMEWORKS[self.framework]
@@ -48,4 +48,4 @@ class SpecModel:
         except Error as error:
             error.problems = [placed(problem, self.key) for problem in error.problems]
             raise
-        return model if is_tower or spec.expected else replace(model, notes=(*model.notes, _UNPROVEN))
+        return model if not is_ranker or spec.expected else replace(model, notes=(*model.notes, _UNPROVEN))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gen_ensemble.frontends.artifacts import Artifacts
 from gen_ensemble.frontends.models import SpecModel
-from gen_ensemble.frontends.ranking import plan_ranking
+from gen_ensemble.frontends.ranking import plan_ranking, plan_shortlist
 from gen_ensemble.frontends.retrieval.planner import plan_retrieval
 from gen_ensemble.ir.plan import Input, Join, Plan, PlanNode, Predict, Project, Select
 from gen_ensemble.repository.stages import WORKFLOW
@@ -18,6 +18,7 @@ def plan_pipeline(artifacts: Artifacts, scratch: Path) -> Plan:
     rows = plan_request(artifacts)
     if spec.retrieve:
         rows = plan_retrieval(spec.retrieve, rows, artifacts, scratch)
+        rows = plan_shortlist(spec.retrieve, rows, artifacts)
     if spec.model:
         rows = Predict(rows, SpecModel(spec.model, spec.name, ("model",), artifacts))
     if spec.top_k:
@@ -32,6 +33,6 @@ def plan_pipeline(artifacts: Artifacts, scratch: Path) -> Plan:
 def plan_request(artifacts: Artifacts) -> PlanNode:
     """Returns the request's rows, with the tables' columns and the encoder's features."""
     rows: PlanNode = Input(artifacts.spec.serving.max_rows)
-    if artifacts.tables:
-        rows = Join(rows, tuple(artifacts.tables.values()))
+    if artifacts.suppliers:
+        rows = Join(rows, artifacts.suppliers)
     return Project(rows, artifacts.encoder, WORKFLOW) if artifacts.encoder else rows

@@ -5,7 +5,7 @@ Front ends supply these. Where one has ONNX nodes of its own to add, code genera
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -47,6 +47,15 @@ class TableSource:
     refuses_unknown_keys: bool = False
     store: FeatureStore | None = None
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The columns that it is looked up by."""
+        return (self.key,)
+
+    def is_keyed_by(self, column: str) -> bool:
+        """Returns whether a value of this column alone finds one row, as the item's id does in a catalog."""
+        return self.reads == (column,)
+
     def key_type(self, taken: str) -> str:
         """Returns the type to read its keys in, where whatever uses them takes the type `taken`."""
         stored = self.schema[self.key]
@@ -55,22 +64,6 @@ class TableSource:
         # A guess may give way to any type but one that would round the keys.
         would_round = stored.type == "int64" and taken.startswith("float")
         return taken if stored.guessed and not would_round else stored.type
-
-
-def keyed_by(columns: Collection[str], tables: Iterable[TableSource]) -> list[TableSource]:
-    """Returns the tables whose key is one of these columns, or a column of another such table."""
-    remaining = list(tables)
-    reached: list[TableSource] = []
-    available = set(columns)
-    while joinable := [table for table in remaining if table.key in available]:
-        reached += joinable
-        remaining = [table for table in remaining if table.key not in available]
-        available.update(columns_of(joinable))
-    return reached
-
-
-def columns_of(tables: Iterable[TableSource]) -> list[str]:
-    return [column for table in tables for column in table.columns]
 
 
 class ColumnTypes(Protocol):
@@ -146,3 +139,17 @@ class VectorFile(Protocol):
 
     def original(self) -> tuple[Array, Array, Metric]:
         """Reads the ids and their vectors again, for `verify`."""
+
+
+@dataclass(frozen=True)
+class NeighborPairs:
+    """Each is an item and a neighbour of it, as rows of the catalog, with a score."""
+
+    items: Array
+    neighbors: Array
+    scores: Array
+    notes: Sequence[str] = ()
+
+
+class NeighborFile(Protocol):
+    def load(self, catalog_ids: Array) -> NeighborPairs: ...

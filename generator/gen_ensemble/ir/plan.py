@@ -16,8 +16,10 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 from gen_ensemble.data.columns import Array
-from gen_ensemble.ir.artifacts import ColumnTypes, Encoder, Metric, ModelAdapter, TableSource, VectorFile
+from gen_ensemble.errors import Key
+from gen_ensemble.ir.artifacts import ColumnTypes, Encoder, Metric, ModelAdapter, NeighborFile, TableSource, VectorFile
 from gen_ensemble.ir.expressions.tree import Tree
+from gen_ensemble.ir.suppliers import Supplier, columns_of
 from gen_ensemble.repository.stages import MODEL, RANKED
 
 N = TypeVar("N", bound="PlanNode")
@@ -72,10 +74,10 @@ class Scan(PlanNode):
 
 @dataclass(frozen=True, eq=False)
 class Join(PlanNode):
-    """Left joins, each by its table's key. A table may supply another's key."""
+    """Adds raw columns: left joins of tables, each by its key, and features. Any of them may read the others."""
 
     input: PlanNode
-    tables: tuple[TableSource, ...]
+    suppliers: tuple[Supplier, ...]
     # Whether a feature that one table alone decides is computed at build time.
     precomputed: bool = False
 
@@ -128,6 +130,7 @@ class Filter(PlanNode):
     conditions: tuple[Tree, ...]
     # The whole condition as the spec has it, for messages.
     text: str
+    key: Key = ("retrieve", "where")
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +148,13 @@ class ScanVectors(PlanNode):
     file: VectorFile
 
 
+@dataclass(frozen=True, eq=False)
+class CatalogVectors(PlanNode):
+    """Item vectors from a list column of the catalog."""
+
+    column: str
+
+
 @dataclass(frozen=True)
 class IvfIndex:
     lists: int | None = None
@@ -152,34 +162,72 @@ class IvfIndex:
 
 
 @dataclass(frozen=True, eq=False)
-class Search(PlanNode):
-    """Keeps each user's `k` pairs whose item is nearest to the user's vector, and adds `NAME_similarity`."""
+class Source(PlanNode):
+    """Proposes some of each user's pairs, in order, and adds `NAME_rank` and `NAME_similarity`."""
 
     input: PlanNode
-    vectors: ScanVectors | Tower
     name: str
+    # Conditions that read those two columns, and so apply after its `k`.
+    kept_if: tuple[Tree, ...] = field(default=(), kw_only=True)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (f"{self.name}_rank", f"{self.name}_similarity")
+
+    @property
+    def key(self) -> Key:
+        return ("retrieve", "sources", self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Search(Source):
+    """Keeps each user's `k` pairs whose item is nearest to the user's vector."""
+
+    vectors: ScanVectors | CatalogVectors | Tower
     k: int
     # A file may state its own.
     metric: Metric = "dot"
     # None means an exact search.
     index: IvfIndex | None = None
+    # The user's vector is a list column, or the mean vector of the items in a column. With neither, it is a tower's.
+    query: str | None = None
+    like: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Unnest(PlanNode):
-    """Keeps the pairs whose item is in the user's list column, or the first `k` of them."""
+class Neighbors(Source):
+    """Keeps each user's `k` pairs whose item has the highest sum of scores as a neighbour of the items in `like`."""
 
-    input: PlanNode
-    name: str
+    file: NeighborFile
+    like: str
+    k: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Source):
+    """Keeps each user's `k` pairs whose item has the highest value of an expression over the catalog."""
+
+    by: Tree
+    k: int
+
+
+@dataclass(frozen=True, eq=False)
+class Unnest(Source):
+    """Keeps the pairs whose item is in the user's list column, or the first `k` of them. It has no similarity."""
+
     column: str
     k: int | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (f"{self.name}_rank",)
 
 
 @dataclass(frozen=True, eq=False)
 class Union(PlanNode):
     """Each pair that any source proposes, once. These are the candidates."""
 
-    sources: tuple[Search | Unnest, ...]
+    sources: tuple[Search | Neighbors | Sort | Unnest, ...]
     # How many one request may have. `passes.request_size` fills in both.
     max_candidates: int | None = None
     max_users: int | None = None
@@ -197,8 +245,8 @@ class Unpivot(PlanNode):
     # The output that holds each score's item, where the model has ranked already.
     ids: str | None = None
     exclude_seen: bool = False
-    # The tables that the item keys.
-    tables: tuple[TableSource, ...] = ()
+    # The tables and features that read the item.
+    suppliers: tuple[Supplier, ...] = ()
     # If the ranking is by the output itself, only so many of a row's best items are needed.
     limit: int | None = None
 
@@ -216,7 +264,7 @@ class TopK(PlanNode):
 
     input: PlanNode
     k: int
-    # A computed column or a formula. Without one, it is the model's only output or the only similarity.
+    # A computed column or a formula. Without one, it is the model's only output, or else there is no score.
     score: str | None = None
     item: str | None = None
     group: str | None = None
@@ -225,6 +273,13 @@ class TopK(PlanNode):
     explore: Exploration | None = None
     name: str = "top_k"
     label: str = RANKED
+    # By source, the positions from 1 of its first items.
+    pins: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # The sources whose items fill up a short result, in order.
+    fallbacks: tuple[str, ...] = ()
+    # A shortlist passes the pins and the fallbacks on beside its best `k`, for a later ranking to place.
+    is_shortlist: bool = False
+    key: Key = ("top_k",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -266,20 +321,26 @@ class Plan:
 
 def cross_join_under(pairs: PlanNode) -> CrossJoin:
     """Returns the pairs that a source picks from, before any filter or join."""
-    while isinstance(pairs, Search | Unnest | Exclude | Filter | Join):
+    while isinstance(pairs, Source | Exclude | Filter | Join):
         pairs = pairs.input
     if not isinstance(pairs, CrossJoin):
         raise ValueError("a source must pick from a CrossJoin")
     return pairs
 
 
-def catalog_tables(catalog: PlanNode) -> list[TableSource]:
-    """Returns the catalog's own table, and then those that are joined to it."""
+def catalog_parts(catalog: PlanNode) -> tuple[TableSource, list[Supplier]]:
+    """Returns the catalog's own table, and what is joined to it."""
     match catalog:
         case Scan(table):
-            return [table]
-        case Join(below, tables):
-            return [*catalog_tables(below), *tables]
+            return table, []
+        case Join(below, suppliers):
+            table, joined = catalog_parts(below)
+            return table, [*joined, *suppliers]
         case Filter(below):
-            return catalog_tables(below)
+            return catalog_parts(below)
     raise ValueError("a catalog must be a Scan, with joins and filters")
+
+
+def catalog_columns(catalog: PlanNode) -> list[str]:
+    table, joined = catalog_parts(catalog)
+    return [table.key, *columns_of([table, *joined])]

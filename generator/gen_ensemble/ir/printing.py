@@ -9,6 +9,7 @@ from gen_ensemble.errors import listing
 from gen_ensemble.ir import plan as nodes
 from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.ir.plan import Plan, PlanNode
+from gen_ensemble.ir.suppliers import Feature, Supplier
 
 
 def plan_text(plan: Plan) -> str:
@@ -39,7 +40,7 @@ def _details(node: PlanNode) -> list[str]:
         case nodes.Scan():
             return [_table(node.table), "precomputed" * node.precomputed]
         case nodes.Join():
-            return [*map(_table, node.tables), "precomputed" * node.precomputed]
+            return [*map(_supplier, node.suppliers), "precomputed" * node.precomputed]
         case nodes.Project():
             return [listing(node.encoder.outputs, 8)]
         case nodes.Predict():
@@ -51,25 +52,44 @@ def _details(node: PlanNode) -> list[str]:
         case nodes.Exclude():
             return list(node.columns)
         case nodes.Search():
-            return [node.name, f"k={node.k}", "ivf" if node.index else "exact"]
+            query = [_setting("query", node.query), _setting("like", node.like)]
+            return [node.name, *query, f"k={node.k}", "ivf" if node.index else "exact", _kept_if(node)]
+        case nodes.Neighbors():
+            return [node.name, f"like={node.like}", f"k={node.k}", _kept_if(node)]
+        case nodes.Sort():
+            return [node.name, f"by={node.by}", f"k={node.k}", _kept_if(node)]
+        case nodes.CatalogVectors():
+            return [node.column]
         case nodes.Unnest():
-            return [node.name, f"column={node.column}", _setting("k", node.k)]
+            return [node.name, f"column={node.column}", _setting("k", node.k), _kept_if(node)]
         case nodes.Union():
             return [_setting("max_users", node.max_users), _setting("max_candidates", node.max_candidates)]
         case nodes.Unpivot():
-            tables = map(_table, node.tables)
+            tables = map(_supplier, node.suppliers)
             return [node.item, *tables, "exclude_seen" * node.exclude_seen, _setting("limit", node.limit)]
         case nodes.TopK():
             caps = (f"at most {most} per {column}" for column, most in node.caps.items())
             explore = f"explore by {node.explore.seed}" if node.explore else ""
-            return [f"k={node.k}", _setting("score", node.score), _setting("group", node.group), *caps, explore]
+            pins = (f"pin {source} at {list(positions)}" for source, positions in node.pins.items())
+            ranking = [f"k={node.k}", _setting("score", node.score), _setting("group", node.group), *caps, explore]
+            return ["shortlist" * node.is_shortlist, *ranking, *pins, _setting("fallback", listing(node.fallbacks))]
         case nodes.Select():
             return [listing(node.features, 8), _setting("keep", listing(node.keep))]
     return []
 
 
+def _kept_if(source: nodes.Source) -> str:
+    return f"then only if {' and '.join(map(str, source.kept_if))}" if source.kept_if else ""
+
+
+def _supplier(supplier: Supplier) -> str:
+    if isinstance(supplier, TableSource):
+        return _table(supplier)
+    return f"{supplier.name} = {supplier.tree}" if isinstance(supplier, Feature) else supplier.name
+
+
 def _table(table: TableSource) -> str:
-    return f"{'live ' if table.store else ''}{table.name or 'the embedded ids'} by {table.key}"
+    return f"{'live ' if table.store else ''}{table.name or 'the embedded ids'} by {' and '.join(table.reads)}"
 
 
 def _setting(name: str, value: object) -> str:

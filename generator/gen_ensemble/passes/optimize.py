@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from gen_ensemble.ir.plan import Plan
-from gen_ensemble.passes.live_tables import defer_live_tables
+from gen_ensemble.passes.deferring import defer_filters, defer_joins
 from gen_ensemble.passes.precompute import precompute_tables
 from gen_ensemble.passes.pushdown import push_down_filters, push_down_joins, push_down_limit
 from gen_ensemble.passes.request_size import bound_request_size
 
 PASSES = (
-    defer_live_tables,
+    defer_joins,
+    defer_filters,
     push_down_joins,
     push_down_filters,
     push_down_limit,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gen_ensemble.ir.plan import Join, Plan, PlanNode, Project, Scan, Union
+from gen_ensemble.ir.suppliers import is_live
 
 
 def precompute_tables(plan: Plan) -> Plan:
@@ -15,9 +16,9 @@ def precompute_tables(plan: Plan) -> Plan:
     def rule(node: PlanNode) -> PlanNode:
         if isinstance(node, Scan):
             return replace(node, precomputed=True)
-        # What is joined to the candidates takes its keys from a store.
+        # What is joined to the candidates takes its keys from a store or from the pair.
         if isinstance(node, Join) and not isinstance(node.input, Union):
-            return replace(node, precomputed=any(not table.store for table in node.tables))
+            return replace(node, precomputed=not all(map(is_live, node.suppliers)))
         return node
 
     return plan.rewritten(rule)

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gen_ensemble.ir.artifacts import columns_of
 from gen_ensemble.ir.expressions.tree import Tree
-from gen_ensemble.ir.plan import CrossJoin, Filter, Join, Plan, PlanNode, TopK, Unpivot, catalog_tables
+from gen_ensemble.ir.plan import (
+    CrossJoin,
+    Filter,
+    Join,
+    Plan,
+    PlanNode,
+    TopK,
+    Unpivot,
+    catalog_columns,
+    cross_join_under,
+)
+from gen_ensemble.ir.suppliers import columns_of
 
 
 def push_down_joins(plan: Plan) -> Plan:
-    """A table that the item keys is joined to the catalog, once and at build time, rather than to each pair."""
+    """What the item alone decides is joined to the catalog, once and at build time, rather than to each pair."""
     for join in plan.nodes(Join):
         if isinstance(join.input, CrossJoin):
             catalog = join.input.catalog
             # An item tower reads the same catalog, and so gains those columns too.
-            return plan.replacing(join, join.input).replacing(catalog, Join(catalog, join.tables))
+            return plan.replacing(join, join.input).replacing(catalog, Join(catalog, join.suppliers))
     return plan
 
 
@@ -23,13 +33,11 @@ def push_down_filters(plan: Plan) -> Plan:
     """A condition that reads only the catalog is settled at build time, and its failing items are never searched."""
 
     def rule(node: PlanNode) -> PlanNode:
-        if not (isinstance(node, Filter) and isinstance(node.input, CrossJoin)):
+        if not (isinstance(node, Filter) and _is_pairs(node.input)):
             return node
-        pairs = node.input
-        tables = catalog_tables(pairs.catalog)
-        item_columns = {tables[0].key, *columns_of(tables)}
+        item_columns = set(catalog_columns(cross_join_under(node).catalog))
         known = {*item_columns, *plan.column_types.names}
-        known.update(column for join in plan.nodes(Join) for column in columns_of(join.tables))
+        known.update(column for join in plan.nodes(Join) for column in columns_of(join.suppliers))
 
         def reads_only_items(condition: Tree) -> bool:
             columns = condition.columns(known)
@@ -37,11 +45,20 @@ def push_down_filters(plan: Plan) -> Plan:
 
         settled = tuple(filter(reads_only_items, node.conditions))
         remaining = tuple(condition for condition in node.conditions if not reads_only_items(condition))
-        if settled:
-            pairs = replace(pairs, catalog=Filter(pairs.catalog, settled, node.text))
-        return Filter(pairs, remaining, node.text) if remaining else pairs
+        pairs = _with_catalog_filter(node.input, replace(node, conditions=settled)) if settled else node.input
+        return replace(node, input=pairs, conditions=remaining) if remaining else pairs
 
     return plan.rewritten(rule)
+
+
+def _is_pairs(node: PlanNode) -> bool:
+    return isinstance(node, CrossJoin) or (isinstance(node, Filter) and _is_pairs(node.input))
+
+
+def _with_catalog_filter(pairs: PlanNode, condition: Filter) -> PlanNode:
+    if isinstance(pairs, CrossJoin):
+        return replace(pairs, catalog=replace(condition, input=pairs.catalog))
+    return pairs.with_children(lambda below: _with_catalog_filter(below, condition))
 
 
 def push_down_limit(plan: Plan) -> Plan:

@@ -16,8 +16,15 @@ ITEM_FEATURES = "item features"
 # Followed by a source's name: its model's vector for each user, and the pairs that it proposes.
 QUERY = "query"
 SOURCE = "source"
+# Followed by the name of a source whose `where` reads its own columns: its first `k`, before that applies.
+UNFILTERED = "unfiltered"
 # What `top_k` knows of each row that it ranks.
 RANKED = "ranked"
+# The same for `retrieve.shortlist`, and the outputs of its model.
+SHORTLIST = "shortlist"
+SHORTLIST_MODEL = "shortlist_model"
+# The candidates that go on from the shortlist.
+SHORTLISTED = "shortlisted"
 # Followed by a table's name: its key, and those of its columns that are served as they are.
 TABLE = "table"
 

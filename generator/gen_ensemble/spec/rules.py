@@ -14,7 +14,7 @@ from typing import Any
 from gen_ensemble.errors import Key, Problem, suggest
 from gen_ensemble.spec.live import table_rules
 from gen_ensemble.spec.model import model_rules
-from gen_ensemble.spec.retrieve import source_rules
+from gen_ensemble.spec.retrieve import placement_rules, source_rules
 
 
 def resolve(folder: Path, path: str) -> Path:
@@ -30,7 +30,7 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     workflow, model, top_k = (_section(values, name) for name in ("workflow", "model", "top_k"))
     scored = values.get("model") is not None or values.get("retrieve") is not None
     if values.get("workflow") is None and not scored:
-        yield Problem("there is nothing to serve", "Give `workflow`, `model` or both.", key=("workflow",))
+        yield Problem("there is nothing to serve", "Give `workflow`, `model` or `retrieve`.", key=("workflow",))
     if scored and workflow.get("columns") is not None:
         yield Problem("the model decides which columns are used", "Remove this key.", key=("workflow", "columns"))
     if top_k and not scored:
@@ -38,6 +38,7 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     yield from model_rules(model, ("model",), has_workflow=values.get("workflow") is not None)
     yield from _top_k_rules(top_k)
     yield from _retrieve_rules(values, folder)
+    yield from placement_rules(top_k, list(map(str, _section(_section(values, "retrieve"), "sources"))))
     for name, table in _section(values, "tables").items():
         if isinstance(table, dict):
             yield from table_rules(table, ("tables", name))
@@ -79,12 +80,16 @@ def _retrieve_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
         yield Problem("what is retrieved must be ranked", "Give `top_k: {k: 10, over: candidates}`.", key=key)
     if top_k.get("item") not in (None, retrieve.get("item")):
         yield Problem("`retrieve.item` names the item", "Remove this key.", key=("top_k", "item"))
+    shortlist_model = _section(_section(retrieve, "shortlist"), "model")
+    yield from model_rules(shortlist_model, ("retrieve", "shortlist", "model"), values.get("workflow") is not None)
+    yield from _missing(folder, shortlist_model.get("path"), ("retrieve", "shortlist", "model", "path"))
     for name in _section(retrieve, "sources"):
         source = _section(retrieve["sources"], name)
         spec_path = ("retrieve", "sources", name)
         yield from source_rules(source, spec_path)
-        if not glob.has_magic(str(source.get("embeddings"))):
-            yield from _missing(folder, source.get("embeddings"), (*spec_path, "embeddings"))
+        for file in ("embeddings", "neighbors"):
+            if not glob.has_magic(str(source.get(file))):
+                yield from _missing(folder, source.get(file), (*spec_path, file))
         for role in ("model", "item_model"):
             yield from model_rules(_section(source, role), (*spec_path, role), values.get("workflow") is not None)
             yield from _missing(folder, _section(source, role).get("path"), (*spec_path, role, "path"))

@@ -11,7 +11,7 @@ from gen_ensemble.errors import Key
 from gen_ensemble.sections import Columns, ColumnType, Count, Section, Text, matching
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.model import ModelSpec
-from gen_ensemble.spec.retrieve import RetrieveSpec
+from gen_ensemble.spec.retrieve import Formula, RetrieveSpec
 
 
 def _marker(value: object) -> object:
@@ -117,6 +117,10 @@ class TopKSpec(Section):
     """The model output to rank by, or an expression over outputs and raw columns."""
     max_per: dict[Text, Count] = {}
     """By raw column: the most results that may share one of its values. Nulls are not limited."""
+    pin: dict[Text, Annotated[list[Count], Field(min_length=1)]] = {}
+    """`candidates` only. By source: the positions, from 1, at which its first items stand."""
+    fallback: list[Text] = []
+    """`candidates` only: the sources whose items come after all that rank, in this order."""
     explore: ExploreSpec | None = None
     """Draw the results at random, with better ones more likely. With `over: rows` it needs `item`."""
     ids: Text | None = None
@@ -190,6 +194,8 @@ class Spec(Section):
     """Columns that the server looks up, so that clients need not send them."""
     inputs: dict[Text, InputSpec] = {}
     """How request columns travel. A key is a name or a glob, and a later match wins."""
+    features: dict[Text, Formula] = {}
+    """Raw columns of your own, each an expression over the request, the tables, the sources and other features."""
     retrieve: RetrieveSpec | None = None
     """Find each user's candidates in a catalogue."""
     model: ModelSpec | None = None
@@ -213,25 +219,33 @@ class Spec(Section):
                 return settings, ("serving", "towers", source)
         return getattr(self.serving, role), ("serving", role)
 
-    def formulas(self) -> list[str]:
-        """Returns the expressions that read raw columns."""
-        texts = [self.top_k and self.top_k.score, self.retrieve and self.retrieve.where]
-        return [text for text in texts if isinstance(text, str)]
+    def formulas(self) -> dict[Key, str]:
+        """Returns the expressions that read raw columns, by the key at which each stands."""
+        found: dict[Key, str | None] = {("features", name): text for name, text in self.features.items()}
+        found["top_k", "score"] = self.top_k.score if self.top_k else None
+        if self.retrieve:
+            found["retrieve", "where"] = self.retrieve.where
+            found["retrieve", "shortlist", "score"] = self.retrieve.shortlist.score if self.retrieve.shortlist else None
+        found |= self._of_sources("sort", "when", "where")
+        return {spec_path: text for spec_path, text in found.items() if text}
 
-    def models(self) -> dict[tuple[str, ...], ModelSpec]:
+    def models(self) -> dict[Key, ModelSpec]:
         """Returns the models by the key at which each stands."""
-        found: dict[tuple[str, ...], ModelSpec | None] = {("model",): self.model}
-        for name, source in self.retrieve.sources.items() if self.retrieve else ():
-            found |= {("retrieve", "sources", name, key): getattr(source, key) for key in ("model", "item_model")}
-        return {spec_path: model for spec_path, model in found.items() if model}
+        shortlist = self.retrieve.shortlist if self.retrieve else None
+        found = {("model",): self.model, ("retrieve", "shortlist", "model"): shortlist.model if shortlist else None}
+        return {key: model for key, model in found.items() if model} | self._of_sources("model", "item_model")
 
-    def embeddings(self) -> dict[tuple[str, ...], str]:
-        """Returns the paths of the embeddings, by key."""
+    def source_files(self) -> dict[Key, str]:
+        """Returns the paths of the sources' embeddings and neighbours, by key."""
+        return {key: path for key, path in self._of_sources("embeddings", "neighbors").items() if isinstance(path, str)}
+
+    def _of_sources(self, *keys: str) -> dict[Key, Any]:
         sources = self.retrieve.sources if self.retrieve else {}
         return {
-            ("retrieve", "sources", n, "embeddings"): source.embeddings
-            for n, source in sources.items()
-            if source.embeddings
+            ("retrieve", "sources", name, key): value
+            for name, source in sources.items()
+            for key in keys
+            if (value := getattr(source, key))
         }
 
 

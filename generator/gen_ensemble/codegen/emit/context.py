@@ -63,10 +63,3 @@ class EmitContext:
 
     def table_setup(self) -> TableSetup:
         return TableSetup(self.column_types.describe_stored, self.new_folder(), self.samples.for_live_table)
-
-    def known_columns(self, relation: Relation) -> list[str]:
-        """Returns the raw columns that an artifact or the spec tells of."""
-        candidates = relation.pairs and relation.pairs.candidates
-        tables = relation.request_tables
-        of_items = candidates.catalog.columns if candidates else ()
-        return [*of_items, *tables.suppliers, *tables.keys, *self.request.fields, *self.column_types.names]

@@ -1,9 +1,9 @@
-"""`retrieve.where`: which items a user may get."""
+"""`retrieve.where`, and a source's `when` and `where`: which items a user may get."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +12,15 @@ from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.emit.pairwise import PairRows, Pairwise
 from gen_ensemble.codegen.expressions.terms import truth
 from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.indexes.pairs import Pairs
 from gen_ensemble.codegen.tables.candidates import UserItemResolver
 from gen_ensemble.data.columns import BOOL, INT32, INT64, Array
-from gen_ensemble.errors import SpecError
+from gen_ensemble.errors import Key, SpecError, located_at
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.formulas import formula, unknown_column
 from gen_ensemble.ir.expressions.tree import BUILT_IN, Reference, Tree
-from gen_ensemble.ir.plan import CrossJoin, Filter
+from gen_ensemble.ir.plan import Filter
 
-_KEY = ("retrieve", "where")
 # Up to so many kinds of item, the condition is computed for each kind and then looked up.
 _FEW_KINDS = 4096
 # How many pairs the condition is computed for at once, which bounds the memory. Each may hold a long text.
@@ -42,20 +42,26 @@ class Eligibility:
         self.eligible_mask: Array = np.ones(len(sides.catalog.keys), BOOL)
         # The conditions that the build could not settle.
         self._rest: list[Tree] = []
+        # Whether each user meets the conditions that read no item, as a 1-D mask.
+        self.users_served: Value | None = None
         for node in filters:
-            with formula(node.text, _KEY):
+            self._key = node.key
+            with formula(node.text, node.key), located_at(node.key):
                 self._add(node)
-        if not self.eligible_mask.any():
-            raise SpecError("no item of the catalogue meets this", "Check it against the catalogue's values.", key=_KEY)
+            if not self.eligible_mask.any():
+                remedy = "Check it against the catalogue's values."
+                raise SpecError("no item of the catalogue meets this", remedy, key=node.key)
 
     def _add(self, node: Filter) -> None:
-        filters_catalog = not isinstance(node.input, CrossJoin)
         for condition in node.conditions:
-            column = self._pairwise.part(condition) if filters_catalog else None
-            if column and not column.offsets:
+            column = self._pairwise.part(condition)
+            if column is None or column.offsets:
+                self._rest.append(condition)
+            elif self._sides.is_item(column):
                 self.eligible_mask &= self._catalogue.arrays([truth(column)])[0].ravel()
             else:
-                self._rest.append(condition)
+                served = truth(column).reshape(-1)
+                self.users_served = self.users_served & served if self.users_served else served
         # Its faults come now, and what one side decides is computed outside the search's loops.
         nothing = self._sides.graph.constant([], INT64)
         self.holds(nothing, nothing)
@@ -67,11 +73,21 @@ class Eligibility:
             raise Invalid(f"{name} is a list, and a single value is needed; to look into it, write VALUE in {name}")
         if name in BUILT_IN:
             return None
-        raise unknown_column(name, self._known, _KEY)
+        raise unknown_column(name, self._known, self._key)
 
     @property
     def reads_the_request(self) -> bool:
         return bool(self._rest)
+
+    def holds_after(self, conditions: Sequence[Tree], pairs: Pairs, columns: Mapping[str, Column], key: Key) -> Value:
+        """Returns whether each of a source's proposals meets conditions that read that source's `columns`."""
+        self._key = key
+        rows = next(iter(columns.values())).rows
+        items = Column(pairs.items.unsqueeze(1), rows)
+        pair_rows = PairRows(pairs.users, items, lambda name: columns.get(name.name) or self._find(name))
+        with formula(" and ".join(map(str, conditions)), key):
+            truths = [truth(self._pairwise.compile(condition, pair_rows)) for condition in conditions]
+        return functools.reduce(Value.__and__, truths).reshape(-1)
 
     def holds(self, users: Value, items: Value) -> Value | None:
         """For pairs of a user's number, which never decreases, and an eligible item's row. None if it always does."""

@@ -1,4 +1,4 @@
-"""Columns that list items, for `exclude` and as sources."""
+"""Columns that list items, for `exclude`, `like` and as sources."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from gen_ensemble.codegen.kernels.segments import Groups, sort_order
 from gen_ensemble.codegen.request import Request
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.data.columns import INT64, STRING, TypeHint
-from gen_ensemble.errors import Key, SpecError
-from gen_ensemble.ir import plan
+from gen_ensemble.errors import Key, SpecError, located_at
 
 
 class IdLists:
@@ -25,25 +24,26 @@ class IdLists:
         self._context = context
         self._users = users
         self._catalog = catalog
-        self._of_sources: dict[str, Column] = {}
-
-    def of_source(self, source: plan.Unnest) -> Column:
-        if source.name not in self._of_sources:
-            self._of_sources[source.name] = self.read(source.column, ("retrieve", "sources", source.name, "column"))
-        return self._of_sources[source.name]
+        self._columns: dict[str, Column] = {}
 
     def read(self, name: str, key: Key) -> Column:
         """Returns, for each of the request's rows, its items' rows of the catalog. An unknown item has -1."""
+        if name not in self._columns:
+            with located_at(key):
+                self._columns[name] = self._read(name, key)
+        return self._columns[name]
+
+    def _read(self, name: str, key: Key) -> Column:
         tables = self._users.request_tables
         ids = self._catalog.keys
         item = self._catalog.key_field
-        known = self._context.known_columns(self._users)
+        known = self._users.known_columns
         if name not in (*known, item.name):  # It may be a slip for a table's column.
             close = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean {close[0]}?" if close else ""
             note = f"No artifact tells of {name}, so each request must carry it, as a list of ids.{hint}"
             self._context.notes.append(note)
-        column = tables.smallest(name, self._type_hint(name))
+        column = tables.smallest(name, self._type_hint(name, may_be_one=key[-1] == "like"))
         if (column.dtype == STRING) != (ids.dtype == STRING):
             cause = f"{name} holds {column.type}, but the catalogue's ids are {item.type}, so none would match"
             raise SpecError(cause, "Give it the items' own ids.", key=key)
@@ -57,13 +57,16 @@ class IdLists:
                 raise SpecError(cause, "Save it as lists of the items' own ids.", key=key)
         return rows.joined()
 
-    def _type_hint(self, name: str) -> TypeHint:
+    def _type_hint(self, name: str, may_be_one: bool) -> TypeHint:
         tables = self._users.request_tables
         types = self._context.column_types
         item = self._catalog.key_field
         if name not in (*tables.fields, *tables.suppliers, *types.declared):
             # A text sample shows every column as one text, which would match no item.
-            return TypeHint(item.type, types.says_list(name, default=name != item.name))
+            is_list = name != item.name
+            if may_be_one and name in types.names:
+                is_list = bool(types.sampled.get(name, TypeHint()).is_list)
+            return TypeHint(item.type, types.says_list(name, default=is_list))
         supplier = tables.supplier(name)
         if supplier in tables.live and tables.sources[str(supplier)].schema[name].type is None:
             return TypeHint(item.type, types.says_list(name, default=True))

@@ -1,7 +1,8 @@
-"""The parts of `retrieve.where` that read a live table of the items.
+"""The parts of `retrieve.where` that read what only the candidates have.
 
-That table is read only for the candidates, and an ensemble cannot go back for more. So such a part is accepted only
-where no source's `k` has cut off an item that could have passed it.
+A source's column or a model's output is meant to apply after the sources' `k`. A live table, or one that the pair keys,
+is merely read too late, and an ensemble cannot go back for more. So a condition on that is accepted only where no
+source's `k` has cut off an item that could have passed it.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Sequence
 
 from gen_ensemble.codegen.column import Column
-from gen_ensemble.codegen.emit.relation import Retrieval
+from gen_ensemble.codegen.emit.relation import Relation, Retrieval
 from gen_ensemble.codegen.emit.scores import FormulaScope
 from gen_ensemble.codegen.expressions.terms import truth
 from gen_ensemble.codegen.graph import Value
@@ -24,12 +26,12 @@ _KEY = ("retrieve", "where")
 _FEW_ITEMS = 10_000
 
 
-def late_verdicts(scope: FormulaScope, score: str | None) -> Value | None:
-    """Returns whether each row meets the relation's conditions, as a 1-D mask, or None if there are none."""
+def late_verdicts(scope: FormulaScope, conditions: Sequence[Tree], score: str | None) -> Value | None:
+    """Returns whether each row meets the conditions, as a 1-D mask, or None if there are none."""
     relation = scope.relation
-    if not relation.conditions:
+    if not conditions:
         return None
-    condition = functools.reduce(lambda left, right: Call("and", (left, right)), relation.conditions)
+    condition = _all_of(conditions)
 
     def find(reference: Reference) -> Column | None:
         if reference.name in scope.known:
@@ -39,11 +41,27 @@ def late_verdicts(scope: FormulaScope, score: str | None) -> Value | None:
         raise unknown_column(reference.name, scope.known, _KEY)
 
     with formula(str(condition), _KEY):
-        verdicts = truth(scope.compile(condition, find, {})).reshape(-1)
+        verdicts = truth(relation.compile(condition, find)).reshape(-1)
     origin = relation.pairs.origin if relation.pairs else None
     if isinstance(origin, Retrieval) and origin.cut_short:
-        raise _starves(origin, condition, scope.formula(score))
+        for_any_item = [part for part in conditions if not set(part.columns()).intersection(relation.own_columns)]
+        if for_any_item:
+            raise _starves(origin, _all_of(for_any_item), scope.formula(score))
     return verdicts
+
+
+def awaits_a_model(condition: Tree, relation: Relation) -> bool:
+    """Returns whether the condition reads a name that nothing has given so far, itself or through a feature."""
+    features = relation.request_tables.features
+    known = {*relation.known_columns, *relation.computed}
+    names = condition.columns()
+    for name in names:
+        names += [read for read in (features[name].reads if name in features else ()) if read not in names]
+    return not known.issuperset(names)
+
+
+def _all_of(conditions: Sequence[Tree]) -> Tree:
+    return functools.reduce(lambda left, right: Call("and", (left, right)), conditions)
 
 
 def _starves(retrieval: Retrieval, condition: Tree, score: Tree) -> SpecError:
@@ -55,14 +73,19 @@ def _starves(retrieval: Retrieval, condition: Tree, score: Tree) -> SpecError:
             for name, count in retrieval.cut_short.items()
         )
         remedies.append(f"Make every item a candidate: {listing(changes)}.")
+    is_live = bool(retrieval.candidates.late.live)
+    if is_live:
+        remedies.append(f"Take {live} from a table with a `path`, and build again when it changes.")
     remedies += [
-        f"Take {live} from a table with a `path`, and build again when it changes.",
-        "Keep the ids that fail in one live list, keyed by the shop or the region, and name that list in `exclude`.",
+        "Keep the ids that fail in one live list, keyed by the shop or the region, and name that list in `exclude`."
+        if is_live
+        else "Give each user a list of the values that pass, and test it with `in`.",
         "If a short result is acceptable, raise `k`, take this part out of `where`, and set `top_k.score` to "
         + json.dumps(str(Call("where", (condition, score, Constant(math.nan)))), ensure_ascii=False),
     ]
+    table = "a live table" if is_live else "a table that the pair keys"
     return SpecError(
-        f"a live table gives {live} only for the candidates, so `{condition}` would apply after the `k` of "
+        f"{table} gives {live} only for the candidates, so `{condition}` would apply after the `k` of "
         f"{listing(retrieval.cut_short)}, and could leave a user with nothing while other items meet it",
         "Do one of these:\n" + "\n".join(f"- {remedy}" for remedy in remedies),
         key=_KEY,

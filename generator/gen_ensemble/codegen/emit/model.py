@@ -18,21 +18,27 @@ from gen_ensemble.data.columns import FLOAT32
 from gen_ensemble.errors import Key, SpecError, listing, suggest
 from gen_ensemble.ir import plan
 from gen_ensemble.ir.artifacts import ModelAdapter
-from gen_ensemble.repository.stages import QUERY
+from gen_ensemble.repository.stages import MODEL, QUERY
 
 
 def emit_model(context: EmitContext, node: plan.Predict) -> Relation:
     rows = context.relation(node.input)
-    model = _connect(context, node.model, rows)
+    # The features of a shortlist's model are for other rows than the ranker's, and so are another stage.
+    label = rows.features_label if node.label == MODEL else f"{node.label} features"
+    model = _connect(context, node.model, replace(rows, features_label=label))
     outputs = _call(node.label, model, context.fuses(model.step))
     # Its outputs are exposed just as its step gives them, whether or not the response needs them.
     call = next(call for call in context.graph.calls.values() if call.label == node.label)
     for own_name, value_name in call.outputs.items():
         expose(node.label, model.names.get(own_name, own_name), context.graph.value(value_name))
     context.notes += model.notes
-    if rows.pairs and isinstance(rows.pairs.origin, Retrieval) and not rows.is_subset:
+    if rows.pairs and isinstance(rows.pairs.origin, Retrieval):
         _require_an_item_feature(model, rows.pairs.origin, node.model.key)
-    return replace(rows, rows=model.rows, outputs=ModelOutputs(model, outputs, model.labels))
+        _refuse_misspelt_source_columns(context, rows, node.model.key)
+    model_outputs = ModelOutputs(model, outputs, model.labels)
+    # Outside a score, a name means the raw column where there is one.
+    readable = {name: column for name, column in model_outputs.columns().items() if name not in rows.known_columns}
+    return replace(rows, rows=model.rows, outputs=model_outputs, computed={**rows.computed, **readable})
 
 
 def emit_tower(context: EmitContext, node: plan.Tower) -> Relation:
@@ -75,10 +81,10 @@ def note_item_in_query(context: EmitContext, source: str, tower: TowerOutput, it
 
 def _connect(context: EmitContext, adapter: ModelAdapter, rows: Relation) -> Connected:
     features = rows.features
-    offered = [*(features.outputs if features else ()), *rows.table_columns, *(rows.computed if rows.is_subset else ())]
+    offered = [*(features.outputs if features else ()), *rows.table_columns, *rows.own_columns]
     make_context = functools.partial(
         Context,
-        known=context.known_columns(replace(rows, pairs=None)),
+        known=replace(rows, pairs=None).known_columns,
         request=context.request,
         column=rows.model_input,
         raw=rows.converted_column,
@@ -114,10 +120,20 @@ def _vector(model: Connected, outputs: Mapping[str, Value], chosen: str | None, 
 def _require_an_item_feature(model: Connected, retrieval: Retrieval, key: Key) -> None:
     pairs = retrieval.pairs
     inputs = (value.name for value in model.inputs.values())
-    nodes = pairs.items.graph.live_nodes(inputs, [pairs.users.name, pairs.items.name])
-    if not any(pairs.items.name in reads(node) for node in nodes):
+    of_items = {pairs.items.name, *(column.values.name for column in retrieval.found.values())}
+    shortlisted = [retrieval.shortlisted.name] if retrieval.shortlisted else []
+    nodes = pairs.items.graph.live_nodes(inputs, [pairs.users.name, *of_items, *shortlisted])
+    if not any(of_items.intersection(reads(node)) for node in nodes):
         raise SpecError(
             "nothing that the model takes depends on the item, so it would score all of a user's candidates alike",
             "Check that this is the ranker, and that `retrieve.item` names its item column.",
             key=key,
         )
+
+
+def _refuse_misspelt_source_columns(context: EmitContext, rows: Relation, key: Key) -> None:
+    """A model's input that nothing supplies becomes a request column, which no client could fill for each candidate."""
+    for name in context.request.fields:
+        if name.endswith(("_similarity", "_rank")) and name not in context.column_types.names:
+            remedy = f"{suggest(name, rows.computed)}\nIf clients do send it, give its `dtype` under `inputs`."
+            raise SpecError(f"the model takes {name}, and no source gives that", remedy, key=key)

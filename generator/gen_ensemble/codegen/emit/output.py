@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from gen_ensemble.codegen.calls import without_filler
 from gen_ensemble.codegen.column import common_rows
 from gen_ensemble.codegen.emit.context import EmitContext
+from gen_ensemble.codegen.emit.idle_sources import refuse_idle_sources
 from gen_ensemble.codegen.emit.ranked_response import RankedResponse
 from gen_ensemble.codegen.emit.relation import Relation, Retrieval
 from gen_ensemble.codegen.emit.response import Response, as_kept, with_finite_nulls
@@ -47,9 +48,11 @@ def emit_output(context: EmitContext, node: plan.Select) -> Answer:
     of_items = []
     if isinstance(source.pairs.origin, Retrieval):
         candidates = source.pairs.origin.candidates
-        of_items = [name for name in node.keep if name in (*candidates.catalog.columns, *candidates.late_columns)]
+        of_pairs = {*candidates.catalog.columns, *candidates.late_columns, *source.own_columns}
+        of_items = [name for name in node.keep if name in of_pairs]
+        refuse_idle_sources(context, ranked, source.pairs.origin)
     writer.add_items(of_items)
-    users = replace(source, raw=source.request_tables, rows=source.pairs.users)
+    users = replace(source, raw=source.request_tables, rows=source.pairs.users, computed={}, pair_features=())
     _identify_results(context, [name for name in node.keep if name not in of_items], users, response, is_ranked=True)
     return Answer(response, source, ranked)
 

@@ -106,7 +106,7 @@ class RankedResponse:
                 if column.offsets:
                     raise SpecError(f"{name} is a list, and each result needs a single value here", key=("keep",))
                 self._add_for_winners(*_for_wire(name, as_kept(catalog.at(column, winners))), OUT)
-        for name in filter(candidates.late_columns.__contains__, keep):
+        for name in (name for name in keep if name not in catalog.columns):
             with problems.gather():
                 self._add(name, as_kept(self._source.scalar_column(name, ("keep",))), OUT)
         problems.raise_any()

@@ -5,11 +5,17 @@ A column is emitted when something first asks for it, so what nothing reads is n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from gen_ensemble.codegen.calls import without_filler
 from gen_ensemble.codegen.column import Column, Encoding, RowSpace
+from gen_ensemble.codegen.emit.computed import ComputedColumns
+from gen_ensemble.codegen.emit.pairwise import PairRows, Pairwise
+from gen_ensemble.codegen.expressions.compile import Finder, compile_tree
 from gen_ensemble.codegen.features import BoundEncoder
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.indexes.pairs import Pairs
@@ -21,9 +27,10 @@ from gen_ensemble.codegen.tables.candidates import Candidates
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.codegen.tables.lookups import JoinedTables
 from gen_ensemble.data.columns import Array, Field, TypeHint
-from gen_ensemble.errors import Key, SpecError
+from gen_ensemble.errors import Key, SpecError, located_at
 from gen_ensemble.ir.artifacts import Metric
 from gen_ensemble.ir.expressions.tree import Tree
+from gen_ensemble.ir.suppliers import Feature, columns_of, depending_on, features_among
 from gen_ensemble.runtime.ensemble import Tensors
 
 
@@ -45,6 +52,17 @@ class ModelOutputs:
                 reshaped = values.op("Reshape", values.size().append(list(shape[1:])), label=message)
                 outputs[name] = reshaped.shaped(*shape)
         return outputs
+
+    def columns(self) -> dict[str, Column]:
+        """Returns each output, and each label of a wider one, that is one value for each row."""
+        rows = self.model.rows
+        outputs = self.as_observed()
+        values = {name: output for name, output in outputs.items() if all(size == 1 for size in output.shape[1:])}
+        values |= {label: outputs[name].slice(place, place + 1, axis=1) for label, (name, place) in self.labels.items()}
+        return {
+            name: Column(output.slice(0, rows.count).reshape(-1, 1).shaped(-1, 1), rows)
+            for name, output in values.items()
+        }
 
     def with_values(self, values: Mapping[str, Value]) -> ModelOutputs:
         """Returns the outputs for other rows than the model's."""
@@ -92,8 +110,19 @@ class Retrieval:
     original_vectors: Mapping[str, Callable[[], tuple[Array, Array, Metric]]]
     # The sources whose `k` may leave items out, each with the number of items that it searches, if it does search.
     cut_short: Mapping[str, int | None]
-    # The sources that give no similarity.
-    list_sources: Collection[str]
+    # By source, the names of its columns.
+    source_columns: Mapping[str, Sequence[str]]
+    # Those columns, and a shortlist's, for all the candidates. A rank is 0 where it is null.
+    found: Mapping[str, Column]
+    # The numbers of the candidates that go on from a shortlist.
+    shortlisted: Value | None = None
+
+    def stand_ins(self, users: Array, items: Array, found: Mapping[str, Array]) -> Tensors:
+        """Returns values that make these pairs the candidates, all shortlisted. `found` are some of their columns."""
+        given = {self.pairs.users.name: users, self.pairs.items.name: items}
+        for name, values in found.items():
+            given[self.found[name].values.name] = values.astype(self.found[name].dtype).reshape(-1, 1)
+        return given | ({self.shortlisted.name: np.arange(len(users))} if self.shortlisted else {})
 
     @property
     def catalog(self) -> Catalog:
@@ -139,9 +168,13 @@ class Relation:
     features_label: str = ""
     outputs: ModelOutputs | None = None
     towers: Mapping[str, TowerOutput] = field(default_factory=dict)
-    # Similarities, and the scores and ranks of earlier rankings.
+    # The sources' columns, the models' outputs, and the scores and ranks of earlier rankings.
     computed: Mapping[str, Column] = field(default_factory=dict)
     pairs: UserItemPairs | None = None
+    # The spec's features that mix a user and an item.
+    pair_features: Sequence[Feature] = ()
+    # The request's columns that the encoder, the sample or the spec tells of.
+    described: Collection[str] = field(kw_only=True)
     # A filter does not drop rows here. It leaves conditions, or a 1-D mask, that the next ranking obeys.
     conditions: tuple[Tree, ...] = ()
     allowed: Value | None = None
@@ -153,20 +186,56 @@ class Relation:
         assert self.rows, "no node below has decided the rows"
         return self.rows
 
+    @property
+    def known_columns(self) -> list[str]:
+        """The raw columns that an artifact or the spec tells of."""
+        candidates = self.pairs and self.pairs.candidates
+        of_items = candidates.catalog.columns if candidates else ()
+        tables = self.request_tables
+        return [*of_items, *tables.suppliers, *tables.keys, *self.request.fields, *self.described]
+
+    @functools.cached_property
+    def _own_features(self) -> list[Feature]:
+        of_outputs = depending_on(self.computed, features_among(self.request_tables.features.values()))
+        return [*self.pair_features, *of_outputs]
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The columns that exist only for these rows."""
+        return list(dict.fromkeys([*self.computed, *columns_of(self._own_features)]))
+
+    @functools.cached_property
+    def resolver(self) -> Resolver:
+        if not self.own_columns:
+            return self.raw
+        return ComputedColumns(self.raw, self.known_rows, self.computed, self._own_features, self.compile)
+
+    def compile(
+        self, tree: Tree, find: Finder, given: Mapping[Tree, Column] | None = None, hidden: Collection[str] = ()
+    ) -> Column:
+        """`given` are subtrees that the caller has computed. `hidden` names mean something other than raw columns."""
+        pairs = self.pairs
+        if not (pairs and pairs.candidates):
+            return compile_tree(tree, find, given=given)
+        shared = [name for name, sent in self.request.fields.items() if not sent.per_row]
+        of_pairs = {*hidden, *shared, *self.own_columns, *pairs.candidates.late_columns}
+        one_sided = set(self.known_columns) - of_pairs
+        pairwise = Pairwise(pairs.candidates.sides, pairs.users, one_sided, moves_numbers=False)
+        owners = pairs.owners.within(self.known_rows).values
+        return pairwise.compile(tree, PairRows(owners, pairs.items.within(self.known_rows), find, given or {}))
+
     def model_input(self, name: str, hint: TypeHint, key: Key) -> Column:
-        """Returns a feature, or else the computed or raw column of that name."""
+        """Returns an encoder's output, or else the computed or raw column of that name."""
         is_feature = self.features is not None and name in self.features.outputs
-        if self.is_subset and name in self.computed and not is_feature:
-            return self.computed[name]
-        if self.features is None or (not is_feature and name in self.table_columns):
+        if self.features is None or (not is_feature and name in (*self.table_columns, *self.own_columns)):
             return self.converted_column(name, hint)
-        column = self._on_own_rows(self.features.column(name, key, self.raw))
+        column = self._on_own_rows(self.features.column(name, key, self.resolver))
         expose(self.features_label, name, column)
         return column
 
     def converted_column(self, name: str, hint: TypeHint) -> Column:
         """Returns a raw column in the type that its reader takes."""
-        return self._on_own_rows(self.raw.broadcast(self.raw.column(name, hint)))
+        return self._on_own_rows(self.resolver.broadcast(self.resolver.column(name, hint)))
 
     def raw_column(self, name: str, key: Key) -> Column:
         """Returns a raw column in the type that it arrives in. `key` is where the spec asks for it."""
@@ -176,11 +245,8 @@ class Relation:
             shared = self.request.shared(sent).reshape(1, -1)
             repeated = shared.op("Expand", rows.count.append([1])).reshape(-1, *sent.inner)
             return Column(repeated, rows, inner=sent.inner)
-        try:
-            column = self.raw.as_sent(name, TypeHint())
-        except SpecError as error:
-            raise SpecError.of(replace(problem, key=problem.key or key) for problem in error.problems) from error
-        return column.within(rows)
+        with located_at(key):
+            return self.resolver.as_sent(name, TypeHint()).within(rows)
 
     def scalar_column(self, name: str, key: Key) -> Column:
         column = self.raw_column(name, key)

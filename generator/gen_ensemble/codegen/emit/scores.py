@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from gen_ensemble.codegen.calls import without_filler
 from gen_ensemble.codegen.column import Column
-from gen_ensemble.codegen.emit.pairwise import PairRows, Pairwise
-from gen_ensemble.codegen.emit.relation import Relation, Retrieval
-from gen_ensemble.codegen.expressions.compile import Finder, compile_tree
+from gen_ensemble.codegen.emit.relation import Relation
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, DType
-from gen_ensemble.errors import SpecError, listing, suggest
+from gen_ensemble.errors import Key, SpecError, listing, suggest
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.formulas import formula, unknown_column
 from gen_ensemble.ir.expressions.parse import parse
@@ -28,13 +26,15 @@ def _choices(outputs: Mapping[str, Value], labels: Labels) -> dict[str, tuple[st
     return {**{name: (name, None) for name in outputs if name not in labelled}, **labels}
 
 
-def name_scores(score: str | None, outputs: Mapping[str, Value], labels: Labels) -> tuple[str, int | None]:
+def name_scores(
+    score: str | None, outputs: Mapping[str, Value], labels: Labels, key: Key = _KEY
+) -> tuple[str, int | None]:
     choices = _choices(outputs, labels)
     if score is None and max(len(outputs), len(labels)) > 1:
-        raise SpecError(f"the model has several outputs: {listing(choices)}", "Name the one to rank by.", key=_KEY)
+        raise SpecError(f"the model has several outputs: {listing(choices)}", "Name the one to rank by.", key=key)
     name = score or next(iter(choices))
     if name not in choices:
-        raise SpecError(f"the model has no output {name}", suggest(name, choices), key=_KEY)
+        raise SpecError(f"the model has no output {name}", suggest(name, choices), key=key)
     return choices[name]
 
 
@@ -44,8 +44,8 @@ def _score_type(name: str, dtype: DType) -> DType:
     return FLOAT32 if dtype.itemsize <= 4 and dtype.kind == "f" else FLOAT64
 
 
-def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Labels) -> Value:
-    name, place = name_scores(score, outputs, labels)
+def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Labels, key: Key = _KEY) -> Value:
+    name, place = name_scores(score, outputs, labels, key)
     values = outputs[name] if place is None else outputs[name].slice(place, place + 1, axis=1).shaped(-1, 1)
     return values.cast(_score_type(name, values.dtype)).shaped(*values.shape)
 
@@ -53,65 +53,42 @@ def choose_scores(score: str | None, outputs: Mapping[str, Value], labels: Label
 class FormulaScope:
     """The names that a ranking can read: a model's outputs first, then computed columns, then raw ones."""
 
-    def __init__(self, relation: Relation, known: Collection[str]) -> None:
-        """`known` are the raw columns that something tells the type of."""
+    def __init__(self, relation: Relation, key: Key = _KEY) -> None:
+        """`key` is where the spec gives the score."""
         self.relation = relation
-        self.known = known
+        self.known = [*relation.own_columns, *relation.known_columns]
         self.rows = relation.known_rows
         self.outputs = relation.outputs.as_observed() if relation.outputs else {}
         self.labels: Labels = relation.outputs.labels if relation.outputs else {}
-        self.computed = {name: column.within(self.rows) for name, column in relation.computed.items()}
-
-    def compile(self, tree: Tree, find: Finder, given: Mapping[Tree, Column], hidden: Collection[str] = ()) -> Column:
-        """`given` are subtrees that the caller has computed. `hidden` names mean something other than raw columns."""
-        pairs = self.relation.pairs
-        if not (pairs and pairs.candidates):
-            return compile_tree(tree, find, given=given)
-        shared = [name for name, field in self.relation.request.fields.items() if not field.per_row]
-        one_sided = set(self.known) - {*hidden, *shared, *pairs.candidates.late_columns}
-        pairwise = Pairwise(pairs.candidates.sides, pairs.users, one_sided, moves_numbers=False)
-        owners = pairs.owners.within(self.rows).values
-        return pairwise.compile(tree, PairRows(owners, pairs.items.within(self.rows), find, given))
+        self._key = key
 
     def output_named(self, score: str | None) -> tuple[str, int | None] | None:
         """The model's output and the place in it, unless the score is something else."""
         if self.outputs and (score is None or score in _choices(self.outputs, self.labels)):
-            return name_scores(score, self.outputs, self.labels)
+            return name_scores(score, self.outputs, self.labels, self._key)
         return None
 
     def scores(self, score: str | None) -> Value:
         """One for each row, with NaN for null."""
         if self.output_named(score):
-            return self._one_each(choose_scores(score, self.outputs, self.labels)).reshape(-1)
+            return self._one_each(choose_scores(score, self.outputs, self.labels, self._key)).reshape(-1)
+        if score is None:
+            return self.rows.count.graph.constant([math.nan], FLOAT32).op("Expand", self.rows.count)
         tree = self.formula(score)
-        score = score or str(tree)
-        with formula(score, _KEY):
-            column = self.compile(tree, self._find, self._places(tree), [*self.outputs, *self.labels, *self.computed])
-            if column.timestamp:
-                raise Invalid("it gives a time, and a number is needed")
+        with formula(score, self._key):
+            column = self.relation.compile(tree, self._find, self._places(tree), [*self.outputs, *self.labels])
+            if column.timestamp or column.offsets:
+                raise Invalid(f"it gives a {'list' if column.offsets else 'time'}, and a number is needed")
         return column.as_float(_score_type(score, column.dtype)).reshape(-1)
 
     def formula(self, score: str | None) -> Tree:
         """What is ranked by, as an expression."""
         if self.output_named(score):
             return Reference(score or next(iter(_choices(self.outputs, self.labels))))
-        if score is None and len(self.computed) != 1:
-            found = f"several similarities: {listing(self.computed)}" if self.computed else "no similarity"
-            raise SpecError(f"there is no model, and {found}", "Give an expression to rank by.", key=_KEY)
-        score = score or self._only_similarity()
-        with formula(score, _KEY):
-            return Reference(score) if score in (*self.computed, *self.known) else parse(score)
-
-    def _only_similarity(self) -> str:
-        (name,) = self.computed
-        origin = self.relation.pairs.origin if self.relation.pairs else None
-        if isinstance(origin, Retrieval) and origin.list_sources:
-            raise SpecError(
-                f"the items of {listing(origin.list_sources)} have no {name}, so they would never be returned",
-                f"Say where they rank, as in `score: {name}.fillna(0)`.",
-                key=_KEY,
-            )
-        return name
+        if score is None:
+            return Constant(math.nan)
+        with formula(score, self._key):
+            return Reference(score) if score in self.known else parse(score)
 
     def _one_each(self, values: Value) -> Value:
         if any(size != 1 for size in values.shape[1:]):
@@ -126,14 +103,13 @@ class FormulaScope:
         name, choices = reference.name, _choices(self.outputs, self.labels)
         if name in choices:
             return Column(self._one_each(choose_scores(name, self.outputs, self.labels)), self.rows)
-        if name in self.computed:
-            return self.computed[name]
         if name in self.known:
-            return self.relation.scalar_column(name, _KEY)
+            column = self.relation.raw_column(name, self._key)
+            return column if column.offsets else self.relation.scalar_column(name, self._key)
         if name in BUILT_IN:
             return None
         cause = f"the model has no output {name}, and no artifact tells of such a column" if choices else ""
-        raise unknown_column(name, [*choices, *self.computed, *self.known], _KEY, cause)
+        raise unknown_column(name, [*choices, *self.known], self._key, cause)
 
     def _places(self, tree: Tree) -> dict[Tree, Column]:
         """`NAME[i]` is one of an output's scores for each row."""

@@ -1,38 +1,34 @@
-"""Emits `Search` and `Unnest`: the pairs that one source proposes, among those that the filters leave."""
+"""Emits the sources that need no vectors, and holds what all sources share. Each proposes only eligible pairs."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gen_ensemble.codegen import facts
-from gen_ensemble.codegen.column import RowSpace
+from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.eligibility import Eligibility
 from gen_ensemble.codegen.emit.id_lists import IdLists
-from gen_ensemble.codegen.emit.model import refuse_unknown_output
-from gen_ensemble.codegen.emit.relation import TowerOutput
-from gen_ensemble.codegen.evaluate import Computation
+from gen_ensemble.codegen.expressions import terms
+from gen_ensemble.codegen.expressions.compile import compile_tree
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.exact import Exact
-from gen_ensemble.codegen.indexes.index import LARGEST, Vectors
-from gen_ensemble.codegen.indexes.ivf import Ivf
-from gen_ensemble.codegen.indexes.pairs import Pairs, first_of_each
-from gen_ensemble.codegen.indexes.recall import tune_under_filters
+from gen_ensemble.codegen.indexes.index import Vectors
+from gen_ensemble.codegen.indexes.pairs import Pairs, union
 from gen_ensemble.codegen.indexes.search import search
+from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.kernels.membership import is_among
+from gen_ensemble.codegen.kernels.segments import sort_order
 from gen_ensemble.codegen.tables.catalog import Catalog
-from gen_ensemble.data.columns import FLOAT32, Array
-from gen_ensemble.data.contract import ASIDE
-from gen_ensemble.errors import Key, SpecError, listing
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT32, INT64, STRING, Array, TypeHint
+from gen_ensemble.errors import Key, SpecError, suggest
 from gen_ensemble.ir import plan
-from gen_ensemble.ir.artifacts import ItemVectors, Metric
-from gen_ensemble.runtime.ensemble import Tensors
-
-# An `ivf` index is tuned on at most this many of the sample's users.
-_TUNING_USERS = 256
+from gen_ensemble.ir.artifacts import Metric
+from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.formulas import formula
+from gen_ensemble.ir.expressions.tree import BUILT_IN, Reference
 
 
 @dataclass(frozen=True)
@@ -46,130 +42,127 @@ class EligiblePairs:
     eligibility: Eligibility
     excluded: Pairs | None
 
+    def listed(self, column: str, key: Key) -> Pairs:
+        return self.lists.pairs(self.lists.read(column, key), self.users)
+
+    def without_liked(self, column: str, source_key: Key) -> tuple[Pairs, EligiblePairs]:
+        """Returns each user's distinct items in a `like` column, and the pairs that are eligible beside those."""
+        liked = union([self.listed(column, (*source_key, "like"))])[0]
+        return liked, replace(self, excluded=union([self.excluded, liked])[0] if self.excluded else liked)
+
 
 @dataclass(frozen=True)
 class Proposals:
+    # Each user's are distinct, and the best come first.
     pairs: Pairs
     # Whether `k` may leave eligible items out.
     is_cut_short: bool
-    # These are set for a source that searches.
+    # A list has none of these, and only a search has vectors.
     similarity: Value | None = None
     searched_items: int | None = None
     original_vectors: Callable[[], tuple[Array, Array, Metric]] | None = None
 
 
-def emit_unnest(context: EmitContext, node: plan.Unnest, eligible: EligiblePairs) -> Proposals:
+def emit_unnest(node: plan.Unnest, eligible: EligiblePairs) -> Proposals:
     mask = eligible.eligibility.eligible_mask
-    pairs = eligible.lists.pairs(eligible.lists.of_source(node), eligible.users)
+    pairs = eligible.listed(node.column, (*node.key, "column"))
     if not mask.all():
-        pairs = pairs.where(context.graph.constant(mask).take(pairs.items))
+        pairs = pairs.where(pairs.items.graph.constant(mask).take(pairs.items))
     if holds := eligible.eligibility.holds(pairs.users, pairs.items):
         pairs = pairs.where(holds)
-    if eligible.excluded:
-        pairs = pairs.without(eligible.excluded)
+    pairs = pairs.without(eligible.excluded) if eligible.excluded else pairs.distinct()
     if node.k is None:
         return Proposals(pairs, is_cut_short=False)
-    return Proposals(first_of_each(pairs, eligible.users.count, node.k), is_cut_short=bool(node.k < mask.sum()))
+    return Proposals(pairs.where(pairs.ranks <= node.k), is_cut_short=bool(node.k < mask.sum()))
 
 
-def emit_search(
-    context: EmitContext, node: plan.Search, query: TowerOutput, output: str | None, eligible: EligiblePairs
-) -> Proposals:
-    """`output` is the spec's name for the models' vector, if it gives one."""
-    key = ("retrieve", "sources", node.name)
-    catalog = eligible.catalog
-    models = [query.model]
-    if isinstance(node.vectors, plan.Tower):
-        items = context.relation(node.vectors)
-        models.append(items.towers[node.name].model)
-        values = _run_item_tower(items.towers[node.name].vector, catalog, items.max_rows)
-        all_rows = np.arange(len(values))
-        loaded = ItemVectors(values, all_rows, all_rows, node.metric)
-        # They are computed again rather than kept, since only `verify` asks for them.
-        again = functools.partial(_run_item_tower, items.towers[node.name].vector, catalog, items.max_rows)
-        original = lambda: (catalog.keys, again(), node.metric)  # noqa: E731
-        vectors = _searchable(loaded, query.vector.shape[1], eligible, (*key, "item_model"))
+def emit_neighbors(context: EmitContext, node: plan.Neighbors, eligible: EligiblePairs) -> Proposals:
+    graph = context.graph
+    mask = eligible.eligibility.eligible_mask
+    stored = node.file.load(eligible.catalog.keys)
+    context.notes += stored.notes
+    is_kept = mask[stored.neighbors] & (stored.neighbors != stored.items)
+    if not is_kept.any():
+        raise SpecError("`where` leaves none of its items", "Remove the source, or change `where`.", key=node.key)
+    offsets = graph.constant(np.searchsorted(stored.items[is_kept], np.arange(len(mask) + 1)), INT64)
+
+    liked, eligible = eligible.without_liked(node.like, node.key)
+    starts = offsets.take(liked.items)
+    cells, cell_offsets = ragged.spans(starts, offsets.take(liked.items + 1) - starts)
+    neighbors = graph.constant(stored.neighbors[is_kept], INT32).op("GatherElements", cells).cast(INT64)
+    pairs, (positions,) = union([Pairs(liked.users.take(ragged.owners(cell_offsets)), neighbors)])
+    scores = graph.constant(stored.scores[is_kept]).op("GatherElements", cells)
+    sums = ragged.scatter(pairs.users.size(), positions, scores, "add")
+
+    assert eligible.excluded
+    passes = ~is_among(pairs.codes, eligible.excluded.codes)
+    if holds := eligible.eligibility.holds(pairs.users, pairs.items):
+        passes &= holds
+    # The pairs are in the catalog's order, and both sorts are stable, so ties go to the earlier row.
+    order = sort_order(sums, descending=True)
+    order = order.compress(passes.take(order))
+    order = order.take(sort_order(pairs.users.take(order)))
+    order = order.compress(pairs.take(order).ranks <= node.k)
+    item_count = len(np.unique(stored.neighbors[is_kept]))
+    return Proposals(pairs.take(order), node.k < item_count, sums.take(order).shaped(-1), item_count)
+
+
+def emit_sort(context: EmitContext, node: plan.Sort, eligible: EligiblePairs) -> Proposals:
+    graph = context.graph
+    values, is_null = _sort_values(node, eligible.catalog)
+    rows = np.flatnonzero(eligible.eligibility.eligible_mask & ~is_null)
+    if not len(rows):
+        cause = "it is null for every item that `where` leaves"
+        raise SpecError(cause, "Remove the source, or change that.", key=(*node.key, "sort"))
+    # Reversing a stable ascending sort of the reversed rows gives a descending one, for integers too.
+    order = rows[::-1][np.argsort(values[rows[::-1]], kind="stable")][::-1]
+    if eligible.eligibility.reads_the_request:
+        pairs = _first_that_pass(order, node.k, eligible)
     else:
-        loaded = node.vectors.file.load(catalog.keys)
-        original = node.vectors.file.original
-        context.notes += loaded.notes
-        vectors = _searchable(loaded, query.vector.shape[1], eligible, (*key, "embeddings"))
-    del loaded
-    refuse_unknown_output(output, models, (*key, "output"))
-    if not len(vectors.rows):
-        raise SpecError("`where` leaves none of its items", "Remove the source, or change `where`.", key=key)
-    pairs, similarity = _search(context, node, query.vector, vectors, eligible)
-    if node.index:  # Its proposals need not be the nearest, so only their similarities show a wrong vector.
-        context.graph.output(f"{ASIDE}{node.name}_similarity", similarity, [-1])
-    return Proposals(pairs, node.k < len(vectors.rows), similarity, len(vectors.rows), original)
+        pairs = _first_not_excluded(order, node.k, eligible)
+    similarity = graph.constant(values, FLOAT64).op("GatherElements", pairs.items)
+    return Proposals(pairs, node.k < len(rows), similarity.shaped(-1), len(rows))
 
 
-def _run_item_tower(vector: Value, catalog: Catalog, max_rows: int) -> Array:
-    takes_one_item = facts.one_at_a_time(vector.graph.facts([vector.name]))
-    values = np.empty((len(catalog.keys), vector.shape[1]), FLOAT32)
-    done = 0
-    for (batch,) in catalog.stream(Computation([vector]), 1 if takes_one_item else max_rows):
-        values[done : done + len(batch)] = batch
-        done += len(batch)
-    return values
+def _sort_values(node: plan.Sort, catalog: Catalog) -> tuple[Array, Array]:
+    """Returns the expression's value for each row of the catalog, and whether that is null."""
+    key = (*node.key, "sort")
+
+    def find(reference: Reference) -> Column | None:
+        if reference.name in catalog.columns:
+            return catalog.lookups.as_sent(reference.name, TypeHint())
+        if reference.name in BUILT_IN:
+            return None
+        cause = f"the catalogue has no column {reference.name}, and the build sorts the items once for all users"
+        raise SpecError(cause, suggest(reference.name, catalog.columns), key=key)
+
+    with formula(str(node.by), key):
+        column = compile_tree(node.by, find)
+        if column.offsets or column.dtype == STRING:
+            raise Invalid(f"it gives {'a list' if column.offsets else 'text'}, and a number or a time is needed")
+    values, is_null = catalog.arrays([column.values, terms.is_null(column).values])
+    return values.ravel(), is_null.ravel()
 
 
-def _searchable(loaded: ItemVectors, query_width: int, eligible: EligiblePairs, key: Key) -> Vectors:
-    """Checks the vectors, and returns those of the eligible items in the catalog's order."""
-    values = loaded.values
-    if values.shape[1] != query_width:
-        cause = f"the items' vectors hold {values.shape[1]} numbers, but the model's query {query_width}"
-        raise SpecError(cause, "Use those of the model's own item tower.", key=key)
-    # NaN fails both tests.
-    usable = ((values.max(axis=1) <= LARGEST) & (values.min(axis=1) >= -LARGEST))[loaded.value_rows]
-    if not usable.all():
-        ids = listing(map(repr, eligible.catalog.keys[loaded.catalog_rows[~usable]][:4].tolist()), 3)
-        remedy = "Fill the nulls among their features." if key[-1] == "item_model" else "Drop those rows, or mend them."
-        raise SpecError(f"{(~usable).sum():,} vectors hold NaN, null or infinity: those of {ids}", remedy, key=key)
-    eligibility = eligible.eligibility
-    order = np.argsort(loaded.catalog_rows)
-    order = order[eligibility.eligible_mask[loaded.catalog_rows[order]]]
-    catalog_rows = loaded.catalog_rows[order]
-    if not np.array_equal(loaded.value_rows[order], np.arange(len(values))):
-        values = values[loaded.value_rows[order]]
-    if loaded.metric == "cosine":
-        lengths = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=np.float64))[:, None]
-        values = values / np.where(lengths > 0, lengths, 1).astype(FLOAT32)
-    codes = eligibility.codes[catalog_rows] if eligibility.reads_the_request else None
-    return Vectors(values, catalog_rows, loaded.metric, codes)
+def _first_not_excluded(order: Array, k: int, eligible: EligiblePairs) -> Pairs:
+    """Reads only as far down the order as each user's exclusions can make it necessary."""
+    user_count = eligible.users.count
+    lengths = user_count.like([k]).op("Expand", user_count)
+    if excluded := eligible.excluded:
+        lengths = lengths.op("ScatterElements", excluded.users, excluded.users * 0 + 1, reduction="add")
+    cells, offsets = ragged.spans(lengths * 0, lengths.at_most(len(order)))
+    pairs = Pairs(ragged.owners(offsets).shaped(-1), user_count.like(order).op("GatherElements", cells).shaped(-1))
+    if excluded is None:
+        return pairs
+    pairs = pairs.without(excluded)
+    return pairs.where(pairs.ranks <= k)
 
 
-def _search(
-    context: EmitContext, node: plan.Search, query: Value, vectors: Vectors, eligible: EligiblePairs
-) -> tuple[Pairs, Value]:
-    allows = eligible.eligibility.allows if eligible.eligibility.reads_the_request else None
-    find = functools.partial(
-        search, metric=vectors.metric, queries=query, k=node.k, excluded=eligible.excluded, allows=allows
-    )
-    if node.index is None:
-        return find(Exact(vectors))
-    users_each = 1 if facts.one_at_a_time(context.graph.facts([query.name])) else eligible.max_users
-    requests = context.samples.requests(_TUNING_USERS, users_each)
-    index = Ivf(vectors, node.index.lists, node.index.probes, _sample_queries(query, vectors, requests), node.k)
-    recall = None
-    measured_on = "the sample" if context.samples.location else "generated requests"
-    if allows or eligible.excluded:
-        recall = tune_under_filters(index, Exact(vectors), find, requests, may_probe_more=node.index.probes is None)
-        measured_on += (
-            ", without the filters, which leave those users no item"
-            if recall is None
-            else ", under `exclude` and `where`"
-        )
-    context.notes.append(
-        f"The source {node.name} probes {index.probes:,} of {index.lists:,} lists. Its recall against exact search is "
-        f"{index.recall(node.k) if recall is None else recall:.3f} on {measured_on}."
-    )
-    return find(index)
-
-
-def _sample_queries(query: Value, vectors: Vectors, requests: Sequence[Tensors]) -> Array:
-    queries = np.concatenate([batch for (batch,) in map(Computation([query]), requests)])
-    queries = queries[(np.abs(queries) <= LARGEST).all(axis=1)]
-    if vectors.metric == "cosine":
-        return queries / np.maximum(np.linalg.norm(queries, axis=1, keepdims=True), np.finfo(queries.dtype).tiny)
-    return queries
+def _first_that_pass(order: Array, k: int, eligible: EligiblePairs) -> Pairs:
+    """Any item may fail a user's filter. So this is a search, in which an item's vector is just its negated rank."""
+    ranks = np.argsort(order)
+    rows = order[ranks]
+    vectors = Vectors(-ranks.astype(FLOAT32)[:, None], rows, "dot", eligible.eligibility.codes[rows])
+    user_count = eligible.users.count
+    queries = user_count.graph.constant([1], FLOAT32).op("Expand", user_count.append([1])).shaped(-1, 1)
+    return search(Exact(vectors), "dot", queries, k, eligible.excluded, eligible.eligibility.allows)[0]

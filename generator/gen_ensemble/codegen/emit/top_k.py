@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from gen_ensemble.codegen import facts
 from gen_ensemble.codegen.column import Column, Encoding
 from gen_ensemble.codegen.emit.context import EmitContext
-from gen_ensemble.codegen.emit.late_filter import late_verdicts
+from gen_ensemble.codegen.emit.late_filter import awaits_a_model, late_verdicts
+from gen_ensemble.codegen.emit.placement import Places, places_of, with_pins_in_place
 from gen_ensemble.codegen.emit.relation import Relation, ScoredItems, UserItemPairs, gather_output
 from gen_ensemble.codegen.emit.response import as_kept
 from gen_ensemble.codegen.emit.scores import FormulaScope
@@ -24,6 +25,7 @@ from gen_ensemble.data.columns import FLOAT64, OUT
 from gen_ensemble.data.contract import CAPPED, PRIORITY, SCORES, SPLIT_IT
 from gen_ensemble.errors import Problems
 from gen_ensemble.ir import plan
+from gen_ensemble.ir.expressions.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,17 @@ class RankedRows:
     order: Order
     best: Best
     ranked_by: Ranking
+    places: Places | None
+    # Whether each row meets the late conditions, as a 1-D mask, and the conditions that a later ranking must apply.
+    allowed: Value | None
+    waiting: tuple[Tree, ...]
 
 
 def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
     source = context.relation(node.input)
-    scope = FormulaScope(source, context.known_columns(source))
-    verdicts = late_verdicts(scope, node.score)
+    scope = FormulaScope(source, (*node.key, "score"))
+    waiting = tuple(part for part in source.conditions if node.is_shortlist and awaits_a_model(part, source))
+    verdicts = late_verdicts(scope, [part for part in source.conditions if part not in waiting], node.score)
     allowed = source.allowed & verdicts if source.allowed and verdicts else source.allowed or verdicts
 
     problems = Problems()
@@ -80,9 +87,16 @@ def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
             caps[name] = Cap(source.scalar_column(name, ("top_k", "max_per", name)), most)
     problems.raise_any()
 
-    order = Order(priority, groups, list(caps.values()), node.k, source.pairs.width if source.pairs else None)
+    places = places_of(node, source, allowed)
+    tiers = places.tiers(priority, node.k) if places and not node.is_shortlist else None
+    order = Order(priority, groups, list(caps.values()), node.k, source.pairs.width if source.pairs else None, tiers)
+    best = order.best(scores)
+    if places and tiers and node.pins:
+        best = with_pins_in_place(best, places, node.k)
     ranked_by = _ranked_by(node, source, scope, has_mask=allowed is not None)
-    ranked = RankedRows(node, source, groups, group_key, scores, priority, caps, order, order.best(scores), ranked_by)
+    ranked = RankedRows(
+        node, source, groups, group_key, scores, priority, caps, order, best, ranked_by, places, allowed, waiting
+    )
     _expose(ranked)
     return ranked
 
@@ -157,6 +171,11 @@ def _expose(ranked: RankedRows) -> None:
     expose(label, PRIORITY, ranked.priority)
     for name, cap in ranked.caps.items():
         expose(label, CAPPED + name, cap.column)
+    if ranked.allowed:
+        expose(label, "allowed", ranked.allowed)
+    if ranked.places:
+        expose(label, "pinned_at", ranked.places.pinned_at)
+        expose(label, "fallback_order", ranked.places.fallback_order)
     if pairs:
         rows = ranked.source.known_rows
         expose(label, "user", pairs.owners.within(rows).values)

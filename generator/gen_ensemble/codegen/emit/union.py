@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from gen_ensemble.codegen import facts
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.emit.context import EmitContext
-from gen_ensemble.codegen.emit.eligibility import Eligibility
-from gen_ensemble.codegen.emit.id_lists import IdLists
 from gen_ensemble.codegen.emit.model import note_item_in_query
 from gen_ensemble.codegen.emit.relation import Relation, Retrieval, UserItemPairs
-from gen_ensemble.codegen.emit.sources import EligiblePairs, Proposals, emit_search, emit_unnest
+from gen_ensemble.codegen.emit.search import emit_search
+from gen_ensemble.codegen.emit.source_filters import SourceFilters
+from gen_ensemble.codegen.emit.sources import EligiblePairs, Proposals, emit_neighbors, emit_sort, emit_unnest
 from gen_ensemble.codegen.evaluate import evaluate
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.pairs import Pairs, union
@@ -24,11 +24,11 @@ from gen_ensemble.codegen.probes import expose
 from gen_ensemble.codegen.tables.candidates import Candidates, UserItemResolver
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.codegen.tables.lookups import JoinedTables
-from gen_ensemble.data.columns import INT64, TypeHint
+from gen_ensemble.data.columns import INT64, Array
 from gen_ensemble.data.contract import SPLIT_IT
 from gen_ensemble.ir import plan
 from gen_ensemble.ir.plan import cross_join_under
-from gen_ensemble.repository.stages import CANDIDATES, SOURCE
+from gen_ensemble.repository.stages import CANDIDATES, SOURCE, UNFILTERED
 from gen_ensemble.runtime.ensemble import Tensors
 
 _SAMPLE_PAIRS = 16
@@ -43,53 +43,89 @@ def emit_union(context: EmitContext, node: plan.Union) -> Relation:
     for name, tower in users.towers.items():
         note_item_in_query(context, name, tower, catalog.item)
     resolver = UserItemResolver(users.request_tables, catalog)
-    eligible = _eligible_pairs(context, node, users, resolver)
+    filters = SourceFilters(context, node, users, resolver)
 
-    towers = (tower for tower in cross_join.users.walk() if isinstance(tower, plan.Tower))
-    chosen_outputs = {tower.source: tower.output for tower in towers}
-    proposals: dict[str, Proposals] = {}
-    for source in node.sources:
-        if isinstance(source, plan.Unnest):
-            proposed = emit_unnest(context, source, eligible)
-        else:
-            proposed = emit_search(context, source, users.towers[source.name], chosen_outputs[source.name], eligible)
-        _expose(f"{SOURCE} {source.name}", proposed.pairs, proposed.similarity)
-        proposals[source.name] = proposed
-    pairs, positions = union([proposed.pairs for proposed in proposals.values()])
+    proposals = {source.name: _proposals(context, source, users, filters.of(source)) for source in node.sources}
+    pairs, positions = union([proposed.pairs for proposed, _ in proposals.values()])
     _expose(CANDIDATES, pairs)
+    rows = _candidate_rows(node, pairs, filters.users)
+    found = {}
+    for (_, columns), own_positions in zip(proposals.values(), positions, strict=True):
+        for name, values in columns.items():
+            found[name] = spread(values, own_positions, rows)
 
-    rows = _candidate_rows(node, pairs, eligible.users)
     candidates = Candidates(resolver, Column(pairs.items.unsqueeze(1), rows), _precomputes(context))
-    similarities = {}
-    for (name, proposed), own_positions in zip(proposals.items(), positions, strict=True):
-        if proposed.similarity:
-            values = ragged.scatter(rows.count, own_positions, proposed.similarity, "none", math.nan)
-            similarities[f"{name}_similarity"] = Column(values.unsqueeze(1), rows)
+    sources = {name: proposed for name, (proposed, _) in proposals.items()}
     retrieval = Retrieval(
-        eligible.users,
+        filters.users,
         pairs,
         candidates,
         context.request,
         users.request_tables,
         {name: tower.model for name, tower in users.towers.items()},
-        {name: proposed.original_vectors for name, proposed in proposals.items() if proposed.original_vectors},
-        {name: proposed.searched_items for name, proposed in proposals.items() if proposed.is_cut_short},
-        [name for name, proposed in proposals.items() if proposed.similarity is None],
+        {name: proposed.original_vectors for name, proposed in sources.items() if proposed.original_vectors},
+        {name: proposed.searched_items for name, proposed in sources.items() if proposed.is_cut_short},
+        {source.name: source.columns for source in node.sources},
+        found,
     )
     owners = Column(pairs.users, rows)
+    eligible_mask = np.any([filters.of(source).eligibility.eligible_mask for source in node.sources], axis=0)
     return Relation(
         candidates,
         context.request,
         users.request_tables,
         [*catalog.columns, *users.table_columns],
-        functools.partial(_sample, context, eligible, pairs, list(similarities.values()), node.max_candidates),
+        functools.partial(_sample, context, node, retrieval, eligible_mask),
         node.max_candidates,
         rows,
-        computed=similarities,
+        computed=found,
         pairs=UserItemPairs(
-            eligible.users, owners, candidates.items, candidates, (node.max_users, _LIMITED_BY), retrieval
+            filters.users, owners, candidates.items, candidates, (node.max_users, _LIMITED_BY), retrieval
         ),
+        conditions=filters.awaiting_a_model,
+        described=users.described,
     )
+
+
+def spread(values: Value, positions: Value, rows: RowSpace) -> Column:
+    """Returns a column with these similarities or ranks at some positions, and null at all others."""
+    is_rank = values.dtype == INT64
+    cells = ragged.scatter(rows.count, positions, values, "none", 0 if is_rank else math.nan).unsqueeze(1).shaped(-1, 1)
+    return Column(cells, rows, null=cells.equals(0) if is_rank else None)
+
+
+def _proposals(
+    context: EmitContext, source: plan.Source, users: Relation, eligible: EligiblePairs
+) -> tuple[Proposals, dict[str, Value]]:
+    """Returns what a source proposes, and its columns for just those pairs."""
+    match source:
+        case plan.Unnest():
+            proposed = emit_unnest(source, eligible)
+        case plan.Neighbors():
+            proposed = emit_neighbors(context, source, eligible)
+        case plan.Sort():
+            proposed = emit_sort(context, source, eligible)
+        case plan.Search():
+            outputs = (tower.output for tower in context.plan.nodes(plan.Tower) if tower.source == source.name)
+            proposed = emit_search(context, source, users, next(outputs, None), eligible)
+    pairs = proposed.pairs
+    columns = dict(zip(source.columns, filter(None, [pairs.ranks, proposed.similarity]), strict=True))
+
+    served = eligible.eligibility.users_served
+    kept = served.take(pairs.users) if served else None
+    if source.kept_if:
+        _expose(f"{UNFILTERED} {source.name}", pairs, proposed.similarity)
+        rows = RowSpace(pairs.users.size())
+        own = {name: Column(values.unsqueeze(1), rows) for name, values in columns.items()}
+        holds = eligible.eligibility.holds_after(source.kept_if, pairs, own, (*source.key, "where"))
+        kept = kept & holds if kept else holds
+    if kept:
+        pairs = pairs.where(kept)
+        columns = {name: values.compress(kept).shaped(-1) for name, values in columns.items()}
+    stage = f"{SOURCE} {source.name}"
+    _expose(stage, pairs, columns.get(f"{source.name}_similarity"))
+    expose(stage, "rank", columns[f"{source.name}_rank"])
+    return replace(proposed, pairs=pairs), columns
 
 
 def _catalog(context: EmitContext, cross_join: plan.CrossJoin) -> Catalog:
@@ -101,36 +137,6 @@ def _catalog(context: EmitContext, cross_join: plan.CrossJoin) -> Catalog:
 
 def _precomputes(context: EmitContext) -> bool:
     return any(scan.precomputed for scan in context.plan.nodes(plan.Scan))
-
-
-def _eligible_pairs(
-    context: EmitContext, node: plan.Union, users: Relation, resolver: UserItemResolver
-) -> EligiblePairs:
-    """Emits the nodes between the sources and their CrossJoin, which all sources share."""
-    assert node.max_users
-    catalog = resolver.catalog
-    lists = IdLists(context, users, catalog)
-    source_lists = [lists.of_source(source) for source in node.sources if isinstance(source, plan.Unnest)]
-    user_rows = users.rows or _rows_without_a_tower(users, source_lists)
-    below = list(node.sources[0].input.walk())
-    known = [*catalog.columns, *context.known_columns(users)]
-    filters = [step for step in below if isinstance(step, plan.Filter)]
-    eligibility = Eligibility(filters, resolver, user_rows, known)
-    names = [name for step in below if isinstance(step, plan.Exclude) for name in step.columns]
-    columns = [lists.read(name, ("retrieve", "exclude", index)) for index, name in enumerate(names)]
-    excluded = [lists.pairs(column, user_rows) for column in columns]
-    all_excluded = union(excluded)[0] if len(excluded) > 1 else next(iter(excluded), None)
-    return EligiblePairs(user_rows, node.max_users, catalog, lists, eligibility, all_excluded)
-
-
-def _rows_without_a_tower(users: Relation, source_lists: Sequence[Column]) -> RowSpace:
-    """A user is then one of the encoder's groups, or else a row of the request."""
-    if users.features and users.features.groups_rows:
-        for name in users.features.outputs:
-            rows = users.model_input(name, TypeHint(), ("workflow",)).rows
-            if rows.keys:
-                return rows
-    return source_lists[0].rows
 
 
 def _expose(stage: str, pairs: Pairs, similarity: Value | None = None) -> None:
@@ -150,21 +156,16 @@ def _candidate_rows(node: plan.Union, pairs: Pairs, users: RowSpace) -> RowSpace
 
 
 def _sample(
-    context: EmitContext,
-    eligible: EligiblePairs,
-    pairs: Pairs,
-    similarities: Sequence[Column],
-    max_candidates: int,
-    generated: bool = False,
+    context: EmitContext, node: plan.Union, retrieval: Retrieval, eligible_mask: Array, generated: bool = False
 ) -> Tensors:
     """Returns a request with made-up candidates, since the filters may leave a sample none."""
-    max_users = 1 if facts.one_at_a_time(context.graph.facts()) else eligible.max_users
+    max_users = 1 if facts.one_at_a_time(context.graph.facts()) else node.max_users
     request = context.samples.one_request(generated, max_users)
-    user_count = int(evaluate([eligible.users.count], request)[0][0])
-    pair_count = min(_SAMPLE_PAIRS, max_candidates) if user_count else 0
-    eligible_rows = np.flatnonzero(eligible.eligibility.eligible_mask)
-    return request | {
-        pairs.users.name: np.arange(pair_count) * min(user_count, pair_count) // max(pair_count, 1),
-        pairs.items.name: eligible_rows[np.linspace(0, len(eligible_rows) - 1, pair_count).astype(INT64)],
-        **{column.values.name: np.zeros((pair_count, 1), column.dtype) for column in similarities},
-    }
+    user_count = int(evaluate([retrieval.users.count], request)[0][0])
+    pair_count = min(_SAMPLE_PAIRS, node.max_candidates or 0) if user_count else 0
+    eligible_rows = np.flatnonzero(eligible_mask)
+    return request | retrieval.stand_ins(
+        np.arange(pair_count) * min(user_count, pair_count) // max(pair_count, 1),
+        eligible_rows[np.linspace(0, len(eligible_rows) - 1, pair_count).astype(INT64)],
+        {name: np.arange(pair_count) % 3 + 1 for name in retrieval.found},
+    )

@@ -26,9 +26,10 @@ from gen_ensemble.data.columns import FLOAT64, INT64, Array, Field, TypeHint
 from gen_ensemble.data.contract import SPLIT_IT
 from gen_ensemble.errors import SpecError
 from gen_ensemble.ir import plan
-from gen_ensemble.ir.artifacts import TableSource, columns_of, keyed_by
+from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.ir.expressions.formulas import formula
 from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.suppliers import columns_of, decided_by, features_among, is_live, tables_among
 
 _ITEM = ("top_k", "item")
 # With more reserved positions than this, it is cheaper to cut them off than to rank past them.
@@ -194,7 +195,7 @@ def _all_pairs(
         outputs,
         [name for name, values in outputs.items() if math.prod(values.shape[1:]) > 1],
         catalog.columns,
-        [name for name in columns_of(node.tables) if name not in catalog.columns],
+        [name for name in columns_of(tables_among(node.suppliers)) if name not in catalog.columns],
         _event_columns(context, source),
     )
     candidates = Candidates(UserItemResolver(source.request_tables, catalog), catalog_rows, precomputed=False)
@@ -205,6 +206,7 @@ def _all_pairs(
         outputs=replace(source.outputs.with_values(per_pair), labels={}),
         pairs=UserItemPairs(users, owners, catalog_rows, candidates, None, items, width),
         allowed=allowed,
+        pair_features=[feature for feature in features_among(node.suppliers) if feature.name not in catalog.columns],
     )
 
 
@@ -231,7 +233,7 @@ def _catalog(context: EmitContext, node: plan.Unpivot, items: ScoredItems, model
     if items.ids is None and items.ids_output:
         cause = "the model returns its own ids, and without a workflow nothing lists the items that rules would read"
         raise SpecError(cause, "Rank by the model's output, without `max_per` and `explore`.", key=_ITEM)
-    packaged = keyed_by([node.item], [table for table in node.tables if not table.store])
+    packaged = decided_by([node.item], [supplier for supplier in node.suppliers if not is_live(supplier)])
 
     key_field = Field(node.item, items.id_field.type)
     ids = np.arange(model_width).astype(key_field.dtype) if items.ids is None else items.ids

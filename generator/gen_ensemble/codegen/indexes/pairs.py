@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gen_ensemble.codegen.graph import Value
-from gen_ensemble.codegen.kernels import ragged
-from gen_ensemble.codegen.kernels.segments import sort_order
+from gen_ensemble.codegen.kernels.segments import run_starts, sort_order
 from gen_ensemble.data.columns import INT64
 
 # Every catalogue has fewer rows than this, so a user and a row fit in one int64.
@@ -25,6 +24,14 @@ class Pairs:
     def codes(self) -> Value:
         """Return one integer for each pair. These sort by user and then by item."""
         return self.users * ROWS_END + self.items
+
+    @property
+    def ranks(self) -> Value:
+        """Return each pair's position among its user's, from 1."""
+        return self.users.size().arange() - run_starts(self.users) + 1
+
+    def distinct(self) -> Pairs:
+        return self.where(_is_first(self.codes))
 
     def take(self, index: Value) -> Pairs:
         return Pairs(self.users.take(index).shaped(-1), self.items.take(index).shaped(-1))
@@ -63,10 +70,3 @@ def union(sets: Sequence[Pairs]) -> tuple[Pairs, list[Value]]:
         indices_by_set.append(indices.slice(0, pairs.users.size()).shaped(-1))
         indices = indices.slice(pairs.users.size())
     return joined.take(order.compress(starts)), indices_by_set
-
-
-def first_of_each(pairs: Pairs, users: Value, k: int) -> Pairs:
-    """Return each user's first k distinct items. `users` is the number of users."""
-    pairs = pairs.where(_is_first(pairs.codes))
-    starts = ragged.scatter(users, pairs.users, pairs.users * 0 + 1, "add").op("CumSum", 0, exclusive=1)
-    return pairs.where(pairs.users.size().arange() - starts.take(pairs.users) < k)

@@ -38,7 +38,7 @@ def search(
 
     def for_one() -> list[Value]:
         only_user = queries.graph.constant([0])
-        own_excluded = excluded and Excluded(excluded.users, excluded.items, excluded.users.size())
+        own_excluded = Excluded(excluded.users, excluded.items, excluded.users.size()) if excluded else None
         own_allows = functools.partial(allows, only_user) if allows else None
         scores, rows = index.nearest(queries.reshape(1, width).shaped(1, width), k, own_allows, own_excluded)
         is_found = ((scores > -math.inf) & usable).reshape(-1)

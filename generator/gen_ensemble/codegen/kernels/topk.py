@@ -15,6 +15,8 @@ from gen_ensemble.codegen.kernels.membership import is_among
 from gen_ensemble.codegen.kernels.segments import Groups, sort_order
 from gen_ensemble.data.columns import INT64, Scalar
 
+_TIERS_END = 2**39
+
 
 @dataclass(frozen=True)
 class Best:
@@ -27,6 +29,16 @@ class Best:
         return values.reshape(-1).append([filler]).take(self.positions)
 
 
+@dataclass(frozen=True)
+class Tiers:
+    """A row of a lower tier comes first in its group, whatever its priority. Both values are 1-D."""
+
+    # These are from 0 to below `_TIERS_END`.
+    numbers: Value
+    # Which rows may be taken. They need no priority.
+    alive: Value
+
+
 def _without_nan(scores: Value) -> Value:
     # Before ONNX Runtime 1.32, one NaN corrupts the whole ranking.
     return scores.replace(scores.is_nan(), -math.inf)
@@ -36,16 +48,26 @@ class Order:
     """The rows of each group, or all of them, by a 1-D priority."""
 
     def __init__(
-        self, priority: Value, groups: Groups | None, caps: Sequence[Cap], k: int, width: int | None = None
+        self,
+        priority: Value,
+        groups: Groups | None,
+        caps: Sequence[Cap],
+        k: int,
+        width: int | None = None,
+        tiers: Tiers | None = None,
     ) -> None:
         """`width` is given where every group is that many consecutive rows."""
         self._width = None if caps else width
         self._priority = priority = _without_nan(priority)
         self._plain = not groups and not caps
         order = sort_order(priority, descending=True)
-        self._order = groups.arrange(order) if groups else order
+        if groups and tiers:
+            self._order = order.take(sort_order((groups.index * _TIERS_END + tiers.numbers).take(order)))
+        else:
+            self._order = groups.arrange(order) if groups else order
+        self._has_tiers = tiers is not None
         self._groups, self._caps, self._k = groups or Groups.whole(priority.size()), caps, k
-        self._alive = priority.take(self._order) > -math.inf
+        self._alive = (tiers.alive if tiers else priority > -math.inf).take(self._order)
 
     def _chosen(self, mask: Value) -> tuple[Value, Value]:
         """The rows at some places of the order, and how many of them each group has."""
@@ -58,7 +80,10 @@ class Order:
             positions, count = self._first_of_equal_groups(self._width)
         else:
             positions, count = self._first_of_all() if self._plain else self._first_of_each_group()
-        return Best(positions, scores.append([float(np.finfo(scores.dtype).min)]).take(positions), count)
+        lowest = float(np.finfo(scores.dtype).min)
+        if self._has_tiers:
+            scores = scores.replace(~(scores > -math.inf), lowest)
+        return Best(positions, scores.append([lowest]).take(positions), count)
 
     def _first_of_each_group(self) -> tuple[Value, Value]:
         taken = within_caps(self._order, self._alive, self._groups, self._caps, self._k)

@@ -12,7 +12,7 @@ from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.codegen.tables.materialized import stored_values
 from gen_ensemble.data.contract import Contract
 from gen_ensemble.repository.lineage import REQUEST, RESPONSE, ColumnOrigin, Origins, Part, When
-from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, QUERY, RANKED, Probe
+from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, QUERY, RANKED, SHORTLIST, UNFILTERED, Probe
 
 # These leave each value as it is.
 _COPIES = ("Identity", "Reshape")
@@ -48,12 +48,13 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
     # Tables, calls and queries are exposed too, and so are the inner workings of a ranking.
     taken = {
         RANKED,
+        SHORTLIST,
         *(one.table for one in stored_values(graph).values()),
         *(call.label for call in graph.calls.values()),
     }
     for stage, exposed in exposed_columns(graph).items():
         columns = {name: one for name, one in exposed.items() if one["values"] in probes}
-        if columns and stage not in taken and not stage.startswith(f"{QUERY} "):
+        if columns and stage not in taken and not stage.startswith((f"{QUERY} ", f"{UNFILTERED} ")):
             traced = {name: tracer.trace(name, [one["values"]]) for name, one in columns.items()}
             if stage == CANDIDATES:  # a pair's halves are made together
                 traced = dict.fromkeys(traced, traced["user"])

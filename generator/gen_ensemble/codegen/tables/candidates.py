@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.graph import Graph
 from gen_ensemble.codegen.probes import expose
 from gen_ensemble.codegen.tables.catalog import Catalog
-from gen_ensemble.codegen.tables.lookups import JoinedTables, TableSetup
+from gen_ensemble.codegen.tables.lookups import JoinedTables
 from gen_ensemble.data.columns import Array, Field, TypeHint
-from gen_ensemble.ir.artifacts import TableSource
-from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE
+from gen_ensemble.repository.stages import CATALOG_STAGE
 
 
 class UserItemResolver:
@@ -47,24 +48,23 @@ class Candidates(UserItemResolver):
     """What the user alone decides is computed once for each user, and what the item decides once in the build."""
 
     def __init__(
-        self,
-        sides: UserItemResolver,
-        items: Column,
-        precomputed: bool,
-        late_tables: Sequence[TableSource] = (),
-        setup: TableSetup | None = None,
+        self, sides: UserItemResolver, items: Column, precomputed: bool, late: JoinedTables | None = None
     ) -> None:
-        """`items` holds each candidate's row of the catalog. `late_tables` are joined to the candidates themselves."""
+        """`items` holds each candidate's row of the catalog. The tables in `late` are joined to these rows."""
         super().__init__(sides.users, sides.catalog)
         self.sides = sides
         self.items = items
         self.rows = items.rows
         self._precomputed = precomputed
-        self.late = JoinedTables(_CandidateRows(sides, self.broadcast), late_tables, setup, place=CANDIDATES)
+        self.late = late or JoinedTables(CandidateRows(sides.graph, self.as_sent))
         self.late_columns = list(self.late.suppliers)
 
-    def joined_with(self, tables: Sequence[TableSource], setup: TableSetup) -> Candidates:
-        return Candidates(self.sides, self.items, self._precomputed, tables, setup)
+    def joined_with(self, late: JoinedTables) -> Candidates:
+        return Candidates(self.sides, self.items, self._precomputed, late)
+
+    def within(self, rows: RowSpace) -> Candidates:
+        """Returns only some of the candidates, so that nothing more is computed for the others."""
+        return Candidates(self.sides, self.items.within(rows), self._precomputed, self.late)
 
     def of(self, name: str | None) -> JoinedTables:
         found = super().of(name)
@@ -79,13 +79,16 @@ class Candidates(UserItemResolver):
         return [self.broadcast(column) for column in columns]
 
     def _is_user(self, column: Column) -> bool:
-        return not self.is_item(column) and not _lies_below(column.rows, self.rows)
+        """Candidates have no order, and neither have any rows that are taken from them."""
+        return not self.is_item(column) and column.joined().rows.is_sequence
 
     def broadcast(self, column: Column) -> Column:
         if not self.is_item(column):
             return column if _lies_below(column.rows, self.rows) else column.within(self.rows)
         found = self.catalog.at(column.joined(), self.items)
-        if any(table.is_raw(column) for table in (self.catalog, *self.catalog.lookups.tables.values())):
+        # The stage has a row for every candidate, so a shortlist's columns are no part of it.
+        has_all = self.rows.parent is not None and self.rows.parent.is_sequence
+        if has_all and any(table.is_raw(column) for table in (self.catalog, *self.catalog.lookups.tables.values())):
             expose(CATALOG_STAGE, str(column.source), found)
         return found
 
@@ -93,17 +96,16 @@ class Candidates(UserItemResolver):
         return self.broadcast(self.of(name).as_sent(name, wanted))
 
 
-class _CandidateRows:
+@dataclass
+class CandidateRows:
     """The candidates, as the rows that tables are joined to."""
 
-    def __init__(self, sides: UserItemResolver, broadcast: Callable[[Column], Column]) -> None:
-        self.graph = sides.graph
-        self.fields: dict[str, Field] = {}
-        self._sides = sides
-        self._broadcast = broadcast
+    graph: Graph
+    read: Callable[[str, TypeHint], Column]
+    fields: dict[str, Field] = field(default_factory=dict)
 
     def as_sent(self, name: str, wanted: TypeHint) -> Column:
-        return self._broadcast(self._sides.of(name).as_sent(name, wanted))
+        return self.read(name, wanted)
 
 
 def _lies_below(rows: RowSpace | None, other: RowSpace) -> bool:

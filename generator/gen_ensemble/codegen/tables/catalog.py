@@ -11,7 +11,8 @@ from gen_ensemble.codegen.tables.lookups import JoinedTables, TableSetup
 from gen_ensemble.codegen.tables.materialized import MaterializedTable
 from gen_ensemble.data.columns import Field, TypeHint
 from gen_ensemble.errors import SpecError, suggest
-from gen_ensemble.ir.artifacts import TableSource, columns_of
+from gen_ensemble.ir.artifacts import TableSource
+from gen_ensemble.ir.suppliers import Supplier, columns_of
 from gen_ensemble.repository.stages import CATALOG_STAGE
 
 
@@ -21,7 +22,7 @@ class Catalog(MaterializedTable):
     def __init__(
         self,
         source: TableSource,
-        joined: Sequence[TableSource],
+        joined: Sequence[Supplier],
         setup: TableSetup,
         graph: Graph,
         precomputed: bool,

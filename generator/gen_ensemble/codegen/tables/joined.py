@@ -42,6 +42,12 @@ class JoinedTable(MaterializedTable):
     def key_field(self) -> Field:
         return self.key.field
 
+    @property
+    def found(self) -> Column:
+        """Whether it has the key of each of the request's rows."""
+        self.is_used = True
+        return self._index.computed(self._index.values < len(self.keys))
+
     @functools.cached_property
     def _index(self) -> Column:
         """For each of the request's rows, the table's. An unknown key gets the one after the last."""

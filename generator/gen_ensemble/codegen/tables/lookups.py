@@ -1,4 +1,4 @@
-"""Resolves a raw column to the table that supplies it, or else to the request."""
+"""Resolves a raw column to the table or the feature that supplies it, or else to the request."""
 
 from __future__ import annotations
 
@@ -11,13 +11,18 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from gen_ensemble.codegen.column import Column
+from gen_ensemble.codegen.expressions.lists import lengths
+from gen_ensemble.codegen.expressions.terms import is_null
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.request import Request, converted
+from gen_ensemble.codegen.tables.features import emit_feature, emit_known
 from gen_ensemble.codegen.tables.joined import JoinedTable, Key
 from gen_ensemble.codegen.tables.live import LiveTable
+from gen_ensemble.codegen.tables.materialized import MaterializedTable
 from gen_ensemble.data.columns import INT32, Array, Field, TypeHint
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir.artifacts import TableSource
+from gen_ensemble.ir.suppliers import Feature, Supplier, tables_among
 from gen_ensemble.repository.stages import TABLE
 
 # Keys to put into generated rows.
@@ -49,7 +54,7 @@ class JoinedTables:
     def __init__(
         self,
         origin: Origin,
-        sources: Sequence[TableSource] = (),
+        suppliers: Sequence[Supplier] = (),
         setup: TableSetup | None = None,
         precomputed: bool = False,
         place: str = "",
@@ -57,6 +62,9 @@ class JoinedTables:
         """`place` names the rows that the tables are joined to, unless those are the request's."""
         self.origin = origin
         self.graph = origin.graph
+        sources = tables_among(suppliers)
+        self.features = {supplier.name: supplier for supplier in suppliers if not isinstance(supplier, TableSource)}
+        self._computed: dict[str, Column] = {}
         self.sources = {source.name: source for source in sources}
         self._setup = setup
         self._precomputed = precomputed
@@ -66,8 +74,8 @@ class JoinedTables:
         self.live: dict[str, LiveTable] = {}
         for source in sources:
             self._open(source, place)
-        # By column, the tables that have it.
-        self.suppliers: dict[str, list[str]] = {}
+        # By column, the tables that have it. A feature has none.
+        self.suppliers: dict[str, list[str]] = {name: [] for name in self.features}
         for source in sources:
             for column in source.columns:
                 self.suppliers.setdefault(column, []).append(source.name)
@@ -111,6 +119,8 @@ class JoinedTables:
 
     def smallest(self, name: str, wanted: TypeHint) -> Column:
         """As it arrives, over the rows of whatever supplies it."""
+        if name in self.features:
+            return self._feature(name)
         wanted = replace(wanted, fallback=wanted.fallback or self.keys.get(name))
         if (supplier := self.supplier(name)) is None:
             return self.origin.as_sent(name, wanted)
@@ -120,6 +130,33 @@ class JoinedTables:
         if supplier in self.live:  # the store's values come in its type, whatever their reader wants
             wanted = replace(wanted, type=shown.type or wanted.type, is_list=wanted.is_list or shown.is_list)
         return table.own(table.fields.get(name) or self._setup.describe(name, wanted, shown))
+
+    def _feature(self, name: str) -> Column:
+        if name not in self._computed:
+            feature = self.features[name]
+            if isinstance(feature, Feature):
+                self._computed[name] = emit_feature(feature, lambda read: self.smallest(read, TypeHint()), self)
+            else:
+                column = self.smallest(feature.column, TypeHint())
+                self._computed[name] = emit_known(feature, column, self._found(feature.column), self)
+        return self._computed[name]
+
+    def _found(self, key: str) -> list[Column]:
+        """Returns, for each table that this column keys, whether it has each row's key."""
+        found = []
+        for name, source in self.sources.items():
+            if source.is_keyed_by(key) and name in self.tables:
+                found.append(self.tables[name].found)
+            elif source.is_keyed_by(key):  # A store gives nothing but nulls for a key that it lacks.
+                columns = [self.smallest(column, TypeHint()) for column in source.columns]
+                present = (
+                    lengths(column).values > 0 if column.offsets else ~is_null(column).values for column in columns
+                )
+                found.append(Column(functools.reduce(Value.__or__, present), columns[0].rows))
+        if isinstance(self.origin, MaterializedTable) and self.origin.key_field.name == key:
+            ids = self.origin.as_sent(key, TypeHint())
+            found.append(ids.computed(~is_null(ids).values))
+        return found
 
     def as_sent(self, name: str, wanted: TypeHint) -> Column:
         return self.smallest(name, wanted).joined()

@@ -49,6 +49,7 @@ class MaterializedTable(ABC):
         self.stage, self.location, self.graph = stage, location, graph
         self._scratch = (scratch / str(number) for number in itertools.count())
         self.rows = RowSpace(graph.input(f"{stage}:rows", INT64, [1]))
+        self.is_used = False
         # The columns that have been asked for.
         self.fields: dict[str, Field] = {}
         self._columns: dict[str, Column] = {}
@@ -60,10 +61,6 @@ class MaterializedTable(ABC):
     @abstractmethod
     def key_field(self) -> Field:
         """Its own key, in the type that it is read in."""
-
-    @property
-    def is_used(self) -> bool:
-        return bool(self._stored)
 
     def _tensor(self, column: str, part: str) -> str:
         return f"{self.stage}:{column}:{part}"
@@ -108,6 +105,7 @@ class MaterializedTable(ABC):
     def at(self, column: Column, index: Column) -> Column:
         """A column over its own rows, at the row numbers that `index` holds."""
         parts = column.parts()
+        self.is_used = True
         if tuple(parts.values()) not in self._stored:
             stored, computation = (
                 Stored(column, next(self._scratch)),

@@ -41,7 +41,7 @@ def package_tables(opened: Iterable[JoinedTables | Catalog], names: Iterable[str
 
 
 def _packaged_note(table: JoinedTable | Catalog) -> str:
-    columns = listing(table.fields)
+    columns = listing(table.fields) or "only its keys"
     if isinstance(table, JoinedTable):
         return f"The table {table.name} supplies {columns}, by {table.key_field.name}, from {len(table.keys):,} rows."
     return f"The catalogue has the {len(table.keys):,} items of {table.origin}, with {columns}."

@@ -18,7 +18,7 @@ from gen_ensemble.codegen.kernels.lookup import find_keys
 from gen_ensemble.codegen.request import Request
 from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.codegen.tables.lookups import JoinedTables
-from gen_ensemble.data.columns import Field
+from gen_ensemble.data.columns import Array, Field
 from gen_ensemble.errors import Error, Key, Problems, SpecError, listing, suggest
 from gen_ensemble.frontends.inputs import Inputs
 from gen_ensemble.frontends.nvtabular.codes import as_model_sees, made_from
@@ -74,6 +74,18 @@ class WorkflowEncoder:
         features.lower_until_encoded(item)
         encoding = features.known_encoding(item, key)
         return replace(encoding, encode=lambda column: find_keys(column, encoding.keys, encoding.first, -1, -1))
+
+    def vocabularies(self, column: str) -> list[Array]:
+        """Returns the keys of each Categorify that takes this raw column."""
+        features = self.on_its_own()
+        for name in self.outputs:
+            with contextlib.suppress(Error):  # An output that cannot be compiled is never served.
+                features.lowering.output(name)
+        return [
+            encoding.keys if encoding.filler is None else np.delete(encoding.keys, encoding.filler - encoding.first)
+            for encoding in features.lowering.encodings
+            if encoding.source == column
+        ]
 
     def traits(self, name: str) -> tuple[Traits, Traits]:
         """Returns what the spec, and what the sample, tell of a request column."""

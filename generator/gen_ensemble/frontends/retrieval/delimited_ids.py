@@ -24,8 +24,9 @@ def check_lists(retrieve: RetrieveSpec, artifacts: Artifacts, ids: Array) -> Non
     """Checks the columns that retrieval uses as lists, in the table or the sample that has them."""
     lists: dict[str, Key] = dict.fromkeys(retrieve.exclude, ("retrieve", "exclude"))
     for name, source in retrieve.sources.items():
-        if source.column:
-            lists[source.column] = ("retrieve", "sources", name, "column")
+        for kind, column in (("column", source.column), ("like", source.like)):
+            if column:
+                lists[column] = ("retrieve", "sources", name, kind)
     for name, key in lists.items():
         if location := _unsplit_file(name, artifacts):
             _refuse_delimited(location, name, ids, key)

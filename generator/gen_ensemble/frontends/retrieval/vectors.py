@@ -37,7 +37,7 @@ class EmbeddingFiles:
     def __init__(self, retrieve: RetrieveSpec, artifacts: Artifacts, has_item_table: bool) -> None:
         self._retrieve = retrieve
         self._artifacts = artifacts
-        self._files = {name: self._read(name) for name, source in retrieve.sources.items() if source.embeddings}
+        self._files = {name: self._read(name) for name, source in retrieve.sources.items() if source.embeddings_path}
         # With a table of the items, a file's ids are held against that table's once it has been read.
         self._keyed = {} if has_item_table else {name: self._ids(name, None) for name in self._files}
 
@@ -83,8 +83,8 @@ class EmbeddingFiles:
 
     def _read(self, name: str) -> Embeddings:
         source = self._retrieve.sources[name]
-        assert source.embeddings
-        location = located(self._artifacts.folder, source.embeddings)
+        assert source.embeddings_path
+        location = located(self._artifacts.folder, source.embeddings_path)
         return read_embeddings(location, self._retrieve.item, needs_ids=source.ids != "rows")
 
     @functools.cached_property

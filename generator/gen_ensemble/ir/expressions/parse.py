@@ -22,6 +22,7 @@ from gen_ensemble.ir.expressions.tree import (
     Items,
     Reference,
     Tree,
+    known_name,
 )
 
 MAX_LENGTH = 1_000_000
@@ -98,6 +99,11 @@ def _tree(node: ast.expr) -> Tree:
             return _tree(owner)
         case ast.Attribute(value=owner, attr=name):
             return _call(name, [owner])
+        case ast.Call(func=ast.Name(id="known"), args=args, keywords=keywords):
+            column = _tree(args[0]) if len(args) == 1 and not keywords else None
+            if not isinstance(column, Reference):
+                raise Invalid("known takes the name of one column, as in known(user_id)")
+            return Reference(known_name(column.name))
         case ast.Call(func=ast.Name(id=name), args=args, keywords=keywords):
             return _call(name, args, keywords)
         case ast.Call(func=ast.Attribute(value=owner, attr=name), args=args, keywords=keywords):

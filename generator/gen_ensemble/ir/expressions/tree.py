@@ -96,12 +96,23 @@ class Reference(Tree):
 
     def __str__(self) -> str:
         plain = self.name.isascii() and self.name.isidentifier() and not keyword.iskeyword(self.name)
+        if (column := known_column(self.name)) is not None:
+            return known_name(str(Reference(column)))
         if self.own or (plain and self.name not in ("x", "df")):
             return self.name
         return f"df[{Constant(self.name)}]"
 
 
 OWN = Reference("x", own=True)
+
+
+def known_name(column: str) -> str:
+    """`known(column)` needs tables and vocabularies rather than values, so it is a column of this name, not a call."""
+    return f"known({column})"
+
+
+def known_column(name: str) -> str | None:
+    return name[len("known(") : -1] if name.startswith("known(") and name.endswith(")") else None
 
 
 @dataclass(frozen=True, eq=False)

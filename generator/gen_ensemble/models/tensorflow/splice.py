@@ -15,10 +15,10 @@ import onnx
 from onnx import helper
 
 from gen_ensemble.codegen.graph import REFUSAL, Graph, Value
-from gen_ensemble.codegen.subgraph import TABLES_FILE
 from gen_ensemble.data.columns import INT64, Array, DType
 from gen_ensemble.models.tensorflow import corrections, counting, encoding, ragged, sparse  # noqa: F401 (they register)
 from gen_ensemble.models.tensorflow.site import LOWERINGS, Declined, TensorFlowOp
+from gen_ensemble.repository.instances import TABLES_FILE
 
 DOMAIN = "gen_ensemble"
 

@@ -39,7 +39,7 @@ class _Transform:
         artifacts = open_artifacts(spec, folder)
         features = plan_request(artifacts)
         plan = Plan(spec.name, Select(features), artifacts.column_types, artifacts.sample)
-        context = EmitContext(plan, False, scratch, emit)
+        context = EmitContext(plan, lambda step: False, scratch, emit)
         rows = context.relation(features)
         columns = {name: rows.model_input(name, TypeHint(), ("workflow",)).parts() for name in names}
         assert rows.features
