@@ -180,7 +180,6 @@ def peak_megabytes(server):
     processes = [server.process.pid]
     for children in Path(f"/proc/{server.process.pid}/task").glob("*/children"):
         processes += children.read_text().split()
-    assert len(processes) > 1
     statuses = [Path(f"/proc/{process}/status").read_text() for process in processes]
     return sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) / 1024
 

@@ -131,6 +131,7 @@ def test_a_watched_claim_is_read_only_and_its_path_stays_text(api, tmp_path):
     _, service, autoscaler = objects = applied(api, EXAMPLE, tmp_path, *flags, "--service-account", "1e3")
     assert variables(pod := pod_of(objects)) == {
         "GEN_ENSEMBLE_CONTROL": "explicit",
+        "GEN_ENSEMBLE_CORES": "2",
         "GEN_ENSEMBLE_CONTROL_TOKEN": {
             "secretKeyRef": {"name": "y-control", "key": "GEN_ENSEMBLE_CONTROL_TOKEN", "optional": True}
         },
@@ -166,7 +167,7 @@ def test_a_live_table_gets_its_address_and_an_optional_token(api, live, tmp_path
 def test_a_live_tables_instances_ask_for_no_cores(live, tmp_path):
     (text,) = documents(live, tmp_path, "--kserve")
     (container,) = yaml.safe_load(text)["spec"]["predictor"]["containers"]
-    assert container["resources"]["requests"]["cpu"] == "1"
+    assert container["resources"]["requests"]["cpu"] == "2"
 
 
 def test_kserves_predictor_is_a_valid_pod(api, live, tmp_path):
@@ -235,3 +236,14 @@ def test_only_its_own_unedited_file_is_replaced(tmp_path):
 def test_a_bad_flag_is_named_and_nothing_is_written(tmp_path, flags):
     deploy(EXAMPLE, tmp_path, *flags).fails(2, flags[0])
     assert not list(tmp_path.iterdir())
+
+
+def test_instances_and_memory_follow_the_cores_that_a_pod_requests(tmp_path):
+    def container(cpu):
+        (text,) = documents(EXAMPLE, tmp_path / cpu, "--kserve", "--cpu", cpu)
+        return yaml.safe_load(text)["spec"]["predictor"]["containers"][0]
+
+    small, large = container("500m"), container("7500m")
+    assert {"name": "GEN_ENSEMBLE_CORES", "value": "8"} in large["env"]
+    small_mib, large_mib = (int(pod["resources"]["requests"]["memory"].removesuffix("Mi")) for pod in (small, large))
+    assert large_mib - small_mib >= 7 * 3 * 128 - 256

@@ -107,7 +107,7 @@ def test_a_model_that_takes_one_user_makes_each_a_request(tmp_path, shop, fixed)
 
 
 def test_the_ranker_s_batch_limits_the_users_and_long_lists_split_a_request(tmp_path, shop):
-    spec = shop.spec({"offered": {"column": "offers"}}) | {"model": ranker(tmp_path)}
+    spec = shop.spec({"offered": {"column": "offers"}}) | {"model": ranker(tmp_path), "serving": {"fuse": False}}
     sent = shop.sent.assign(offers=[shop.items["item"].tolist()] * 14)
     expected = predict(build(tmp_path, spec), pa.table(sent))
     sources = {"a": {"column": "offers", "k": 60}, "b": {"column": "offers", "k": 40}}

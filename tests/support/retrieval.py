@@ -116,6 +116,8 @@ def proposed(pairs, lists, source):
     if "column" in source:
         wanted = [item for item in dict.fromkeys(lists[source["column"]]) if item in set(pairs["item"])]
         return pd.Series(np.nan, pairs.index[pairs["item"].isin(wanted[: source["k"]])])
+    if source["metric"] == "dot" and not any(taste.any() for taste in pairs["taste"]):
+        return pd.Series([], dtype=float)
     vectors = pairs["look" if "item_model" in source else "vector"].dropna()
     similarity = pd.Series(
         [SIMILARITY[source["metric"]](pairs["taste"][at], one) for at, one in vectors.items()], vectors.index, float

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx
-from onnx import compose, helper, version_converter
+from google.protobuf.message import EncodeError
+from onnx import helper, version_converter
 
 from gen_ensemble.codegen.calls import onnx_step
 from gen_ensemble.codegen.evaluate import evaluate
@@ -19,6 +20,7 @@ from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.steps import Step
 from gen_ensemble.repository.write import write_content
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.runners.base import Unloadable
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session
 
 
@@ -31,7 +33,12 @@ def fused_step(piece: Subgraph, calls: Sequence[StepCall], sample: Callable[[], 
         fused = piece.model_in(path.parent)
         for call in calls:
             _inline(fused, call, _load(call, path.parent, sample))
-        path.write_bytes(fused.SerializeToString())
+        try:
+            path.write_bytes(fused.SerializeToString())
+            open_session(str(path), threads=1)
+        except (EncodeError, ValueError, Unloadable) as error:  # Protobuf raises the first two beyond 2 GB.
+            cause = f"the fused model does not load: {str(error)[:300]}"
+            raise Unfusable(cause, "Remove this key.", key=("serving", "fuse")) from error
 
     return replace(onnx_step(calls[-1].step().name, piece), files={"model.onnx": write})
 
@@ -39,7 +46,8 @@ def fused_step(piece: Subgraph, calls: Sequence[StepCall], sample: Callable[[], 
 def _inline(fused: onnx.ModelProto, call: StepCall, model: onnx.ModelProto) -> None:
     """The model's nodes take the place of the call's."""
     prefix = f"{call.label}/"
-    inner = compose.add_prefix(model, prefix, rename_functions=False, inplace=True).graph
+    inner = model.graph
+    _add_prefix(inner, prefix)
     taken = {node.name for node in fused.graph.node}
     for node in walk(inner.node):
         if node.name.startswith(prefix + REFUSAL):  # the runners know a refusal by the start of its name
@@ -64,6 +72,19 @@ def _inline(fused: onnx.ModelProto, call: StepCall, model: onnx.ModelProto) -> N
         opsets[one.domain] = max(one.version, opsets.get(one.domain, 0))
     fused.ClearField("opset_import")
     fused.opset_import.extend(helper.make_opsetid(*pair) for pair in sorted(opsets.items()))
+
+
+def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
+    """ONNX's own function for this misses the outer values that a loop within a loop reads."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse, *graph.node):
+        named.name = named.name and prefix + named.name
+    for node in graph.node:
+        node.input[:] = [name and prefix + name for name in node.input]
+        node.output[:] = [name and prefix + name for name in node.output]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _add_prefix(attribute.g, prefix)
 
 
 def _load(call: StepCall, folder: Path, sample: Callable[[], Tensors]) -> onnx.ModelProto:
