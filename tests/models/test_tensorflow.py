@@ -45,7 +45,9 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def converted(exported, tmp_path_factory):
-    return build(tmp_path_factory.mktemp("converted"), spec_for(exported[0], runtime="onnx"))
+    return build(
+        tmp_path_factory.mktemp("converted"), spec_for(exported[0], runtime="onnx"), "--set=serving.fuse=false"
+    )
 
 
 def assert_outputs(served, expected):

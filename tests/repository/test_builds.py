@@ -91,7 +91,7 @@ def test_check_finds_damaged_edited_and_added_files(served, tmp_path):
     repository = shutil.copytree(served, tmp_path / "copy")
     (repository / "deepfm/.DS_Store").touch()
     cli("check", repository).passes()
-    tables = repository / "deepfm/1/tables.bin"
+    tables = repository / "deepfm/1/model/tables.bin"
     with tables.open("r+b") as file:
         file.write(bytes(tables.stat().st_size // 10))
     shutil.copytree(served / "deepfm_ens/1", repository / "deepfm_ens/2")

@@ -110,7 +110,7 @@ def test_all_findings_come_at_once(tmp_path):
     ],
 )
 def test_contracts_of_the_native_backends(tmp_path, runtime, file, old, new, phrase):
-    repository = build(tmp_path, criteo_spec(runtime=runtime))
+    repository = build(tmp_path, criteo_spec(runtime=runtime, serving={"fuse": False}))
     cli("check", repository).passes()
     (repository / file).write_text((repository / file).read_text().replace(old, new, 1))
     assert phrase in cli("check", repository).fails(1).out

@@ -165,7 +165,7 @@ class Server:
             if path.is_dir() and shlex.quote(path.name) != path.name:
                 raise Error("a model's name may hold only letters, digits, `_`, `.` and `-`", "Rename it.", where=path)
         links = self._scratch / "repository"
-        if self._control == "none":
+        if not any(flag.startswith("--model-control-mode") for flag in (*_CONTROL[self._control], *self._flags)):
             link_with_configs(self.repository, scaled_configs(self.repository) | self._without_gpus(), links)
         else:  # Links to its files would not show what is published later.
             links.symlink_to(self.repository)
