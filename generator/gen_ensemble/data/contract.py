@@ -33,7 +33,7 @@ RELEASE = f"{ASIDE}release"
 class Output(Field):
     # A column's tensor is NAME__out, because Triton hangs on an output that is named like an input.
     suffix: str = OUT
-    # `[results, k]`, of which the first `count` are real.
+    # `[results, k]`, of which the first `count` are real. Of lists, there are that many, and the others are empty.
     ranked: bool = False
     # False for a tensor with several values in each row.
     scalar: bool = True

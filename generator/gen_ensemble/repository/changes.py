@@ -109,10 +109,10 @@ def _length(field: Field) -> str:
 
 
 def _form(field: Field) -> str:
+    if isinstance(field, Output) and field.ranked:
+        return "a ranking of lists" if field.is_list else "a ranking"
     if field.is_list:
         return "a list"
-    if isinstance(field, Output) and field.ranked:
-        return "a ranking"
     if isinstance(field, Output) and not field.scalar and field.shape is None:
         return "a tensor with several values in a row"
     return f"a tensor of shape {list(field.shape or (-1, 1))}"

@@ -71,7 +71,7 @@ def _winners(results: pa.Table, merge: Merge) -> Array:
         used = Counter[tuple[str, object]]()
         length_when_full = len(winners) + merge.k
         for entry in range(start, start + count):
-            capped = [(name, values[entry]) for name, values in capped_columns.items() if _is_capped(values[entry])]
+            capped = [(name, value) for name, cells in capped_columns.items() for value in _capped(cells[entry])]
             if all(used[name, value] < merge.caps[name] for name, value in capped):
                 used.update(capped)
                 winners.append(entry)
@@ -81,8 +81,10 @@ def _winners(results: pa.Table, merge: Merge) -> Array:
     return np.array(winners, np.int64)
 
 
-def _is_capped(value: object) -> bool:
-    return value is not None and not is_nan(value)
+def _capped(cell: object) -> set[object]:
+    """Returns the values that an entry counts for."""
+    values = cell if isinstance(cell, list) else [cell]
+    return {value for value in values if value is not None and not is_nan(value)}
 
 
 def _take_entries(

@@ -94,18 +94,26 @@ def _lists(lengths: Array, values: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32()), values)
 
 
+def _ranking(tensors: Tensors, output: Output) -> pa.Array:
+    """Returns each result's real entries. The contenders' tensors have no others."""
+    values, *offsets = (tensors[name] for name in output.tensors(output.suffix))
+    is_padded = output.suffix != CONTENDERS
+    count = tensors[COUNT if is_padded else COUNT + CONTENDERS]
+    entries = np.diff(offsets[0]) if output.is_list else values
+    if is_padded:
+        k = entries.size // max(len(count), 1)
+        entries = entries.reshape(len(count), k)[np.arange(k) < count]
+    return _lists(count[:, 0], _lists(entries, _unmark(values, output)) if output.is_list else _unmark(entries, output))
+
+
 def decode(tensors: Tensors, outputs: Sequence[Output]) -> pa.Table:
     columns = {}
     for output in outputs:
         values, *offsets = (tensors[name] for name in output.tensors(output.suffix))
-        if output.is_list:
+        if output.ranked:
+            column = _ranking(tensors, output)
+        elif output.is_list:
             column = _lists(np.diff(offsets[0]), _unmark(values, output))
-        elif output.ranked:
-            flat = output.suffix == CONTENDERS
-            count = tensors[COUNT + CONTENDERS if flat else COUNT]
-            column = _lists(
-                count[:, 0], _unmark(values if flat else values[np.arange(values.shape[1]) < count], output)
-            )
         else:
             column = _unmark(values.reshape(-1), output)
             shape = values.shape[:1] if output.scalar else values.shape

@@ -116,7 +116,8 @@ class TopKSpec(Section):
     score: Text | None = None
     """The model output to rank by, or an expression over outputs and raw columns."""
     max_per: dict[Text, Count] = {}
-    """By raw column: the most results that may share one of its values. Nulls are not limited."""
+    """By raw column: the most results that may share one of its values. Nulls are not limited. A list counts for
+    each of its distinct values."""
     pin: dict[Text, Annotated[list[Count], Field(min_length=1)]] = {}
     """`candidates` only. By source: the positions, from 1, at which its first items stand."""
     fallback: list[Text] = []

@@ -1,4 +1,7 @@
-"""Puts a ranking's winners into the response, as tensors of the shape `[results, k]`."""
+"""Puts a ranking's winners into the response, as tensors of the shape `[results, k]`.
+
+A list column has `results * k` lists instead, as values and offsets. Those past a result's `count` are empty.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.emit.relation import Retrieval, ScoredItems
 from gen_ensemble.codegen.emit.response import Response, as_kept, filler_of, with_finite_nulls
 from gen_ensemble.codegen.emit.top_k import RankedRows
+from gen_ensemble.codegen.expressions.lists import as_list, list_offsets
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels.lookup import gather
 from gen_ensemble.data.columns import INT32, INT64, OUT, Array, Field, Scalar, TypeHint, default_marker
@@ -27,7 +31,7 @@ from gen_ensemble.data.contract import (
     Merge,
     Output,
 )
-from gen_ensemble.errors import Key, Problems, SpecError
+from gen_ensemble.errors import Problems
 
 
 class RankedResponse:
@@ -37,7 +41,7 @@ class RankedResponse:
         self._response = response
         self._k = ranked.node.k
         # By output, the value of every row that was ranked.
-        self._picked: dict[str, Value] = {}
+        self._picked: dict[str, Column] = {}
 
     def add_rows(self, keep: Sequence[str]) -> Merge:
         """Adds the winners among the request's own rows, and returns how several requests' answers are merged."""
@@ -53,7 +57,7 @@ class RankedResponse:
         problems = Problems()
         with problems.gather():
             if node.item:
-                self._add_raw(ITEM_IDS, node.item, "", ("top_k", "item"))
+                self._add_raw(ITEM_IDS, node.item, self._source.scalar_column(node.item, ("top_k", "item")), "")
         self._add(ROW_INDEX, Column(rows.request_rows(), rows))
         for name, column in rows.keys.items():
             if name not in self._response.outputs:
@@ -61,7 +65,7 @@ class RankedResponse:
         for name in keep:
             with problems.gather():
                 if name != node.group and name not in rows.keys:
-                    self._add_raw(name, name, OUT, ("keep",))
+                    self._add_raw(name, name, self._kept(name), OUT)
         problems.raise_any()
         return self._merge()
 
@@ -99,16 +103,18 @@ class RankedResponse:
         winners = Column(index, RowSpace(index.size()))
         # The catalog has no null id.
         self._add_for_winners(*catalog.at(catalog.ids, winners).for_wire(ITEM_IDS))
+        is_filler = self._ranked.best.positions.reshape(-1) < 0
         problems = Problems()
         for name in filter(catalog.columns.__contains__, keep):
             with problems.gather():
-                column = candidates.of(name).as_sent(name, TypeHint())
+                column = as_kept(catalog.at(candidates.of(name).as_sent(name, TypeHint()), winners))
                 if column.offsets:
-                    raise SpecError(f"{name} is a list, and each result needs a single value here", key=("keep",))
-                self._add_for_winners(*_for_wire(name, as_kept(catalog.at(column, winners))), OUT)
+                    self._add_lists(name, column, index.size().arange().replace(is_filler, -1))
+                else:
+                    self._add_for_winners(*_for_wire(name, column), OUT)
         for name in (name for name in keep if name not in catalog.columns):
             with problems.gather():
-                self._add(name, as_kept(self._source.scalar_column(name, ("keep",))), OUT)
+                self._add(name, as_kept(self._kept(name)), OUT)
         problems.raise_any()
         self._list_items(catalog.item, catalog.keys)
 
@@ -116,16 +122,30 @@ class RankedResponse:
         table = pa.table({item: ids})
         self._response.files[CATALOG] = lambda path: feather.write_feather(table, path, "uncompressed")
 
-    def _add_raw(self, output: str, name: str, suffix: str, key: Key) -> None:
-        column = as_kept(self._source.scalar_column(name, key))
+    def _kept(self, name: str) -> Column:
+        column = self._source.raw_column(name, ("keep",))
+        return column if column.inner == (1,) else as_list(column)
+
+    def _add_raw(self, output: str, name: str, column: Column, suffix: str) -> None:
         sent = self._source.request.fields.get(name)
-        self._add(output, column, suffix, sent.null if sent else None)
+        self._add(output, as_kept(column), suffix, sent.null if sent else None)
 
     def _add(self, name: str, column: Column, suffix: str = "", sent_marker: Scalar | None = None) -> None:
-        """Adds an output from a column that has a value for every row that was ranked."""
+        """Adds an output from a column that has a value, or a list, for every row that was ranked."""
         field, values = _for_wire(name, column, sent_marker)
-        self._response.add(field, self._ranked.best.pick(values, filler_of(field)), [-1, self._k], suffix, ranked=True)
-        self._picked[name] = values
+        self._picked[name] = column.computed(values)
+        if column.offsets:
+            self._add_lists(name, column, self._ranked.best.positions.reshape(-1), sent_marker)
+        else:
+            picked = self._ranked.best.pick(values, filler_of(field))
+            self._response.add(field, picked, [-1, self._k], suffix, ranked=True)
+
+    def _add_lists(self, name: str, lists: Column, rows: Value, sent_marker: Scalar | None = None) -> None:
+        """`rows` has one of the column's rows for each position of each result, or -1 for filler."""
+        offsets = list_offsets(lists)
+        # The index -1 reads the empty list that is appended.
+        picked = replace(lists, offsets=offsets.append(offsets.slice(-1))).take(rows, RowSpace(rows.size()))
+        self._response.add_lists(*_for_wire(name, picked, sent_marker), list_offsets(picked), OUT, ranked=True)
 
     def _add_for_winners(self, field: Field, values: Value, suffix: str = "") -> None:
         """Adds an output from values that were computed for each position of each result."""
@@ -143,13 +163,20 @@ class RankedResponse:
         if not (ranked.caps or node.explore):
             return Merge(node.k, node.group)
         rows, count = ranked.order.contenders()
-        listed = {response.outputs[name]: values for name, values in {SCORES: ranked.scores, **self._picked}.items()}
-        listed[Output(PRIORITY, ranked.priority.dtype.name, ranked=True)] = ranked.priority
+        all_rows = self._source.known_rows
+        listed = {response.outputs[SCORES]: Column(ranked.scores, all_rows)}
+        listed |= {response.outputs[name]: column for name, column in self._picked.items()}
+        listed[Output(PRIORITY, ranked.priority.dtype.name, ranked=True)] = Column(ranked.priority, all_rows)
         for name, cap in ranked.caps.items():
             field, values = _for_wire(name, _with_marker(cap.column))
-            listed[Output(CAPPED + name, field.type, null=field.null, ranked=True)] = values
-        for output, values in listed.items():
-            response.add_tensor(output.name + CONTENDERS, values.reshape(-1).take(rows), [-1])
+            output = Output(CAPPED + name, field.type, field.is_list, field.null, ranked=True)
+            listed[output] = cap.column.computed(values)
+        for output, column in listed.items():
+            chosen = column.take(rows, RowSpace(rows.size()))
+            values_name, *offsets_name = output.tensors(CONTENDERS)
+            response.add_tensor(values_name, chosen.values.reshape(-1), [-1])
+            if chosen.offsets:
+                response.add_tensor(offsets_name[0], chosen.offsets.cast(INT32), [-1])
         response.add_tensor(COUNT + CONTENDERS, count.cast(INT32).unsqueeze(1), [-1, 1])
         contenders = tuple(replace(output, suffix=CONTENDERS) for output in listed)
         return Merge(node.k, node.group, dict(node.caps), contenders)

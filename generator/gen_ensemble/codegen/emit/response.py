@@ -58,11 +58,16 @@ class Response:
     def add_tensor(self, name: str, values: Value, shape: Sequence[int]) -> None:
         self.tensors.append(values.graph.output(name, values, shape))
 
+    def add_lists(self, field: Field, values: Value, offsets: Value, suffix: str, ranked: bool = False) -> None:
+        self.add(field, values, [-1], suffix, ranked)
+        self.add_tensor(field.tensors(suffix)[1], offsets.cast(INT32), [-1])
+
     def add_column(self, name: str, column: Column) -> None:
         field, values = column.for_wire(name)
-        self.add(field, values, [-1] if column.offsets else [-1, *column.inner], OUT)
         if column.offsets:
-            self.add_tensor(field.tensors(OUT)[1], column.offsets.cast(INT32), [-1])
+            self.add_lists(field, values, column.offsets, OUT)
+        else:
+            self.add(field, values, [-1, *column.inner], OUT)
 
     def add_identity(self, rows: RowSpace) -> None:
         """Say which rows of the request each result is about, unless it is simply the same row."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from gen_ensemble.codegen import facts
 from gen_ensemble.codegen.column import Column, Encoding
+from gen_ensemble.codegen.emit.capped_columns import capped_column
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.late_filter import awaits_a_model, late_verdicts
 from gen_ensemble.codegen.emit.placement import Places, places_of, with_pins_in_place
@@ -84,7 +85,7 @@ def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
     caps = {}
     for name, most in node.caps.items():
         with problems.gather():
-            caps[name] = Cap(source.scalar_column(name, ("top_k", "max_per", name)), most)
+            caps[name] = Cap(capped_column(source, name), most)
     problems.raise_any()
 
     places = places_of(node, source, allowed)

@@ -34,7 +34,7 @@ class _Field:
     names: Array
     scores: Array
     priority: Array
-    # Each one's value, and how many may share one.
+    # Each one's set of values, and how many may share one.
     caps: list[tuple[Array, int]]
 
     def part(self, rows: Any) -> _Field:
@@ -46,6 +46,18 @@ def _values(parts: Tensors) -> Array:
     """With None for null."""
     cells = (cell.tolist()[0] for cell in stage_columns({"": parts})[""])
     return np.array([None if is_nan(cell) else cell for cell in cells], object)
+
+
+def _value_sets(parts: Tensors) -> Array:
+    """Each row's value, or the distinct values of its list, without nulls."""
+    cells = stage_columns({"": parts})[""]
+    return np.array([{one for one in _without_nan(cell.tolist()) if one is not None} for cell in cells], object)
+
+
+def _without_nan(cell: Any) -> Any:
+    if isinstance(cell, list):
+        return list(map(_without_nan, cell))
+    return None if is_nan(cell) else cell
 
 
 @dataclass(frozen=True)
@@ -133,7 +145,7 @@ class Judge:
         return cells if width < 2 else [cells[at : at + width] for at in range(0, len(cells), width)]
 
     def _field(self, scores: Array, ranked: Mapping[str, Tensors], names: Array) -> _Field:
-        caps = [(_values(ranked[CAPPED + name]), most) for name, most in self.top_k.max_per.items()]
+        caps = [(_value_sets(ranked[CAPPED + name]), most) for name, most in self.top_k.max_per.items()]
         scores = scores[:, self.ranking.place or 0]
         return _Field(names, scores, ranked[PRIORITY]["values"] if self.top_k.explore else scores, caps)
 
@@ -155,7 +167,7 @@ class Judge:
             result, rows = results[number], members[key]
             yield from _compare(number, ROW_INDEX, result, result[ROW_INDEX], field.part(rows), self.contract.k)
             for output, cells in columns.items():
-                served = [None if is_nan(one) else one for one in result[output]]
+                served = _without_nan(result[output])
                 if served != (expected := [cells[place] for place in result[ROW_INDEX]]):
                     yield output, number, str(served), str(expected)
 
@@ -224,8 +236,8 @@ def _best_in_turn(field: _Field, chosen: list[int], k: int) -> Array:
         if turn == len(chosen):
             break
         left[chosen[turn]] = False
-        for values, most in field.caps:
-            value = values[chosen[turn]]
-            if value is not None and np.sum(values[chosen[: turn + 1]] == value) >= most:
-                left &= values != value
+        for sets, most in field.caps:
+            taken = sets[chosen[: turn + 1]]
+            if full := {value for value in taken[-1] if sum(value in one for one in taken) >= most}:
+                left &= np.fromiter(map(full.isdisjoint, sets), bool)
     return np.array(best, field.priority.dtype)

@@ -219,8 +219,11 @@ class Retrieved:
             return
         for output in self._contract.outputs:
             if output.ranked and output.suffix and output.name in self._listing.names:
-                values = answer[output.name + output.suffix][real].reshape(-1, 1)
+                values, *offsets = (answer[name] for name in output.tensors(output.suffix))
+                values = values if offsets else values[real].reshape(-1, 1)
                 ours = {output.name: {"values": values, "null": np.asarray(values == output.null)}}
+                if offsets:
+                    ours[output.name]["offsets"] = np.append(0, offsets[0][1:][real.ravel()])
                 theirs = {output.name: self._listing.at(output.name, rows)}
                 for name, at, mine, other in differences(stage_columns(ours), stage_columns(theirs), 1e-6):
                     yield name, int(served.numbers[users[at]]), f"{mine} for the item {ids[at]}", other
