@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gen_ensemble.codegen.kernels import membership, ragged
-from tests.support import build, cli, predict, try_build, try_predict
+from tests.support import build, cli, predict, save_identity, try_build, try_predict
 from tests.support.retrieval import tower
 
 pytestmark = pytest.mark.graph
@@ -65,6 +65,14 @@ GROUPS = {
         "list_max(genres.isin(liked))": "any(matches(genres, liked)) if genres else None",
         "item in history": "item in history",
     },
+}
+USER_INPUTS = {
+    "liked": {"dtype": "string", "list": True},
+    "hated": {"dtype": "string", "list": True},
+    "history": {"dtype": "int64", "list": True},
+    "taste": {"dtype": "float64", "list": True},
+    "wish": {"dtype": "string"},
+    "age": {"dtype": "int64"},
 }
 # Python has no arithmetic on lists.
 SPELLED = {"overlap(sizes * 2, history)": "overlap([2 * size for size in known(sizes)], history)"}
@@ -151,12 +159,35 @@ def test_scores_and_filters_agree_with_python(tmp_path, monkeypatch, group, tigh
     score = " + ".join(f"float64({ours}).fillna(-3) * {w}" for ours, w in zip(formulas, weights, strict=True))
     expected = sum(films.expected(python) * w for python, w in zip(formulas.values(), weights, strict=True))
     threshold = np.quantile(expected, 0.2) + 1e-6
-    repository = build(tmp_path, films.spec(score, where=f"{score} > {threshold}"))
-    served = by_item(predict(repository, films.sent))
+    spec = films.spec(score, where=f"{score} > {threshold}")
+    sent = films.sent
+    if tight:
+        # The request brings the users' columns here, so the build cannot code their lists.
+        sent = films.users.append_column("query", sent["query"])
+        spec |= {
+            "tables": {"items": spec["tables"]["items"]},
+            "inputs": {n: USER_INPUTS[n] for n in USER_INPUTS if n in score},
+        }
+    repository = build(tmp_path, spec)
+    served = by_item(predict(repository, sent))
     np.testing.assert_allclose(served, np.where(expected > threshold, expected, np.nan), rtol=1e-12, atol=1e-12)
     if not tight:
         report = cli("verify", repository, tmp_path / "rows.parquet").passes()
         assert "`top_k.score` against NumPy" in report.out + report.err
+
+
+def test_rows_are_scored_by_their_own_lists(tmp_path):
+    films = Films(tmp_path)
+    formulas = ["jaccard(genres, liked)", "cosine(taste, look)", "list_index(history, item)", "len(genres)"]
+    score = " + ".join(f"float64({formula}).fillna(-3) * {7**power}" for power, formula in enumerate(formulas))
+    spec = {"name": "films", "tables": films.spec()["tables"], "model": save_identity(tmp_path)}
+    spec["top_k"] = {"k": ITEMS, "over": "rows", "item": "item", "group": "user", "score": f"y + {score}"}
+    users, items = np.divmod(np.arange(USERS * ITEMS), ITEMS)
+    rows = pa.table({"user": users, "item": items, "x": np.zeros(len(users), np.float32)})
+    expected = sum(films.expected(formula) * 7**power for power, formula in enumerate(formulas))
+    repository = build(tmp_path, spec)
+    np.testing.assert_allclose(by_item(predict(repository, rows)), expected, atol=1e-12)
+    cli("verify", repository, tmp_path / "rows.parquet").passes()
 
 
 @pytest.mark.parametrize("width", [3, 37])

@@ -19,7 +19,7 @@ def capped_column(source: Relation, name: str) -> Column:
         if stored.offsets:
             rows = source.known_rows
             pair_rows = PairRows(pairs.owners.within(rows).values, pairs.items.within(rows), lambda _: None)
-            sides = PairSides(pairs.candidates.sides)
+            sides = PairSides(pairs.candidates.sides, pairs.users)
             codes = sides.spread(sides.codes_among(stored, stored, stored.dtype, pair_rows), pair_rows)
             return codes.computed(codes.values, codes.values < 0)
     column = source.raw_column(name, key)

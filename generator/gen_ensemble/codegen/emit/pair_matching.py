@@ -132,6 +132,9 @@ class _TwoLists:
 
     def _set_size(self, lists: Column, codes: Column) -> Value:
         def count() -> Value:
+            if self._sides.is_stored(lists):
+                own_codes = self._sides.codes_among(lists, lists, self._dtype, self._pairs)
+                return distinct_counts(own_codes, self._sides.code_count(lists, self._dtype))
             return distinct_counts(codes, self._code_count) + _uncoded_counts(lists, codes, self._dtype)
 
         sizes = self._sides.once(("set sizes", codes), lists, self._pairs, count)

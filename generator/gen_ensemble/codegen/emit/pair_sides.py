@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.codegen.column import Column, RowSpace
+from gen_ensemble.codegen.evaluate import Computation
 from gen_ensemble.codegen.expressions.compile import Finder
 from gen_ensemble.codegen.expressions.lists import list_offsets
 from gen_ensemble.codegen.expressions.matching import as_codes, comparable
@@ -17,7 +19,8 @@ from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.kernels.lookup import find_keys
 from gen_ensemble.codegen.kernels.membership import StoredLists
 from gen_ensemble.codegen.tables.candidates import UserItemResolver
-from gen_ensemble.data.columns import INT32, INT64, Array, DType
+from gen_ensemble.codegen.tables.materialized import MaterializedTable
+from gen_ensemble.data.columns import INT32, INT64, Array, DType, TypeHint
 from gen_ensemble.ir.expressions.tree import Tree
 
 T = TypeVar("T")
@@ -46,10 +49,25 @@ class PairRows:
 class PairSides:
     """Takes columns of the users, of the catalogue, or of the pairs themselves."""
 
-    def __init__(self, sides: UserItemResolver) -> None:
+    def __init__(self, sides: UserItemResolver, users: RowSpace) -> None:
         self.catalogue = sides.catalog
         self.is_item = sides.is_item
+        self._user_tables = sides.users
+        self._users = users
         self._kept: dict[tuple[object, ...], object] = {}
+        # By a list of the users that a table holds: that table, and the column on its rows.
+        self._in_tables: dict[Column, tuple[MaterializedTable, Column]] = {}
+
+    def note_name(self, lists: Column, name: str) -> None:
+        """Says which raw column a list of the users is. A table's is coded in the build, so its text is never read."""
+        stored = self._user_tables.smallest(name, TypeHint())
+        for table in self._user_tables.tables.values():
+            if stored.rows is table.rows:
+                self._in_tables[lists] = table, stored
+
+    def is_stored(self, column: Column) -> bool:
+        """Whether the build knows all the values that a column can have."""
+        return self.is_item(column) or column in self._in_tables
 
     def owners(self, column: Column, pairs: PairRows) -> Value:
         """Each pair's row of a column, as a 1-D value."""
@@ -79,11 +97,13 @@ class PairSides:
         return coded[left], coded[right], self.code_count(stored, dtype)
 
     def codes_among(self, column: Column, stored: Column, dtype: DType, pairs: PairRows) -> Column:
-        """Each value's number among the distinct values of `stored`, which is a column of the catalogue, or -1."""
+        """Each value's number among the distinct values of `stored`, which the build knows, or -1."""
 
         def codes() -> Column:
             dictionary = self._dictionary(stored, dtype)
-            return column.computed(find_keys(comparable(column, dtype), dictionary, 0, -1, -1).cast(INT32))
+            cells = self._in_tables[column][1] if column in self._in_tables else column
+            found = cells.computed(find_keys(comparable(cells, dtype), dictionary, 0, -1, -1).cast(INT32))
+            return found if cells is column else found.within(self._users)
 
         return self.once(("codes", stored, dtype), column, pairs, codes)
 
@@ -103,15 +123,17 @@ class PairSides:
         return stored
 
     def _dictionary(self, column: Column, dtype: DType) -> Array:
-        """The distinct values of a column of the catalogue."""
+        """The distinct values of a column that the build knows."""
 
         def distinct() -> Array:
-            cells = comparable(column, dtype)
-            values, *nulls = self.catalogue.arrays([cells.values, *filter(None, [cells.nulls])])
-            values = values[~nulls[0]] if nulls else values.ravel()
-            # Adding zero makes one value of 0.0 and -0.0.
-            values = values + 0.0 if dtype.kind == "f" else values
-            return pa.array(values).unique().to_numpy(zero_copy_only=False).astype(values.dtype)
+            table, stored = self._in_tables.get(column, (self.catalogue, column))
+            cells = comparable(stored, dtype)
+            chunks = []
+            for values, *nulls in table.stream(Computation([cells.values, *filter(None, [cells.nulls])])):
+                values = values[~nulls[0]] if nulls else values.ravel()
+                # Adding zero makes one value of 0.0 and -0.0.
+                chunks.append(_distinct(values + 0.0 if dtype.kind == "f" else values))
+            return _distinct(np.concatenate(chunks))
 
         return self._keep(("dictionary", column, dtype), distinct)
 
@@ -123,3 +145,7 @@ class PairSides:
         if key not in self._kept:
             self._kept[key] = compute()
         return cast(T, self._kept[key])
+
+
+def _distinct(values: Array) -> Array:
+    return np.asarray(pa.array(values).unique().to_numpy(zero_copy_only=False), values.dtype)

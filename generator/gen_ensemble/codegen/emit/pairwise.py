@@ -20,7 +20,7 @@ from gen_ensemble.codegen.tables.candidates import UserItemResolver
 from gen_ensemble.codegen.typecheck import TypeCheck
 from gen_ensemble.data.columns import STRING, TypeHint
 from gen_ensemble.ir.expressions.errors import Invalid
-from gen_ensemble.ir.expressions.tree import Call, Items, Tree
+from gen_ensemble.ir.expressions.tree import Call, Items, Reference, Tree
 
 # A function of a list and one more operand, each of which stays on its own side.
 PairFunction = Callable[[PairSides, Column, Column, PairRows], Column]
@@ -45,7 +45,7 @@ class Pairwise:
         Without `moves_numbers`, a part is moved to its side only if it reads text or a list, and can refuse nothing.
         """
         self._sides, self._users = sides, users
-        self._pair_sides = PairSides(sides)
+        self._pair_sides = PairSides(sides, users)
         self._names, self._moves_numbers = names, moves_numbers
         self._parts: dict[tuple[Tree, bool], Column | None] = {}
         # Whether some text is still copied for each pair, as to join a user's to an item's.
@@ -89,7 +89,12 @@ class Pairwise:
         if is_item and not self._moves_numbers and types.may_refuse(checked):
             return None
         column = compile_tree(tree, lambda reference: read.get(reference.name))
-        return column if is_item else column.within(self._users)
+        if is_item:
+            return column
+        column = column.within(self._users)
+        if column.offsets and isinstance(tree, Reference):
+            self._pair_sides.note_name(column, tree.name)
+        return column
 
     def compile(self, tree: Tree, pairs: PairRows) -> Column:
         return compile_tree(tree, pairs.find, given={**pairs.computed, **dict(self._given(tree, pairs))})

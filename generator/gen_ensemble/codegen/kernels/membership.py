@@ -39,7 +39,7 @@ def asked_lists(lists: Column, owners: Value) -> tuple[Column, Value]:
 def in_lists(codes: Value, owners: Value, elements: Value, offsets: Value, code_count: Value) -> Value:
     """Return a 1-D mask of whether each code is in the list that `owners` names for it."""
     width = code_count + 1
-    keys = (ragged.owners(offsets) * width + elements + 1).compress(elements >= 0)
+    keys = ragged.owners(offsets) * width + elements + 1
     asked = owners * width + codes + 1
     key_count = (offsets.size() - 1) * width + 1
 
@@ -51,7 +51,7 @@ def in_lists(codes: Value, owners: Value, elements: Value, offsets: Value, code_
         return [is_among(asked, keys)]
 
     is_dense = key_count <= (keys.size() + asked.size() + 1) * _FLAGS_PER_KEY
-    return codes.graph.choose(is_dense.op("Squeeze"), by_flags, by_sorting)[0].shaped(-1)
+    return codes.graph.choose(is_dense.op("Squeeze"), by_flags, by_sorting)[0].shaped(-1) & (codes >= 0)
 
 
 def counts_in(codes: Value, owners: Value, elements: Value, offsets: Value, code_count: Value) -> Value:

@@ -40,7 +40,7 @@ def owners(offsets: Value) -> Value:
 def spans(starts: Value, lengths: Value) -> tuple[Value, Value]:
     """Return the positions of `lengths` elements from each of `starts`, and the offsets that make those into lists."""
     offsets = offsets_of(lengths)
-    shift = (starts - offsets.slice(0, -1)).take(owners(offsets))
+    shift = (starts - offsets.slice(0, -1)).op("GatherElements", owners(offsets))
     return offsets.slice(-1).arange() + shift, offsets
 
 
