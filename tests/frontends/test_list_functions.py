@@ -1,5 +1,6 @@
 """The functions of lists against plain Python, for pairs of a user and an item and for lists on the same rows."""
 
+import json
 import math
 
 import numpy as np
@@ -214,6 +215,25 @@ def test_vectors_of_unequal_lengths_refuse_the_request(tmp_path, odd):
     try_predict(repository, films.sent).fails(1, "two lists of the same length")
     expected = Films(tmp_path).expected("dot(taste, look)")
     np.testing.assert_allclose(by_item(predict(repository, films.sent[:-1]))[:, :-1], expected[:-1, :-1])
+
+
+@pytest.mark.newest
+def test_a_sent_vector_needs_no_sample(tmp_path):
+    films = Films(tmp_path)
+    tables = {"items": films.spec()["tables"]["items"]}
+    spec = {
+        "name": "films",
+        "tables": tables,
+        "inputs": {"taste": USER_INPUTS["taste"]},
+        "model": save_identity(tmp_path),
+    }
+    spec["top_k"] = {"k": 3, "over": "rows", "score": "y + dot(taste, look)"}
+    repository = build(tmp_path, spec)
+    sent = {
+        tensor["name"]: tensor["data"] for tensor in json.loads((repository / "request.json").read_text())["inputs"]
+    }
+    assert set(np.diff(sent["taste__offsets"])) == {5}
+    cli("verify", repository).passes()
 
 
 def test_a_model_s_input_is_a_vector(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.codegen.request import Request
+from gen_ensemble.codegen.vector_lengths import fitting_length
 from gen_ensemble.data.columns import Field
 from gen_ensemble.data.rows import arrow_type, conform, nested
 
@@ -34,7 +35,7 @@ def generate(request: Request, fields: Sequence[Field], most: int | None = None)
             order = order * 0
         if field.is_list:
             lengths = np.minimum(1 + np.arange(rows) % 3, request.longest.get(field.name, 3))
-            if length := field.length or request.lengths.get(field.name):
+            if length := field.length or request.lengths.get(field.name) or fitting_length(request.graph, field.name):
                 lengths = np.full(rows, length)
             elements = np.arange(lengths.sum())
             if field.name in request.cohesion.shared:

@@ -13,6 +13,7 @@ from gen_ensemble.codegen.emit.pair_sides import PairRows, PairSides
 from gen_ensemble.codegen.expressions.vectors import Vectors, common_lengths, cosines, dot_products, norms
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.vector_lengths import note_lengths, note_multiplied
 from gen_ensemble.data.columns import FLOAT64, Array
 
 # The order in which ONNX Runtime adds up a row depends on its address. Rows of whole 64-byte blocks all lie alike.
@@ -30,6 +31,7 @@ class _StoredVectors:
 
 
 def dot(sides: PairSides, left: Column, right: Column, pairs: PairRows) -> Column:
+    note_multiplied(left, right)
     if sides.is_item(right):
         left, right = right, left
     left_vectors, right_vectors = (_for_pairs(sides, column, pairs) for column in (left, right))
@@ -62,6 +64,7 @@ def _stored(sides: PairSides, column: Column, pairs: PairRows) -> _StoredVectors
         graph = column.values.graph
         own = Vectors.of(column)
         values, lengths = sides.catalogue.arrays([own.values, own.lengths])
+        note_lengths(column, lengths)
         if len(np.unique(lengths[lengths > 0])) != 1:
             # A constant cannot be empty.
             flat = graph.constant(np.pad(values, (0, 1)))

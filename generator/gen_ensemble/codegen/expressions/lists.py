@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.expressions import terms
 from gen_ensemble.codegen.expressions.terms import Term
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.vector_lengths import note_lengths
 from gen_ensemble.data.columns import FLOAT64, INT64, STRING
 from gen_ensemble.ir.expressions.errors import Invalid
 
@@ -28,7 +31,11 @@ def as_list(term: object) -> Column:
         raise Invalid("a list column is expected")
     if term.offsets:
         return term
-    offsets = (term.rows.count + 1).arange() * math.prod(term.inner)
+    if -1 in term.inner:
+        raise Invalid("a tensor whose rows have no fixed size cannot be read as a list")
+    width = math.prod(term.inner)
+    note_lengths(term, np.array([width]))
+    offsets = (term.rows.count + 1).arange() * width
     return replace(term.moved(lambda values: values.reshape(-1), term.rows, offsets), inner=(1,))
 
 

@@ -12,6 +12,7 @@ from gen_ensemble.codegen.expressions.lists import as_list, list_offsets, on_sam
 from gen_ensemble.codegen.expressions.terms import Term
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels import ragged
+from gen_ensemble.codegen.vector_lengths import note_multiplied
 from gen_ensemble.data.columns import FLOAT32, FLOAT64
 
 
@@ -74,6 +75,7 @@ def cosines(products: Column, left_norms: Column, right_norms: Column, rows: Row
 def _dot(left: Term, right: Term) -> Column:
     first, second = as_list(left), as_list(right)
     on_same_rows(first, second)
+    note_multiplied(first, second)
     return Column(dot_products(Vectors.of(first), Vectors.of(second)).unsqueeze(1), first.rows)
 
 

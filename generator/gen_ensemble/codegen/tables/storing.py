@@ -14,6 +14,7 @@ from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.kernels.lookup import gather
+from gen_ensemble.codegen.vector_lengths import note_lengths
 from gen_ensemble.data.columns import BOOL, INT32, INT64, STRING, Array, DType
 
 _ROWS_AT_A_TIME = 1 << 16
@@ -66,6 +67,7 @@ class Stored:
             self._null.add(null)
             self._nulls += int(null.sum())
         if offsets is not None:
+            note_lengths(self._column, np.diff(offsets))
             self._offsets.add(offsets[1:] + self._elements)
             self._elements += int(offsets[-1])
 
