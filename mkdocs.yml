@@ -28,6 +28,7 @@ nav:
       - tutorials/pytorch.md
   - Guides:
       - guides/retrieval.md
+      - guides/cold-start.md
       - guides/tables.md
       - guides/live.md
       - guides/ranking.md

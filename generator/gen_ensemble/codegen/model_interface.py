@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from gen_ensemble.codegen.codes import final_values
 from gen_ensemble.codegen.column import Column, RowSpace
@@ -26,6 +26,29 @@ class Serving:
     device: Literal["cpu", "gpu"] | None
     # Where the repository lies in the container.
     root: str
+
+
+class InputOrigins(Protocol):
+    """Where a model's columns come from. A row that a model cannot take is refused only if the client is at fault."""
+
+    def is_supplied(self, name: str, column: Column) -> bool:
+        """Whether the server looks the column up or computes it, so that no client could fill its nulls."""
+
+    def holds_vectors(self, column: Column) -> bool:
+        """Whether it is a packaged table's list of floats that has one length wherever it is not empty."""
+
+    def may_be_unknown(self, column: Column) -> bool:
+        """Whether it is an id from the request that may well be newer than the model."""
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """The rows that a model is fed a filler for."""
+
+    # `[rows, 1]`.
+    mask: Value
+    # It completes "a row in which".
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -59,6 +82,7 @@ class Context:
     sample: Callable[..., dict[str, Array]]
     # A folder of this model's own, which lasts until the repository is written.
     scratch: Path
+    origins: InputOrigins
 
     def bounds(self, columns: Mapping[str, Column]) -> dict[str, int]:
         """The largest id of each column that has one."""
@@ -96,3 +120,4 @@ class Connected:
     raw_ids: tuple[str, ...] = ()
     # For a request and a judge of its answers: the changes to the spec under which the judge would be content.
     suspects: Callable[[dict[str, Array], Callable[[dict[str, Array]], bool]], list[str]] = lambda request, judge: []
+    unanswered: Unanswered | None = None

@@ -17,6 +17,7 @@ class _Exposed:
     stage: str
     column: str
     parts: Mapping[str, str]
+    only_if_needed: bool = False
 
 
 def expose(stage: str, name: str, column: Column | Value) -> None:
@@ -26,9 +27,16 @@ def expose(stage: str, name: str, column: Column | Value) -> None:
     values.graph.annotate(_Exposed(stage, name, parts))
 
 
+def expose_instead(stage: str, name: str, values: Value) -> None:
+    """Shows these values in place of an exposed column's, if the finished graph computes them."""
+    values.graph.annotate(_Exposed(stage, name, {"values": values.name}, only_if_needed=True))
+
+
 def exposed_columns(graph: Graph) -> ExposedColumns:
     found: ExposedColumns = {}
+    needed = {name for node in graph.live_nodes() for name in node.output}
     for exposed in graph.annotations(_Exposed):
         parts = {part: graph.current(name) for part, name in exposed.parts.items()}
-        found.setdefault(exposed.stage, {})[exposed.column] = parts
+        if parts["values"] in needed or not exposed.only_if_needed:
+            found.setdefault(exposed.stage, {})[exposed.column] = parts
     return found

@@ -18,6 +18,7 @@ from gen_ensemble.codegen.evaluate import Stub
 from gen_ensemble.codegen.model_interface import Connected
 from gen_ensemble.codegen.partition.fuse import Unfusable
 from gen_ensemble.codegen.tables.joined import JoinedTable
+from gen_ensemble.compiler.cold_start import describe_cold_start
 from gen_ensemble.compiler.compile import Compiled, compile_spec
 from gen_ensemble.compiler.downloads import local_artifacts, local_output
 from gen_ensemble.compiler.expected import reproduce
@@ -131,6 +132,9 @@ def _write(spec: Spec, compiled: Compiled, folder: Path, output: Path, force: bo
             tracer = Tracer(repository, ensemble, generated.stages)
             proof = reproduce(located(folder, spec.expected), generated, generated.model, tracer)
             manifest = replace(manifest, notes=(*manifest.notes, proof))
+        if generated.retrieval:
+            notes = describe_cold_start(spec, generated, rows, repository, ensemble)
+            manifest = replace(manifest, notes=(*manifest.notes, *notes))
         for wired in steps.steps:
             if wired.step.role == "model" and spec.step_settings(wired.step.name)[0].warmup:
                 add_warmup(repository, wired, ensemble.trace(request))

@@ -42,6 +42,10 @@ class Binding:
     fits: Mapping[str, Fit] = field(default_factory=dict)
     # This is set instead of `columns` for a request tensor that serves all rows, and so has no axis for them.
     shared: Value | None = None
+    # The columns that the server looks up or computes. A row that lacks one gets no answer, and is not refused.
+    supplied: Collection[str] = ()
+    # For columns of raw ids that may be unknown, the ids that the model takes. Any other gets no answer either.
+    valid_ids: Mapping[str, range] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -82,8 +86,13 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         for name in fixed_names:
             argument = _with_stated_type(arguments[name], given[name])
             bindings[name] = _bind_fixed_value(name, argument, given[name], columns[0].rows)
-    in_order = [bindings[name] for name in arguments if name in bindings]
+    in_order = [_with_origins(context, bindings[name]) for name in arguments if name in bindings]
     return _check_shared_offsets(fit_lists(in_order))
+
+
+def _with_origins(context: Context, binding: Binding) -> Binding:
+    supplied = [name for name, column in binding.columns.items() if context.origins.is_supplied(name, column)]
+    return replace(binding, supplied=supplied)
 
 
 def _with_stated_type(argument: Argument, options: ModelInput) -> Argument:

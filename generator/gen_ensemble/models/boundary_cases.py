@@ -14,6 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gen_ensemble.codegen.model_interface import InputOrigins
 from gen_ensemble.errors import Error, Problems, SpecError, listing
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.probe import Trial
@@ -25,6 +26,8 @@ _MANY_ROWS = 67
 _LONG_LIST = 40
 # NVTabular uses these ids for padding, nulls and unknown values, in an order that depends on its version.
 _RESERVED_IDS = (0, 1, 2)
+# A model that takes this id is taken to have no table for it. A larger one could make it allocate too much.
+_BEYOND_TABLES = 2**27
 
 
 def _largest_ids(trial: Trial) -> dict[str, int]:
@@ -105,6 +108,34 @@ def _first_refused(accepts: Callable[[int], bool], low: int, high: int) -> int:
     return low + bisect.bisect_left(range(low, high), True, key=lambda id_value: not accepts(id_value))
 
 
+def find_valid_ids(trial: Trial, origins: InputOrigins) -> Trial:
+    """Return the trial with the range of each raw id that may be unknown, where the model looks it up in a table."""
+    fed = trial.inputs(trial.rows)
+    bindings = []
+    for binding in trial.bindings:
+        is_wide_integer = fed[binding.name].dtype.kind == "i" and fed[binding.name].itemsize >= 4
+        raw_ids = [
+            name
+            for name, column in binding.columns.items()
+            if is_wide_integer and column.dtype.kind in "iu" and origins.may_be_unknown(column)
+        ]
+        valid_ids = {name: valid for name in raw_ids if (valid := _valid_ids(trial, name))}
+        bindings.append(replace(binding, valid_ids=valid_ids))
+    return replace(trial, bindings=bindings)
+
+
+def _valid_ids(trial: Trial, name: str) -> range | None:
+    accepts = _id_test(trial, name)
+    if accepts is None or accepts(_BEYOND_TABLES) or not accepts(0):
+        return None
+    size = _first_refused(accepts, 1, _BEYOND_TABLES)
+    if not accepts(-1):
+        return range(size)
+    below = _first_refused(lambda distance: accepts(-distance), 1, _BEYOND_TABLES) - 1
+    # A lookup that counts from the end takes just as many negative ids, and would answer with another id's row.
+    return range(0 if below == size else -below, size)
+
+
 def _variable_lists(trial: Trial) -> dict[str, list[Fit]]:
     """Return the fits of each column whose lists vary in length."""
     fits_by_column = defaultdict(list)
@@ -144,6 +175,8 @@ def find_vectors(trial: Trial) -> Trial:
     """Return the trial with a float list marked as a vector if the model takes it only in the sample's length."""
     open_lists = [name for name, fits in _variable_lists(trial).items() if all(fit == Fit() for fit in fits)]
     lengths = {name: np.unique(np.diff(np.asarray(trial.sample.cells[name].offsets))) for name in open_lists}
+    for name in _supplied(trial).intersection(open_lists):  # An unknown key's empty list tells of no length.
+        lengths[name] = lengths[name][1:] if lengths[name][0] == 0 < lengths[name][-1] else lengths[name]
     for name in open_lists:
         column = trial.columns[name]
         length = int(lengths[name][-1])
@@ -154,6 +187,26 @@ def find_vectors(trial: Trial) -> Trial:
         if not _accepts_lengths(trial, alike, length + 1) and not _accepts_lengths(trial, [name], length + 1):
             trial = _refitted(trial, [name], lambda fit, length=length: replace(fit, width=length, form="vector"))  # type: ignore[misc]
     return trial
+
+
+def require_stored_vectors(trial: Trial, origins: InputOrigins) -> Trial:
+    """Return the trial with a table's vectors marked as never empty, since padding would make zeros of a missing one.
+
+    A list is left alone if the model is told its length, or the spec says how to cut it or what to pad it with.
+    """
+    described = {name for binding in trial.bindings if binding.part for name in binding.columns}
+    vectors = [
+        name
+        for name, fits in _variable_lists(trial).items()
+        if name not in described
+        and all(fit.truncate is None and fit.pad_value is None for fit in fits)
+        and origins.holds_vectors(trial.columns[name])
+    ]
+    return _refitted(trial, vectors, lambda fit: replace(fit, may_be_empty=False))
+
+
+def _supplied(trial: Trial) -> set[str]:
+    return {name for binding in trial.bindings for name in binding.supplied}
 
 
 def _gives_nan_when_empty(trial: Trial, names: list[str]) -> bool:
@@ -197,9 +250,10 @@ def may_be_empty(trial: Trial) -> list[str]:
 
 
 def refuse_empty(trial: Trial, names: list[str]) -> tuple[Trial, list[str]]:
-    """Make it a bad request to leave one of these lists empty. Also return a note for the user."""
-    note = f"The model fails on an empty {listing(names)}, so such a request is refused."
-    return _refitted(trial, names, lambda fit: replace(fit, may_be_empty=False)), [note]
+    """Keep these lists from the model when they are empty. Also return a note on those that a client sends."""
+    sent = [name for name in names if name not in _supplied(trial)]
+    notes = [f"The model fails on an empty {listing(sent)}, so such a request is refused."] if sent else []
+    return _refitted(trial, names, lambda fit: replace(fit, may_be_empty=False)), notes
 
 
 def guard_empty_lists(trial: Trial) -> tuple[Trial, list[str]]:

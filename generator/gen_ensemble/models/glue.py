@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gen_ensemble.codegen.request import changed_by_cast
 from gen_ensemble.data.columns import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING, DType, holds, type_name
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.models.binding import Binding
+from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.lists import Window
 
 
@@ -58,6 +59,7 @@ class Glue:
     bounds: Mapping[str, int]
     # A mask, `[rows]` or `[1]`, of the rows whose flat lists are padded to their limit.
     pad_to_limit: Value | None = None
+    gaps: Gaps = field(default_factory=Gaps)
 
     def feed(self, binding: Binding) -> Feed:
         shape = binding.argument.shape
@@ -145,8 +147,12 @@ class Glue:
                 message = f"{name} holds an integer that the model's {dtype.name} would round"
                 values = values.unless(rounded & ~column.null if column.null else rounded, message)
             return column.computed(values, column.null).as_float(dtype)
-        if column.null and dtype != STRING:
+        if dtype != STRING and name in binding.supplied:
+            values = self.gaps.without_nulls(name, column)
+        elif dtype != STRING and column.null:
             values = values.unless(column.null, f"{name} must not be null, since the model takes it as {dtype.name}")
+        if name in binding.valid_ids:
+            return self.gaps.within(name, values.cast(INT64), binding.valid_ids[name]).cast(dtype)
         if dtype.kind in "iu" and bound is None and not np.can_cast(source_dtype, dtype):
             values = values.unless(changed_by_cast(values, dtype), f"{name} must fit the model's {dtype.name}")
         return values.cast(dtype)
@@ -155,8 +161,12 @@ class Glue:
         """Return a column as a tensor whose first axis is the rows, and that tensor's other sizes."""
         if column.offsets is None:
             return self._cast(binding, name, column, dtype), column.inner
-        window = Window.of(name, column, binding.fits[name], binding.key)
+        window = self._window(binding, name, column)
         return window.matrix(self._elements(binding, name, column, dtype)), (window.fit.width or -1,)
+
+    def _window(self, binding: Binding, name: str, column: Column) -> Window:
+        excuse = self.gaps.recorder_of_empty(name) if name in binding.supplied else None
+        return Window.of(name, column, binding.fits[name], binding.key, excuse)
 
     def _elements(self, binding: Binding, name: str, column: Column, dtype: DType) -> Value:
         """Return a list's elements in the model's type, after checking that the type can hold the padding too."""
@@ -168,7 +178,7 @@ class Glue:
 
     def _list_part(self, binding: Binding, name: str, column: Column) -> Feed:
         """Feed an input that takes one part of a list: its mask, its flat values, its lengths or its offsets."""
-        window = Window.of(name, column, binding.fits[name], binding.key).never_empty(self.rows.count)
+        window = self._window(binding, name, column).never_empty(self.rows.count)
         if binding.part in ("mask", "padding"):
             mask = window.mask() if binding.part == "mask" else ~window.mask()
             return Feed(mask.cast(binding.argument.dtype or BOOL), (-1, window.fit.width or -1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,17 +40,27 @@ class Window:
     lengths: Value
 
     @classmethod
-    def of(cls, name: str, column: Column, fit: Fit, key: Key) -> Window:
-        """Apply a fit to a list column. A request whose list cannot be made to fit is refused."""
+    def of(cls, name: str, column: Column, fit: Fit, key: Key, excuse: Callable[[Value], None] | None = None) -> Window:
+        """Apply a fit to a list column. A request whose list cannot be made to fit is refused.
+
+        With `excuse`, an empty list that does not fit is padded instead, and that function is told which rows had one.
+        """
         assert column.offsets is not None
         starts = column.offsets.slice(0, -1)
         lengths = ragged.lengths(column.offsets)
         width = fit.width
+        is_empty = lengths.equals(0)
+        if excuse and (fit.form == "vector" or not fit.may_be_empty):
+            excuse(is_empty)
         if fit.form == "vector" and width:
             remedy = "set `pad` for that input if shorter ones are meant to be padded"
-            lengths = lengths.unless(~lengths.equals(width), f"a row of {name} must hold {width} values; {remedy}")
-            return cls(fit, starts, lengths)
-        if not fit.may_be_empty:
+            fits = lengths.equals(width) | is_empty if excuse else lengths.equals(width)
+            return cls(fit, starts, lengths.unless(~fits, f"a row of {name} must hold {width} values; {remedy}"))
+        if not fit.may_be_empty and excuse:
+            # The index -1 is that of the padding.
+            starts = starts.replace(is_empty, -1)
+            lengths = lengths.replace(is_empty, 1)
+        elif not fit.may_be_empty:
             lengths = lengths.unless(lengths < 1, f"a row of {name} must not be empty, since the model fails on that")
         if width is None or (column.longest is not None and column.longest <= width):
             return cls(fit, starts, lengths)
@@ -109,6 +120,8 @@ class Window:
 
     def sizes(self, pad_to_limit: Value | None) -> Value:
         """Return each list's length as the model sees it. `pad_to_limit` marks the flat lists that are padded."""
+        if self.fit.form == "vector" and self.fit.width:  # An empty one that was excused is all padding.
+            return self.lengths.at_least(self.fit.width)
         if self.fit.form == "filled":
             pad_to_limit = self.lengths.graph.constant([True])
         if pad_to_limit is None or self.fit.width is None or not self.fit.is_flat:

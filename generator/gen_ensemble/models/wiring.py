@@ -20,6 +20,7 @@ from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.models import boundary_cases, signature_inference, stability
 from gen_ensemble.models.binding import Binding, bind
 from gen_ensemble.models.framework import TensorKeys
+from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.lookups import finish_lookups
@@ -50,6 +51,7 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
         if not context.has_expected:
             signature_inference.refuse_ambiguity(trials)
         trial = boundary_cases.find_vectors(trial)
+        trial = boundary_cases.require_stored_vectors(trial, context.origins)
         _limit_list_lengths(context, trial.bindings)
         if keys.rows_interact or isinstance(model, OneRow):
             rows.count.graph.note(rows.count, Shared((None,)))
@@ -58,17 +60,18 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
             notes.append("The model's answers depend on the longest list in a call, so each is padded to its limit.")
         trial, empty_list_notes = boundary_cases.guard_empty_lists(trial)
         notes += [*_describe_defaults(trial), *empty_list_notes, *boundary_cases.check_vocabularies(trial)]
+        trial = boundary_cases.find_valid_ids(trial, context.origins)
         outputs = signature_inference.output_shapes(trial)
         checks = _record_answers(trial)
         try:
-            feeds, packaged = _package(context, trial, rows, outputs, checks)
+            feeds, gaps, packaged = _package(context, trial, rows, outputs, checks)
         except ConversionCrashed:
             # ONNX Runtime can crash on an empty list that the original takes.
             if not (lists := boundary_cases.may_be_empty(trial)):
                 raise
             trial, empty_list_notes = boundary_cases.refuse_empty(trial, lists)
             notes += empty_list_notes
-            feeds, packaged = _package(context, trial, rows, outputs, _record_answers(trial))
+            feeds, gaps, packaged = _package(context, trial, rows, outputs, _record_answers(trial))
     except Failed as failure:
         raise _explain(context, failure, trial) from failure
     _, sample_answers = checks[0]
@@ -90,6 +93,7 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
         suspects=functools.partial(diagnose_mismatch, trial, rows),
         answers=sample_answers,
         raw_ids=tuple(column.source for column in unchecked_ids.values() if column.source),
+        unanswered=gaps.unanswered(keys.rows_interact),
     )
 
 
@@ -108,7 +112,7 @@ def _unchecked_id_columns(trial: Trial, feeds: Mapping[str, Feed]) -> dict[str, 
 
 def _package(
     context: Context, trial: Trial, rows: RowSpace, outputs: Mapping[str, Tensor], checks: Checks
-) -> tuple[dict[str, Feed], Packaged]:
+) -> tuple[dict[str, Feed], Gaps, Packaged]:
     """Emit the value that feeds each input, and package the model as a step that takes those values."""
     pad_to_limit = rows.count.graph.constant([True]) if trial.padded else None
     glue = Glue(rows, trial.guess, trial.bounds, pad_to_limit)
@@ -116,11 +120,11 @@ def _package(
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = trial.model.package(context.name, inputs, list(outputs.values()), checks)
     if not packaged.converted:
-        return feeds, packaged
+        return feeds, glue.gaps, packaged
     input_names = {step_name: name for name, step_name in packaged.inputs.items()}
     encoded = [binding.name for binding in trial.bindings if _holds_only_codes(binding)]
     never_negative = [step_name for step_name, name in input_names.items() if name in encoded]
-    return feeds, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
+    return feeds, glue.gaps, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
 
 
 def _may_be_negative(column: Column) -> bool:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from gen_ensemble.codegen.calls import call_model, without_filler
+from gen_ensemble.codegen.calls import call_model, never_empty, without_filler
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.emit.context import EmitContext
+from gen_ensemble.codegen.emit.input_origins import RelationOrigins
 from gen_ensemble.codegen.emit.relation import ModelOutputs, Relation, Retrieval, TowerOutput
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.model_interface import Connected, Context
-from gen_ensemble.codegen.probes import expose
+from gen_ensemble.codegen.probes import expose, expose_instead
 from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.data.columns import FLOAT32
 from gen_ensemble.errors import Key, SpecError, listing, suggest
@@ -26,11 +28,16 @@ def emit_model(context: EmitContext, node: plan.Predict) -> Relation:
     # The features of a shortlist's model are for other rows than the ranker's, and so are another stage.
     label = rows.features_label if node.label == MODEL else f"{node.label} features"
     model = _connect(context, node.model, replace(rows, features_label=label))
-    outputs = _call(node.label, model, context.fuses(model.step))
-    # Its outputs are exposed just as its step gives them, whether or not the response needs them.
+    outputs = _call(node.label, model, context.fuses(model.step), _ranked_ids(context, node, model))
+    # Its outputs are exposed just as its step gives them, even if the response does not need them.
     call = next(call for call in context.graph.calls.values() if call.label == node.label)
     for own_name, value_name in call.outputs.items():
         expose(node.label, model.names.get(own_name, own_name), context.graph.value(value_name))
+    if model.unanswered:
+        for name, values in outputs.items():
+            expose_instead(node.label, name, values)
+        which = node.label.replace("_", "'s ")
+        context.notes.append(f"The {which} gives no score where {model.unanswered.reason}.")
     context.notes += model.notes
     if rows.pairs and isinstance(rows.pairs.origin, Retrieval):
         _require_an_item_feature(model, rows.pairs.origin, node.model.key)
@@ -56,6 +63,8 @@ def emit_tower(context: EmitContext, node: plan.Tower) -> Relation:
     if is_query:
         expose(f"{QUERY} {node.source}", QUERY, vector)
     context.notes += [f"The {'' if is_query else 'item '}model of {node.source}: {note}" for note in model.notes]
+    if model.unanswered and is_query:
+        context.notes.append(f"The source {node.source} proposes nothing where {model.unanswered.reason}.")
     return replace(rows, rows=model.rows, towers={**rows.towers, node.source: TowerOutput(model, vector)})
 
 
@@ -92,14 +101,42 @@ def _connect(context: EmitContext, adapter: ModelAdapter, rows: Relation) -> Con
         outputs=list(dict.fromkeys(offered)),
         sample=rows.sample,
         scratch=context.new_folder(),
+        origins=RelationOrigins(context, rows),
     )
     return adapter.connect(make_context, rows.max_rows)
 
 
-def _call(label: str, model: Connected, fuse: bool) -> dict[str, Value]:
-    """Returns the model's outputs, by the names that users know."""
+def _call(label: str, model: Connected, fuse: bool, as_given: Collection[str] = ()) -> dict[str, Value]:
+    """Returns the model's outputs, by the names that users know. Only `as_given` keep their answers to fillers."""
     results = call_model(label, model.step, model.inputs, fuse, model.sent_shapes)
-    return {model.names.get(own_name, own_name): value for own_name, value in results.items()}
+    outputs = {model.names.get(own_name, own_name): value for own_name, value in results.items()}
+    return {name: values if name in as_given else _answered(name, values, model) for name, values in outputs.items()}
+
+
+def _answered(name: str, values: Value, model: Connected) -> Value:
+    """Returns an output with NaN in the rows that were fed a filler.
+
+    Other types have no such value, so those rows are refused. That check is pruned with an output that nothing reads.
+    """
+    if model.unanswered is None:
+        return values
+    mask = model.unanswered.mask
+    if values.dtype.kind != "f":
+        message = f"the model has no {name} for a row in which {model.unanswered.reason}, and only floats can be null"
+        return values.unless(mask, message).shaped(*values.shape)
+    mask = never_empty(mask, model.rows, (1,))
+    if len(values.shape) > 2:
+        mask = mask.reshape(-1, *[1] * (len(values.shape) - 1))
+    return values.replace(mask, math.nan).shaped(*values.shape)
+
+
+def _ranked_ids(context: EmitContext, node: plan.Predict, model: Connected) -> list[str]:
+    """Returns the integer outputs of a model that ranks a catalog by floats. An id whose score is NaN is never read."""
+    dtypes = {model.names.get(tensor.name, tensor.name): tensor.dtype for tensor in model.step.outputs}
+    unpivot = next((unpivot for unpivot in context.plan.nodes(plan.Unpivot) if unpivot.input is node), None)
+    if unpivot is None or all(dtype.kind != "f" for dtype in dtypes.values()):
+        return []
+    return [name for name, dtype in dtypes.items() if dtype.kind in "iu" and name not in (unpivot.score or "")]
 
 
 def _vector(model: Connected, outputs: Mapping[str, Value], chosen: str | None, key: Key) -> Value:

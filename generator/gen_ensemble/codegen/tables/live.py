@@ -12,6 +12,7 @@ import pyarrow as pa
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.evaluate import Stub
 from gen_ensemble.codegen.graph import Graph, StepCall
+from gen_ensemble.codegen.tables.reading import row_of_nulls
 from gen_ensemble.data.columns import BOOL, INT32, INT64, Field, default_marker, is_nan, storage
 from gen_ensemble.errors import SpecError
 from gen_ensemble.ir.artifacts import TableSource
@@ -115,6 +116,11 @@ class LiveTable:
         fields, count = list(self.fields.values()), len(inputs[self.inputs[0]])
         rows = self._examples(fields)
         return self._encoded(rows.take(np.arange(count) % len(rows)), fields)
+
+    def for_unknown_keys(self, inputs: Tensors) -> Tensors:
+        """What the store would give if it had none of the keys."""
+        fields, count = list(self.fields.values()), len(inputs[self.inputs[0]])
+        return self._encoded(pa.table(row_of_nulls(fields)).take(np.zeros(count, INT64)), fields)
 
     def results(self, rows: pa.Table) -> Tensors:
         """By their names in the graph, if the store held these."""

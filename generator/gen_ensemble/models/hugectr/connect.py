@@ -17,6 +17,7 @@ from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64, TypeHint
 from gen_ensemble.errors import Problems, SpecError
+from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.hugectr import native
 from gen_ensemble.models.hugectr.convert import NO_KEY, OUTPUT, convert
 from gen_ensemble.models.hugectr.dump import find_dump
@@ -36,11 +37,14 @@ def connect(context: Context, model: HugeCTRKeys) -> Connected:
     widths = [most if column.offsets else 1 for column, most in zip(sparse, most_keys, strict=True)]
     rows = common_rows(dict(zip(model.dense + model.sparse, dense + sparse, strict=True)))
 
+    gaps = Gaps()
     ids_by_slot = []
     for slot, (name, column) in enumerate(zip(model.sparse, sparse, strict=True)):
         size = offsets.sizes[slot]
         context.request.suggest(column.source, range(min(size or 8, 8)), longest=widths[slot])
-        ids_by_slot.append(_slot_ids(name, column, widths[slot], size))
+        ids = _checked_ids(context, gaps, name, column, size)
+        ids_by_slot.append(_slot_ids(name, column, ids, widths[slot]))
+    unanswered = gaps.unanswered()
     ids = never_empty(ids_by_slot[0].append(*ids_by_slot[1:], axis=1), rows)
     keys = ids + np.repeat(offsets.starts, widths)
     multi_hot = any(column.offsets for column in sparse)
@@ -56,7 +60,8 @@ def connect(context: Context, model: HugeCTRKeys) -> Connected:
     if model.runtime == "onnx":
         step = onnx_step(context.name, converted.graph.whole(), max_batch_size=context.serving.max_rows)
         inputs = {"keys": keys, "dense": features or keys}
-        return Connected(step, {tensor.name: inputs[tensor.name] for tensor in step.inputs}, rows, labels, notes)
+        inputs = {tensor.name: inputs[tensor.name] for tensor in step.inputs}
+        return Connected(step, inputs, rows, labels, notes, unanswered=unanswered)
 
     native.refuse_misserved(context, dump, len(labels))
     bounds = np.cumsum([0, *widths]).tolist()
@@ -69,7 +74,16 @@ def connect(context: Context, model: HugeCTRKeys) -> Connected:
     step = native.native_step(context, dump, widths, settings)
     inputs = native.request_tensors(dump, features, keys, counts if multi_hot else None)
     # The backend answers with no batch axis, although its config must imply one.
-    return Connected(step, inputs, rows, labels, notes, observed={OUTPUT: (-1, 1)}, sent_shapes={OUTPUT: (-1,)})
+    return Connected(
+        step,
+        inputs,
+        rows,
+        labels,
+        notes,
+        observed={OUTPUT: (-1, 1)},
+        sent_shapes={OUTPUT: (-1,)},
+        unanswered=unanswered,
+    )
 
 
 def _columns(context: Context, model: HugeCTRKeys, network: Network) -> tuple[list[Column], list[Column]]:
@@ -112,13 +126,22 @@ def _check_type(name: str, column: Column, role: str) -> None:
         )
 
 
-def _slot_ids(name: str, column: Column, width: int, size: int | None) -> Value:
-    """Return a slot's ids as `[rows, width]`. A request with an id or a list that the slot cannot hold is refused."""
+def _checked_ids(context: Context, gaps: Gaps, name: str, column: Column, size: int | None) -> Value:
+    """Return a column's ids. One that its slot cannot hold is refused, unless it comes of an unknown key."""
     ids = column.values.cast(INT64)
-    if column.null:
+    if context.origins.is_supplied(name, column):
+        ids = gaps.without_nulls(name, column).cast(INT64)
+    elif column.null:
         ids = ids.unless(column.null, f"{name} must not be null")
-    if size is not None and column.encoding is None:
-        ids = ids.unless((ids < 0) | (ids >= size), f"{name} must be from 0 to {size - 1}, its slot's range")
+    if size is None or column.encoding is not None:
+        return ids
+    if context.origins.may_be_unknown(column):
+        return gaps.within(name, ids, range(size))
+    return ids.unless((ids < 0) | (ids >= size), f"{name} must be from 0 to {size - 1}, its slot's range")
+
+
+def _slot_ids(name: str, column: Column, ids: Value, width: int) -> Value:
+    """Return a slot's ids as `[rows, width]`. A request with a list that the slot cannot hold is refused."""
     if column.offsets is None:
         return ids
     # The hugectr backend fills its buffers without checking.
