@@ -42,6 +42,7 @@ def matching(pattern: str, rule: str) -> AfterValidator:
 
 Text = Annotated[str, matching(r"[^\x00-\x1f\x7f\ud800-\udfff]+", "it is empty or has a control character")]
 Columns = Annotated[list[Text], AfterValidator(expand)]
+OneOrMore = Text | Annotated[list[Text], Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 ColumnType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -107,3 +108,7 @@ def _model_input(value: object) -> object:
 ModelInputs = dict[
     Text, Annotated[ModelInput, BeforeValidator(_model_input, json_schema_input_type=str | list[str] | ModelInput)]
 ]
+
+
+def as_tuple(names: str | list[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())

@@ -443,7 +443,7 @@ def test_types_stand_in_for_the_registry_and_are_held_to(store, tmp_path):
     [
         ({"features": ["kinds:f65"]}, "the registry has no feature kinds:f65"),
         ({"features": ["blobs:blob"]}, "has no tensor"),
-        ({"features": ["kinds:f64", "other:f64"]}, "two columns"),
+        ({"features": ["kinds:f64", "kinds:f64"]}, "two columns"),
         ({"features": [], "service": "profil"}, "profile"),
         ({"service": "profile"}, "either `features` or a `service`"),
         ({"types": {"f65": "float32"}}, "no such feature"),

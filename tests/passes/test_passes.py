@@ -33,7 +33,9 @@ from gen_ensemble.passes.request_size import bound_request_size
 
 def table(name, key, *columns, live=False):
     store = FeatureStore("http://127.0.0.1:1", key, {}, None, {}, 100, 1, name) if live else None
-    return TableSource(name, f"{name}.parquet", key, columns, dict.fromkeys([key, *columns], TypeHint()), store=store)
+    return TableSource(
+        name, f"{name}.parquet", (key,), columns, dict.fromkeys([key, *columns], TypeHint()), store=store
+    )
 
 
 USERS = table("users", "user", "budget")

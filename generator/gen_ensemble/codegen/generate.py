@@ -136,6 +136,6 @@ def _contract(context: EmitContext, answer: Answer, tables: UsedTables) -> Contr
             column: table.name or table.stage
             for table in tables.packaged
             for column in table.fields
-            if column != table.key_field.name
+            if column not in table.source.keys
         },
     )

@@ -78,7 +78,7 @@ def _ignored_settings(spec: Spec, generated: Generated, steps: StepPlan) -> Iter
 def _summary(generated: Generated) -> dict[str, Any]:
     packaged = generated.tables.packaged
     tables = {
-        table.name or table.stage: {"key": table.key_field.name, "rows": len(table.keys), "columns": list(table.fields)}
+        table.name or table.stage: {"key": table.key_name, "rows": table.row_count, "columns": list(table.fields)}
         for table in packaged
     }
     summary: dict[str, Any] = {"tables": tables} if tables else {}

@@ -11,7 +11,13 @@ import pyarrow as pa
 
 from gen_ensemble.data.inference import FIRST_ROWS, Contents, infer_types
 from gen_ensemble.errors import Problems
-from gen_ensemble.frontends.column_names import asked_columns, feature_inputs, formula_columns, returned_columns
+from gen_ensemble.frontends.column_names import (
+    asked_columns,
+    feature_inputs,
+    formula_columns,
+    id_lists,
+    returned_columns,
+)
 from gen_ensemble.frontends.features import read_suppliers
 from gen_ensemble.frontends.inputs import Inputs, declared_types
 from gen_ensemble.frontends.nvtabular.encoder import WorkflowEncoder
@@ -59,7 +65,21 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
 
     stored = [column for table in tables.values() for column in table.schema]
     declared = declared_types(workflow, sample.types) if workflow else {}
-    column_types = Inputs(spec.inputs, declared, sample.types, stored, returned_columns(spec), feature_inputs(spec))
+    column_types = Inputs(
+        spec.inputs,
+        declared,
+        sample.types,
+        stored,
+        returned_columns(spec),
+        feature_inputs(spec),
+        unprefixed={
+            column: column.removeprefix(spec.tables[name].prefix)
+            for name, table in tables.items()
+            for column in table.columns
+            if spec.tables[name].prefix
+        },
+        likely_lists=id_lists(spec) & {column for table in tables.values() for column in table.by},
+    )
     encoder = WorkflowEncoder(workflow, spec, folder, column_types, [*first_rows, sample.head]) if workflow else None
     suppliers = read_suppliers(spec, tables, column_types.names, encoder.vocabularies if encoder else lambda column: [])
     return Artifacts(spec, folder, column_types, sample_location, tables, encoder, suppliers)

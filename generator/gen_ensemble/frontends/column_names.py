@@ -33,10 +33,18 @@ def returned_columns(spec: Spec) -> set[str]:
     return {*spec.keep, *filter(None, ranked)}
 
 
+def id_lists(spec: Spec) -> set[str]:
+    """Returns the columns that `retrieve` takes for lists of ids, unless something tells otherwise."""
+    if not spec.retrieve:
+        return set()
+    of_sources = (name for source in spec.retrieve.sources.values() for name in (source.column, source.like) if name)
+    return {*spec.retrieve.exclude, *of_sources} - {spec.retrieve.item}
+
+
 def asked_columns(spec: Spec, folder: Path) -> set[str]:
     names = {*spec.inputs, *formula_columns(spec), *returned_columns(spec)}
     for table in spec.tables.values():
-        names |= {table.key, *(table.columns or ())}
+        names |= {*(table.by_columns or table.keys), *(table.prefix + column for column in table.columns or ())}
     if spec.top_k:
         names |= {*spec.top_k.max_per, *([spec.top_k.explore.seed] if spec.top_k.explore else [])}
     if spec.retrieve:

@@ -50,6 +50,10 @@ class Inputs:
     exact: Collection[str] = ()
     # The columns that features are computed from. These keep their own type, so that no model's type changes a feature.
     feature_inputs: Collection[str] = ()
+    # By a table's column that has a prefix: its name without that, whose rule it follows too.
+    unprefixed: Mapping[str, str] = field(default_factory=dict)
+    # The columns that are lists unless an artifact or a rule tells otherwise.
+    likely_lists: Collection[str] = ()
     # By column: how a guess at its type changed the way that it is written.
     notes: dict[str, str] = field(default_factory=dict)
 
@@ -121,7 +125,8 @@ class Inputs:
         if wanted.shape is not None and not is_list:
             own = Field(name, kind if wanted.shape[:1] == (-1,) else wanted.type or kind, shape=wanted.shape)
             return replace(own, null=_marker(name, kind, *self._chosen(name, "null_value"))) if own.per_row else own
-        is_list = next((choice for choice in (is_list, needed, known[2].is_list) if choice is not None), False)
+        choices = (is_list, needed, known[2].is_list, name in self.likely_lists)
+        is_list = next(choice for choice in choices if choice is not None)
         marker = _marker(name, kind, *self._chosen(name, "null_value"))
         return Field(name, kind, is_list, marker, separator=separator)
 
@@ -131,8 +136,10 @@ class Inputs:
 
     def describe_stored(self, name: str, wanted: TypeHint, shown: TypeHint) -> Field:
         """A table's column. Globs are about what clients send, so only a rule with its very name applies."""
+        ruled_as = [key for key in (self.unprefixed.get(name), name) if key in self.rules]
+        settings = {setting: value for key in ruled_as for setting, value in self.rules[key] if value is not None}
         own = Inputs(
-            {key: rule for key, rule in self.rules.items() if key == name},
+            {name: InputSpec.model_construct(**settings)},
             self.declared,
             {name: shown if shown.type else self.sampled.get(name, shown)},
             exact=[name],
@@ -153,6 +160,7 @@ class Inputs:
 
     def refuse_unused(self, used: Collection[str]) -> None:
         problems, names = Problems(), [*used, *self.declared]
+        names += [self.unprefixed[name] for name in names if name in self.unprefixed]
         for pattern in self.rules:
             if not any(_matches(name, pattern) for name in names):
                 key = ("inputs", pattern)

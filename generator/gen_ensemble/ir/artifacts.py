@@ -6,7 +6,7 @@ Front ends supply these. Where one has ONNX nodes of its own to add, code genera
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from gen_ensemble.data.columns import Array, Field, TypeHint
@@ -20,16 +20,18 @@ class FeatureStore:
     """Where a live table is read, and how."""
 
     url: str
-    # Feast's name for the key.
-    entity: str
-    # The VIEW:FEATURE of each column, or else a feature service that gives them all.
+    # Feast's name for each key.
+    entities: tuple[str, ...]
+    # By stored name, the VIEW:FEATURE of each column, or else a feature service that gives them all.
     references: Mapping[str, str]
     service: str | None
-    # By column, the seconds after which a value is null, or 0 for never. It is None where nothing tells.
+    # By stored name, the seconds after which a value is null, or 0 for never. It is None where nothing tells.
     max_ages: Mapping[str, int | None]
     timeout_ms: int
     instances: int
     step_name: str
+    # Whether the stored names are VIEW__FEATURE, as they must be where two views have a feature of one name.
+    full_names: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,26 +41,40 @@ class TableSource:
     # It is empty for a catalog that was made of the ids in other artifacts.
     name: str
     location: str
-    key: str
-    # The columns that it supplies beside its key.
+    # Its own columns that identify a row.
+    keys: tuple[str, ...]
+    # The columns that it supplies, as the rest of the spec names them.
     columns: Sequence[str]
-    # The types that its file shows, for the key and for every column.
+    # The types that its file shows, for the keys and for every column.
     schema: Mapping[str, TypeHint]
     refuses_unknown_keys: bool = False
     store: FeatureStore | None = None
+    # The columns that it is looked up by, unless those are named like its keys.
+    by: tuple[str, ...] = ()
+    # What the file or the store calls a key or a column, where that may be something else.
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        """The key of a table that has just one, as a catalog does."""
+        (key,) = self.keys
+        return key
+
+    def stored_name(self, column: str) -> str:
+        return self.stored_names.get(column, column)
 
     @property
     def reads(self) -> tuple[str, ...]:
         """The columns that it is looked up by."""
-        return (self.key,)
+        return self.by or self.keys
 
     def is_keyed_by(self, column: str) -> bool:
         """Returns whether a value of this column alone finds one row, as the item's id does in a catalog."""
         return self.reads == (column,)
 
-    def key_type(self, taken: str) -> str:
-        """Returns the type to read its keys in, where whatever uses them takes the type `taken`."""
-        stored = self.schema[self.key]
+    def key_type(self, key: str, taken: str) -> str:
+        """Returns the type to read a key column in, where whatever uses it takes the type `taken`."""
+        stored = self.schema[key]
         if stored.type is None or stored.type == "string":
             return taken
         # A guess may give way to any type but one that would round the keys.

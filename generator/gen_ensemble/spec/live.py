@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from gen_ensemble.errors import Key, Problem
-from gen_ensemble.sections import ColumnType, Section, Text, matching
+from gen_ensemble.sections import ColumnType, OneOrMore, Section, Text, matching
 
 
 def _list_type(value: object) -> object:
@@ -50,7 +50,7 @@ class FeastSpec(Section):
     url: Text
     """Feast's feature server, as http://HOST:PORT. `GEN_ENSEMBLE_FEAST_URL_NAME` overrides it when served."""
     features: list[Reference] = []
-    """The features, each as VIEW:FEATURE. A column is named after its feature."""
+    """The features, each as VIEW:FEATURE. A column is named after its feature, and also VIEW__FEATURE."""
     service: Text | None = None
     """A feature service, in place of `features`."""
     repo: Text | None = None
@@ -60,16 +60,29 @@ class FeastSpec(Section):
     max_age: MaxAge = None
     """An older value is null, as in training: seconds, a time such as `36h` or `7d`, or `none`. It is for all columns,
     or given by column. Default: the `ttl` of each feature's view in the registry."""
-    entity: Text | None = None
-    """Feast's join key. Default: the table's `key`."""
+    entity: OneOrMore | None = None
+    """Feast's join key, or one for each key. Default: the table's `key`."""
     timeout_ms: Annotated[int, Field(ge=1, le=600_000)] = 200
     """How long a call may take before it fails its request."""
     instances: Annotated[int, Field(ge=1, le=1024)] = 4
     """How many calls run at once, each in a process of its own. Tables that are read side by side take the largest."""
 
 
+def _key_rules(keys: object, others: dict[Key, object], spec_path: Key) -> Iterator[Problem]:
+    """`others` are the settings that name one column for each key."""
+    count = len(keys) if isinstance(keys, list) else 1
+    if isinstance(keys, list) and len(set(map(str, keys))) < count:
+        yield Problem("a column is listed twice", "List it once.", key=(*spec_path, "key"))
+    for place, names in others.items():
+        if names is not None and (given := len(names) if isinstance(names, list) else 1) != count:
+            cause = f"it names {given} column{'' if given == 1 else 's'}, and `key` {count}"
+            yield Problem(cause, "Name one for each key, in the same order.", key=(*spec_path, *place))
+
+
 def table_rules(table: dict[Any, Any], spec_path: Key) -> Iterator[Problem]:
     feast = table.get("feast")
+    entity = feast.get("entity") if isinstance(feast, dict) else None
+    yield from _key_rules(table.get("key"), {("by",): table.get("by"), ("feast", "entity"): entity}, spec_path)
     if feast is None and table.get("path") is None:
         yield Problem(
             "this key is required", "The table's file. Or give `feast` for a live one.", key=(*spec_path, "path")

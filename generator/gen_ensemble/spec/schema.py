@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gen_ensemble.errors import Key
-from gen_ensemble.sections import Columns, ColumnType, Count, Section, Text, matching
+from gen_ensemble.sections import Columns, ColumnType, Count, OneOrMore, Section, Text, as_tuple, matching
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.model import ModelSpec
 from gen_ensemble.spec.retrieve import Formula, RetrieveSpec
@@ -91,12 +91,26 @@ class TableSpec(Section):
     """Its raw rows: a file, folder, glob or URL that `predict` could read. A table has this or `feast`."""
     feast: FeastSpec | None = None
     """Read its rows from Feast for each request."""
-    key: Text
-    """The column that it is looked up by: one of the request, or of another table."""
+    key: OneOrMore
+    """The column that identifies a row, or several. It is looked up by the raw columns of these names."""
+    by: OneOrMore | None = None
+    """The raw column to look it up by instead, or one for each key. If that holds lists, each column becomes a list."""
+    rename: dict[Text, Text] = {}
+    """New names for its columns, by their stored names. `key` and `columns` use the new ones."""
+    prefix: Annotated[str, matching(r"[^\x00-\x1f\x7f\ud800-\udfff]*", "it has a control character")] = ""
+    """Put before the name of each column that it supplies."""
     columns: Columns | None = None
-    """The columns that it may supply. Default: all. Only those that are needed are packaged."""
+    """The columns that it may supply, without the prefix. Default: all. Only those that are needed are packaged."""
     missing: Literal["nulls", "refuse"] = "nulls"
     """An unknown or null key gives a row of nulls, or fails the request."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return as_tuple(self.key)
+
+    @property
+    def by_columns(self) -> tuple[str, ...]:
+        return as_tuple(self.by)
 
 
 class ExploreSpec(Section):

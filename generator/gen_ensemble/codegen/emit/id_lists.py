@@ -50,7 +50,7 @@ class IdLists:
         tables.check_keys(name, ids)
         tables.suggest(name, ids[:64].tolist())
         rows = column.computed(find_keys(column, ids, 0, -1, -1))
-        if table := tables.tables.get(tables.supplier(name) or ""):
+        if (table := tables.tables.get(tables.supplier(name) or "")) and not table.gives_lists:
             found, *nulls = table.arrays([rows.values, *filter(None, [column.nulls])])
             if found.max(initial=-1) < 0 and found.size > sum(mask.sum() for mask in nulls):
                 cause = f"{name} of the table {table.name} holds no id of the catalogue"

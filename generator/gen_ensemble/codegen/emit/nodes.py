@@ -104,7 +104,8 @@ def _join_to_candidates(context: EmitContext, node: plan.Join) -> Relation:
     tables = [supplier for supplier in node.suppliers if not isinstance(supplier, Feature)]
     # A table's key may be a feature, which may read another table. So keys are read from the finished relation.
     origin = CandidateRows(context.graph, lambda name, wanted: joined.resolver.as_sent(name, wanted))
-    late = JoinedTables(origin, tables, context.table_setup(), place=CANDIDATES)
+    precomputed = pairs.origin.candidates.precomputed
+    late = JoinedTables(origin, tables, context.table_setup(), precomputed, CANDIDATES, lambda: joined.resolver)
     context.tables.append(late)
     candidates = pairs.origin.candidates.joined_with(late)
     pairs = replace(pairs, candidates=candidates, origin=replace(pairs.origin, candidates=candidates))

@@ -239,7 +239,7 @@ def _catalog(context: EmitContext, node: plan.Unpivot, items: ScoredItems, model
     ids = np.arange(model_width).astype(key_field.dtype) if items.ids is None else items.ids
     path = context.new_folder() / "ids.parquet"
     pq.write_table(pa.table({node.item: ids}), path)
-    vocabulary = TableSource("", str(path), node.item, (), {node.item: TypeHint(key_field.type)})
+    vocabulary = TableSource("", str(path), (node.item,), (), {node.item: TypeHint(key_field.type)})
     catalog = Catalog(vocabulary, packaged, context.table_setup(), context.graph, False, key_field)
     context.tables += [catalog, catalog.lookups]
     return catalog

@@ -30,7 +30,8 @@ def listed_vector(name: str, users: Relation, rows: RowSpace, width: int, key: K
     tables = users.request_tables
     column = read_vector_column(name, users, key)
     assert column.offsets
-    if table := tables.tables.get(tables.supplier(name) or ""):
+    table = next((table for table in tables.tables.values() if table.rows is column.rows), None)
+    if table:
         (lengths,) = table.arrays([ragged.lengths(column.offsets)])
         for row in np.flatnonzero((lengths != 0) & (lengths != width))[:1]:
             cause = (

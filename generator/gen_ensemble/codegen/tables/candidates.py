@@ -55,16 +55,16 @@ class Candidates(UserItemResolver):
         self.sides = sides
         self.items = items
         self.rows = items.rows
-        self._precomputed = precomputed
+        self.precomputed = precomputed
         self.late = late or JoinedTables(CandidateRows(sides.graph, self.as_sent))
         self.late_columns = list(self.late.suppliers)
 
     def joined_with(self, late: JoinedTables) -> Candidates:
-        return Candidates(self.sides, self.items, self._precomputed, late)
+        return Candidates(self.sides, self.items, self.precomputed, late)
 
     def within(self, rows: RowSpace) -> Candidates:
         """Returns only some of the candidates, so that nothing more is computed for the others."""
-        return Candidates(self.sides, self.items.within(rows), self._precomputed, self.late)
+        return Candidates(self.sides, self.items.within(rows), self.precomputed, self.late)
 
     def of(self, name: str | None) -> JoinedTables:
         found = super().of(name)
@@ -73,7 +73,7 @@ class Candidates(UserItemResolver):
     def aligned(self, columns: Sequence[Column], at_build: bool) -> list[Column]:
         if at_build and (self.users.precomputes(columns) or self.catalog.lookups.precomputes(columns)):
             return list(columns)
-        of_item = at_build and self._precomputed and all(map(self.is_item, columns))
+        of_item = at_build and self.precomputed and all(map(self.is_item, columns))
         if of_item or all(map(self._is_user, columns)):
             return [column.joined() for column in columns]
         return [self.broadcast(column) for column in columns]

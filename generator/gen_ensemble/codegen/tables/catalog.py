@@ -29,10 +29,8 @@ class Catalog(MaterializedTable):
         vocabulary_field: Field | None = None,
     ) -> None:
         """`vocabulary_field` is given where the items are a vocabulary's, whose ids have that type."""
-        super().__init__(CATALOG_STAGE, source.location, graph, setup.scratch / "own")
-        self._source = source
+        super().__init__(source, CATALOG_STAGE, graph, setup.scratch / "own")
         self._describe = setup.describe
-        self.name = source.name
         self.item = source.key
         self.origin = f"the table {self.name}" if self.name else "the embeddings"
         # These are all the columns that the item decides at build time.
@@ -43,7 +41,7 @@ class Catalog(MaterializedTable):
             ids = self.own(vocabulary_field)
         else:
             taken = setup.describe(self.item, TypeHint(), source.schema[self.item]).type
-            ids = self.as_sent(self.item, TypeHint(source.key_type(taken)))
+            ids = self.as_sent(self.item, TypeHint(source.key_type(self.item, taken)))
         if ids.offsets:
             raise SpecError(f"{self.item} is a list", "Name the items' id.", key=("retrieve", "item"))
         self.ids = replace(ids, null=None)
@@ -52,12 +50,16 @@ class Catalog(MaterializedTable):
     def key_field(self) -> Field:
         return self.fields[self.item]
 
+    @property
+    def key_fields(self) -> Sequence[Field]:
+        return [self.key_field]
+
     def as_sent(self, name: str, wanted: TypeHint) -> Column:
-        if name != self.item and name not in self._source.columns:
+        if name != self.item and name not in self.source.columns:
             raise SpecError(
                 f"{name} is needed of each item, and the catalogue lacks it",
                 f"{suggest(name, self.columns)}\nAn item model takes only what the item decides. To feed an input "
                 f"a constant, add `inputs: {{{name!r}: {{value: ...}}}}` to it.",
                 key=("model",),
             )
-        return self.own(self.fields.get(name) or self._describe(name, wanted, self._source.schema[name]))
+        return self.own(self.fields.get(name) or self._describe(name, wanted, self.source.schema[name]))

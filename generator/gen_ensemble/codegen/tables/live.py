@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,7 @@ class LiveTable:
     def __init__(
         self,
         source: TableSource,
-        find_key: Callable[[], Column],
+        find_keys: Callable[[], Sequence[Column]],
         examples: Callable[[list[Field]], pa.Table],
         graph: Graph,
         place: str,
@@ -40,11 +40,12 @@ class LiveTable:
         assert source.store
         self.name = source.name
         self.store = source.store
-        self.key_name = source.key
+        self.source = source
+        self.key_name = " and ".join(source.reads)
         self.graph = graph
         self.place = place
         self._refuses = source.refuses_unknown_keys
-        self._key = find_key
+        self._find_keys = find_keys
         self._examples = examples
         # The columns that have been asked for, as they travel.
         self.fields: dict[str, Field] = {}
@@ -55,16 +56,20 @@ class LiveTable:
         return f"{self.store.step_name}_{self.place}" if self.place else self.store.step_name
 
     @property
-    def inputs(self) -> tuple[str, str]:
-        """Its step's names for the keys and their nulls. That step may hold other tables too."""
-        return f"{self.step_name}:keys", f"{self.step_name}:null"
+    def inputs(self) -> list[str]:
+        """Its step's names for each key column and its nulls, in turn. That step may hold other tables too."""
+        numbers = range(len(self.source.keys))
+        return [f"{self.step_name}:{part}{number or ''}" for number in numbers for part in ("keys", "null")]
 
     @functools.cached_property
-    def key(self) -> Column:
-        key = self._key().joined()
+    def keys(self) -> list[Column]:
+        return list(map(self._as_sent_to_store, self.source.reads, self._find_keys()))
+
+    def _as_sent_to_store(self, name: str, key: Column) -> Column:
         if key.offsets or key.inner != (1,) or key.timestamp or key.dtype.kind not in "iuOf":
-            cause = f"{self.key_name} must be one integer or text for each row, to be a key of Feast's"
-            raise SpecError(cause, key=("tables", self.name, "key"))
+            cause = f"{name} must be one integer or text for each row, to be a key of Feast's"
+            remedy = "Only a packaged table can be looked up `by` a list." if key.offsets else ""
+            raise SpecError(cause, remedy, key=("tables", self.name, "by" if self.source.by else "key"))
         if key.dtype.kind != "f":
             return key
         # pandas makes floats of ids that have nulls.
@@ -73,11 +78,13 @@ class LiveTable:
 
     @functools.cached_property
     def _call(self) -> StepCall:
-        key, (keys, nulls) = self.key, self.inputs
+        keys = self.keys
         call = self.graph.call(f"live {self.name} {self.place}".strip(), self._step)
         self.graph.annotate(Stub(call.node.name, self.stand_in))
-        call.feed(keys, key.values, [-1, 1])
-        call.feed(nulls, key.null or self.graph.constant([False]).op("Expand", key.rows.count.append([1])), [-1, 1])
+        for key, values, nulls in zip(keys, self.inputs[::2], self.inputs[1::2], strict=True):
+            null = key.null or self.graph.constant([False]).op("Expand", key.rows.count.append([1]))
+            call.feed(values, key.values, [-1, 1])
+            call.feed(nulls, null, [-1, 1])
         return call
 
     def _tensors(self, field: Field) -> list[str]:
@@ -101,7 +108,7 @@ class LiveTable:
             null = None if sent.dtype.kind == "f" or sent.null is None else values.equals(sent.null)
             values = values.cast(BOOL) if field.dtype == BOOL else values
             self._columns[field.name] = Column(
-                values, self.key.rows, offsets, null, timestamp=wire == "timestamp", source=field.name
+                values, self.keys[0].rows, offsets, null, timestamp=wire == "timestamp", source=field.name
             )
         return self._columns[field.name]
 
@@ -134,18 +141,21 @@ class LiveTable:
 
     def _step(self) -> Step:
         store, fields, value = self.store, self.needed(), self.graph.value
-        asked = (
+        stored = dict.fromkeys(self.source.stored_name(field.name) for field in fields)
+        asked: dict[str, object] = (
             {"feature_service": store.service}
             if store.service
-            else {"features": [store.references[one.name] for one in fields]}
+            else {"features": [store.references[name] for name in stored]}
         )
+        if store.full_names:
+            asked["full_feature_names"] = True
         settings = {
             "table": self.name,
             "key": self.key_name,
             "inputs": self.inputs,
             "refuses": self._refuses,
             "url": store.url,
-            "entity": store.entity,
+            "entity": store.entities,
             "asked": asked,
             "timeout_ms": store.timeout_ms,
             "columns": [self._described(one) for one in fields],
@@ -168,15 +178,18 @@ class LiveTable:
             role="live",
         )
 
+    def max_age(self, column: str) -> int | None:
+        return self.store.max_ages.get(self.source.stored_name(column))
+
     def _described(self, field: Field) -> dict[str, object]:
         whole = field.dtype.kind == "i"
         return {
-            "name": field.name,
+            "name": self.source.stored_name(field.name),
             "type": field.type,
             "dtype": field.dtype.name,
             "is_list": field.is_list,
             "tensors": self._tensors(field),
-            "max_age": self.store.max_ages.get(field.name),
+            "max_age": self.max_age(field.name),
             "null": None if is_nan(field.null) else field.null,
             # The least of the type is its marker.
             **({"least": int(np.iinfo(field.dtype).min) + 1, "most": int(np.iinfo(field.dtype).max)} if whole else {}),

@@ -15,6 +15,7 @@ from gen_ensemble.codegen.expressions.lists import lengths
 from gen_ensemble.codegen.expressions.terms import is_null
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.request import Request, converted
+from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.codegen.tables.features import emit_feature, emit_known
 from gen_ensemble.codegen.tables.joined import JoinedTable, Key
 from gen_ensemble.codegen.tables.live import LiveTable
@@ -58,8 +59,13 @@ class JoinedTables:
         setup: TableSetup | None = None,
         precomputed: bool = False,
         place: str = "",
+        key_resolver: Callable[[], Resolver] | None = None,
     ) -> None:
-        """`place` names the rows that the tables are joined to, unless those are the request's."""
+        """`place` names the rows that the tables are joined to, unless those are the request's.
+
+        `key_resolver` gives the columns that they are looked up by, where it can do so on fewer rows than `origin`.
+        """
+        self._key_resolver: Callable[[], Resolver] = key_resolver or (lambda: self)
         self.origin = origin
         self.graph = origin.graph
         sources = tables_among(suppliers)
@@ -81,29 +87,30 @@ class JoinedTables:
                 self.suppliers.setdefault(column, []).append(source.name)
         # By key column, the type that its table shows. A file's comes last, and so wins over a store's.
         live_first = sorted(sources, key=lambda source: not source.store)
-        self.keys = {source.key: source.schema[source.key].type for source in live_first}
+        self.keys = {
+            read: source.schema[key].type
+            for source in live_first
+            for read, key in zip(source.reads, source.keys, strict=True)
+        }
         self._resolving: list[str] = []
 
     def _open(self, source: TableSource, place: str) -> None:
         assert self._setup
         name = source.name
         if source.store:
-            find_key = functools.partial(self._key_column, name)
-            self.live[name] = LiveTable(source, find_key, self._setup.examples, self.graph, place)
+            find_keys = functools.partial(self._live_keys, name)
+            self.live[name] = LiveTable(source, find_keys, self._setup.examples, self.graph, place)
             return
         stage = f"{TABLE} for the {place}: {name}" if place else f"{TABLE} {name}"
-        key = functools.partial(self._key, name)
         scratch = self._setup.scratch / str(len(self.tables))
-        self.tables[name] = JoinedTable(
-            name, stage, source.location, source.refuses_unknown_keys, key, self.graph, scratch
-        )
+        self.tables[name] = JoinedTable(source, stage, functools.partial(self._keys, name), self.graph, scratch)
 
     def supplier(self, column: str) -> str | None:
         having = self.suppliers.get(column, [])
         if len(having) > 1:
             raise SpecError(
                 f"{column} is needed, and the tables {listing(having)} all have it",
-                "List `columns` for all but one of them, without it.",
+                "List `columns` for all but one of them, without it. Or give them a `prefix`.",
                 key=("tables", having[1]),
             )
         return having[0] if having else None
@@ -129,7 +136,12 @@ class JoinedTables:
         shown = self.sources[supplier].schema[name]
         if supplier in self.live:  # the store's values come in its type, whatever their reader wants
             wanted = replace(wanted, type=shown.type or wanted.type, is_list=wanted.is_list or shown.is_list)
-        return table.own(table.fields.get(name) or self._setup.describe(name, wanted, shown))
+        gives_lists = isinstance(table, JoinedTable) and table.gives_lists
+        if gives_lists:  # Its reader gets lists, whatever the file holds.
+            wanted = replace(wanted, is_list=bool(shown.is_list), shape=None)
+        column = table.own(table.fields.get(name) or self._setup.describe(name, wanted, shown))
+        # Nothing may be computed on the table's own rows, where the column is not yet the list that it stands for.
+        return column.joined() if gives_lists else column
 
     def _feature(self, name: str) -> Column:
         if name not in self._computed:
@@ -148,12 +160,13 @@ class JoinedTables:
             if source.is_keyed_by(key) and name in self.tables:
                 found.append(self.tables[name].found)
             elif source.is_keyed_by(key):  # A store gives nothing but nulls for a key that it lacks.
-                columns = [self.smallest(column, TypeHint()) for column in source.columns]
+                one_name_each = {source.stored_name(column): column for column in reversed(source.columns)}
+                columns = [self.smallest(column, TypeHint()) for column in reversed(one_name_each.values())]
                 present = (
                     lengths(column).values > 0 if column.offsets else ~is_null(column).values for column in columns
                 )
                 found.append(Column(functools.reduce(Value.__or__, present), columns[0].rows))
-        if isinstance(self.origin, MaterializedTable) and self.origin.key_field.name == key:
+        if isinstance(self.origin, MaterializedTable) and self.origin.source.is_keyed_by(key):
             ids = self.origin.as_sent(key, TypeHint())
             found.append(ids.computed(~is_null(ids).values))
         return found
@@ -194,27 +207,43 @@ class JoinedTables:
             values.shaped(-1, 1)
         ]
 
-    def _key_column(self, name: str) -> Column:
+    def _key_columns(self, name: str) -> list[Column]:
+        """Returns what a table is looked up by, each column on the fewest rows that hold it."""
         source = self.sources[name]
         if name in self._resolving:
             cause = f"the tables {listing(self._resolving)} each get their key from another of them"
-            raise SpecError(cause, "Leave one key out of its supplier's `columns`.", key=("tables", name, "key"))
+            remedy = "Leave one key out of its supplier's `columns`, or give that table a `prefix`."
+            raise SpecError(cause, remedy, key=("tables", name, "by" if source.by else "key"))
         self._resolving.append(name)
         try:
-            if supplier := self.supplier(source.key):
-                self._key_column(supplier)  # finds a circle before anything is read
-            return self.smallest(source.key, TypeHint(fallback=source.schema[source.key].type))
+            for supplier in filter(None, map(self.supplier, source.reads)):
+                self._key_columns(supplier)  # finds a circle before anything is read
+            return [
+                self._key_resolver().column(read, TypeHint(fallback=source.schema[key].type))
+                for read, key in zip(source.reads, source.keys, strict=True)
+            ]
         finally:
             self._resolving.pop()
 
-    def _key(self, name: str) -> Key:
-        source = self.sources[name]
-        column = self._key_column(name)
-        field = Field(source.key, source.key_type(column.type))
-        return Key(column, field, functools.partial(self._know_keys, source.key))
+    def _live_keys(self, name: str) -> list[Column]:
+        return list(map(self._key_resolver().broadcast, self._key_columns(name)))
 
-    def _know_keys(self, name: str, keys: Array) -> None:
+    def _keys(self, name: str) -> list[Key]:
+        source = self.sources[name]
+        broadcast = self._key_resolver().broadcast
+        keys = []
+        for read, own, column in zip(source.reads, source.keys, self._key_columns(name), strict=True):
+            field = Field(own, source.key_type(own, column.type))
+            # Without precomputing, the values themselves reach the joined rows, where `verify` can see them.
+            column = column if self._precomputed else broadcast(column)
+            keys.append(Key(read, column, field, functools.partial(self._know_keys, source, read), broadcast))
+        return keys
+
+    def _know_keys(self, source: TableSource, name: str, keys: Array) -> None:
         self.check_keys(name, keys)
-        # They reach more of the pipeline than a vocabulary's keys do.
-        if self._request and name not in self.suppliers:
+        if not self._request or name in self.suppliers:
+            return
+        if len(source.keys) == 1:  # They reach more of the pipeline than a vocabulary's keys do.
             self._request.prefer(name, keys[:_EXAMPLES].tolist())
+        elif source.refuses_unknown_keys:  # Columns are generated one by one, so only a single row stays whole.
+            self._request.prefer(name, keys[:1].tolist())

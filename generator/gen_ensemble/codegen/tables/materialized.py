@@ -17,11 +17,11 @@ import pyarrow.compute as pc
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.evaluate import Computation, RefusedAtBuild
 from gen_ensemble.codegen.graph import Graph, Value
-from gen_ensemble.codegen.tables.reading import parts_of, row_of_nulls
+from gen_ensemble.codegen.tables.reading import parts_of, row_of_nulls, table_chunks
 from gen_ensemble.codegen.tables.storing import Gathered, Stored, pack
 from gen_ensemble.data.columns import BOOL, INT64, Array, Field
-from gen_ensemble.data.source import stored_chunks
 from gen_ensemble.errors import Error, listing
+from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.repository import lineage
 from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.runtime.ensemble import Tensors
@@ -44,9 +44,13 @@ class MaterializedTable(ABC):
     # Whether there is one more row, all null, for unknown keys.
     has_null_row = True
 
-    def __init__(self, stage: str, location: str, graph: Graph, scratch: Path) -> None:
+    def __init__(self, source: TableSource, stage: str, graph: Graph, scratch: Path) -> None:
         """`stage` names it in the manifest."""
-        self.stage, self.location, self.graph = stage, location, graph
+        self.source = source
+        self.name = source.name
+        self.location = source.location
+        self.stage = stage
+        self.graph = graph
         self._scratch = (scratch / str(number) for number in itertools.count())
         self.rows = RowSpace(graph.input(f"{stage}:rows", INT64, [1]))
         self.is_used = False
@@ -59,8 +63,13 @@ class MaterializedTable(ABC):
 
     @property
     @abstractmethod
-    def key_field(self) -> Field:
-        """Its own key, in the type that it is read in."""
+    def key_fields(self) -> Sequence[Field]:
+        """Its own keys, in the types that they are read in."""
+
+    @property
+    def key_name(self) -> str:
+        """What it is looked up by, in words."""
+        return " and ".join(self.source.reads)
 
     def _tensor(self, column: str, part: str) -> str:
         return f"{self.stage}:{column}:{part}"
@@ -84,23 +93,41 @@ class MaterializedTable(ABC):
         return column.source in self._columns and column.values is self._columns[column.source].values
 
     @functools.cached_property
-    def keys(self) -> Array:
-        field = self.key_field
-        keys = pa.chunked_array(
-            [chunk[field.name] for chunk in stored_chunks(self.location, [field])],
-            row_of_nulls([field])[field.name].type,
-        )
-        if not len(keys):
+    def key_columns(self) -> list[Array]:
+        fields = self.key_fields
+        chunks = [pa.table(chunk) for chunk in table_chunks(self.source, fields)]
+        if not sum(map(len, chunks)):
             raise Error("this table has no rows", "Check that this is the right file.", where=self.location)
-        if (row := pc.index(pc.is_null(keys, nan_is_null=True), True).as_py()) >= 0:
-            raise Error(f"the key {field.name} is null", "Drop that row.", where=f"{self.location}, row {row + 1}")
-        order = pc.sort_indices(keys)
+        keys = pa.concat_tables(chunks)
+        for field in fields:
+            if (row := pc.index(pc.is_null(keys[field.name], nan_is_null=True), True).as_py()) >= 0:
+                raise Error(f"the key {field.name} is null", "Drop that row.", where=f"{self.location}, row {row + 1}")
+        self._refuse_repeats(keys)
+        return [
+            np.asarray((cells.cast(pa.int64()) if field.type == "timestamp" else cells).to_numpy(), field.dtype)
+            for field, cells in zip(fields, keys.columns, strict=True)
+        ]
+
+    def _refuse_repeats(self, keys: pa.Table) -> None:
+        # Arrow would read a dot in a column's name as a path.
+        numbered = keys.rename_columns([f"key{number}" for number in range(keys.num_columns)])
+        order = pc.sort_indices(numbered, [(name, "ascending") for name in numbered.column_names])
         ordered = keys.take(order)
-        if (at := pc.index(pc.equal(ordered[1:], ordered[:-1]), True).as_py()) >= 0:
-            rows = listing(order[at : at + 2].to_numpy() + 1)
-            cause = f"the key {field.name} {ordered[at].as_py()!r} is repeated, in rows {rows}"
+        repeated = functools.reduce(pc.and_, (pc.equal(cells[1:], cells[:-1]) for cells in ordered.columns))
+        if (at := pc.index(repeated, True).as_py()) >= 0:
+            key = " and ".join(f"{name} {ordered[name][at].as_py()!r}" for name in keys.column_names)
+            cause = f"the key {key} is repeated, in rows {listing(order[at : at + 2].to_numpy() + 1)}"
             raise Error(cause, "Keep one row for each key.", where=self.location)
-        return np.asarray((keys.cast(pa.int64()) if field.type == "timestamp" else keys).to_numpy(), field.dtype)
+
+    @property
+    def keys(self) -> Array:
+        """The keys of a table that has one key column."""
+        (keys,) = self.key_columns
+        return keys
+
+    @property
+    def row_count(self) -> int:
+        return len(self.key_columns[0])
 
     def at(self, column: Column, index: Column) -> Column:
         """A column over its own rows, at the row numbers that `index` holds."""
@@ -132,17 +159,17 @@ class MaterializedTable(ABC):
         computed = column.values.name not in self.graph.declared
         if column.source and column.source not in self.fields:  # a raw column of a table that it keys
             read, computed = (column.source,), False
-        return lineage.LookupOrigin(self.stage, read, computed, self.key_field.name, index.values.name)
+        return lineage.LookupOrigin(self.stage, read, computed, self.key_name, index.values.name)
 
     def _needed(self, computation: Computation) -> list[Field]:
         inputs = computation.inputs
         read = [one for one in self.fields.values() if any(self._tensor(one.name, part) in inputs for part in _PARTS)]
-        return read or [self.key_field]
+        return read or [self.key_fields[0]]
 
     def batches(self, fields: Sequence[Field], most: int | None = None) -> Iterator[Tensors]:
         """Its rows, as the graph's tensors."""
         for chunk in itertools.chain(
-            stored_chunks(self.location, fields), [row_of_nulls(fields)] if self.has_null_row else []
+            table_chunks(self.source, fields), [row_of_nulls(fields)] if self.has_null_row else []
         ):
             rows = len(chunk[fields[0].name])
             for start in range(0, rows, most or max(rows, 1)):
@@ -162,7 +189,7 @@ class MaterializedTable(ABC):
             except RefusedAtBuild as error:
                 raise Error(error.reason, "Mend or drop the rows at fault.", where=self.location) from error
             rows += int(tensors[self.rows.count.name][0])
-        if rows != len(self.keys) + self.has_null_row:
+        if rows != self.row_count + self.has_null_row:
             raise Error("this table changed while it was read", "Build again.", where=self.location)
 
     def arrays(self, values: Sequence[Value]) -> list[Array]:

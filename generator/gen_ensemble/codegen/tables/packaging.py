@@ -43,7 +43,8 @@ def package_tables(opened: Iterable[JoinedTables | Catalog], names: Iterable[str
 def _packaged_note(table: JoinedTable | Catalog) -> str:
     columns = listing(table.fields) or "only its keys"
     if isinstance(table, JoinedTable):
-        return f"The table {table.name} supplies {columns}, by {table.key_field.name}, from {len(table.keys):,} rows."
+        columns += " as lists" if table.gives_lists else ""
+        return f"The table {table.name} supplies {columns}, by {table.key_name}, from {table.row_count:,} rows."
     return f"The catalogue has the {len(table.keys):,} items of {table.origin}, with {columns}."
 
 
@@ -52,7 +53,7 @@ def _live_notes(table: LiveTable) -> list[str]:
     notes = [
         f"The live table {table.name} supplies {listing(columns)}, by {table.key_name}. The build did not read it."
     ]
-    if undated := [name for name in columns if table.store.max_ages.get(name) is None]:
+    if undated := [name for name in columns if table.max_age(name) is None]:
         notes.append(
             f"Nothing tells when the values of {listing(undated)} expire, so they are served at any age. "
             f"Give `tables.{table.name}.feast` a `repo`, or their view's ttl as `max_age`, which may be `none`."

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.data.columns import INT64, Array, Field, blank
 from gen_ensemble.data.rows import arrow_type
+from gen_ensemble.data.source import stored_chunks
+from gen_ensemble.ir.artifacts import TableSource
+
+
+def table_chunks(source: TableSource, fields: Sequence[Field]) -> Iterator[dict[str, pa.Array]]:
+    """Reads some of a table's columns, or some of its keys, by the names that the spec gives them."""
+    stored = {field.name: replace(field, name=source.stored_name(field.name)) for field in fields}
+    for chunk in stored_chunks(source.location, list(stored.values())):
+        yield {name: chunk[field.name] for name, field in stored.items()}
 
 
 def row_of_nulls(fields: Sequence[Field]) -> dict[str, pa.Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,8 +30,12 @@ def check_lists(retrieve: RetrieveSpec, artifacts: Artifacts, ids: Array) -> Non
                 lists[column] = ("retrieve", "sources", name, kind)
     for name, key in lists.items():
         if location := _unsplit_file(name, artifacts):
-            _refuse_delimited(location, name, ids, key)
-    for name in _searched(retrieve.where):
+            tables = (table for table in artifacts.tables.values() if name in table.columns)
+            stored_name = next((table.stored_name(name) for table in tables), name)
+            _refuse_delimited(text_cells(location, stored_name), location, name, ids, key)
+    # A table that is looked up `by` a list makes lists of single values.
+    maybe_lists = {column for table in artifacts.tables.values() if table.by for column in table.columns}
+    for name in (name for name in _searched(retrieve.where) if name not in maybe_lists):
         if _unsplit_file(name, artifacts) and not artifacts.column_types.says_list(name, default=False):
             raise SpecError(
                 f"{name} follows `in`, and holds one value for each row rather than a list",
@@ -59,10 +64,10 @@ def _unsplit_file(name: str, artifacts: Artifacts) -> str | None:
     return None if shown is None or shown.is_list or is_list else artifacts.sample
 
 
-def _refuse_delimited(location: str, name: str, ids: Array, key: Key) -> None:
+def _refuse_delimited(chunks: Iterable[pa.Array], location: str, name: str, ids: Array, key: Key) -> None:
     """A cell is such a list if it is no id itself, and splitting it gives one."""
     known = pa.array(ids).cast(pa.string())
-    for cells in text_cells(location, name):
+    for cells in chunks:
         cells = pc.utf8_trim_whitespace(pc.unique(cells))
         cells = cells.filter(pc.invert(pc.or_(pc.is_in(cells, known), pc.starts_with(cells, "["))))
         for separator in _SEPARATORS:

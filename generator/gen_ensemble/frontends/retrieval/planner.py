@@ -42,7 +42,7 @@ from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
 
 def plan_retrieval(retrieve: RetrieveSpec, users: PlanNode, artifacts: Artifacts, scratch: Path) -> PlanNode:
     """Returns the candidates, with the encoder's features."""
-    packaged = (table for table in artifacts.tables.values() if not table.store)
+    packaged = (table for table in artifacts.tables.values() if not (table.store or table.by))
     item_table = next((table for table in packaged if table.is_keyed_by(retrieve.item)), None)
     files = EmbeddingFiles(retrieve, artifacts, has_item_table=item_table is not None)
     catalog = Scan(item_table or files.ids_as_table(scratch))

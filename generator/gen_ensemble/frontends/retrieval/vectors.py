@@ -49,10 +49,11 @@ class EmbeddingFiles:
         item = self._retrieve.item
         ids = [keyed.ids for keyed in self._keyed.values()]
         if not ids:
-            keys = listing(dict.fromkeys(table.key for table in self._artifacts.tables.values()))
+            keys = listing(dict.fromkeys(" and ".join(table.reads) for table in self._artifacts.tables.values()))
             raise SpecError(
                 f"no table has the key {item}, and no `embeddings` list the items",
-                "Add the catalogue under `tables`." + (f" Their keys are: {keys}." if keys else ""),
+                "Add the catalogue under `tables`."
+                + (f" Their keys are: {keys}. A catalogue has one key, and no `by`." if keys else ""),
                 key=("retrieve", "item"),
             )
         if len({array.dtype == STRING for array in ids}) > 1:

@@ -61,7 +61,12 @@ Features = dict[str, Feature]
 @dataclass(frozen=True)
 class Registry:
     views: dict[str, Features]
+    # A service's features have their full names.
     services: dict[str, Features]
+
+
+def full_name(view: str, feature: str) -> str:
+    return f"{view}__{feature}"
 
 
 def _fields(data: bytes) -> _Message:
@@ -110,10 +115,11 @@ def _service(spec: _Message, views: dict[str, Features]) -> Features:
     features = {}
     for projection in map(_fields, spec[3]):
         aliases = {_name(entry): entry[2][0].decode() for entry in map(_fields, projection[4])}  # join_key_map
+        view = b"".join(projection[3]).decode() or _name(projection)  # feature_view_name_alias
         for name, wanted in _types(projection[2]).items():
             feature = views.get(_name(projection), {}).get(name, Feature(wanted, {}))
             join_keys = {aliases.get(key, key): kind for key, kind in feature.join_keys.items()}
-            features[name] = replace(feature, join_keys=join_keys)
+            features[full_name(view, name)] = replace(feature, join_keys=join_keys)
     return features
 
 

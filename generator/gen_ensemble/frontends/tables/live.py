@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from gen_ensemble.data.columns import TypeHint
 from gen_ensemble.errors import Key, SpecError, listing, suggest
-from gen_ensemble.frontends.tables.feast_registry import Features, read_registry
-from gen_ensemble.frontends.tables.supplied import supplied_columns
+from gen_ensemble.frontends.tables.feast_registry import Feature, Features, full_name, read_registry
+from gen_ensemble.frontends.tables.supplied import renamed, table_source
 from gen_ensemble.ir.artifacts import FeatureStore, TableSource
 from gen_ensemble.runtime.runners.feast_client import variable
+from gen_ensemble.sections import as_tuple
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -26,50 +28,93 @@ def open_live(name: str, spec: Spec, folder: Path) -> TableSource:
         if own.feast and other != name and (setting := variable("URL", other)) == variable("URL", name):
             cause = f"{setting} would send both this table and {other} to one store"
             raise SpecError(cause, "Give them names that differ in ASCII letters or digits.", key=("tables", name))
-    columns = [one.partition(":")[2] for one in feast.features]
-    for column, count in Counter([table.key, *columns]).items():
-        if count > 1:
-            cause = f"two columns of this table would be named {column}"
+    features = _features(feast, table.keys, folder, place)
+    full_names = _needs_full_names(features, place)
+    answering = _names_of(features)
+    location = f"the live table {name}"
+    # A column's stored name is the one under which Feast's answer has it.
+    answered = {full: full if full_names else _short(full) for full in features}
+    before_rename = {new: old for old, new in table.rename.items()}
+    own_keys = [before_rename.get(key, key) for key in table.keys]
+    for key in own_keys:
+        if key in answering:
+            cause = f"two columns of this table would be named {key}"
             raise SpecError(cause, "Keep one of them.", key=(*place, "features"))
-    registered = _registered(feast, folder, place) if feast.repo else {}
-    found: dict[str, TypeHint | None] = {column: feature.wanted for column, feature in registered.items()}
-    found = found or dict.fromkeys(columns or feast.types, TypeHint())
+    entities = as_tuple(feast.entity) or tuple(own_keys)
+
+    types: dict[str, TypeHint | None] = {full: feature.wanted for full, feature in features.items()}
+    for key, read, entity in zip(table.keys, table.by_columns or table.keys, entities, strict=True):
+        # A file's own keys tell better how clients send them, and Feast converts those to its entity's type.
+        keys_a_file = any(other.path and read in (other.by_columns or other.keys) for other in spec.tables.values())
+        registered = (feature.join_keys.get(entity) for feature in features.values())
+        types[key] = TypeHint() if keys_a_file else next(filter(None, registered), TypeHint())
     for column, kind in feast.types.items():
-        if column not in (*found, table.key):
-            raise SpecError("the table has no such feature", suggest(column, found), key=(*place, "types", column))
-        found[column] = TypeHint(kind, False) if isinstance(kind, str) else TypeHint(kind[0], True)
-    for column in columns:
-        if found[column] is None:
-            raise SpecError(f"Feast's type of {column} has no tensor", "Leave it out.", key=(*place, "features"))
-    entity = feast.entity or table.key
-    key_types = (feature.join_keys.get(entity) for feature in registered.values())
-    # A file's own keys tell better how clients send them, and Feast converts those to its entity's type.
-    keys_a_file = any(other.path and other.key == table.key for other in spec.tables.values())
-    key_type = TypeHint() if keys_a_file else next(filter(None, key_types), TypeHint())
-    shown = {table.key: key_type, **{column: one for column, one in found.items() if one}}
-    max_ages = _max_ages(feast, [column for column in table.columns or shown if column != table.key], registered, place)
+        if column not in (*answering, *table.keys):
+            raise SpecError("the table has no such feature", suggest(column, answering), key=(*place, "types", column))
+        stated = TypeHint(kind, False) if isinstance(kind, str) else TypeHint(kind[0], True)
+        types[answering.get(column, column)] = stated
+    for full in features if feast.features else ():
+        if types[full] is None:
+            raise SpecError(f"Feast's type of {_short(full)} has no tensor", "Leave it out.", key=(*place, "features"))
+
+    present = [*own_keys, *(column for column, full in answering.items() if types[full])]
+    meant = {column: answering.get(own, column) for column, own in renamed(name, table, location, present).items()}
+    if table.columns is not None:
+        aliases = [meant[column] for column in table.columns if meant.get(column) in meant]
+        table = table.model_copy(update={"columns": list(dict.fromkeys([*table.columns, *aliases]))})
+    source = table_source(
+        name,
+        table,
+        location,
+        {column: answered.get(full, full) for column, full in meant.items()},
+        {column: types[full] or TypeHint() for column, full in meant.items()},
+    )
+    stored = {source.stored_name(column) for column in source.columns}
+    supplied = {full: feature for full, feature in features.items() if answered[full] in stored}
+    max_ages = {answered[full]: age for full, age in _max_ages(feast, supplied, place).items()}
     slug = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     step = f"{spec.name}_live_{slug if slug == name else list(spec.tables).index(name)}"
-    references = dict(zip(columns, feast.features, strict=True))
+    references = {answered[full_name(*reference.split(":"))]: reference for reference in feast.features}
     store = FeatureStore(
-        feast.url, entity, references, feast.service, max_ages, feast.timeout_ms, feast.instances, step
+        feast.url, entities, references, feast.service, max_ages, feast.timeout_ms, feast.instances, step, full_names
     )
-    location = f"the live table {name}"
-    supplied = supplied_columns(name, table, location, shown)
-    return TableSource(name, location, table.key, supplied, shown, table.missing == "refuse", store)
+    return replace(source, store=store)
 
 
-def _max_ages(feast: FeastSpec, columns: Collection[str], registered: Features, place: Key) -> dict[str, int | None]:
-    """By column: the spec's, or else the registry's."""
+def _short(name: str) -> str:
+    """Feast allows no `__` in a view's name."""
+    return name.split("__", 1)[-1]
+
+
+def _names_of(features: Collection[str]) -> dict[str, str]:
+    """Returns the full name of each feature, by itself and by its short name if no other has that."""
+    counts = Counter(map(_short, features))
+    return {_short(full): full for full in features if counts[_short(full)] == 1} | {full: full for full in features}
+
+
+def _needs_full_names(features: Collection[str], place: Key) -> bool:
+    if len(set(map(_short, features))) == len(features):
+        return False
+    if short := [name for name in features if name == _short(name)]:
+        cause = "two features have one name, so Feast answers with full names"
+        raise SpecError(cause, f"Write {listing(short)} as VIEW__FEATURE.", key=(*place, "types"))
+    return True
+
+
+def _max_ages(feast: FeastSpec, features: Features, place: Key) -> dict[str, int | None]:
+    """By feature: the spec's, or else the registry's."""
     if isinstance(feast.max_age, dict):
-        stated = feast.max_age
+        names = _names_of(features)
+        for column in feast.max_age:
+            if column not in names:
+                remedy = suggest(column, names)
+                raise SpecError("the table has no such column", remedy, key=(*place, "max_age", column))
+        stated = {names[column]: age for column, age in feast.max_age.items()}
     else:
-        stated = {} if feast.max_age is None else dict.fromkeys(columns, feast.max_age)
-    for column in stated:
-        if column not in columns:
-            raise SpecError("the table has no such column", suggest(column, columns), key=(*place, "max_age", column))
-    for column, feature in registered.items():
-        if column in columns and feature.expiring_sources and stated.get(column) != 0:
+        stated = {} if feast.max_age is None else dict.fromkeys(features, feast.max_age)
+    for full, feature in features.items():
+        if feature.expiring_sources and stated.get(full) != 0:
+            column = _short(full)
             raise SpecError(
                 f"Feast computes {column} on demand from {listing(feature.expiring_sources)}, whose values have a ttl. "
                 "Its Python server uses expired ones too, where training saw null, and does not tell their age",
@@ -77,12 +122,19 @@ def _max_ages(feast: FeastSpec, columns: Collection[str], registered: Features, 
                 f"old, add `max_age: {{{column!r}: none}}`.",
                 key=place,
             )
-    ttls = {column: feature.ttl for column, feature in registered.items()}
-    return {column: stated.get(column, ttls.get(column)) for column in columns}
+    return {full: stated.get(full, feature.ttl if feast.repo else None) for full, feature in features.items()}
 
 
-def _registered(feast: FeastSpec, folder: Path, place: Key) -> Features:
-    registry = read_registry(resolve(folder, str(feast.repo)))
+def _features(feast: FeastSpec, keys: Collection[str], folder: Path, place: Key) -> Features:
+    """By full name, or as `types` has it where nothing tells the view."""
+    listed = [full_name(*reference.split(":")) for reference in feast.features]
+    for full, count in Counter(listed).items():
+        if count > 1:
+            cause = f"two columns of this table would be named {_short(full)}"
+            raise SpecError(cause, "Keep one of them.", key=(*place, "features"))
+    if not feast.repo:
+        return dict.fromkeys(listed or [name for name in feast.types if name not in keys], Feature(TypeHint(), {}))
+    registry = read_registry(resolve(folder, feast.repo))
     if feast.service:
         if feast.service not in registry.services:
             remedy = suggest(feast.service, registry.services) or "Run `feast apply`."
@@ -93,4 +145,4 @@ def _registered(feast: FeastSpec, folder: Path, place: Key) -> Features:
         if reference not in known:
             remedy = suggest(reference, known) or "Run `feast apply`."
             raise SpecError(f"the registry has no feature {reference}", remedy, key=(*place, "features", at))
-    return {reference.partition(":")[2]: known[reference] for reference in feast.features}
+    return {full: known[reference] for full, reference in zip(listed, feast.features, strict=True)}

@@ -27,7 +27,9 @@ class FeastTable:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self.name: str = settings["table"]
-        # The keys, and whether each is null.
+        entity = settings["entity"]
+        self._entities: list[str] = [entity] if isinstance(entity, str) else entity
+        # For each entity in turn: its keys, and whether each is null.
         self.inputs: list[str] = settings["inputs"]
         self.outputs = [name for column in settings["columns"] for name in column["tensors"]]
         # By process, since a fork would share them. In process, several threads may each hold one.
@@ -35,8 +37,8 @@ class FeastTable:
 
     def rows(self, inputs: Tensors) -> Tensors:
         settings = self._settings
-        given, nulls = (inputs[name].ravel().tolist() for name in self.inputs)
-        sent = [None if null else key for key, null in zip(given, nulls)]
+        given = [inputs[name].ravel().tolist() for name in self.inputs]
+        sent = [None if any(nulls) else key for key, nulls in zip(zip(*given[::2]), zip(*given[1::2]))]
         keys = [key for key in dict.fromkeys(sent) if key is not None]
         key_rows = {key: row for row, key in enumerate(keys)}
         # The row after the last is that of a null key.
@@ -65,9 +67,10 @@ class FeastTable:
         names = [column["name"] for column in self._settings["columns"]]
         if not keys:
             return {name: [None] for name in names}, []
-        answer = self._get({**settings["asked"], "entities": {settings["entity"]: keys}})
+        entities = dict(zip(self._entities, map(list, zip(*keys))))
+        answer = self._get({**settings["asked"], "entities": entities})
         try:
-            results = _results(answer, settings["entity"], keys)
+            results = _results(answer, entities, len(keys))
             for name in names:
                 if name not in results:
                     raise StoreFailure(f"the answer has no feature {name}, only {', '.join(results) or 'the keys'}")
@@ -81,20 +84,21 @@ class FeastTable:
             raise StoreFailure("the answer is not that of Feast's feature server") from error
 
 
-def _results(answer: Any, entity: str, keys: list[Any]) -> dict[str, Any]:
+def _results(answer: Any, entities: Mapping[str, list[Any]], key_count: int) -> dict[str, Any]:
     """Returns the results by feature.
 
-    They follow the answer's own list of names, in which the entity may stand anywhere.
+    They follow the answer's own list of names, in which an entity may stand anywhere.
     """
     names = answer["metadata"]["feature_names"]
     results = dict(zip(names, answer["results"]))
     if not len(names) == len(results) == len(answer["results"]):
         raise StoreFailure("the answer's names do not match its results")
-    if any(not len(keys) == len(result["values"]) == len(result["statuses"]) for result in results.values()):
-        raise StoreFailure(f"the answer does not have a row for each of {len(keys)} keys")
+    if any(not key_count == len(result["values"]) == len(result["statuses"]) for result in results.values()):
+        raise StoreFailure(f"the answer does not have a row for each of {key_count} keys")
     # The store gives keys back in its entity's type.
-    if list(map(str, results.pop(entity)["values"])) != list(map(str, keys)):
-        raise StoreFailure("the answer is about other keys than were sent; check the entity's type")
+    for entity, keys in entities.items():
+        if list(map(str, results.pop(entity)["values"])) != list(map(str, keys)):
+            raise StoreFailure("the answer is about other keys than were sent; check the entity's type")
     return results
 
 

@@ -13,7 +13,7 @@ from gen_ensemble.tools.verify.tables import Joiner, cells_at, read_columns
 class Listing:
     def __init__(self, catalog: Catalog) -> None:
         self._fields = catalog.fields
-        self._own = read_columns(catalog.location, list(catalog.fields.values()))
+        self._own = read_columns(catalog.source, list(catalog.fields.values()))
         tables = catalog.lookups.used().values()
         self._joined = {name: joiner for joiner in map(Joiner, tables) for name in joiner.fields}
         self.names = [*self._own, *self._joined]
@@ -25,4 +25,4 @@ class Listing:
         if name in self._own:
             return cells_at(self._own[name], self._fields[name], pa.array(rows))
         joiner = self._joined[name]
-        return joiner.join(self.at(joiner.key.name, rows), [name])[name]
+        return joiner.join([self.at(key, rows) for key in joiner.reads], [name])[name]

@@ -35,6 +35,11 @@ def sent_cells(tensors: Tensors, field: Field, rows: int) -> Cells:
     return stored_cells(parts if field.null is None else parts | {"null": values == field.null}, field)
 
 
+def _parts(cells: Cells) -> Tensors:
+    parts = {"values": cells.values.astype(INT64) if cells.kind == "M" else cells.values, "null": cells.null}
+    return parts if cells.offsets is None else parts | {"offsets": cells.offsets}
+
+
 def with_tables(find: Finder, joiners: Iterable[Joiner]) -> Finder:
     """Adds the columns of tables, whose keys `find` or another of the tables gives."""
     suppliers = {name: joiner for joiner in joiners for name in joiner.fields}
@@ -42,10 +47,10 @@ def with_tables(find: Finder, joiners: Iterable[Joiner]) -> Finder:
 
     def joined(name: str) -> Cells | None:
         joiner = suppliers[name]
-        if (key := column(joiner.key.name)) is None:
+        keys = [_parts(key) for key in map(column, joiner.reads) if key is not None]
+        if len(keys) < len(joiner.reads):
             return None
-        values = key.values.astype(INT64) if key.kind == "M" else key.values
-        return stored_cells(joiner.join({"values": values, "null": key.null}, [name])[name], joiner.fields[name])
+        return stored_cells(joiner.join(keys, [name])[name], joiner.fields[name])
 
     def column(name: str) -> Cells | None:
         if name not in found:

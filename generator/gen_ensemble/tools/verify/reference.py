@@ -56,7 +56,13 @@ class ReferenceBuild:
         self.sample = str(resolve(folder, spec.sample)) if spec.sample and spec.expected else None
         self.workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
         self._joiners = {table.stage: Joiner(table) for table in built.tables.values()}
-        self.keys = {table.key.field.name: table.keys for table in built.tables.values()}
+        late = built.retrieval.candidates.late.used().values() if built.retrieval else ()
+        self._late_joiners = {table.stage: Joiner(table) for table in late}
+        self.keys = {
+            name: keys
+            for table in built.tables.values()
+            for name, keys in zip(table.source.reads, table.key_columns, strict=True)
+        }
         self.raw_ids = built.model.raw_ids if built.model else ()
         self._judge = Judge(served, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
         store = StoreAnswers(repository, built.manifest.entry, served)
@@ -100,13 +106,12 @@ class ReferenceBuild:
                 report.add("request", [("one that the original fails on", None, "an answer", str(error))], label)
             return
         ours, excused = served.trace(request), self._built.excused
-        for side, stage in itertools.product((ours, theirs), self._joiners):
+        joiners = self._joiners | self._late_joiners
+        for side, (stage, joiner) in itertools.product((ours, theirs), joiners.items()):
             # A key that comes from another table may have been looked up at build time.
-            if self._joiners[stage].key.name in (looked_up := side.stages.get(stage, {})):
-                report.compare(
-                    stage, stage_columns(looked_up), self._joiners[stage].expected(looked_up), label, numbers
-                )
-        if report.differs_in(*self._joiners):
+            if (looked_up := side.stages.get(stage, {})).keys() >= set(joiner.reads):
+                report.compare(stage, stage_columns(looked_up), joiner.expected(looked_up), label, numbers)
+        if report.differs_in(*joiners):
             return
         for stage in (name for name in theirs.stages if name in ours.stages and name not in (*self._joiners, RANKED)):
             if self.retrieved and not self.retrieved.precedes(stage):

@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.codegen.tables.joined import JoinedTable
-from gen_ensemble.codegen.tables.reading import parts_of, row_of_nulls
-from gen_ensemble.data.columns import Field
-from gen_ensemble.data.source import stored_chunks
+from gen_ensemble.codegen.tables.reading import parts_of, row_of_nulls, table_chunks
+from gen_ensemble.data.columns import Array, Field
+from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.tools.verify.stages import Columns, stage_columns
 
 
-def read_columns(location: str, fields: Sequence[Field]) -> dict[str, pa.ChunkedArray]:
+def read_columns(source: TableSource, fields: Sequence[Field]) -> dict[str, pa.ChunkedArray]:
     """With one more row, all null."""
-    read = [*stored_chunks(location, fields), row_of_nulls(fields)]
+    read = [*table_chunks(source, fields), row_of_nulls(fields)] if fields else []
     return {one.name: pa.chunked_array([chunk[one.name] for chunk in read]) for one in fields}
 
 
@@ -29,28 +29,55 @@ def cells_at(column: pa.ChunkedArray, field: Field, rows: pa.Array) -> Tensors:
 
 class Joiner:
     def __init__(self, table: JoinedTable) -> None:
-        self.key, self.fields = table.key.field, table.fields
-        self._columns = read_columns(table.location, [self.key, *self.fields.values()])
+        # The columns that it is looked up by.
+        self.reads = table.source.reads
+        self.fields = table.fields
+        self._keys = list(read_columns(table.source, table.key_fields).values())
+        self._columns = read_columns(table.source, list(self.fields.values()))
 
     def expected(self, stage: Mapping[str, Tensors]) -> Columns:
         """`stage` has the keys that were looked up, and names the columns that were."""
-        sent = stage[self.key.name]
-        return stage_columns({self.key.name: sent, **self.join(sent, stage)})
+        sent = {name: stage[name] for name in self.reads}
+        return stage_columns(sent | self.join(list(sent.values()), stage))
 
-    def join(self, sent: Tensors, names: Collection[str]) -> dict[str, Tensors]:
-        keys = self._columns[self.key.name]
-        keys = keys.cast(pa.int64()) if self.key.type == "timestamp" else keys
-        values = sent["values"].ravel()
-        asked = pa.array(
-            values,
-            pa.string() if values.dtype == object else None,
-            sent.get("null", np.zeros(len(values), bool)).ravel(),
-        )
-        common = (
-            pa.float64() if pa.types.is_floating(asked.type) else keys.type if values.dtype == object else pa.int64()
-        )
-        rows = pc.index_in(
-            asked.cast(common, safe=False), keys.cast(common, safe=False).combine_chunks(), skip_nulls=True
-        )
-        rows = rows.fill_null(len(keys) - 1)
-        return {name: cells_at(self._columns[name], one, rows) for name, one in self.fields.items() if name in names}
+    def join(self, sent: Sequence[Tensors], names: Collection[str]) -> dict[str, Tensors]:
+        """`sent` has the `values`, `null` and `offsets` of each column in `reads`."""
+        offsets = next((key["offsets"] for key in sent if "offsets" in key), None)
+        rows = self._rows([_cells(key, offsets) for key in sent])
+        found = {name: cells_at(self._columns[name], one, rows) for name, one in self.fields.items() if name in names}
+        return found if offsets is None else {name: _as_lists(parts, offsets) for name, parts in found.items()}
+
+    def _rows(self, asked: Sequence[pa.Array]) -> pa.Array:
+        """Returns the table's row for each key, or its last, which is all null."""
+        names = [f"key{number}" for number in range(len(asked))]
+        pairs = list(map(_comparable, asked, self._keys))
+        left = pa.table([*(pair[0] for pair in pairs), np.arange(len(asked[0]))], [*names, "asked"])
+        right = pa.table([*(pair[1] for pair in pairs), np.arange(len(self._keys[0]))], [*names, "row"])
+        # Only rows that can match are joined, since Arrow would hash the whole table for each request.
+        right = right.filter(pc.is_in(right[names[0]], left[names[0]].combine_chunks(), skip_nulls=True))
+        joined = left.join(right, names, use_threads=False).sort_by("asked")
+        return joined["row"].combine_chunks().fill_null(len(self._keys[0]) - 1)
+
+
+def _cells(key: Tensors, offsets: Array | None) -> pa.Array:
+    """Beside a list, a single value is repeated for each of that list's elements."""
+    values = key["values"].ravel()
+    null = key.get("null", np.zeros(len(values), bool)).ravel()
+    cells = pa.array(values, pa.string() if values.dtype == object else None, null)
+    if offsets is None or "offsets" in key:
+        return cells
+    return cells.take(np.repeat(np.arange(len(cells)), np.diff(offsets)))
+
+
+def _comparable(asked: pa.Array, keys: pa.ChunkedArray) -> tuple[pa.Array, pa.ChunkedArray]:
+    keys = keys.cast(pa.int64()) if pa.types.is_timestamp(keys.type) else keys
+    if pa.types.is_string(asked.type):
+        return asked.cast(keys.type), keys
+    common = pa.float64() if pa.types.is_floating(asked.type) or pa.types.is_floating(keys.type) else pa.int64()
+    return asked.cast(common, safe=False), keys.cast(common, safe=False)
+
+
+def _as_lists(parts: Tensors, offsets: Array) -> Tensors:
+    """`parts` have a row for each element of the lists that `offsets` delimit."""
+    flat = {part: array.ravel() for part, array in parts.items()}
+    return flat | {"offsets": parts["offsets"][offsets] if "offsets" in parts else offsets}
