@@ -77,7 +77,7 @@ def add_in_the_ranker(shop):
 CHANGES = {
     "vectors": (
         [resave("embedded", vector=lambda frame: -frame["vector"]), negate("item_tower", "look")],
-        {"source near: item", "source Look-alike: item"},
+        {"source near: similarity", "source Look-alike: similarity"},
     ),
     "columns": (
         [
@@ -251,7 +251,7 @@ def test_a_session_s_last_event_is_held_out(tmp_path):
 def test_inspect_lists_each_part_once_in_running_order(built):
     found = json.loads(cli("inspect", built[1], "--json").passes().out)
     assert [part["name"] for part in found["lineage"]] == [
-        *("query_near", "query_Look-alike", "table users", "catalogue"),
+        *("table users", "catalogue", "query_near", "query_Look-alike"),
         *("source near", "source Look-alike", "source offered", "candidates", "model", "response"),
     ]
     assert not [edge for edge in found["edges"] if edge[1] == "catalogue"]

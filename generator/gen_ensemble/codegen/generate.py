@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from gen_ensemble.codegen import facts
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.nodes import emit
 from gen_ensemble.codegen.emit.output import Answer, emit_output
-from gen_ensemble.codegen.emit.relation import Retrieval, ScoredItems
+from gen_ensemble.codegen.emit.relation import Relation, Retrieval, ScoredItems
 from gen_ensemble.codegen.emit.top_k import Ranking
 from gen_ensemble.codegen.features import BoundEncoder
 from gen_ensemble.codegen.limits import Lengths
@@ -56,6 +56,9 @@ class Generated:
     model: Connected | None
     ranking: Ranking | None
     retrieval: Retrieval | None
+    # Every model that scores rows, by its stage, and the rows that the response is made of.
+    models: Mapping[str, Connected]
+    rows: Relation
 
 
 def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
@@ -75,7 +78,7 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
     response = answer.response
     inputs = context.graph.whole().inputs
     steps = StepPlan(f"{plan.name}_ens", options.version, inputs, tuple(response.tensors), cut.steps, response.files)
-    last_model = next((context.relation(model).outputs for model in plan.nodes(Predict) if model.label == MODEL), None)
+    models = {node.label: outputs.model for node in plan.nodes(Predict) if (outputs := context.relation(node).outputs)}
     origin = answer.source.pairs.origin if answer.source.pairs else None
     return Generated(
         steps,
@@ -88,9 +91,11 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
         context.features,
         answer.source.request_tables,
         tables,
-        last_model.model if last_model else None,
+        models.get(MODEL),
         answer.ranked.ranked_by if answer.ranked else None,
         origin if isinstance(origin, Retrieval) else None,
+        models,
+        answer.source,
     )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from gen_ensemble.codegen import sample
-from gen_ensemble.codegen.emit.relation import Retrieval
+from gen_ensemble.codegen.emit.relation import Relation, Retrieval
 from gen_ensemble.codegen.emit.top_k import Ranking
 from gen_ensemble.codegen.evaluate import Stub
 from gen_ensemble.codegen.model_interface import Connected
@@ -56,6 +56,9 @@ class Built:
     ranking: Ranking | None = None
     tables: Mapping[str, JoinedTable] = field(default_factory=dict)
     retrieval: Retrieval | None = None
+    # Every model that scores rows, by its stage, and the rows that the response is made of.
+    models: Mapping[str, Connected] = field(default_factory=dict)
+    rows: Relation | None = None
 
     def __fspath__(self) -> str:
         return str(self.repository)
@@ -155,6 +158,8 @@ def _write(spec: Spec, compiled: Compiled, folder: Path, output: Path, force: bo
         generated.ranking,
         generated.request_tables.used(),
         generated.retrieval,
+        generated.models,
+        generated.rows,
     )
 
 

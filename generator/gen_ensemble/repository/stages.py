@@ -23,6 +23,7 @@ RANKED = "ranked"
 # The same for `retrieve.shortlist`, and the outputs of its model.
 SHORTLIST = "shortlist"
 SHORTLIST_MODEL = "shortlist_model"
+SHORTLIST_FEATURES = f"{SHORTLIST_MODEL} features"
 # The candidates that go on from the shortlist.
 SHORTLISTED = "shortlisted"
 # Followed by a table's name: its key, and those of its columns that are served as they are.

@@ -31,8 +31,9 @@ def emit_shortlist(context: EmitContext, node: plan.TopK) -> Relation:
     rows = all_rows.where(is_kept | ranked.places.is_placed if ranked.places else is_kept)
     assert rows.index
     index = rows.index.shaped(-1)
+    expose(node.label, "rank", ranks)
     expose(SHORTLISTED, "user", pairs.owners.within(rows).values)
-    expose(SHORTLISTED, "item", pairs.items.within(rows).values.reshape(-1))
+    expose(SHORTLISTED, "item", pairs.items.within(rows))
     expose(SHORTLISTED, "candidate", index)
 
     own = {

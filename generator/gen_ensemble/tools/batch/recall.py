@@ -18,7 +18,7 @@ from gen_ensemble.data.grouping import has_key
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.repository.manifest import Manifest
-from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, SOURCE, Stage
+from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, SHORTLIST, SHORTLISTED, SOURCE, Stage
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors
 from gen_ensemble.runtime.scoring import Send
 from gen_ensemble.runtime.splitting.parts import InputPart
@@ -37,11 +37,11 @@ _IN_CATALOGUE = f"recall_{CATALOG_STAGE}"
 def _stages(manifest: Manifest) -> dict[str, Stage]:
     """Returns the stages of `retrieve`, by the name of their recall."""
     return {
-        "recall_" + stage.name.replace(" ", "_"): Stage(
+        "recall_" + (SHORTLIST if stage.name == SHORTLISTED else stage.name.replace(" ", "_")): Stage(
             stage.name, {column: stage.columns[column] for column in ("user", "item")}
         )
         for stage in manifest.stages or ()
-        if stage.name == CANDIDATES or stage.name.startswith(f"{SOURCE} ")
+        if stage.name in (CANDIDATES, SHORTLISTED) or stage.name.startswith(f"{SOURCE} ")
     }
 
 

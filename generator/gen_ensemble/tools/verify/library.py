@@ -13,23 +13,29 @@ from gen_ensemble.codegen.emit.nodes import emit
 from gen_ensemble.codegen.emit.relation import Retrieval
 from gen_ensemble.codegen.evaluate import RefusedAtBuild
 from gen_ensemble.codegen.probes import exposed_columns
-from gen_ensemble.data.columns import Field, TypeHint, blank
+from gen_ensemble.data.columns import Array, Field, TypeHint, blank
 from gen_ensemble.data.contract import Contract, Output
 from gen_ensemble.data.rows import arrow_type, conform
 from gen_ensemble.frontends.artifacts import open_artifacts
 from gen_ensemble.frontends.planner import plan_request
+from gen_ensemble.frontends.retrieval.matching import positions
 from gen_ensemble.ir.plan import Plan, Select
-from gen_ensemble.repository.stages import CANDIDATES, FEATURES, ITEM_FEATURES, WORKFLOW
+from gen_ensemble.repository.stages import CANDIDATES, FEATURES, ITEM_FEATURES, SHORTLIST_FEATURES, WORKFLOW
 from gen_ensemble.runtime.tensors import Encoded, decode
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tools.verify.report import Report, tolerance_of
-from gen_ensemble.tools.verify.retrieval import Retrieved, Served
+from gen_ensemble.tools.verify.served import Served
 from gen_ensemble.tools.verify.stages import Columns, differences, stage_columns
 from gen_ensemble.tools.verify.watching import Watching
 
 # Of the catalogue, for an item model, and of one request's candidates.
 _MOST_ROWS = 65_536
-_MODELS = {WORKFLOW: "the towers", ITEM_FEATURES: "the item models", FEATURES: "the ranker"}
+_MODELS = {
+    WORKFLOW: "the towers",
+    ITEM_FEATURES: "the item models",
+    SHORTLIST_FEATURES: "the shortlist's model",
+    FEATURES: "the ranker",
+}
 
 
 class _Transform:
@@ -45,14 +51,14 @@ class _Transform:
         assert rows.features
         self.excused = list(rows.features.excused)
         self.names = [name for name in names if name not in self.excused]
-        self._fields = list(context.request.fields.values())
+        self.fields = list(context.request.fields.values())
         self._compute = Watching(context.graph, {WORKFLOW: columns})
 
     def __call__(self, rows: pa.Table) -> Columns:
-        for field in self._fields:
+        for field in self.fields:
             if field.name not in rows.column_names:  # a function may be given columns that it does not read
                 rows = rows.append_column(field.name, _blanks(field, len(rows)))
-        found = self._compute(Encoded(conform(rows, self._fields), self._fields).request(0, len(rows)))[WORKFLOW]
+        found = self._compute(Encoded(conform(rows, self.fields), self.fields).request(0, len(rows)))[WORKFLOW]
         return stage_columns({name: found[name] for name in self.names})
 
 
@@ -105,7 +111,7 @@ class Library:
         else:
             report.add(ITEM_FEATURES, differences(ours, theirs, tolerance_of(ITEM_FEATURES)), "the catalogue")
 
-    def compare(self, served: Served, retrieved: Retrieved, label: str, report: Report) -> None:
+    def compare(self, served: Served, label: str, report: Report) -> None:
         """Raises `RefusedAtBuild` for rows that the library cannot take."""
         rows = decode(served.request, self._sent)
 
@@ -115,9 +121,18 @@ class Library:
 
         if WORKFLOW in self._transforms:
             report.compare(WORKFLOW, ours(WORKFLOW), self._transforms[WORKFLOW](rows), label, served.numbers)
-        users, items = (served.values(CANDIDATES, name)[:_MOST_ROWS] for name in ("user", "item"))
-        if FEATURES in self._transforms and len(users):
-            item = self._catalogue.item
-            joined = {name: rows[name].take(users) for name in rows.column_names} | {item: self._catalogue.keys[items]}
-            theirs = self._transforms[FEATURES](pa.table(joined))
-            report.add(FEATURES, retrieved.of_candidates(served, ours(FEATURES, _MOST_ROWS), theirs, FEATURES), label)
+        for stage, rows_stage in ((SHORTLIST_FEATURES, CANDIDATES), (FEATURES, served.last_candidates)):
+            pairs = served.pairs(rows_stage)[:_MOST_ROWS]
+            if stage in self._transforms and len(pairs):
+                theirs = self._transforms[stage](self._joined(served, rows, pairs, self._transforms[stage].fields))
+                report.add(stage, served.differences(ours(stage, _MOST_ROWS), theirs, stage, pairs), label)
+
+    def _joined(self, served: Served, rows: pa.Table, pairs: Array, fields: Collection[Field]) -> pa.Table:
+        """Returns a row for each pair, with the user's columns, the item, and the sources' columns among `fields`."""
+        users, items = np.divmod(pairs, len(served.ids))
+        joined = {name: rows[name].take(users) for name in rows.column_names}
+        candidates = positions(pairs, served.pairs(CANDIDATES))
+        for field in fields:
+            if found := served.source_column(field.name):
+                joined[field.name] = pa.array(found.values[candidates], mask=found.null[candidates])
+        return pa.table(joined | {self._catalogue.item: served.ids[items]})

@@ -48,7 +48,7 @@ def _values(parts: Tensors) -> Array:
     return np.array([None if is_nan(cell) else cell for cell in cells], object)
 
 
-def _value_sets(parts: Tensors) -> Array:
+def value_sets(parts: Tensors) -> Array:
     """Each row's value, or the distinct values of its list, without nulls."""
     cells = stage_columns({"": parts})[""]
     return np.array([{one for one in _without_nan(cell.tolist()) if one is not None} for cell in cells], object)
@@ -145,7 +145,7 @@ class Judge:
         return cells if width < 2 else [cells[at : at + width] for at in range(0, len(cells), width)]
 
     def _field(self, scores: Array, ranked: Mapping[str, Tensors], names: Array) -> _Field:
-        caps = [(_value_sets(ranked[CAPPED + name]), most) for name, most in self.top_k.max_per.items()]
+        caps = [(value_sets(ranked[CAPPED + name]), most) for name, most in self.top_k.max_per.items()]
         scores = scores[:, self.ranking.place or 0]
         return _Field(names, scores, ranked[PRIORITY]["values"] if self.top_k.explore else scores, caps)
 

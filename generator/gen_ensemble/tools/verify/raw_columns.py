@@ -12,6 +12,7 @@ from gen_ensemble.data.contract import Contract
 from gen_ensemble.repository.config import as_json, read_config
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.runners import LIVE, runner_name
+from gen_ensemble.tools.verify.features import Features
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.tools.verify.tables import Joiner
@@ -40,8 +41,8 @@ def _parts(cells: Cells) -> Tensors:
     return parts if cells.offsets is None else parts | {"offsets": cells.offsets}
 
 
-def with_tables(find: Finder, joiners: Iterable[Joiner]) -> Finder:
-    """Adds the columns of tables, whose keys `find` or another of the tables gives."""
+def with_tables(find: Finder, joiners: Iterable[Joiner], features: Features) -> Finder:
+    """Adds the features and the columns of tables, which read what `find` gives, and each other."""
     suppliers = {name: joiner for joiner in joiners for name in joiner.fields}
     found: dict[str, Cells | None] = {}
 
@@ -53,7 +54,9 @@ def with_tables(find: Finder, joiners: Iterable[Joiner]) -> Finder:
         return stored_cells(joiner.join(keys, [name])[name], joiner.fields[name])
 
     def column(name: str) -> Cells | None:
-        if name not in found:
+        if name in features and name not in found:
+            found[name] = features.compute(name, column)
+        elif name not in found:
             found[name] = joined(name) if name in suppliers else find(name)
         return found[name]
 
@@ -81,7 +84,10 @@ class StoreAnswers:
 class RequestColumns:
     """Raw columns for the rows of a request."""
 
-    def __init__(self, inputs: Iterable[Field], joiners: Iterable[Joiner], store: StoreAnswers) -> None:
+    def __init__(
+        self, inputs: Iterable[Field], joiners: Iterable[Joiner], store: StoreAnswers, features: Features
+    ) -> None:
+        self._features = features
         self._inputs = {field.name: field for field in inputs}
         self._joiners = list(joiners)
         self.store = store
@@ -94,7 +100,7 @@ class RequestColumns:
                 return sent_cells(tensors, self._inputs[name], rows)
             return self.store.column(name, tensors, rows)
 
-        return with_tables(sent, self._joiners)
+        return with_tables(sent, self._joiners, self._features)
 
 
 def at_rows(find: Finder, rows: Array) -> Finder:

@@ -14,32 +14,35 @@ from gen_ensemble.codegen.evaluate import RefusedAtBuild
 from gen_ensemble.compiler.build import Built, build
 from gen_ensemble.compiler.downloads import local_artifacts
 from gen_ensemble.compiler.expected import Unreproduced
-from gen_ensemble.data.columns import Array, blank
+from gen_ensemble.data.columns import Array, TypeHint, blank
 from gen_ensemble.data.contract import COUNT, PLACES, Contract
 from gen_ensemble.errors import Crashed, Error, Refused, SpecError, dotted, listing
 from gen_ensemble.frontends.nvtabular.engine import runs_nvtabular
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.repository.manifest import Manifest
-from gen_ensemble.repository.stages import QUERY, RANKED, SOURCE
+from gen_ensemble.repository.stages import MODEL, QUERY, RANKED, SHORTLIST, SHORTLIST_MODEL, SOURCE, UNFILTERED
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.stages import TracedRequest
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import LONGEST, Spec
+from gen_ensemble.tools.verify.features import FEATURE_STAGE, FeatureCheck, Features
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.tools.verify.library import Library
 from gen_ensemble.tools.verify.rankings import Judge
-from gen_ensemble.tools.verify.raw_columns import RequestColumns, StoreAnswers, at_rows
+from gen_ensemble.tools.verify.raw_columns import RequestColumns, StoreAnswers, at_rows, first_of, with_tables
 from gen_ensemble.tools.verify.report import Difference, Options, Report
-from gen_ensemble.tools.verify.retrieval import Retrieved, Served
+from gen_ensemble.tools.verify.retrieval import Retrieved
 from gen_ensemble.tools.verify.scores import (
     CHECKED_SCORE,
     SCORE,
     UNCHECKED_SCORE,
     formula_scores,
+    output_columns,
     score_faults,
     with_scores,
 )
+from gen_ensemble.tools.verify.served import Served
 from gen_ensemble.tools.verify.stages import Stages, as_columns, stage_columns
 from gen_ensemble.tools.verify.tables import Joiner
 
@@ -49,7 +52,7 @@ _REAL_ROWS = ("the input", "the sample")
 
 class ReferenceBuild:
     def __init__(
-        self, built: Built, spec: Spec, folder: Path, repository: Path, served: Contract, library: Library | None
+        self, built: Built, spec: Spec, folder: Path, repository: Path, served: Manifest, library: Library | None
     ) -> None:
         self._built, self._stages = built, Stages(Path(built.repository))
         self._engine = next((one.step.name for one in built.plan.steps if runs_nvtabular(one.step)), None)
@@ -64,12 +67,17 @@ class ReferenceBuild:
             for name, keys in zip(table.source.reads, table.key_columns, strict=True)
         }
         self.raw_ids = built.model.raw_ids if built.model else ()
-        self._judge = Judge(served, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
-        store = StoreAnswers(repository, built.manifest.entry, served)
-        self._raw = RequestColumns(built.manifest.contract.inputs, self._joiners.values(), store)
+        self._judge = Judge(served.contract, built.ranking, spec.top_k) if spec.top_k and built.ranking else None
+        store = StoreAnswers(repository, built.manifest.entry, served.contract)
+        assert built.rows
+        tables = built.rows.request_tables
+        lookups = [built.retrieval.catalog.lookups, built.retrieval.candidates.late] if built.retrieval else []
+        self._features = Features(spec.features, [tables, *lookups])
+        self._feature_check = FeatureCheck(lambda name: tables.as_sent(name, TypeHint()))
+        self._raw = RequestColumns(built.manifest.contract.inputs, self._joiners.values(), store, self._features)
         self._library, self.retrieved = library, None
         if built.retrieval and spec.retrieve:
-            self.retrieved = Retrieved(built, built.retrieval, spec.retrieve, repository, served, store)
+            self.retrieved = Retrieved(built, spec, folder, repository, served, store, self._features)
             self.keys |= dict.fromkeys([spec.retrieve.item, *self.retrieved.list_columns], self.retrieved.ids)
             self.raw_ids += tuple(name for tower in built.retrieval.towers.values() for name in tower.raw_ids)
 
@@ -138,10 +146,15 @@ class ReferenceBuild:
         report.compare("answer", as_columns(next(unranked)), as_columns(next(unranked)), label, numbers)
         places = theirs.tensors.get(PLACES, np.arange(len(numbers)))
         raw = self._raw.of(self._with_blanks(ours.tensors, len(numbers)), len(numbers))
-        if self.retrieved and self._judge:
-            seen = Served(self._with_blanks(request, len(numbers)), ours, places, numbers[places], raw)
-            self.retrieved.compare(seen, answer, self._judge, label, report)
-            self._compare_with_library(seen, self.retrieved, label, report)
+        if not self.retrieved:
+            features = self._feature_check(theirs.tensors, raw, self._features.formulas, report)
+            report.compare(FEATURE_STAGE, *features, label, numbers)
+        if self.retrieved:
+            seen = Served(
+                self._with_blanks(request, len(numbers)), ours, places, numbers[places], raw, self.retrieved.ids
+            )
+            self.retrieved.compare(seen, answer, label, report)
+            self._compare_with_library(seen, label, report)
         elif self._judge:
             scores = self._row_scores(self._judge, theirs, at_rows(raw, places), numbers[places], label, report)
             theirs = TracedRequest(theirs.tensors, with_scores(theirs.stages, scores))
@@ -153,20 +166,23 @@ class ReferenceBuild:
         """For each row that is ranked. None unless the score is an expression that can be evaluated here."""
         if judge.ranking.output or not (judge.top_k.score and self._built.model):
             return None
+        scored = {name: parts["values"][: len(numbers)] for name, parts in theirs.stages.get(MODEL, {}).items()}
+        outputs = output_columns(scored, self._built.model.labels)
         try:
-            scores = formula_scores(judge.top_k.score, self._built.model.labels, theirs.stages, raw, len(numbers))
+            find = first_of(outputs, with_tables(first_of(raw, outputs), (), self._features))
+            scores = formula_scores(judge.top_k.score, find, len(numbers))
         except Unchecked as reason:
-            report.skipped.append(UNCHECKED_SCORE.format(reason))
+            report.skipped.append(UNCHECKED_SCORE.format(SCORE, reason))
             return None
-        report.checked.append(CHECKED_SCORE)
+        report.checked.append(CHECKED_SCORE.format(SCORE))
         for column, row, compiled, expected in score_faults(theirs.stages, scores):
             report.add(SCORE, [(column, row if row is None else int(numbers[row]), compiled, expected)], label)
         return scores
 
-    def _compare_with_library(self, seen: Served, retrieved: Retrieved, label: str, report: Report) -> None:
+    def _compare_with_library(self, seen: Served, label: str, report: Report) -> None:
         try:
             if self._library:
-                self._library.compare(seen, retrieved, label, report)
+                self._library.compare(seen, label, report)
         except RefusedAtBuild as error:
             if label in _REAL_ROWS:
                 report.add("request", [("one that the original fails on", None, "an answer", error.reason)], label)
@@ -230,6 +246,9 @@ def build_reference(
     for name, tower in built.retrieval.towers.items() if built.retrieval else ():
         framework = models["retrieve", "sources", name, "model"].framework
         _note_model(f"model of the source {name}", framework, tower.step.backend, report)
+    if shortlist_model := built.models.get(SHORTLIST_MODEL):
+        framework = models["retrieve", "shortlist", "model"].framework
+        _note_model("model of the shortlist", framework, shortlist_model.step.backend, report)
     if built.model:
         _note_model(f"model of {path}", models["model",].framework, built.model.step.backend, report)
     if built.ranking and not built.excused:
@@ -239,7 +258,7 @@ def build_reference(
     if spec.top_k and spec.top_k.explore:
         report.skipped.append("The noise of `top_k.explore`, which is held only against a new compilation.")
     report.skipped += [f"{name}, and so the model: it is meant to differ." for name in built.excused]
-    return ReferenceBuild(built, spec, path.parent, repository, manifest.contract, library)
+    return ReferenceBuild(built, spec, path.parent, repository, manifest, library)
 
 
 def _note_model(model: str, framework: str, backend: str, report: Report) -> None:
@@ -271,11 +290,17 @@ def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path, sta
 
 def _require_same_sources(served: Manifest, built: Manifest, path: Path) -> None:
     ours, theirs = (
-        {one.name for one in side.stages or () if one.name.startswith((f"{SOURCE} ", f"{QUERY} "))}
+        {
+            one.name
+            for one in side.stages or ()
+            if one.name.startswith((f"{SOURCE} ", f"{QUERY} ", f"{UNFILTERED} ", SHORTLIST))
+        }
         for side in (served, built)
     )
     if ours != theirs:
-        raise SpecError("this spec has other sources than the repository", _SAME_SPEC, where=path)
+        raise SpecError(
+            "this spec has other sources, or another shortlist, than the repository", _SAME_SPEC, where=path
+        )
 
 
 def _require_same_contract(served: Contract, built: Contract, path: Path) -> None:

@@ -6,98 +6,99 @@ Each is given what the repository's own earlier stages gave, so a near tie that 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import feather
 
-from gen_ensemble.codegen.emit.id_lists import result_of_each
-from gen_ensemble.codegen.emit.relation import Retrieval
 from gen_ensemble.codegen.probes import exposed_columns
 from gen_ensemble.compiler.build import Built
-from gen_ensemble.data.columns import Array, TypeHint
-from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS, Contract
-from gen_ensemble.data.tolerance import FEATURE_TOLERANCE, SCORE_TOLERANCE
+from gen_ensemble.data.contract import CATALOG, COUNT, ITEM_IDS
 from gen_ensemble.frontends.retrieval.matching import positions
-from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, FEATURES, MODEL, QUERY, RANKED, SOURCE, WORKFLOW
-from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.runtime.stages import TracedRequest
-from gen_ensemble.spec.retrieve import RetrieveSpec, SourceSpec
-from gen_ensemble.tools.verify.catalog import Listing
-from gen_ensemble.tools.verify.formulas.cells import Cells
-from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
-from gen_ensemble.tools.verify.proposals import Proposed, SearchJudge, from_list
-from gen_ensemble.tools.verify.rankings import Judge
-from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows, first_of
-from gen_ensemble.tools.verify.report import Report, tolerance_of
-from gen_ensemble.tools.verify.rules import Rules
-from gen_ensemble.tools.verify.scores import (
-    CHECKED_SCORE,
-    SCORE,
-    UNCHECKED_SCORE,
-    Stages,
-    formula_scores,
-    score_faults,
-    with_scores,
+from gen_ensemble.repository.manifest import Manifest
+from gen_ensemble.repository.stages import (
+    CANDIDATES,
+    CATALOG_STAGE,
+    FEATURES,
+    MODEL,
+    QUERY,
+    RANKED,
+    SHORTLIST,
+    SHORTLIST_FEATURES,
+    SHORTLIST_MODEL,
+    SHORTLISTED,
+    SOURCE,
+    WORKFLOW,
+    Stage,
 )
-from gen_ensemble.tools.verify.stages import Columns, Fault, differences, stage_columns
+from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.spec.schema import Spec
+from gen_ensemble.tools.verify.candidates import RankingRules, Rankings
+from gen_ensemble.tools.verify.catalog import Listing
+from gen_ensemble.tools.verify.features import FEATURE_STAGE, FeatureCheck, Features, comparable, parts_of_cells
+from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
+from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows
+from gen_ensemble.tools.verify.report import Report
+from gen_ensemble.tools.verify.rules import Rules
+from gen_ensemble.tools.verify.scores import Stages
+from gen_ensemble.tools.verify.served import Served
+from gen_ensemble.tools.verify.sources import SourceChecks
+from gen_ensemble.tools.verify.stages import Fault, stage_columns
 from gen_ensemble.tools.verify.watching import Watching
 
-# The users of one request are searched for until so many pairs are done, but at least `_FEWEST_USERS`.
-_MOST_PAIRS, _FEWEST_USERS = 1 << 24, 16
-
-
-@dataclass(frozen=True)
-class Served:
-    """One request, and what the repository made of it."""
-
-    request: Tensors
-    traced: TracedRequest
-    # The request's row that each user stands for, and what that row is called.
-    places: Array
-    numbers: Array
-    # Gives the raw columns of the request's rows.
-    raw: Finder
-
-    def values(self, stage: str, column: str) -> Array:
-        return self.traced.stages[stage][column]["values"].ravel()
+_KEEP = "keep"
 
 
 class Retrieved:
     def __init__(
         self,
         built: Built,
-        retrieval: Retrieval,
-        spec: RetrieveSpec,
+        spec: Spec,
+        folder: Path,
         repository: Path,
-        served: Contract,
+        served: Manifest,
         store: StoreAnswers,
+        features: Features,
     ) -> None:
-        self._retrieval, self._spec, self._contract = retrieval, spec, served
-        self._labels = built.model.labels if built.model else {}
+        retrieval = built.retrieval
+        rows = built.rows
+        assert retrieval and rows and spec.retrieve
+        self._retrieval = retrieval
+        self._spec = spec.retrieve
+        self._contract = served.contract
         self._stages = built.manifest.stages or ()
-        self.ids, self._listing = retrieval.catalog.keys, Listing(retrieval.catalog)
+        self.ids = retrieval.catalog.keys
+        self._listing = Listing(retrieval.catalog, features)
         self._served_ids = np.asarray(feather.read_table(repository / CATALOG)[0].to_numpy())
-        self._searches = {name: self._search(name, one) for name, one in spec.sources.items() if one.model}
         self._met = np.zeros(len(self.ids), bool)
-        self.list_columns = [*spec.exclude, *(one.column for one in spec.sources.values() if one.column)]
+        self._rules = Rules(retrieval, self._listing, store, features, rows.computed)
+        self._sources = SourceChecks(spec.retrieve, retrieval, self._rules, folder)
+        self.list_columns = self._sources.list_columns
+        self._rankings = RankingRules(spec, self._rules, {stage: model.labels for stage, model in built.models.items()})
+        self._given = self._stand_ins(served.stages or ())
+        self._features = FeatureCheck(lambda name: rows.raw_column(name, ("features", name)), list(self._given))
 
-        lists = {name: retrieval.request_tables.as_sent(name, TypeHint()).parts() for name in self.list_columns}
-        owners = {"": {"values": result_of_each(retrieval.request, retrieval.users, ("retrieve",)).name}}
-        self._lists = Watching(retrieval.graph, {"lists": lists, "owners": owners})
-        self._rules = Rules(spec.where, retrieval, self._listing, store)
-        self._sources_checked = True
+    def _stand_ins(self, served: Sequence[Stage]) -> dict[str, tuple[str, str]]:
+        """By value of the new compilation: the stage and column of the repository that stands in for it."""
+        exposed = exposed_columns(self._retrieval.graph)
+        stages = [*(f"{SOURCE} {name}" for name in self._spec.sources), CANDIDATES, SHORTLISTED]
+        columns = [(stage.name, column) for stage in served if stage.name in stages for column in stage.columns]
+        columns += [(SHORTLIST, "rank")] if self._spec.shortlist else []
+        return {exposed[stage][name]["values"]: (stage, name) for stage, name in columns if name in exposed[stage]}
 
-    def _search(self, name: str, source: SourceSpec) -> SearchJudge:
-        ids, vectors, metric = self._retrieval.original_vectors[name]()
-        rows = positions(ids, self.ids)
-        assert source.k
-        tolerance = SCORE_TOLERANCE if source.item_model else FEATURE_TOLERANCE
-        return SearchJudge(rows[rows >= 0], vectors[rows >= 0], metric, source.k, not source.index.ivf, tolerance)
+    @functools.cached_property
+    def _ranker(self) -> Watching:
+        graph = self._retrieval.graph
+        exposed = exposed_columns(graph)
+        watched = {
+            stage.name: {name: exposed[stage.name][name] for name in stage.columns}
+            for stage in self._stages
+            if stage.name in (CATALOG_STAGE, SHORTLIST_FEATURES, SHORTLIST_MODEL, FEATURES, MODEL)
+        }
+        watched |= {stage: exposed[stage] for stage in (SHORTLIST, RANKED) if stage in exposed}
+        return Watching(graph, watched, list(self._given))
 
     @staticmethod
     def precedes(stage: str) -> bool:
@@ -109,166 +110,80 @@ class Retrieved:
         ours, theirs = self._served_ids, self.ids
         if np.array_equal(ours, theirs):
             return True
-        item, both = self._retrieval.catalog.item, min(len(ours), len(theirs))
+        item = self._retrieval.catalog.item
+        both = min(len(ours), len(theirs))
         fault: Fault = item, None, f"{len(ours):,} items", f"{len(theirs):,} items"
         for row in np.flatnonzero(ours[:both] != theirs[:both])[: int(len(ours) == len(theirs))]:
             fault = item, int(row), str(ours[row]), str(theirs[row])
         report.add(CATALOG_STAGE, [fault], "its file")
         return False
 
-    def compare(self, served: Served, answer: Tensors, judge: Judge, label: str, report: Report) -> None:
-        items = served.values(CANDIDATES, "item")
-        self._met[items] = True
+    def compare(self, served: Served, answer: Tensors, label: str, report: Report) -> None:
+        self._met[served.values(CANDIDATES, "item")] = True
         report.add(CATALOG_STAGE, self._columns(served, served.traced.stages), label)
-        report.add(CATALOG_STAGE, self._kept(served, answer), label)
+        report.add(CATALOG_STAGE, self._kept(served, answer, self._listing.names, None), label)
         if report.differs_in(CATALOG_STAGE):
             return
-        try:
-            for stage, fault in self._proposals(served):
-                report.add(stage, [fault], label)
-        except Unchecked as reason:
-            self._sources_checked = False
-            report.skipped.append(f"`retrieve.where`, and so what the sources propose: {reason}")
+        self._sources.compare(served, label, report)
         report.add(CANDIDATES, self._union(served), label)
-        given = {
-            name: served.traced.stages[stage][column]["values"]
-            for stage, columns in self._given.items()
-            for column, name in columns.items()
-            if column in served.traced.stages[stage]
-        }
+
+        given = {name: served.traced.stages[stage][column]["values"] for name, (stage, column) in self._given.items()}
         theirs = self._ranker(served.request | given)
         report.add(CATALOG_STAGE, self._columns(served, theirs), label)
-        for stage in (FEATURES, MODEL):
+        rankings = Rankings(self._rankings, served, theirs, label, report)
+
+        def agrees(stage: str, pairs: str) -> bool:
             mine, other = (stage_columns(side.get(stage, {})) for side in (served.traced.stages, theirs))
-            report.add(stage, self.of_candidates(served, mine, other, stage), label)
-            if report.differs_in(stage):
+            report.add(stage, served.differences(mine, other, stage, served.pairs(pairs)), label)
+            return not report.differs_in(stage)
+
+        if self._spec.shortlist:
+            if not all(agrees(stage, CANDIDATES) for stage in (SHORTLIST_FEATURES, SHORTLIST_MODEL)):
                 return
-        scores = None if judge.ranking.output else self._scores(served, theirs, judge.top_k.score, label, report)
-        ranked = judge.candidates(answer, with_scores(theirs, scores), self.ids, len(served.places))
-        report.add("ranking", ((a, b if b is None else int(served.numbers[b]), c, d) for a, b, c, d in ranked), label)
-
-    def _scores(self, served: Served, theirs: Stages, text: str | None, label: str, report: Report) -> Array | None:
-        """For each candidate that is ranked. None if the formula cannot be evaluated here."""
-        users, items = (served.values(CANDIDATES, name) for name in ("user", "item"))
-        ranked_users, ranked_items = (theirs[RANKED][name]["values"].ravel() for name in ("user", "item"))
-        pairs = self._pairs(served, CANDIDATES)
-        ranked = positions(ranked_users * len(self.ids) + ranked_items, pairs)
-        similarities = {f"{name}_similarity": f"{SOURCE} {name}" for name in self._searches}
-
-        def similarity(name: str) -> Cells | None:
-            if (stage := similarities.get(name)) is None or "similarity" not in served.traced.stages[stage]:
-                return None
-            found = served.values(stage, "similarity")
-            values = np.full(len(pairs), np.nan, found.dtype)
-            values[positions(self._pairs(served, stage), pairs)] = found
-            return Cells.of(values)
-
-        raw = self._rules.candidate_columns(at_rows(served.raw, served.places[users]), items, served.traced.tensors)
-        text = text or next(iter(theirs.get(MODEL) or similarities))
-        try:
-            scores = formula_scores(text, self._labels, theirs, at_rows(first_of(similarity, raw), ranked), len(ranked))
-            scores = np.where(self._rules.may_rank(raw, len(pairs))[ranked], scores, np.nan)
-        except Unchecked as reason:
-            report.skipped.append(UNCHECKED_SCORE.format(reason))
-            return None
-        report.checked.append(CHECKED_SCORE)
-        for column, row, compiled, expected in score_faults(theirs, scores):
-            if row is not None:
-                compiled += f" for the item {self.ids[ranked_items[row]]}"
-                row = int(served.numbers[ranked_users[row]])
-            report.add(SCORE, [(column, row, compiled, expected)], label)
-        return scores
-
-    @functools.cached_property
-    def _given(self) -> dict[str, dict[str, str]]:
-        """By stage and column: the values of the new compilation that the repository's stand in for."""
-        exposed = exposed_columns(self._retrieval.graph)
-        stages = [*(f"{SOURCE} {name}" for name in self._spec.sources), CANDIDATES]
-        return {stage: {name: parts["values"] for name, parts in exposed[stage].items()} for stage in stages}
-
-    @functools.cached_property
-    def _ranker(self) -> Watching:
-        graph = self._retrieval.graph
-        exposed = exposed_columns(graph)
-        live = {
-            stage.name: {name: exposed[stage.name][name] for name in stage.columns}
-            for stage in self._stages
-            if stage.name in (CATALOG_STAGE, FEATURES, MODEL, RANKED)
-        }
-        return Watching(graph, live, [name for columns in self._given.values() for name in columns.values()])
-
-    def of_candidates(self, served: Served, ours: Columns, theirs: Columns, stage: str) -> Iterator[Fault]:
-        """Where two sets of columns with a row for each candidate differ, told by user and item."""
-        users, items = (served.values(CANDIDATES, name) for name in ("user", "item"))
-        for column, row, mine, other in differences(ours, theirs, tolerance_of(stage)):
-            if row is None or len(ours[column]) != len(items):
-                yield column, None, mine, other
-            else:
-                yield column, int(served.numbers[users[row]]), f"{mine} for the item {self.ids[items[row]]}", other
-
-    def _columns(self, served: Served, stages: Mapping[str, Mapping[str, Tensors]]) -> Iterator[Fault]:
-        found = {name: parts for name, parts in stages.get(CATALOG_STAGE, {}).items() if name in self._listing.names}
-        expected = {name: self._listing.at(name, served.values(CANDIDATES, "item")) for name in found}
-        return self.of_candidates(served, stage_columns(found), stage_columns(expected), CATALOG_STAGE)
-
-    def _kept(self, served: Served, answer: Tensors) -> Iterator[Fault]:
-        real = np.arange(answer[ITEM_IDS].shape[1]) < answer[COUNT]
-        ids, users = answer[ITEM_IDS][real], np.nonzero(real)[0]
-        rows = positions(ids, self.ids)
-        if (rows < 0).any():  # the ranking's judge tells of that
+            report.add(SHORTLIST, rankings.shortlist_faults(), label)
+        columns = rankings.columns(RANKED, SHORTLIST)
+        pairs = rankings.pairs(RANKED)
+        ranked_columns = at_rows(columns, positions(pairs, served.pairs(CANDIDATES)))
+        features = self._features(served.request | given, ranked_columns, self._rules.features.formulas, report)
+        report.add(FEATURE_STAGE, served.differences(*features, FEATURE_STAGE, pairs), label)
+        if not all(agrees(stage, served.last_candidates) for stage in (FEATURES, MODEL)):
             return
+        report.add("ranking", rankings.result_faults(answer), label)
+        others = [output.name for output in self._contract.outputs if output.name not in self._listing.names]
+        try:
+            report.add(_KEEP, self._kept(served, answer, others, columns), label)
+        except Unchecked as reason:
+            report.skipped.append(f"The computed columns of `keep`: {reason}")
+
+    def _columns(self, served: Served, stages: Stages) -> Iterator[Fault]:
+        found = {name: parts for name, parts in stages.get(CATALOG_STAGE, {}).items() if name in self._listing.names}
+        of_candidates = at_rows(self._listing.column, served.values(CANDIDATES, "item"))
+        expected = {name: parts_of_cells(cells) for name in found if (cells := of_candidates(name))}
+        pairs = served.pairs(CANDIDATES)
+        return served.differences(comparable(found), comparable(expected), CATALOG_STAGE, pairs)
+
+    def _kept(self, served: Served, answer: Tensors, names: Collection[str], columns: Finder | None) -> Iterator[Fault]:
+        """Yields where the response has one of these columns wrong. Without `columns`, they are the catalogue's."""
+        real = np.arange(answer[ITEM_IDS].shape[1]) < answer[COUNT]
+        items = positions(answer[ITEM_IDS][real], self.ids)
+        pairs = np.nonzero(real)[0] * len(self.ids) + items
+        candidates = positions(pairs, served.pairs(CANDIDATES))
+        if (items < 0).any() or (candidates < 0).any():  # The check of the ranking tells of that.
+            return
+        find = at_rows(columns, candidates) if columns else at_rows(self._rules.item_column, items)
         for output in self._contract.outputs:
-            if output.ranked and output.suffix and output.name in self._listing.names:
+            if output.ranked and output.suffix and output.name in names and (expected := find(output.name)):
                 values, *offsets = (answer[name] for name in output.tensors(output.suffix))
                 values = values if offsets else values[real].reshape(-1, 1)
-                ours = {output.name: {"values": values, "null": np.asarray(values == output.null)}}
+                parts = {"values": values, "null": np.asarray(values == output.null)}
                 if offsets:
-                    ours[output.name]["offsets"] = np.append(0, offsets[0][1:][real.ravel()])
-                theirs = {output.name: self._listing.at(output.name, rows)}
-                for name, at, mine, other in differences(stage_columns(ours), stage_columns(theirs), 1e-6):
-                    yield name, int(served.numbers[users[at]]), f"{mine} for the item {ids[at]}", other
-
-    def _listed(self, request: Tensors) -> dict[str, dict[int, list[int]]]:
-        """By column and user: the rows of the items that it names, in order."""
-        computed = self._lists(request)
-        owners, found = computed["owners"][""]["values"], dict[str, dict[int, list[int]]]()
-        for name, parts in computed["lists"].items():
-            values = parts["values"]
-            sizes = np.diff(parts["offsets"]) if "offsets" in parts else values[:1].size
-            rows = np.where(np.ravel(parts.get("null", False)), -1, positions(values.ravel(), self.ids))
-            found[name] = by_user = defaultdict[int, list[int]](list)
-            for user, row in zip(np.repeat(owners, sizes)[rows >= 0].tolist(), rows[rows >= 0].tolist(), strict=True):
-                by_user[user].append(row)
-        return found
-
-    def _proposals(self, served: Served) -> Iterator[tuple[str, Fault]]:
-        listed, count = self._listed(served.request), len(served.places)
-        most = max(_FEWEST_USERS, _MOST_PAIRS // len(self.ids))
-        for user in np.linspace(0, count - 1, min(count, most), dtype=int).tolist():
-            unwanted = [row for name in self._spec.exclude for row in listed[name][user]]
-            eligible = self._rules.eligible(at_rows(served.raw, served.places[[user]]))
-            eligible[unwanted] = False
-            for name, source in self._spec.sources.items():
-                stage = f"{SOURCE} {name}"
-                own = served.values(stage, "user") == user
-                shown = "similarity" in served.traced.stages[stage]
-                similarities = served.values(stage, "similarity")[own] if shown else None
-                proposed = Proposed(served.values(stage, "item")[own], similarities, eligible, self.ids)
-                if source.column:
-                    wrong = from_list(proposed, listed[source.column][user], source.k)
-                else:
-                    query = served.traced.stages[f"{QUERY} {name}"][QUERY]["values"][user]
-                    wrong = self._searches[name].judge(proposed, query)
-                if wrong:
-                    yield stage, (wrong[0], int(served.numbers[user]), *wrong[1:])
-
-    def _pairs(self, served: Served, stage: str) -> Array:
-        """One number for each of a stage's pairs of a user and an item."""
-        return served.values(stage, "user") * len(self.ids) + served.values(stage, "item")
+                    parts["offsets"] = np.append(0, offsets[0][1:][real.ravel()])
+                ours, theirs = (comparable({output.name: side}) for side in (parts, parts_of_cells(expected)))
+                yield from served.differences(ours, theirs, _KEEP if columns else CATALOG_STAGE, pairs)
 
     def _union(self, served: Served) -> Iterator[Fault]:
-        ours = np.sort(self._pairs(served, CANDIDATES))
-        theirs = np.unique(np.concatenate([self._pairs(served, f"{SOURCE} {name}") for name in self._spec.sources]))
+        ours = np.sort(served.pairs(CANDIDATES))
+        theirs = np.unique(np.concatenate([served.pairs(f"{SOURCE} {name}") for name in self._spec.sources]))
         if not np.array_equal(ours, theirs):
             yield "item", None, f"{len(ours)} pairs", f"the {len(theirs)} that the sources proposed"
 
@@ -289,18 +204,9 @@ class Retrieved:
     def _checked(self) -> Iterator[str]:
         met = f"the {self._met.sum():,} of its {len(self.ids):,} items that were candidates"
         yield f"the catalogue's ids against its file, and the columns of {met}"
-        if not self._sources_checked:
-            return
-        if self._spec.where:
-            yield "`retrieve.where` against NumPy, on the raw columns"
-        for name, source in self._spec.sources.items():
-            if source.column:
-                yield f"the source {name} against the lists in {source.column}"
-                continue
-            search, vectors = (
-                self._searches[name],
-                "its item model's vectors" if source.item_model else "its embeddings",
-            )
-            text = f"the source {name} against a NumPy search of {vectors}, for {len(search.recalls):,} users"
-            approximate = search.recalls and not search.exact
-            yield text + (f": its index has a recall of {np.mean(search.recalls):.3f}" if approximate else "")
+        yield from self._sources.checked()
+        if self._spec.shortlist:
+            yield "the shortlist against a NumPy sort of its scores"
+        placement = self._rankings.placement
+        if placement.pins or placement.fallbacks:
+            yield "the pins and the fallbacks against a walk over what the sources proposed"

@@ -1,9 +1,9 @@
-"""`retrieve.where` and the columns of candidates, computed without our compiler."""
+"""The conditions of `retrieve`, and the columns of items and candidates, computed without our compiler."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -12,46 +12,65 @@ from gen_ensemble.data.columns import Array
 from gen_ensemble.repository.stages import CANDIDATES
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.tools.verify.catalog import Listing
+from gen_ensemble.tools.verify.features import Features
 from gen_ensemble.tools.verify.formulas.cells import Cells, truth
 from gen_ensemble.tools.verify.formulas.formula import Finder, Formula
-from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows, first_of, stored_cells, with_tables
+from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows, first_of, with_tables
 from gen_ensemble.tools.verify.tables import Joiner
 
 
 class Rules:
-    def __init__(self, where: str | None, retrieval: Retrieval, listing: Listing, store: StoreAnswers) -> None:
-        self._listing = listing
+    def __init__(
+        self, retrieval: Retrieval, listing: Listing, store: StoreAnswers, features: Features, computed: Collection[str]
+    ) -> None:
+        """`computed` names the sources' columns, the shortlist's, and the models' outputs."""
+        self.features = features
+        self.item_column = listing.column
         self._store = store
         self._size = len(retrieval.catalog.keys)
-        self._item_column = functools.cache(self._read_item_column)
+        self._of_items = set(retrieval.catalog.columns)
         self._late_joiners = [Joiner(table) for table in retrieval.candidates.late.used().values()]
-        conditions = list(Formula.parse(where, fixed=listing.names).conjuncts()) if where else []
         # An item's live columns are read only once it is a candidate.
-        self._late = [part for part in conditions if part.names & set(retrieval.candidates.late_columns)]
-        self._early = [part for part in conditions if part not in self._late]
+        late_columns = (name for name in retrieval.candidates.late_columns if name not in features)
+        self._of_candidates = {*computed, *late_columns}
 
-    def _read_item_column(self, name: str) -> Cells | None:
-        if name not in self._listing.names:
-            return None
-        return stored_cells(self._listing.at(name, np.arange(self._size)), self._listing.field(name))
+    def split(self, condition: str | None) -> tuple[list[Formula], list[Formula]]:
+        """Returns the parts of a condition that apply before a source's `k`, and those that apply after it."""
+        if condition is None:
+            return [], []
+        early, late = [], []
+        for part in Formula.parse(condition).conjuncts():
+            if self.features.reached(part.names) & self._of_candidates:
+                late.append(part)
+            else:
+                early.append(part.with_fixed(self._of_items))
+        return early, late
 
-    def eligible(self, user: Finder) -> Array:
-        """By row of the catalogue: whether a source may propose it. `user` gives columns of one row."""
-        return _all_hold(self._early, first_of(self._item_column, user), self._size)
+    def eligible(self, conditions: Sequence[Formula], user: Finder) -> Array:
+        """Returns whether each row of the catalogue meets the conditions. `user` gives columns of one row."""
+        return all_hold(conditions, self._pair_columns(self.item_column, user), self._size)
 
-    def may_rank(self, candidates: Finder, count: int) -> Array:
-        return _all_hold(self._late, candidates, count)
+    def proposal_columns(self, user: Finder, items: Array, own: Finder) -> Finder:
+        """`items` are rows of the catalogue, and `own` gives the source's columns for them."""
+        return self._pair_columns(at_rows(self.item_column, items), first_of(own, user))
 
-    def candidate_columns(self, users: Finder, items: Array, tensors: Tensors) -> Finder:
-        """`users` has a row for each candidate, and `items` are their rows of the catalogue."""
+    def candidate_columns(self, users: Finder, items: Array, tensors: Tensors, computed: Finder) -> Finder:
+        """`users` and `computed` have a row for each candidate, and `items` are their rows of the catalogue."""
+        live = functools.partial(self._store.column, tensors=tensors, rows=len(items), prefix=f"{CANDIDATES}:")
+        of_items = at_rows(self.item_column, items)
+        return with_tables(first_of(of_items, live, users, computed), self._late_joiners, self.features)
 
-        def live(name: str) -> Cells | None:
-            return self._store.column(name, tensors, len(items), f"{CANDIDATES}:")
+    def _pair_columns(self, items: Finder, others: Finder) -> Finder:
+        def find(name: str) -> Cells | None:
+            if name in self._of_items:
+                return items(name)
+            return self.features.compute(name, cached) if name in self.features.formulas else others(name)
 
-        return with_tables(first_of(at_rows(self._item_column, items), live, users), self._late_joiners)
+        cached = functools.cache(find)
+        return cached
 
 
-def _all_hold(conditions: Sequence[Formula], find: Finder, count: int) -> Array:
+def all_hold(conditions: Sequence[Formula], find: Finder, count: int) -> Array:
     holds = np.ones(count, bool)
     for condition in conditions:
         holds &= truth(condition(find))

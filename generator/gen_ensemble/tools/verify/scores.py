@@ -9,34 +9,39 @@ import numpy as np
 
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, Array, DType
 from gen_ensemble.data.contract import SCORES
-from gen_ensemble.repository.stages import MODEL, RANKED
+from gen_ensemble.repository.stages import RANKED
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Finder, Formula
-from gen_ensemble.tools.verify.raw_columns import first_of
 from gen_ensemble.tools.verify.report import tolerance_of
 from gen_ensemble.tools.verify.stages import Fault, as_rows, differences
 
 Stages = Mapping[str, Mapping[str, Tensors]]
+# Names for the places of an output that holds several scores side by side.
+Labels = Mapping[str, tuple[str, int]]
 # What the report calls the stage.
 SCORE = "top_k.score"
-CHECKED_SCORE = "`top_k.score` against NumPy, on the raw columns and the original model's outputs"
-UNCHECKED_SCORE = "`top_k.score`, so the ranking is held only against what our own compiler makes of it: {}"
+CHECKED_SCORE = "`{}` against NumPy, on the raw columns and the original model's outputs"
+UNCHECKED_SCORE = "`{}`, so the ranking is held only against what our own compiler makes of it: {}"
 
 
-def formula_scores(text: str, labels: Mapping[str, tuple[str, int]], stages: Stages, raw: Finder, rows: int) -> Array:
-    """`stages` ran the original model, and `labels` name the places of its outputs. Null is NaN."""
-    outputs = {name: _as_scores(parts["values"][:rows]) for name, parts in stages.get(MODEL, {}).items()}
+def output_columns(outputs: Tensors, labels: Labels) -> Finder:
+    """Gives a model's outputs, and their labelled places, as columns."""
 
     def output(name: str) -> Cells | None:
         owner, index = labels.get(name, (name, None))
         if owner not in outputs:
             return None
-        values = outputs[owner] if index is None else outputs[owner][:, [index]]
+        values = _as_scores(outputs[owner])
+        values = values if index is None else values[:, [index]]
         width = values.shape[1]
-        return Cells.of(values.ravel(), offsets=None if width == 1 else np.arange(rows + 1) * width)
+        return Cells.of(values.ravel(), offsets=None if width == 1 else np.arange(len(values) + 1) * width)
 
-    find = first_of(output, raw)
+    return output
+
+
+def formula_scores(text: str, find: Finder, rows: int) -> Array:
+    """Null is NaN."""
     column = find(text) or Formula.parse(text)(find)
     return np.broadcast_to(column.cast(_score_type(column.values)).values, rows)
 

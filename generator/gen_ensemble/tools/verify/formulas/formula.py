@@ -79,6 +79,12 @@ class Formula:
     def names(self) -> set[str]:
         return set(_names(self._tree))
 
+    def with_fixed(self, fixed: Collection[str]) -> Formula:
+        return Formula(self._tree, fixed)
+
+    def can_read(self, find: Finder) -> bool:
+        return all(name in _CONSTANTS or find(name) for name in self.names)
+
     def conjuncts(self) -> Iterator[Formula]:
         """Yields the conditions that must all hold."""
         match self._tree:
@@ -147,6 +153,9 @@ def _evaluate(node: ast.expr, value: Callable[[ast.expr], Any], find: Finder) ->
             return value(owner)
         case ast.Attribute(value=owner, attr=name):
             return _function(name)(value(owner))
+        case ast.Call(func=ast.Name(id="known"), args=[column]):
+            name = f"known({next(_names(column))})"
+            return find(name) or _constant(name)
         case ast.Call(func=callee, args=arguments, keywords=keywords):
             named = {str(keyword.arg): value(keyword.value) for keyword in keywords}
             return _callable(callee, value)(*map(value, arguments), **named)
