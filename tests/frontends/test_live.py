@@ -25,7 +25,7 @@ import gen_ensemble
 from gen_ensemble.errors import Error
 from gen_ensemble.repository.config import read_config
 from gen_ensemble.runtime.server import Server
-from tests.support import ROOT, build, cli, contents, free_port, post, predict, try_build, try_predict
+from tests.support import ROOT, build, cli, contents, free_port, post, predict, save_identity, try_build, try_predict
 from tests.support.retrieval import Shop, onnx_model, ranker, tower
 from tests.support.store import Store, ask, feast_environment, kill, wait_until
 from tests.support.store.proxy import Proxy
@@ -425,6 +425,31 @@ def test_the_registry_tells_the_keys_type(store, tmp_path, reference, entity, ki
     spec["tables"]["kinds"]["feast"] |= {"features": [reference], "entity": entity}
     (sent,) = read_config(build(tmp_path, spec) / "kinds_ens").input
     assert (sent.name, sent.data_type) == ("id", getattr(model_config_pb2, f"TYPE_{kind.upper()}"))
+
+
+@pytest.mark.parametrize("asked", [{"features": ["stock:price", "stock:brand", "pairs:price"]}, {"service": "offers"}])
+def test_several_keys_by_prefix_rename_and_full_names(shop, store, tmp_path, asked):
+    items = shop.items["item"][:3].tolist()
+    pairs = pd.DataFrame({"user": [0, 0, 1], "item": [items[0], items[1], items[0]], "price": [1.5, 2.5, 3.5]})
+    store.write("pairs", pairs)
+    listed = "list__price" if "service" in asked else "stock__price"
+    offers = {"key": ["user", "item"], "by": ["user", "last"], "prefix": "last_", "rename": {"pairs__price": "offer"}}
+    tables = {"offers": offers | {"feast": feast(store, **asked)}}
+    tables["users"] = {"key": "user", "feast": feast(store, "users:budget")}
+    kept = ["last_offer", f"last_{listed}", "last_brand", "budget", "users__budget"]
+    spec = {"name": "m", "tables": tables, "model": save_identity(tmp_path), "keep": kept}
+    rows = pd.DataFrame({"user": [0, 1, 1, 0, 0], "item": [items[1], items[0], items[1], "new", None]})
+    sent = pa.table({"user": rows["user"], "last": rows["item"], "x": np.zeros(len(rows), np.float32)})
+    served = predict(build(tmp_path, spec), sent).to_pandas()
+    stock = rows.merge(shop.items, "left", "item")
+    budgets = rows.merge(shop.users, "left", "user")["budget"]
+    expected = [rows.merge(pairs, "left")["price"], stock["price"], stock["brand"], budgets, budgets]
+    for name, column in zip(kept, expected, strict=True):
+        np.testing.assert_array_equal(served[name].astype(float), column.astype(float))
+
+    try_build(tmp_path, spec | {"inputs": {"last": {"list": True}}}).fails(2, "offers.by", "Only a packaged table")
+    del tables["offers"]["rename"]
+    try_build(tmp_path, spec | {"keep": ["last_price"]}).fails(2, "several of this table's", "last_pairs__price")
 
 
 def test_types_stand_in_for_the_registry_and_are_held_to(store, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,6 +87,13 @@ class Field:
     length: int | None = field(default=None, kw_only=True)
     # What divides a text cell into this list's elements. Rows may be written so; tensors never are.
     separator: str | None = field(default=None, kw_only=True)
+    # As JSON, the cell of a row that lacks this column. Rows may leave it out; a request of tensors may not.
+    default: str | None = field(default=None, kw_only=True)
+
+    @property
+    def default_cell(self) -> Any:
+        """What a row without this column's key holds."""
+        return None if self.default is None else json.loads(self.default)
 
     @property
     def per_row(self) -> bool:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gen_ensemble.data.columns import Field
-from gen_ensemble.data.rows import refuse_misspelt_keys, require_columns
+from gen_ensemble.data.rows import refuse_misspelt_defaults, refuse_misspelt_keys, require_columns
 from gen_ensemble.errors import Error
 
 # A piece ends at whichever comes first.
@@ -69,7 +69,7 @@ def fold(name: str) -> str:
 
 
 def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[str, str]:
-    """Returns the file's name for each column.
+    """Returns the file's name for each column, but for those that it leaves to their defaults.
 
     Case, padding and a space for `_` may differ where that is not ambiguous.
     """
@@ -81,7 +81,8 @@ def match_names(present: Sequence[str], fields: Sequence[Field] | None) -> dict[
         name if name in exact or wanted.get(fold(name)) in present else wanted.get(fold(name), name) for name in present
     ]
     require_columns(ours, fields)
-    return {field.name: present[ours.index(field.name)] for field in fields}
+    refuse_misspelt_defaults(ours, fields)
+    return {field.name: present[ours.index(field.name)] for field in fields if field.name in ours}
 
 
 def read_parquet(path: Path, fields: Sequence[Field] | None, decoder: Executor) -> Iterator[Columns]:
@@ -164,6 +165,7 @@ class Records:
     def __init__(self, fields: Sequence[Field] | None) -> None:
         self._fields = fields
         self._met: dict[str, None] = {}
+        self._with_defaults = [field for field in fields or () if field.default is not None]
 
     def meet(self, records: Iterable[dict[str, Any]]) -> None:
         self._met |= {name: None for record in records for name in record}
@@ -172,9 +174,23 @@ class Records:
         return bool(self._met)
 
     def lacks_keys(self) -> bool:
-        return not {fold(field.name) for field in self._fields or ()} <= set(map(fold, self._met))
+        required = {fold(field.name) for field in self._fields or () if field.default is None}
+        return not required <= set(map(fold, self._met))
+
+    def _filled(self, records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Gives each object the defaults of the columns that it has under no spelling."""
+        fields = self._fields or ()
+        exact = {field.name for field in fields}
+        by_fold = {fold(name): name for name in sorted(exact)}
+        defaults = {}
+        for keys in {tuple(record) for record in records}:
+            ours = [key if key in exact else by_fold.get(fold(key), key) for key in keys]
+            refuse_misspelt_defaults(ours, fields)
+            defaults[keys] = {one.name: one.default_cell for one in self._with_defaults if one.name not in ours}
+        return [record | defaults[tuple(record)] for record in records]
 
     def columns(self, records: Sequence[dict[str, Any]]) -> Columns:
+        records = self._filled(records) if self._with_defaults else records
         self.meet(records)
         names = match_names(list(self._met), self._fields)
         refuse_misspelt_keys(records, names.values())

@@ -19,6 +19,8 @@ from gen_ensemble.data.columns import Field, Scalar, is_nan, storage
 from gen_ensemble.errors import Error, Problems, listing, suggest
 
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
+# From this likeness on, a name is a slip for another: `wnated` for `wanted`, but not `country_id` for `country`.
+_NEAR_A_DEFAULT = 0.83
 
 
 def arrow_type(field: Field) -> pa.DataType:
@@ -36,7 +38,9 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def require_columns(present: Sequence[str], fields: Sequence[Field]) -> None:
-    missing = [field.name for field in fields if field.name not in present]
+    """A column with a default may be absent, unless all the columns are: that is most likely the wrong input."""
+    absent = [field for field in fields if field.name not in present]
+    missing = [field.name for field in absent if field.default is None or len(absent) == len(fields)]
     if missing:
         near = suggest(missing[0], set(present) - {field.name for field in fields})
         hint = near if near.startswith("Did") else f"The input has: {listing(present)}."
@@ -44,6 +48,22 @@ def require_columns(present: Sequence[str], fields: Sequence[Field]) -> None:
     repeated = [field.name for field in fields if list(present).count(field.name) > 1]
     if repeated:
         raise Error(f"the input has several columns named {listing(repeated)}", "Keep one of each.")
+
+
+def refuse_misspelt_defaults(present: Iterable[str], fields: Sequence[Field]) -> None:
+    """A slip in a name would otherwise be answered with the default, and no error."""
+    given = set(map(str, present))
+    unknown = {name.strip().casefold(): name for name in given - {field.name for field in fields}}
+    for name in (field.name for field in fields if field.default is not None and field.name not in given):
+        for near in difflib.get_close_matches(name.casefold(), unknown, 1, cutoff=_NEAR_A_DEFAULT):
+            # I12 is no slip for I13.
+            if near == name.casefold() or re.sub(r"\d", "", near) != re.sub(r"\d", "", name.casefold()):
+                remedy = f"Mend the name. If it is another column, give {name} too."
+                raise Error(f"a row lacks {name}, and has {unknown[near]}", remedy)
+
+
+def default_column(field: Field, rows: int) -> pa.Array:
+    return _conform([field.default_cell], field).take(np.zeros(rows, np.int64))
 
 
 def raw_columns(rows: Any) -> Mapping[str, Any]:
@@ -81,7 +101,7 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     problems = Problems()
     columns = {}
     raw = raw_columns(rows)
-    for field in fields:
+    for field in (field for field in fields if field.name in spellings):
         with problems.gather():
             name = spellings[field.name]
             plain = type(values := raw.get(name)) is np.ndarray and values.dtype.kind in "biuf"
@@ -89,6 +109,10 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     problems.raise_any()
     if len({len(column) for column in columns.values()}) > 1:
         raise Error("the columns differ in length", "Give every column a value for each row.")
+    if len(columns) < len(fields):
+        refuse_misspelt_defaults(spellings, fields)
+        count = max(map(len, columns.values()), default=0)
+        columns = {one.name: columns[one.name] if one.name in columns else default_column(one, count) for one in fields}
     return pa.table(columns)
 
 
@@ -98,7 +122,10 @@ def _transpose(rows: Any, fields: Sequence[Field]) -> dict[str, list[Any]]:
         raise Error(f"cannot read rows from this {type(rows).__name__}", "Pass a DataFrame, an Arrow table or dicts.")
     names = {name: None for record in records for name in record} if records else [field.name for field in fields]
     refuse_misspelt_keys(records, [field.name for field in fields])
-    return {name: [record.get(name) for record in records] for name in names}
+    defaults = {field.name: field.default_cell for field in fields if field.default is not None}
+    for keys in {frozenset(record) for record in records} if defaults else ():
+        refuse_misspelt_defaults(keys, fields)
+    return {name: [record.get(name, defaults.get(name)) for record in records] for name in [*names, *defaults]}
 
 
 def refuse_misspelt_keys(records: Sequence[Mapping[str, Any]], names: Collection[str]) -> None:

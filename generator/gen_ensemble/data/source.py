@@ -18,7 +18,7 @@ from gen_ensemble.data.columns import Array, Field, default_marker
 from gen_ensemble.data.conventions import Ambiguous, Conventions, texts
 from gen_ensemble.data.files import find_files, partitions
 from gen_ensemble.data.pieces import DataFile
-from gen_ensemble.data.rows import conform, contiguous
+from gen_ensemble.data.rows import conform, contiguous, default_column
 from gen_ensemble.errors import Crashed, Error
 
 # Each row's number in the whole input, from 0.
@@ -112,8 +112,9 @@ class Source:
         self, columns: formats.Columns, parsed_rows: Array, row_count: int, conventions: Conventions
     ) -> Iterator[pa.Table]:
         """Yields a table of the rows whose cells all convert, if there are any, and rejects the other rows."""
+        present = [column for column in self.fields if column.name in columns]
         try:
-            dialects = {column.name: conventions.dialect(column.name, columns) for column in self.fields}
+            dialects = {column.name: conventions.dialect(column.name, columns) for column in present}
         except Ambiguous as error:  # This is the file's fault rather than a row's, so it is never set aside.
             raise Error.of([replace(error.problems[0], where=self._where(self.rows + error.row))]) from error
 
@@ -150,12 +151,16 @@ class Source:
                 raise Error(first_cause, where=self.locate(self.rows)[0])
             return converted_rows, pa.chunked_array(chunks or [pa.nulls(0)])
 
-        converted = {column.name: convert_or_bisect(column) for column in self.fields}
+        converted = {column.name: convert_or_bisect(column) for column in present}
         if len(parsed_rows) > len(rejected_rows):
             good_rows = np.setdiff1d(parsed_rows, list(rejected_rows)) if rejected_rows else parsed_rows
             arrays = {
                 name: values.filter(np.isin(np.concatenate(rows), good_rows)) if rejected_rows else values
                 for name, (rows, values) in converted.items()
+            }
+            arrays = {
+                column.name: arrays[column.name] if column in present else default_column(column, len(good_rows))
+                for column in self.fields
             }
             yield pa.table({**arrays, NUMBER: self.rows + good_rows})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,8 @@ import numpy as np
 from gen_ensemble.codegen.expressions.zones import named_zone
 from gen_ensemble.data.columns import STRING, Field, Scalar, TypeHint, default_marker, storage
 from gen_ensemble.data.inference import Inferred
-from gen_ensemble.errors import Key, Problems, SpecError, suggest
+from gen_ensemble.data.rows import default_column
+from gen_ensemble.errors import Error, Key, Problems, SpecError, suggest
 from gen_ensemble.frontends.nvtabular.saved import Traits, Workflow
 from gen_ensemble.frontends.nvtabular.traits import SPEC
 from gen_ensemble.ir.expressions.errors import Invalid
@@ -95,6 +97,14 @@ class Inputs:
         return shown.type or wanted.fallback
 
     def describe(self, name: str, wanted: TypeHint) -> Field:
+        for pattern, rule in reversed(list(self.rules.items())):
+            # Unlike other settings, this one may be null.
+            if _matches(name, pattern) and "default" in rule.model_fields_set:
+                column = self._without_default(name, wanted, isinstance(rule.default, list))
+                return _with_default(column, rule.default, ("inputs", pattern, "default"))
+        return self._without_default(name, wanted, likely_list=False)
+
+    def _without_default(self, name: str, wanted: TypeHint, likely_list: bool) -> Field:
         known = [wanted, self.declared.get(name, TypeHint()), self.sampled.get(name, TypeHint())]
         kind = self._type(name, wanted)
         separator, separator_key = self._chosen(name, "separator")
@@ -125,7 +135,7 @@ class Inputs:
         if wanted.shape is not None and not is_list:
             own = Field(name, kind if wanted.shape[:1] == (-1,) else wanted.type or kind, shape=wanted.shape)
             return replace(own, null=_marker(name, kind, *self._chosen(name, "null_value"))) if own.per_row else own
-        choices = (is_list, needed, known[2].is_list, name in self.likely_lists)
+        choices = (is_list, needed, known[2].is_list, likely_list or name in self.likely_lists)
         is_list = next(choice for choice in choices if choice is not None)
         marker = _marker(name, kind, *self._chosen(name, "null_value"))
         return Field(name, kind, is_list, marker, separator=separator)
@@ -136,6 +146,10 @@ class Inputs:
 
     def describe_stored(self, name: str, wanted: TypeHint, shown: TypeHint) -> Field:
         """A table's column. Globs are about what clients send, so only a rule with its very name applies."""
+        if name in self.rules and "default" in self.rules[name].model_fields_set:
+            cause = f"a table supplies {name}, and a default is for what clients leave out"
+            remedy = f"To fill its nulls, add a feature such as `{name}.fillna(0)`."
+            raise SpecError(cause, remedy, key=("inputs", name, "default"))
         ruled_as = [key for key in (self.unprefixed.get(name), name) if key in self.rules]
         settings = {setting: value for key in ruled_as for setting, value in self.rules[key] if value is not None}
         own = Inputs(
@@ -146,7 +160,7 @@ class Inputs:
             feature_inputs=self.feature_inputs,
             notes=self.notes,
         )
-        column = own.describe(name, wanted)
+        column = own._without_default(name, wanted, likely_list=False)
         return column if own._chosen(name, "null_value")[0] not in (None, "none") else replace(column, null=None)
 
     def traits(self, name: str) -> Traits:
@@ -166,6 +180,18 @@ class Inputs:
                 key = ("inputs", pattern)
                 problems.add(SpecError("this matches no request column", suggest(pattern, names), key=key))
         problems.raise_any()
+
+
+def _with_default(column: Field, default: object, key: Key) -> Field:
+    try:
+        # YAML reads a time as one, and JSON writes it as text.
+        column = replace(column, default=json.dumps(default, allow_nan=False, default=lambda time: time.isoformat()))
+        default_column(column, 1)
+    except (Error, ValueError, TypeError, AttributeError) as error:
+        kind = f"{'a list of ' if column.is_list else ''}{column.type}"
+        remedy = "Choose a finite value of that type, or null." if default is not None else "Give it a `null_value`."
+        raise SpecError(f"{default!r} cannot be a value of {column.name}, which is {kind}", remedy, key=key) from error
+    return column
 
 
 def _would_round(shown: TypeHint, kind: str) -> bool:

@@ -32,6 +32,8 @@ class FeatureStore:
     step_name: str
     # Whether the stored names are VIEW__FEATURE, as they must be where two views have a feature of one name.
     full_names: bool = False
+    # By the short name that several features would share: the columns that they are.
+    ambiguous: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,10 @@ def _inputs(old: Contract, new: Contract) -> Iterator[_Change]:
                 # Tensors are not affected, but rows that are written with the old separator would be misread.
                 sentence = f"The input {name} has {_separator(now)}, where it had {_separator(was)}."
                 yield _Change(was.separator is not None, sentence)
+            if was.default != now.default:
+                # Tensors are not affected here either, but rows that leave the column out would be refused.
+                sentence = f"The input {name} has {_default(now)}, where it had {_default(was)}."
+                yield _Change(now.default is None, sentence)
 
 
 def _outputs(old: Contract, new: Contract) -> Iterator[_Change]:
@@ -102,6 +106,10 @@ def _marker(field: Field) -> str:
 
 def _separator(field: Field) -> str:
     return "no separator" if field.separator is None else f"the separator {field.separator!r}"
+
+
+def _default(field: Field) -> str:
+    return "no default" if field.default is None else f"the default {field.default}"
 
 
 def _length(field: Field) -> str:

@@ -72,6 +72,8 @@ def _for_json(values: dict[str, Any]) -> dict[str, Any]:
         column["null"] = "NaN" if is_nan(column["null"]) else column["null"]
         if column["separator"] is None:
             del column["separator"]
+        if (default := column.pop("default")) is not None:
+            column["default"] = json.loads(default)
     return values
 
 
@@ -79,6 +81,8 @@ def _from_json(values: dict[str, Any]) -> dict[str, Any]:
     for column in _columns(values):
         if column["null"] == "NaN" and Field("", column["type"]).dtype.kind == "f":
             column["null"] = math.nan
+        if "default" in column:
+            column["default"] = json.dumps(column["default"])
     return values
 
 

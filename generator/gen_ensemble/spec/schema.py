@@ -80,6 +80,8 @@ class InputSpec(Section):
     """Whether each row holds a list, where no workflow says so."""
     separator: Annotated[str, Field(min_length=1)] | None = None
     """What divides a text cell into a list, as `|` does in `Action|Comedy`."""
+    default: Any = None
+    """The value of a row that lacks the column, where rows rather than tensors are given. It may be `null`."""
     timezone: Text | None = None
     """The zone that a time had in training, such as `UTC` or `Asia/Tokyo`. Default: its vocabulary's or sample's."""
     order: Annotated[Order, BeforeValidator(_order)] | None = None

@@ -11,11 +11,11 @@ from feast.on_demand_feature_view import on_demand_feature_view
 from feast.types import Array, Bool, Bytes, Float32, Float64, Int32, Int64, String, UnixTimestamp
 
 
-def view(name, entity, ttl=timedelta(0), **features):
+def view(name, *entities, ttl=timedelta(0), **features):
     source = FileSource(name=name, path="unused.parquet", timestamp_field="written")
-    key = Field(name=entity.join_key, dtype=String if entity.value_type == ValueType.STRING else Int64)
-    schema = [key, *(Field(name=feature, dtype=kind) for feature, kind in features.items())]
-    return FeatureView(name=name, entities=[entity], schema=schema, source=source, ttl=ttl)
+    keys = [Field(name=one.join_key, dtype=String if one.value_type == ValueType.STRING else Int64) for one in entities]
+    schema = [*keys, *(Field(name=feature, dtype=kind) for feature, kind in features.items())]
+    return FeatureView(name=name, entities=list(entities), schema=schema, source=source, ttl=ttl)
 
 
 user, brand, account = (Entity(name=name, value_type=ValueType.INT64) for name in ("user", "brand", "account"))
@@ -38,6 +38,8 @@ blobs = view("blobs", account, blob=Bytes)
 profile = FeatureService(name="profile", features=[users])
 today = view("today", user, ttl=timedelta(days=1), clicks=Int64, viewed=Array(String))
 lifetime = view("lifetime", user, orders=Int64)
+pairs = view("pairs", user, item, price=Float32)
+offers = FeatureService(name="offers", features=[stock.with_name("list"), pairs])
 activity = FeatureService(name="activity", features=[today, lifetime])
 
 

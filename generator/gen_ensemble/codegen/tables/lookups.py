@@ -113,6 +113,10 @@ class JoinedTables:
                 "List `columns` for all but one of them, without it. Or give them a `prefix`.",
                 key=("tables", having[1]),
             )
+        for name, table in self.live.items() if column not in self.suppliers else ():
+            if meant := table.store.ambiguous.get(column):
+                cause = f"{column} is needed, and several of this table's features have that name"
+                raise SpecError(cause, f"Write one of {listing(meant)}, or `rename` one.", key=("tables", name))
         return having[0] if having else None
 
     @property

@@ -78,12 +78,21 @@ def open_live(name: str, spec: Spec, folder: Path) -> TableSource:
     store = FeatureStore(
         feast.url, entities, references, feast.service, max_ages, feast.timeout_ms, feast.instances, step, full_names
     )
-    return replace(source, store=store)
+    ambiguous = {
+        table.prefix + short: [table.prefix + full for full in _sharing(short, features)]
+        for short in map(_short, supplied)
+        if short not in answering and table.columns is None and not table.rename.keys() & _sharing(short, features)
+    }
+    return replace(source, store=replace(store, ambiguous=ambiguous))
 
 
 def _short(name: str) -> str:
     """Feast allows no `__` in a view's name."""
     return name.split("__", 1)[-1]
+
+
+def _sharing(short: str, features: Collection[str]) -> list[str]:
+    return [full for full in features if _short(full) == short]
 
 
 def _names_of(features: Collection[str]) -> dict[str, str]:
