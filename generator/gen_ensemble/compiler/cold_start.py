@@ -36,7 +36,7 @@ def describe_cold_start(
     refusing = [
         table.name
         for table in generated.tables.live
-        if not table.place and sources[table.name].refuses_unknown_keys and table.key_name in changed
+        if not table.place and sources[table.name].refuses_unknown_keys and changed.keys() & table.source.reads
     ]
     if refusing:
         return [f"An unknown user is refused, since the table {refusing[0]} has `missing: refuse`."]
@@ -69,7 +69,12 @@ def _unknown_cells(generated: Generated) -> Iterator[tuple[str, pa.Array]]:
         if field.is_list and not field.length:
             yield field.name, pa.array([[]], pa.list_(arrow_type(field)))
         elif field.name in looked_up and not field.is_list and field.inner == (1,):
-            stored = [table.keys for table in tables.used().values() if table.key_field.name == field.name]
+            stored = [
+                keys
+                for table in tables.used().values()
+                for name, keys in zip(table.source.reads, table.key_columns, strict=True)
+                if name == field.name
+            ]
             if (key := _new_key(field, stored)) is not None:
                 yield field.name, pa.array([key]).cast(arrow_type(field))
 

@@ -150,7 +150,7 @@ class Inputs:
             cause = f"a table supplies {name}, and a default is for what clients leave out"
             remedy = f"To fill its nulls, add a feature such as `{name}.fillna(0)`."
             raise SpecError(cause, remedy, key=("inputs", name, "default"))
-        ruled_as = [key for key in (self.unprefixed.get(name), name) if key in self.rules]
+        ruled_as = [key for key in (self.unprefixed.get(name, name), name) if key in self.rules]
         settings = {setting: value for key in ruled_as for setting, value in self.rules[key] if value is not None}
         own = Inputs(
             {name: InputSpec.model_construct(**settings)},

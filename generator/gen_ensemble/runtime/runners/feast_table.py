@@ -42,7 +42,7 @@ class FeastTable:
         keys = [key for key in dict.fromkeys(sent) if key is not None]
         key_rows = {key: row for row, key in enumerate(keys)}
         # The row after the last is that of a null key.
-        rows = [key_rows.get(key, len(keys)) for key in sent]
+        rows = [len(keys) if key is None else key_rows[key] for key in sent]
         columns, known = self._read(keys)
         if settings["refuses"] and not (all(known) and None not in sent):
             raise BadRequest(f"{settings['key']} must be a key of the table {self.name}")
