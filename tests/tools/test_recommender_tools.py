@@ -195,3 +195,26 @@ def test_evaluate_tells_the_recall_of_sources_without_a_model_and_of_the_shortli
     metrics = json.loads(result.passes().out)["metrics"]
     expected = pd.DataFrame(recalls).mean().to_dict()
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
+
+
+def test_inspect_shows_the_features_and_every_stage(built):
+    repository = built[with_models]
+    found = json.loads(cli("inspect", repository, "--json").passes().out)
+    assert found["features"]["affinity"] == "dot(user_vec, look)"
+    kinds = [source["kind"] for source in found["retrieve"]["sources"].values()]
+    assert kinds == ["query", "like", "neighbors", "sort", "sort"]
+    assert found["retrieve"]["shortlist"] == {"k": 5, "score": None, "model": "onnx"}
+    assert "pairs.parquet" not in json.dumps(found["retrieve"])
+    lines = cli("inspect", repository).passes().out.splitlines()
+    assert {
+        "  slack = budget - price",
+        "  source als: the nearest to user_vec, at most 6, when known(user)",
+        "  source together: the neighbours of offers, at most 6, where together_similarity > 1",
+        "  shortlist: the best 5 by the onnx model",
+        "    pinned at 2, 5: cheap",
+        "    fallback 1: popular",
+    } <= set(lines)
+    diagram = cli("inspect", repository, "--mermaid").passes().out
+    assert 'recommender4["source popular: the highest by views, at most 8"]' in diagram
+    assert 'recommender4 -.->|"fallback 1"| recommender7' in diagram
+    assert 'features1["slack #61; budget - price"]' in diagram

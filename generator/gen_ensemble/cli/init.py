@@ -45,10 +45,17 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace existing files.")] = False,
 ) -> None:
     """Draft a spec from a workflow, models and tables, or write an example."""
-    from gen_ensemble.compiler.build import plan_only
     from gen_ensemble.frontends.nvtabular.read import read_workflow
-    from gen_ensemble.tools.init.artifacts import find_artifacts, holds_artifacts
-    from gen_ensemble.tools.init.draft import draft, example_files, name_after, tables_of, write_files
+    from gen_ensemble.tools.init.artifacts import find_artifacts, holds_artifacts, holds_only_data
+    from gen_ensemble.tools.init.draft import (
+        draft,
+        draft_without_models,
+        example_files,
+        name_after,
+        tables_of,
+        write_files,
+    )
+    from gen_ensemble.tools.init.sources import find_sources
     from gen_ensemble.tools.init.stages import StageArtifacts, find_embeddings, find_models, find_tables, retrieving
 
     def ask() -> str:
@@ -63,6 +70,13 @@ def init(
     if example and table:
         raise SpecError("an example comes with its own data", "Leave this out.", where="--table")
     name = name or name_after(folder or model or query_tower or workflow or output)
+    output = output / "spec.yaml" if output.is_dir() else output
+    if folder and not (workflow or model or query_tower or item_tower) and holds_only_data(folder):
+        found = find_sources(folder, stages, tables_of(table or (), None))
+        text, undecided = draft_without_models(output, name, found)
+        write_files({output: text}, output, force)
+        _conclude(output, undecided, is_example=False)
+        return
     if model and holds_artifacts(model):
         workflow, inside = find_artifacts(model, workflow, None)
         model = inside or model
@@ -70,7 +84,6 @@ def init(
         stages = find_models(folder, replace(stages, ranker=model))
         workflow, only = find_artifacts(folder, workflow, stages.query_tower or stages.ranker)
         model = stages.ranker if stages.retrieves else only
-    output = output / "spec.yaml" if output.is_dir() else output
     searched = folder if stages.retrieves else None
     saved = read_workflow(workflow) if searched and workflow else None
     tables = tables_of(table or (find_tables(searched, saved) if searched and saved else ()), workflow)
@@ -84,18 +97,24 @@ def init(
         output,
         force,
     )
-    print(output)
     undecided = {f"tables.{table.name}.key": table.comment for table in tables if table.key is None}
     if retrieval and retrieval.item is None:
         undecided["retrieve.item"] = retrieval.comment
     for key, names in retrieval.strangers.items() if retrieval else ():
         undecided[f"retrieve.sources.nearest.{key}"] = f"it also takes {listing(names)}; see the comment there"
+    _conclude(output, undecided, is_example=bool(example))
+
+
+def _conclude(output: Path, undecided: dict[str, str], is_example: bool) -> None:
+    from gen_ensemble.compiler.build import plan_only
+
+    print(output)
     if undecided:
         lines = (f"{output}: {key}: {comment}" for key, comment in undecided.items())
         terminal.note("\n".join(["before it builds, this is yours to decide:", *lines]))
         return
     try:
-        if not example:
+        if not is_example:
             plan_only(output)
         terminal.say(f"Next: gen-ensemble build {shlex.quote(str(output))}")
     except Error as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gen_ensemble.codegen.generate import CodegenOptions, Generated, generate
 from gen_ensemble.codegen.limits import Lengths
+from gen_ensemble.compiler.outline import outline
 from gen_ensemble.compiler.serving import choose_image, configure, fuses
 from gen_ensemble.frontends.artifacts import open_artifacts
 from gen_ensemble.frontends.planner import plan_pipeline
@@ -56,7 +57,7 @@ def compile_spec(spec: Spec, folder: Path, scratch: Path, precompute: bool = Tru
         generated.contract,
         notes,
         dict(features.differences) if features else {},
-        _summary(generated),
+        _summary(generated) | outline(spec, planned),
         stages=generated.stages,
         lineage=generated.lineage,
         lookups=generated.lookups,

@@ -12,7 +12,16 @@ from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.codegen.tables.materialized import stored_values
 from gen_ensemble.data.contract import Contract
 from gen_ensemble.repository.lineage import REQUEST, RESPONSE, ColumnOrigin, Origins, Part, When
-from gen_ensemble.repository.stages import CANDIDATES, CATALOG_STAGE, QUERY, RANKED, SHORTLIST, UNFILTERED, Probe
+from gen_ensemble.repository.stages import (
+    CANDIDATES,
+    CATALOG_STAGE,
+    QUERY,
+    RANKED,
+    SHORTLIST,
+    SHORTLISTED,
+    UNFILTERED,
+    Probe,
+)
 
 # These leave each value as it is.
 _COPIES = ("Identity", "Reshape")
@@ -58,6 +67,8 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
             traced = {name: tracer.trace(name, [one["values"]]) for name, one in columns.items()}
             if stage == CANDIDATES:  # a pair's halves are made together
                 traced = dict.fromkeys(traced, traced["user"])
+            if stage == SHORTLISTED:  # and so are those of the pairs that go on
+                traced = dict.fromkeys(traced, traced["candidate"])
             parts.append(Part(stage, "stage", steps(one["values"] for one in columns.values()), traced, {}))
             tracer.stop_at(stage, columns)
     for call in calls:

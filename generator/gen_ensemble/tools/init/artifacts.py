@@ -61,6 +61,12 @@ def models_in(folder: Path) -> list[Path]:
     ]
 
 
+def holds_only_data(folder: Path) -> bool:
+    """Tells whether it is a folder without a workflow, a model or an ensemble."""
+    is_trained = (is_workflow(path) or path.name == "ensemble.pkl" for path in _contents(folder))
+    return folder.is_dir() and not any(is_trained) and not models_in(folder)
+
+
 def loose_files(folder: Path, suffix: str) -> list[Path]:
     """Returns the files that are no part of a workflow."""
     paths = list(_contents(folder))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gen_ensemble.data import storage
@@ -19,11 +21,14 @@ from gen_ensemble.repository.manifest import files_in
 from gen_ensemble.spec.schema import json_schema
 from gen_ensemble.tools.init.artifacts import framework_of
 from gen_ensemble.tools.init.keys import Drafted, draft_tables
+from gen_ensemble.tools.init.source_lines import IDS_QUESTION, POPULAR, drafted_sources, fallback_lines, popular_source
+from gen_ensemble.tools.init.sources import PlainSources, find_popularity
 from gen_ensemble.tools.init.stages import Retrieving
 
 SCHEMA_FILE = "gen-ensemble.schema.json"
 _HEADER = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
 _EXAMPLES = TEMPLATES.with_name("examples")
+_TOP_K = ("", "top_k:", "  k: 10", "  over: candidates")
 _DATA = (".pt", ".parquet")
 
 
@@ -54,8 +59,7 @@ def draft(
     slot_sizes: Callable[[], str],
     retrieval: Retrieving | None = None,
 ) -> str:
-    def relative(artifact: Path) -> str:
-        return quoted(Path(os.path.relpath(artifact, path.parent.resolve())).as_posix())
+    relative = functools.partial(_relative, path)
 
     def keys_of(artifact: Path) -> list[str]:
         framework = framework_of(artifact)
@@ -65,20 +69,20 @@ def draft(
 
     saved = read_workflow(workflow) if workflow else None
     backends = list[str]()
-    lines = [f"name: {quoted(name)}  # clients call {name}_ens"]
+    lines = [_name_line(name)]
     if workflow:
         lines += ["", "workflow:", f"  path: {relative(workflow)}"]
-    if tables:
-        lines += ["", "tables:  # clients send the keys, and none of the other columns"]
-    for table in tables:
-        location = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
-        lines += [f"  {quoted(table.name)}:", f"    path: {location}", f"    key:{_choice(table.key, table.comment)}"]
+    lines += _table_lines(tables, relative)
+    # A model's candidates stay its own unless the user asks for more, so this source is only suggested.
+    popular = popular_source(find_popularity(tables, retrieval.item if retrieval else None))
+    popular = replace(popular, question=popular.question or "For users of whom nothing is known:")
     if retrieval:
-        lines += ["", "retrieve:", *_indented(_retrieve(retrieval, keys_of, relative))]
+        sources = ["nearest:", *_indented(_nearest(retrieval, keys_of, relative)), *popular.lines()]
+        lines += _retrieve_lines(retrieval.item, retrieval.comment, sources)
     if model:
         lines += ["", "model:", *_indented(keys_of(model))]
     if retrieval:
-        lines += ["", "top_k:", "  k: 10", "  over: candidates"]
+        lines += [*_TOP_K, *_indented(fallback_lines([popular]))]
     elif model:
         lines += [
             "",
@@ -92,6 +96,48 @@ def draft(
     return "\n".join([*lines, "", "target:", f"  image: {image}", ""])
 
 
+def draft_without_models(path: Path, name: str, found: PlainSources) -> tuple[str, dict[str, str]]:
+    """Also returns, by key, what the user must decide before it builds."""
+    relative = functools.partial(_relative, path)
+    sources = list(drafted_sources(found, relative))
+    active = [source.name for source in sources if not source.question]
+    lines = [_name_line(name), *_table_lines(found.tables, relative)]
+    if set(active) <= {POPULAR}:
+        comment = "# Every user gets the same items, but a request needs a column to tell how many users it holds."
+        if all(table.key == found.item for table in found.tables):
+            lines += ["", comment, "inputs:", "  user_id: {dtype: int64}  # or any other that clients will send"]
+    lines += _retrieve_lines(found.item, found.comment, [line for source in sources for line in source.lines()])
+    lines += [*_TOP_K, *_indented(fallback_lines(sources)), "", "target:", f"  image: {default_image([])}", ""]
+    undecided = {f"tables.{table.name}.key": table.comment for table in found.tables if table.key is None}
+    if found.item is None:
+        undecided["retrieve.item"] = found.comment
+    elif not active:
+        undecided["retrieve.sources"] = "the files prove no source; see the comments there"
+    return "\n".join(lines), undecided
+
+
+def _relative(spec: Path, artifact: Path) -> str:
+    return quoted(Path(os.path.relpath(artifact, spec.parent.resolve())).as_posix())
+
+
+def _name_line(name: str) -> str:
+    return f"name: {quoted(name)}  # clients call {name}_ens"
+
+
+def _table_lines(tables: Sequence[Drafted], relative: Callable[[Path], str]) -> list[str]:
+    lines = ["", "tables:  # clients send the keys, and none of the other columns"] if tables else []
+    for table in tables:
+        location = quoted(table.location) if storage.is_url(table.location) else relative(Path(table.location))
+        lines += [f"  {quoted(table.name)}:", f"    path: {location}", f"    key:{_choice(table.key, table.comment)}"]
+    return lines
+
+
+def _retrieve_lines(item: str | None, comment: str, sources: Sequence[str]) -> list[str]:
+    keys = [f"item:{_choice(item, comment)}", "sources:", *_indented(sources)]
+    keys += ["# exclude: [seen]  # list columns of item ids", "# where: stock > 0"]
+    return ["", "retrieve:", *_indented(keys)]
+
+
 def _indented(lines: Sequence[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
@@ -101,9 +147,7 @@ def _choice(value: str | None, comment: str) -> str:
     return ("" if value is None else f" {quoted(value)}") + (f"  # {' '.join(comment.split())}" if comment else "")
 
 
-def _retrieve(
-    retrieval: Retrieving, keys_of: Callable[[Path], list[str]], relative: Callable[[Path], str]
-) -> list[str]:
+def _nearest(retrieval: Retrieving, keys_of: Callable[[Path], list[str]], relative: Callable[[Path], str]) -> list[str]:
     def tower(key: str, artifact: Path) -> list[str]:
         lines = keys_of(artifact)
         if names := retrieval.strangers.get(key):
@@ -123,21 +167,10 @@ def _retrieve(
         other = f"  # or run {relative(stages.item_tower)} as `item_model`" if stages.item_tower else ""
         source.append(f"embeddings: {relative(stages.embeddings)}{other}")
         if retrieval.lacks_ids:
-            source += [
-                "# This file has no ids. Say which item each vector belongs to:",
-                "# ids: rows  # the nth vector is the catalogue's nth row; raw or encoded if n is its id or its code",
-            ]
+            source += IDS_QUESTION
     elif stages.item_tower:
         source += tower("item_model", stages.item_tower)
-    source += ["k: 100  # candidates for each user", "# metric: dot  # or cosine or l2, as in training"]
-    return [
-        f"item:{_choice(retrieval.item, retrieval.comment)}",
-        "sources:",
-        "  nearest:",
-        *_indented(_indented(source)),
-        "# exclude: [seen]  # list columns of item ids",
-        "# where: stock > 0",
-    ]
+    return [*source, "k: 100  # candidates for each user", "# metric: dot  # or cosine or l2, as in training"]
 
 
 def write_files(files: dict[Path, str | Path], spec: Path, force: bool) -> None:

@@ -25,6 +25,8 @@ class Drafted:
     key: str | None
     # Why that is the key, or what the user can choose from.
     comment: str = ""
+    # Where the key is undecided, the columns that could be it.
+    choices: Sequence[str] = ()
 
 
 def draft_tables(given: Sequence[str], encoded: Collection[str]) -> list[Drafted]:
@@ -41,7 +43,8 @@ def draft_tables(given: Sequence[str], encoded: Collection[str]) -> list[Drafted
             continue
         distinct = [column for column, kind in shown.items() if _could_be_key(location, head, column, kind)]
         elsewhere = {column for other, _ in looks if other is not shown for column in other}
-        drafted.append(Drafted(name, location, *_choose(distinct, encoded, elsewhere)))
+        key, comment = _choose(distinct, encoded, elsewhere)
+        drafted.append(Drafted(name, location, key, comment, () if key else distinct))
     return drafted
 
 

@@ -71,7 +71,7 @@ def find_models(folder: Path, given: StageArtifacts) -> StageArtifacts:
     return stages
 
 
-def _id_of_vectors(path: Path) -> str | None:
+def id_of_vectors(path: Path) -> str | None:
     """Returns the one column beside a list of floats, or beside several floats."""
     try:
         types = {
@@ -93,7 +93,7 @@ def find_embeddings(
     found = loose_files(folder, ".faiss") + [
         path
         for path in loose_files(folder, ".parquet")
-        if (key := _id_of_vectors(path)) and item in (None, key) and read & set(pq.read_schema(path).names) <= {key}
+        if (key := id_of_vectors(path)) and item in (None, key) and read & set(pq.read_schema(path).names) <= {key}
     ]
     if len(found) > 1:
         names = listing(path.relative_to(folder) for path in found)
@@ -133,7 +133,7 @@ def _item(stages: StageArtifacts, tables: Sequence[Drafted]) -> tuple[str | None
     """Returns the column of item ids, and why, or else what to choose from."""
     if stages.item:
         return stages.item, ""
-    if stages.embeddings and (key := _id_of_vectors(stages.embeddings)):
+    if stages.embeddings and (key := id_of_vectors(stages.embeddings)):
         return key, "the ids of the embeddings"
     keyed = {table.key: set(look_at(table.location)[0]) for table in tables if table.key}
     own = _reads(stages.item_tower) - _reads(stages.query_tower)
@@ -154,7 +154,7 @@ class Retrieving:
     lacks_ids: bool = False
 
 
-def _lacks_ids(embeddings: Path, item: str) -> bool:
+def lacks_ids(embeddings: Path, item: str) -> bool:
     try:
         return read_embeddings(str(embeddings), item, needs_ids=False).numbered
     except Error:  # the check of the draft reports it
@@ -177,5 +177,5 @@ def retrieving(stages: StageArtifacts, tables: Sequence[Drafted]) -> Retrieving:
         "model": sorted(_reads(stages.query_tower) & {item}),
         "item_model": [] if stages.embeddings else sorted(_reads(stages.item_tower) & users),
     }
-    lacks_ids = stages.embeddings is not None and _lacks_ids(stages.embeddings, item)
-    return Retrieving(stages, item, comment, {key: names for key, names in strangers.items() if names}, lacks_ids)
+    is_numbered = stages.embeddings is not None and lacks_ids(stages.embeddings, item)
+    return Retrieving(stages, item, comment, {key: names for key, names in strangers.items() if names}, is_numbered)

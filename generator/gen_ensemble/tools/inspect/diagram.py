@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gen_ensemble.errors import listing
 from gen_ensemble.repository.check.model import ModelFolder
 from gen_ensemble.repository.lineage import REQUEST, RESPONSE, Part
+from gen_ensemble.tools.inspect import recommender
 
 _NAMES_ON_AN_EDGE = 4
 # By the two ends: the names that go along.
@@ -67,7 +68,24 @@ def mermaid(overview: Mapping[str, Any]) -> str:
         if source in ids and target in ids:
             text = f"|{_quoted(listing(names, _NAMES_ON_AN_EDGE))}|" if names else ""
             lines.append(f"  {ids[source]} -->{text} {ids[target]}")
+    if "features" in overview:
+        formulas = {name: f"{name} = {text}" for name, text in overview["features"].items()}
+        lines += _subgraph("features", formulas, ())
+    if retrieve := overview.get("retrieve"):
+        labels = {name: f"{name}: {text}" for name, text in recommender.stages(retrieve).items()}
+        lines += _subgraph("recommender", labels, recommender.edges(retrieve))
     return "\n".join(lines)
+
+
+def _subgraph(title: str, labels: Mapping[str, str], edges: Iterable[tuple[str, str, str]]) -> Iterator[str]:
+    """It shows what the steps compute, and stands beside them. An edge with a label is dotted."""
+    ids = {name: f"{title}{number}" for number, name in enumerate(labels)}
+    yield f"  subgraph {title}"
+    yield from (f"    {ids[name]}[{_quoted(label)}]" for name, label in labels.items())
+    for source, target, text in edges:
+        arrow = f"-.->|{_quoted(text)}|" if text else "-->"
+        yield f"    {ids[source]} {arrow} {ids[target]}"
+    yield "  end"
 
 
 def _quoted(text: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gen_ensemble.errors import listing
+from gen_ensemble.tools.inspect import recommender
 from gen_ensemble.tools.inspect.overview import Overview
 
 _WHEN = {"build": "computed at build time from", "request": "computed per request from", None: "from"}
@@ -52,6 +53,15 @@ def _live(found: Overview, tables: list[dict[str, Any]]) -> Iterator[str]:
         yield f"  {table['name']}: {columns}, from Feast at {table['variable']} or else the spec's url"
 
 
+def _features(found: Overview, formulas: dict[str, str]) -> Iterator[str]:
+    yield from (f"  {name} = {text}" for name, text in formulas.items())
+
+
+def _recommender(found: Overview, retrieve: dict[str, Any]) -> Iterator[str]:
+    yield from (f"  {name}: {text}" for name, text in recommender.stages(retrieve).items())
+    yield from (f"    {place}: {name}" for name, place in recommender.placements(retrieve))
+
+
 def _steps(found: Overview, steps: list[dict[str, Any]]) -> Iterator[str]:
     for step in steps:
         batches = f", batches up to {step['max_batch_size']}" if step["max_batch_size"] else ""
@@ -89,6 +99,8 @@ _SECTIONS: dict[str, tuple[str, Callable[[Overview, Any], Iterator[str]]]] = {
     "translations": ("Translations", _translations),
     "untranslated": ("Not translated", lambda found, lines: (f"  {line}" for line in lines)),
     "live": ("Live tables", _live),
+    "features": ("Features", _features),
+    "retrieve": ("Recommender", _recommender),
     "inputs": ("Inputs", _tensors),
     "outputs": ("Outputs", _tensors),
     "steps": ("Steps", _steps),
