@@ -7,11 +7,12 @@ import numpy as np
 import nvtabular as nvt
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from gen_ensemble.runtime.server import Server
-from tests.support import build, cli, predict, try_build, try_predict
+from tests.support import build, cli, criteo_spec, predict, try_build, try_predict
 from tests.support.retrieval import onnx_model
 
 USERS = pd.DataFrame(
@@ -191,6 +192,34 @@ def test_a_candidate_with_a_null_rank_has_no_score_and_can_be_a_fallback(folder)
     spec = retrieving(identity(folder), model=halving(folder, "near_rank"))
     spec["retrieve"]["sources"]["near"]["k"] = 2
     assert ask(build(folder, spec), [0, 99], "item_ids") == [[14, 15, 11], POPULAR]
+
+
+class LastClick(torch.nn.Module):
+    def forward(self, clicks, lengths):
+        return clicks.gather(1, (lengths.long() - 1).unsqueeze(1)).float()
+
+
+def test_a_stored_list_that_the_model_fails_on_gets_no_answer(folder):
+    clicks = pa.array([[4, 5], [6], [7, 8, 9], [], [1, None]])
+    pq.write_table(pa.table({"user_id": range(5), "clicks": clicks}), folder / "users.parquet")
+    torch.jit.trace(LastClick(), (torch.ones(2, 3).long(), torch.tensor([1, 2]))).save(folder / "last.pt")
+    inputs = {"clicks": {"column": "clicks", "pad": 3}, "lengths": {"column": "clicks", "part": "lengths"}}
+    spec = scoring({"framework": "pytorch", "path": "last.pt", "inputs": inputs}) | {"sample": "complete.parquet"}
+    answers = ask(build(folder, spec), [0, 99, 3, 4, 2], "OUTPUT__0")
+    np.testing.assert_array_equal(np.ravel(answers), [5, np.nan, np.nan, np.nan, 9])
+
+
+@pytest.mark.parametrize("runtime", ["native", "onnx"])
+def test_hugectr_gives_no_score_for_a_null_id(tmp_path, runtime):
+    spec = criteo_spec(runtime=runtime)
+    sizes = nvt.ops.get_embedding_sizes(nvt.Workflow.load(spec.pop("workflow")["path"]))
+    spec["model"]["slot_size_array"] = [int(sizes[f"C{n}"][0]) for n in range(1, 27)]
+    rows = pa.table({f"I{n}": [0.5, 0.5] for n in range(1, 14)} | {f"C{n}": [1, 1] for n in range(1, 27)})
+    expected = predict(build(tmp_path, spec), rows).column(0).to_pylist()[0]
+    pq.write_table(pa.table({"user_id": [7], "C1": [1]}), tmp_path / "users.parquet")
+    repository = build(tmp_path, spec | {"tables": {"users": TABLES["users"]}})
+    scores = predict(repository, rows.drop_columns("C1").append_column("user_id", [[99, 7]])).column(0).to_pylist()
+    np.testing.assert_allclose(np.ravel(scores), [np.nan, *np.ravel(expected)], rtol=1e-6)
 
 
 def test_trees_score_an_unknown_user(folder):
