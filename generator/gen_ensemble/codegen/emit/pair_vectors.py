@@ -101,5 +101,6 @@ def _by_matrix(sides: PairSides, item: Column, other: Column, lengths: Value, pa
     def add_up(cut: Callable[[Value], Value]) -> Value:
         return (matrix.take(cut(item_rows)).cast(FLOAT64) * others.take(cut(other_rows))).sum(1)
 
-    sizes = lengths.like([width]).op("Expand", lengths.size())
+    # ONNX Runtime 1.27 fails to load the slices' loop if it can tell from shapes alone that the loop is needed.
+    sizes = lengths * 0 + width
     return ragged.in_slices(sizes, add_up).replace(lengths.equals(0), math.nan)

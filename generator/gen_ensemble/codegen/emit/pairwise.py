@@ -117,8 +117,8 @@ class Pairwise:
             case Call("list_sum" | "list_mean" | "list_min" | "list_max", (Call("isin", (left, right), ()),), ()):
                 if not all(map(self._is_column, (left, right))):
                     return None
-                lists = (as_list(self._operand(operand, pairs)) for operand in (left, right))
-                return pair_matching.reduce_matches(self._pair_sides, call.function, *lists, pairs=pairs)
+                first, second = (as_list(self._operand(operand, pairs)) for operand in (left, right))
+                return pair_matching.reduce_matches(self._pair_sides, call.function, first, second, pairs)
             case Call(name, (left, right), ()) if name in _OF_TWO_LISTS or name in _OF_A_LIST_AND_A_VALUE:
                 if not all(map(self._is_column, (left, right))):
                     return None
