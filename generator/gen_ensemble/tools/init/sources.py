@@ -138,7 +138,8 @@ def find_sources(folder: Path, given: StageArtifacts, given_tables: Sequence[Dra
     )
     not_tables = {path.resolve() for path in (*vector_files, embeddings) if path}
     tables = [table for table in tables if Path(table.location).resolve() not in not_tables]
-    # The first table with the item as its key is the catalogue.
+    # The first table with the item as its key is the catalogue: one named so, or else the one with most columns.
+    tables.sort(key=lambda table: -len(look_at(table.location)[0]))
     tables.sort(key=lambda table: (table.key != item, not _CATALOG_WORDS & set(_words(table.name))))
     of_items = [table for table in tables if table.key == item]
     if len(of_items) > 1:
