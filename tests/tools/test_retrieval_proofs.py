@@ -251,8 +251,8 @@ def test_a_session_s_last_event_is_held_out(tmp_path):
 def test_inspect_lists_each_part_once_in_running_order(built):
     found = json.loads(cli("inspect", built[1], "--json").passes().out)
     assert [part["name"] for part in found["lineage"]] == [
-        *("table users", "catalogue", "query_near", "query_Look-alike"),
-        *("source near", "source Look-alike", "source offered", "candidates", "model", "response"),
+        *("table users", "catalogue", "query_near", "source near", "query_Look-alike"),
+        *("source Look-alike", "source offered", "candidates", "model", "response"),
     ]
     assert not [edge for edge in found["edges"] if edge[1] == "catalogue"]
     assert {name: one["rows"] for name, one in found["tables"].items()} == {"users": 9, "items": 60, "brands": 6}
