@@ -35,7 +35,7 @@ def init(
         list[str] | None, Option(metavar="PATH[:KEY]", help="Features to look up. Default key: what the data proves.")
     ] = None,
     example: Annotated[
-        str | None, Option(metavar="NAME", help="Write an example: criteo, next-item, ranking or shop.")
+        str | None, Option(metavar="NAME", help="Write an example: criteo, movielens, next-item, ranking or shop.")
     ] = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The spec to write.")] = Path("spec.yaml"),
     name: Annotated[str | None, Option(help="Default: from the folder's or the model's name.")] = None,
@@ -48,6 +48,7 @@ def init(
     from gen_ensemble.frontends.nvtabular.read import read_workflow
     from gen_ensemble.tools.init.artifacts import find_artifacts, holds_artifacts, holds_only_data
     from gen_ensemble.tools.init.draft import (
+        TRAINING_SCRIPT,
         draft,
         draft_without_models,
         example_files,
@@ -90,13 +91,17 @@ def init(
     if searched and not (embeddings or item_tower):
         stages = replace(stages, embeddings=find_embeddings(searched, stages, saved, tables))
     retrieval = retrieving(stages, tables) if stages.retrieves else None
-    write_files(
+    files = (
         example_files(example, output)
         if example
-        else {output: draft(output, name, workflow, model, tables, ask, retrieval)},
-        output,
-        force,
+        else {output: draft(output, name, workflow, model, tables, ask, retrieval)}
     )
+    write_files(files, output, force)
+    if output not in files:
+        script = output.with_name(TRAINING_SCRIPT)
+        print(*files, sep="\n")
+        terminal.say(f"Next: pip install lightgbm pandas && python {shlex.quote(str(script))}")
+        return
     undecided = {f"tables.{table.name}.key": table.comment for table in tables if table.key is None}
     if retrieval and retrieval.item is None:
         undecided["retrieve.item"] = retrieval.comment

@@ -17,7 +17,9 @@ from tests.support.fakes.vertex import FakeEndpoint
 from tests.support.parity import assert_same
 
 # tests/frontends/test_live.py runs the one that needs a feature store.
-EXAMPLES = [ROOT / "spec.yaml", *sorted(set(ROOT.glob("examples/*/*.yaml")) - {ROOT / "examples/shop/live.yaml"})]
+# tests/docs/test_movielens.py runs those that must be trained first.
+ELSEWHERE = {ROOT / "examples/shop/live.yaml", *ROOT.glob("examples/movielens/*.yaml")}
+EXAMPLES = [ROOT / "spec.yaml", *sorted(set(ROOT.glob("examples/*/*.yaml")) - ELSEWHERE)]
 QUIET = ["--allow-grpc=false", "--allow-metrics=false"]
 
 

@@ -30,6 +30,7 @@ _HEADER = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
 _EXAMPLES = TEMPLATES.with_name("examples")
 _TOP_K = ("", "top_k:", "  k: 10", "  over: candidates")
 _DATA = (".pt", ".parquet")
+TRAINING_SCRIPT = "train.py"
 
 
 def _drafting(model: Path, workflow: Workflow | None, slot_sizes: Callable[[], str]) -> Drafting:
@@ -178,11 +179,9 @@ def write_files(files: dict[Path, str | Path], spec: Path, force: bool) -> None:
     taken = [path for path in files if path.exists() and not force]
     if taken:
         raise Error("this file exists already", "Choose another place with --output, or pass --force.", where=taken[0])
-    for path, content in {
-        **files,
-        spec: _HEADER + str(files[spec]),
-        spec.with_name(SCHEMA_FILE): json_schema(),
-    }.items():
+    if spec in files:
+        files = {**files, spec: _HEADER + str(files[spec]), spec.with_name(SCHEMA_FILE): json_schema()}
+    for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(content, path) if isinstance(content, Path) else path.write_text(content, encoding="utf-8")
 
@@ -192,6 +191,9 @@ def example_files(name: str, spec: Path) -> dict[Path, str | Path]:
     if name not in known:
         raise SpecError(f"there is no example {name}", suggest(name, known), where="--example")
     folder = _EXAMPLES / name
+    if not (folder / "rows.parquet").exists():
+        # Its data may not be shipped, so it has only specs and the script that trains what they name.
+        return {spec.parent / path.name: path for path in [*sorted(folder.glob("*.yaml")), folder / TRAINING_SCRIPT]}
     # In a checkout, the Criteo example's spec is the project's own.
     source = folder / "spec.yaml" if (folder / "spec.yaml").exists() else PACKAGE.parent.parent / "spec.yaml"
     text = re.sub(r"(?m)^output:.*\n", "", source.read_text(encoding="utf-8").replace(f"examples/{name}/", ""))
