@@ -9,7 +9,18 @@ from pathlib import Path
 
 from benchmarks.common import onnx_is_native
 
-THROUGH_TRITON = ("throughput", "recommender", "serving", "sessions", "fused", "vocabularies", "tables", "live", "soak")
+THROUGH_TRITON = (
+    "throughput",
+    "recommender",
+    "features",
+    "serving",
+    "sessions",
+    "fused",
+    "vocabularies",
+    "tables",
+    "live",
+    "soak",
+)
 WITHOUT_TRITON = ("in_process", "embeddings", "topk", "search", "trees", "startup", "batch")
 NAMES = THROUGH_TRITON + WITHOUT_TRITON
 
