@@ -10,16 +10,8 @@ from pathlib import Path
 from benchmarks.common import onnx_is_native
 
 THROUGH_TRITON = (
-    "throughput",
-    "recommender",
-    "features",
-    "serving",
-    "sessions",
-    "fused",
-    "vocabularies",
-    "tables",
-    "live",
-    "soak",
+    *("throughput", "recommender", "features", "serving", "sessions"),
+    *("fused", "vocabularies", "tables", "live", "soak"),
 )
 WITHOUT_TRITON = ("in_process", "embeddings", "topk", "search", "trees", "startup", "batch")
 NAMES = THROUGH_TRITON + WITHOUT_TRITON

@@ -91,7 +91,7 @@ class FolderStore:
 
     def find(self, pattern: str) -> dict[str, str]:
         # A glob takes a folder that it may not read for an empty one.
-        if self.path.exists() and not os.access(self.path, os.R_OK | os.X_OK):
+        if self.path.is_dir() and not os.access(self.path, os.R_OK | os.X_OK):
             raise Error(f"user {os.getuid()} may not read this folder", "Grant it that right.", where=self.location)
         found = {}
         for path in self.path.glob(pattern):
