@@ -61,7 +61,7 @@ def test_each_spec_answers_and_is_evaluated_as_in_pandas(trained, spec):
 
     report = cli("evaluate", repository, trained / "test.parquet", "--label", "next_movies", "--json").passes()
     recalls = [np.isin(wanted, shown).mean() for wanted, shown in zip(test["next_movies"], expected, strict=False)]
-    assert json.loads(report.out)["recall@10"] == pytest.approx(np.mean(recalls))
+    assert json.loads(report.out)["metrics"]["recall@10"] == pytest.approx(np.mean(recalls))
 
 
 def test_the_ranker_is_trained_on_the_columns_that_it_is_served(trained):
