@@ -8,6 +8,7 @@ import pytest
 
 from gen_ensemble.runtime.server import Server
 from tests.support import build, cli, contents, predict, save_identity, seeds, try_build, try_predict
+from tests.support.fitting import nvt
 from tests.support.retrieval import onnx_model
 
 GENRES = np.array(["Action", "Comedy", "Drama", "Sci-Fi", "é"], object)
@@ -203,6 +204,20 @@ def test_a_by_tables_lists_can_be_excluded_searched_and_proposed(tmp_path):
         movies = movies[movies["main_genre"].isin(cinema.watched(history)["main_genre"].dropna())]
         assert items == movies.sort_values("price", ascending=False)["item_id"].tolist()
     assert any(served)
+
+
+def test_a_workflow_encodes_the_lists_of_a_by_table(tmp_path):
+    cinema = Cinema(tmp_path, np.random.default_rng(5))
+    ids = cinema.movies.dropna()["item_id"].tolist()
+    histories = [ids[:3], ids[2:9], ids[::-1]]
+    joined = pd.DataFrame({"watched_main_genre": [cinema.watched(own)["main_genre"].tolist() for own in histories]})
+    workflow = nvt.Workflow(["watched_main_genre"] >> nvt.ops.Categorify(out_path=str(tmp_path / "categories")))
+    expected = workflow.fit_transform(nvt.Dataset(joined, cpu=True)).to_ddf().compute()["watched_main_genre"]
+    workflow.save(str(tmp_path / "workflow"))
+    spec = {"name": "m", "workflow": {"path": "workflow"}, "tables": {"watched": WATCHED}}
+    repository = build(tmp_path, spec | {"inputs": {"history": {"list": True}}})
+    served = predict(repository, pa.table({"history": histories}))
+    assert served["watched_main_genre"].to_pylist() == [list(codes) for codes in expected]
 
 
 def test_by_a_single_value_and_a_rule_for_the_prefixed_name(tmp_path):
