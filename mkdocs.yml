@@ -29,6 +29,7 @@ nav:
   - Guides:
       - guides/retrieval.md
       - guides/cold-start.md
+      - guides/features.md
       - guides/tables.md
       - guides/live.md
       - guides/ranking.md
