@@ -20,6 +20,7 @@ from gen_ensemble.cli import (
     compare,
     deploy,
     evaluate,
+    explain,
     init,
     inspect,
     predict,
@@ -37,6 +38,7 @@ app.command()(init.init)
 app.command()(build.build)
 app.command()(inspect.inspect)
 app.command()(predict.predict)
+app.command()(explain.explain)
 app.command()(serve.serve)
 app.command()(verify.verify)
 app.command()(evaluate.evaluate)

@@ -133,6 +133,8 @@ class Column:
 
     def note_lookup(self, name: str, within: str, ids: Value, known: range, null_id: int | None = None) -> None:
         """Record that `ids`, cell for cell, are the results of looking this column up."""
+        if not self.offsets:
+            ids.graph.annotate(KeyLookup(self.source or name, within, self.computed(ids), known))
         # Only the request's own tensor can be held against its marker.
         sent = (self.source or "") + (VALUES if self.offsets else "")
         is_sent = self.rows.parent is None and self.source and sent in ids.graph.declared
@@ -190,6 +192,16 @@ class Column:
         elif not is_nan(marker) and marker != self.marker:
             values = values.replace(nulls, marker)
         return Field(name, self.type, self.offsets is not None, marker), values
+
+
+@dataclass(frozen=True)
+class KeyLookup:
+    """Lets `explain` say that a table or a vocabulary lacks a key. The ids of keys that were found are in `known`."""
+
+    name: str
+    within: str
+    ids: Column
+    known: range
 
 
 def common_rows(columns: Mapping[str, Column]) -> RowSpace:

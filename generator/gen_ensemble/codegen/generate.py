@@ -8,10 +8,12 @@ from pathlib import Path
 
 from gen_ensemble.codegen import facts
 from gen_ensemble.codegen.emit.context import EmitContext
+from gen_ensemble.codegen.emit.explain import explain_sections
 from gen_ensemble.codegen.emit.nodes import emit
 from gen_ensemble.codegen.emit.output import Answer, emit_output
 from gen_ensemble.codegen.emit.relation import Relation, Retrieval, ScoredItems
 from gen_ensemble.codegen.emit.top_k import Ranking
+from gen_ensemble.codegen.explanation import explanation_file
 from gen_ensemble.codegen.features import BoundEncoder
 from gen_ensemble.codegen.limits import Lengths
 from gen_ensemble.codegen.model_interface import Connected
@@ -25,6 +27,7 @@ from gen_ensemble.data.contract import Contract, Live
 from gen_ensemble.errors import SpecError
 from gen_ensemble.ir.plan import Join, Plan, Predict
 from gen_ensemble.ir.suppliers import tables_among
+from gen_ensemble.repository.explanation import EXPLANATION
 from gen_ensemble.repository.lineage import Part
 from gen_ensemble.repository.lookups import Lookup
 from gen_ensemble.repository.stages import MODEL, Probe, Stage
@@ -77,6 +80,10 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
     cut = partition(context.graph, names, answer.source.sample)
     response = answer.response
     inputs = context.graph.whole().inputs
+    parts = lineage(context.graph, contract, cut.probes)
+    if answer.ranked:
+        sections = explain_sections(context, answer.ranked, cut.probes)
+        response.files[EXPLANATION] = explanation_file(context.graph, sections, cut.probes, cut.own_steps)
     steps = StepPlan(f"{plan.name}_ens", options.version, inputs, tuple(response.tensors), cut.steps, response.files)
     models = {node.label: outputs.model for node in plan.nodes(Predict) if (outputs := context.relation(node).outputs)}
     origin = answer.source.pairs.origin if answer.source.pairs else None
@@ -84,7 +91,7 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
         steps,
         contract,
         cut.stages,
-        lineage(context.graph, contract, cut.probes),
+        parts,
         visible_lookups(context.graph, cut.probes),
         context.notes,
         context.samples,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -18,6 +19,9 @@ from gen_ensemble.runtime.packaged import warn_of_ignored_columns
 from gen_ensemble.runtime.scoring import score
 from gen_ensemble.runtime.tensors import decode
 
+if TYPE_CHECKING:
+    from gen_ensemble.runtime.explain.explainer import Explainer
+
 
 class Pipeline:
     """A built repository, loaded into this process."""
@@ -27,6 +31,23 @@ class Pipeline:
         self.manifest = read_manifest(self.repository)
         self.ensemble = Ensemble(self.repository, self.manifest.entry, self.manifest.root)
         self._direct = Direct(self.manifest.contract)
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        from gen_ensemble.runtime.explain.explainer import Explainer  # It needs onnx, which `predict` does without.
+
+        return Explainer(self.repository, self.ensemble, self.manifest.contract)
+
+    def explain(self, rows: Any, items: Sequence[Any] = ()) -> list[dict[str, Any]]:
+        """Returns, for each user, how many items each stage kept, and the fate of each result and each of `items`."""
+        contract = self.manifest.contract
+        rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
+        warn_of_ignored_columns(contract, rows)
+        if contract.live:
+            contract = with_given(contract, column_names(rows))[0]
+        return self._explainer.explain(
+            conform(rows, contract.inputs), contract, [items] if isinstance(items, str) else items
+        )
 
     def predict(self, rows: Any) -> pa.Table:
         """Returns one row per result, from a DataFrame, an Arrow table or any iterable of dicts."""

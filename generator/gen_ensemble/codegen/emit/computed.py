@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gen_ensemble.codegen.column import Column, RowSpace
@@ -14,6 +15,19 @@ from gen_ensemble.errors import located_at
 from gen_ensemble.ir.expressions.formulas import formula
 from gen_ensemble.ir.expressions.tree import Reference, Tree
 from gen_ensemble.ir.suppliers import Feature
+
+
+@dataclass(frozen=True)
+class ColumnRead:
+    """A raw column that a model, a rule or a feature has read, and that `explain` shows if it is served."""
+
+    name: str
+    column: Column
+
+
+def noted(name: str, column: Column) -> Column:
+    column.values.graph.annotate(ColumnRead(name, column))
+    return column
 
 
 class ComputedColumns:
@@ -50,7 +64,11 @@ class ComputedColumns:
     def _feature(self, feature: Feature) -> Column:
         def find(reference: Reference) -> Column | None:
             is_column = reference.name in feature.reads
-            return self.as_sent(reference.name, TypeHint()).within(self._rows) if is_column else None
+            return (
+                noted(reference.name, self.as_sent(reference.name, TypeHint()).within(self._rows))
+                if is_column
+                else None
+            )
 
         with formula(str(feature.tree), feature.spec_key), located_at(feature.spec_key):
             return self._compile(feature.tree, find)

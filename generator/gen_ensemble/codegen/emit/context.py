@@ -13,8 +13,10 @@ from gen_ensemble.codegen.request import Request
 from gen_ensemble.codegen.sample_rows import SampleRows
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.codegen.tables.lookups import JoinedTables, TableSetup
+from gen_ensemble.data.columns import INT64
 from gen_ensemble.ir.artifacts import Encoder
 from gen_ensemble.ir.plan import Input, Plan, PlanNode
+from gen_ensemble.repository.explanation import ASKED_USER
 from gen_ensemble.repository.steps import Step
 
 
@@ -34,6 +36,8 @@ class EmitContext:
         self.graph = Graph()
         self.request = Request(self.graph, plan.column_types.describe, request.max_rows, request.limited_by)
         self.samples = SampleRows(self.request, plan.sample, plan.column_types.sampled, self.check_features)
+        # Only `explain.onnx` has this input, so nothing that reads it is served.
+        self.asked_user = self.graph.input(ASKED_USER, INT64, [1])
         self.notes: list[str] = []
         # An encoder is bound once, so that what its nodes have in common is compiled once.
         self.features: BoundEncoder | None = None

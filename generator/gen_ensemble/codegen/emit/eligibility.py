@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +44,8 @@ class Eligibility:
         self._rest: list[Tree] = []
         # Whether each user meets the conditions that read no item, as a 1-D mask.
         self.users_served: Value | None = None
+        # By the key and the text of each condition: a function like `holds`, for that condition alone.
+        self._verdicts: dict[tuple[Key, str], Callable[[Value, Value], Value]] = {}
         for node in filters:
             self._key = node.key
             with formula(node.text, node.key), located_at(node.key):
@@ -57,11 +59,15 @@ class Eligibility:
             column = self._pairwise.part(condition)
             if column is None or column.offsets:
                 self._rest.append(condition)
+                self._verdicts[node.key, str(condition)] = functools.partial(self._meets, [condition])
             elif self._sides.is_item(column):
-                self.eligible_mask &= self._catalogue.arrays([truth(column)])[0].ravel()
+                mask = self._catalogue.arrays([truth(column)])[0].ravel()
+                self.eligible_mask &= mask
+                self._verdicts[node.key, str(condition)] = functools.partial(_of_item, mask)
             else:
                 served = truth(column).reshape(-1)
                 self.users_served = self.users_served & served if self.users_served else served
+                self._verdicts[node.key, str(condition)] = functools.partial(_of_user, served)
         # Its faults come now, and what one side decides is computed outside the search's loops.
         nothing = self._sides.graph.constant([], INT64)
         self.holds(nothing, nothing)
@@ -91,9 +97,24 @@ class Eligibility:
 
     def holds(self, users: Value, items: Value) -> Value | None:
         """For pairs of a user's number, which never decreases, and an eligible item's row. None if it always does."""
+        return self._meets(self._rest, users, items) if self._rest else None
+
+    def _meets(self, conditions: Sequence[Tree], users: Value, items: Value) -> Value:
         pairs = PairRows(users, Column(items.unsqueeze(1), RowSpace(users.size())), self._find)
-        truths = [truth(self._pairwise.compile(tree, pairs)) for tree in self._rest]
-        return functools.reduce(Value.__and__, truths).reshape(-1) if truths else None
+        truths = [truth(self._pairwise.compile(tree, pairs)) for tree in conditions]
+        return functools.reduce(Value.__and__, truths).reshape(-1)
+
+    def verdicts(self, user: Value, items: Value) -> dict[tuple[Key, str], Value]:
+        """Returns, by the key and the text of each condition, whether one user meets it with each of these items."""
+        users = user.op("Expand", items.size())
+        return {condition: meets(users, items) for condition, meets in self._verdicts.items()}
+
+    def for_every_item(self, user: Value) -> Value:
+        """Returns whether one user may get each row of the catalog."""
+        mask = user.graph.constant(self.eligible_mask)
+        if self._rest:
+            mask &= self.allows(user, user.graph.constant(self.codes[None])).reshape(-1)
+        return mask & self.users_served.take(user) if self.users_served else mask
 
     @functools.cached_property
     def _kinds(self) -> tuple[Array, Array] | None:
@@ -142,3 +163,11 @@ class Eligibility:
         (verdicts,) = users.graph.loop(rounds.op("Squeeze"), [], judge)
         by_user = verdicts.op("Transpose", perm=[1, 0, 2]).op("Reshape", users.size().append([-1]))
         return by_user.slice(0, items.size(), axis=1)
+
+
+def _of_item(mask: Array, users: Value, items: Value) -> Value:
+    return items.graph.constant(mask).take(items)
+
+
+def _of_user(mask: Value, users: Value, items: Value) -> Value:
+    return mask.take(users)

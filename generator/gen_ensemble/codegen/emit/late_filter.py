@@ -26,12 +26,9 @@ _KEY = ("retrieve", "where")
 _FEW_ITEMS = 10_000
 
 
-def late_verdicts(scope: FormulaScope, conditions: Sequence[Tree], score: str | None) -> Value | None:
-    """Returns whether each row meets the conditions, as a 1-D mask, or None if there are none."""
+def late_verdicts(scope: FormulaScope, conditions: Sequence[Tree], score: str | None) -> dict[str, Value]:
+    """Returns, by the text of each condition, whether each row meets it, as a 1-D mask."""
     relation = scope.relation
-    if not conditions:
-        return None
-    condition = _all_of(conditions)
 
     def find(reference: Reference) -> Column | None:
         if reference.name in scope.known:
@@ -40,8 +37,10 @@ def late_verdicts(scope: FormulaScope, conditions: Sequence[Tree], score: str | 
             return None
         raise unknown_column(reference.name, scope.known, _KEY)
 
-    with formula(str(condition), _KEY):
-        verdicts = truth(relation.compile(condition, find)).reshape(-1)
+    verdicts = {}
+    for condition in conditions:
+        with formula(str(condition), _KEY):
+            verdicts[str(condition)] = truth(relation.compile(condition, find)).reshape(-1)
     origin = relation.pairs.origin if relation.pairs else None
     if isinstance(origin, Retrieval) and origin.cut_short:
         for_any_item = [part for part in conditions if not set(part.columns()).intersection(relation.own_columns)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from gen_ensemble.codegen.calls import without_filler
 from gen_ensemble.codegen.column import Column, Encoding, RowSpace
-from gen_ensemble.codegen.emit.computed import ComputedColumns
+from gen_ensemble.codegen.emit.computed import ComputedColumns, noted
 from gen_ensemble.codegen.emit.pairwise import PairRows, Pairwise
 from gen_ensemble.codegen.expressions.compile import Finder, compile_tree
 from gen_ensemble.codegen.features import BoundEncoder
@@ -93,6 +93,11 @@ class ScoredItems:
     id_field: Field
     # Whether only the best-scored items became pairs.
     is_limited: bool
+    # The rest is for `explain`. This takes a user's number, and gives the catalog's rows with their scores.
+    scores_of: Callable[[Value], tuple[Value, Value]]
+    seen: Pairs | None
+    # Where every position became a pair: which of them stand for an item.
+    is_item: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -231,11 +236,11 @@ class Relation:
             return self.converted_column(name, hint)
         column = self._on_own_rows(self.features.column(name, key, self.resolver))
         expose(self.features_label, name, column)
-        return column
+        return noted(f"encoded {name}", column)
 
     def converted_column(self, name: str, hint: TypeHint) -> Column:
         """Returns a raw column in the type that its reader takes."""
-        return self._on_own_rows(self.resolver.broadcast(self.resolver.column(name, hint)))
+        return noted(name, self._on_own_rows(self.resolver.broadcast(self.resolver.column(name, hint))))
 
     def raw_column(self, name: str, key: Key) -> Column:
         """Returns a raw column in the type that it arrives in. `key` is where the spec asks for it."""
@@ -246,7 +251,7 @@ class Relation:
             repeated = shared.op("Expand", rows.count.append([1])).reshape(-1, *sent.inner)
             return Column(repeated, rows, inner=sent.inner)
         with located_at(key):
-            return self.resolver.as_sent(name, TypeHint()).within(rows)
+            return noted(name, self.resolver.as_sent(name, TypeHint()).within(rows))
 
     def scalar_column(self, name: str, key: Key) -> Column:
         column = self.raw_column(name, key)

@@ -17,11 +17,10 @@ from gen_ensemble.codegen.emit.vectors import catalog_vectors, listed_vector, me
 from gen_ensemble.codegen.evaluate import Computation
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.exact import Exact
-from gen_ensemble.codegen.indexes.index import LARGEST, Vectors
+from gen_ensemble.codegen.indexes.index import LARGEST, Index, Vectors
 from gen_ensemble.codegen.indexes.ivf import Ivf
-from gen_ensemble.codegen.indexes.pairs import Pairs
 from gen_ensemble.codegen.indexes.recall import tune_under_filters
-from gen_ensemble.codegen.indexes.search import search
+from gen_ensemble.codegen.indexes.search import every_similarity, search
 from gen_ensemble.codegen.probes import expose
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.data.columns import FLOAT32, Array
@@ -44,6 +43,7 @@ def emit_search(
     _refuse_unusable(loaded, eligible.catalog, key)
     width = loaded.values.shape[1]
     towers = [users.towers[node.name]] if node.name in users.towers else []
+    liked = None
     if node.like:
         liked, eligible = eligible.without_liked(node.like, node.key)
         query = mean_vector(liked, loaded, len(eligible.catalog.keys), eligible.users)
@@ -64,10 +64,12 @@ def emit_search(
         raise SpecError("`where` leaves none of its items", "Remove the source, or change `where`.", key=node.key)
     if vectors.metric != "l2":  # Every item ties for a query of zeros, so its result would be the catalog's first rows.
         query = query.replace(query.op("ReduceL1", [1]).equals(0), math.nan).shaped(-1, width)
-    pairs, similarity = _search(context, node, query, vectors, eligible)
+    index = _index(context, node, query, vectors, eligible)
+    pairs, similarity = search(index, vectors.metric, query, node.k, eligible.excluded, _allows(eligible))
+    preference = every_similarity(index, vectors.metric, query.take(context.asked_user))
     if node.index:  # Its proposals need not be the nearest, so only their similarities show a wrong vector.
         context.graph.output(f"{ASIDE}{node.name}_similarity", similarity, [-1])
-    return Proposals(pairs, node.k < len(vectors.rows), similarity, len(vectors.rows), original)
+    return Proposals(pairs, node.k < len(vectors.rows), preference, similarity, len(vectors.rows), original, liked)
 
 
 def _item_vectors(
@@ -133,15 +135,17 @@ def _searchable(loaded: ItemVectors, eligible: EligiblePairs) -> Vectors:
     return Vectors(values, catalog_rows, loaded.metric, codes)
 
 
-def _search(
-    context: EmitContext, node: plan.Search, query: Value, vectors: Vectors, eligible: EligiblePairs
-) -> tuple[Pairs, Value]:
-    allows = eligible.eligibility.allows if eligible.eligibility.reads_the_request else None
+def _allows(eligible: EligiblePairs) -> Callable[[Value, Value], Value] | None:
+    return eligible.eligibility.allows if eligible.eligibility.reads_the_request else None
+
+
+def _index(context: EmitContext, node: plan.Search, query: Value, vectors: Vectors, eligible: EligiblePairs) -> Index:
+    if node.index is None:
+        return Exact(vectors)
+    allows = _allows(eligible)
     find = functools.partial(
         search, metric=vectors.metric, queries=query, k=node.k, excluded=eligible.excluded, allows=allows
     )
-    if node.index is None:
-        return find(Exact(vectors))
     users_each = 1 if facts.one_at_a_time(context.graph.facts([query.name])) else eligible.max_users
     requests = context.samples.requests(_TUNING_USERS, users_each)
     index = Ivf(vectors, node.index.lists, node.index.probes, _sample_queries(query, vectors, requests), node.k)
@@ -158,7 +162,7 @@ def _search(
         f"The source {node.name} probes {index.probes:,} of {index.lists:,} lists. Its recall against exact search is "
         f"{index.recall(node.k) if recall is None else recall:.3f} on {measured_on}."
     )
-    return find(index)
+    return index
 
 
 def _sample_queries(query: Value, vectors: Vectors, requests: Sequence[Tensors]) -> Array:

@@ -48,8 +48,10 @@ class SourceFilters:
             excluded = self._excluded(
                 [name for step in below if isinstance(step, plan.Exclude) for name in step.columns]
             )
+            lists = list(excluded.values())
+            all_excluded = union(lists)[0] if len(lists) > 1 else next(iter(lists), None)
             self._eligible[source.input] = EligiblePairs(
-                self.users, self._node.max_users, catalog, self._lists, eligibility, excluded
+                self.users, self._node.max_users, catalog, self._lists, eligibility, all_excluded, excluded
             )
         return self._eligible[source.input]
 
@@ -62,10 +64,9 @@ class SourceFilters:
         self.awaiting_a_model = tuple(dict.fromkeys([*self.awaiting_a_model, *waiting]))
         return replace(node, conditions=tuple(condition for condition in node.conditions if condition not in waiting))
 
-    def _excluded(self, names: list[str]) -> Pairs | None:
-        columns = [self._lists.read(name, ("retrieve", "exclude", index)) for index, name in enumerate(names)]
-        excluded = [self._lists.pairs(column, self.users) for column in columns]
-        return union(excluded)[0] if len(excluded) > 1 else next(iter(excluded), None)
+    def _excluded(self, names: list[str]) -> dict[str, Pairs]:
+        columns = {name: self._lists.read(name, ("retrieve", "exclude", index)) for index, name in enumerate(names)}
+        return {name: self._lists.pairs(column, self.users) for name, column in columns.items()}
 
     def _id_columns(self) -> Iterator[tuple[str, Key]]:
         for source in self._node.sources:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +41,8 @@ class EligiblePairs:
     lists: IdLists
     eligibility: Eligibility
     excluded: Pairs | None
+    # The same, by the list column that names them.
+    excluded_by: Mapping[str, Pairs]
 
     def listed(self, column: str, key: Key) -> Pairs:
         return self.lists.pairs(self.lists.read(column, key), self.users)
@@ -57,23 +59,39 @@ class Proposals:
     pairs: Pairs
     # Whether `k` may leave eligible items out.
     is_cut_short: bool
+    # For `explain`: every item that it could propose to the asked user, and a value that is larger for a better one.
+    preference: tuple[Value, Value]
     # A list has none of these, and only a search has vectors.
     similarity: Value | None = None
     searched_items: int | None = None
     original_vectors: Callable[[], tuple[Array, Array, Metric]] | None = None
+    liked: Pairs | None = None
 
 
-def emit_unnest(node: plan.Unnest, eligible: EligiblePairs) -> Proposals:
+@dataclass(frozen=True)
+class SourceTrace:
+    """What `explain` needs of a source. `proposed` is from before any condition that applies after `k`."""
+
+    node: plan.Source
+    eligible: EligiblePairs
+    proposed: Proposals
+    # By the text of each such condition, whether each proposal meets it.
+    verdicts: Mapping[str, Value]
+
+
+def emit_unnest(context: EmitContext, node: plan.Unnest, eligible: EligiblePairs) -> Proposals:
     mask = eligible.eligibility.eligible_mask
     pairs = eligible.listed(node.column, (*node.key, "column"))
+    listed = pairs.where(pairs.users.equals(context.asked_user)).distinct()
+    preference = listed.items, listed.ranks * -1
     if not mask.all():
         pairs = pairs.where(pairs.items.graph.constant(mask).take(pairs.items))
     if holds := eligible.eligibility.holds(pairs.users, pairs.items):
         pairs = pairs.where(holds)
     pairs = pairs.without(eligible.excluded) if eligible.excluded else pairs.distinct()
     if node.k is None:
-        return Proposals(pairs, is_cut_short=False)
-    return Proposals(pairs.where(pairs.ranks <= node.k), is_cut_short=bool(node.k < mask.sum()))
+        return Proposals(pairs, False, preference)
+    return Proposals(pairs.where(pairs.ranks <= node.k), bool(node.k < mask.sum()), preference)
 
 
 def emit_neighbors(context: EmitContext, node: plan.Neighbors, eligible: EligiblePairs) -> Proposals:
@@ -104,7 +122,10 @@ def emit_neighbors(context: EmitContext, node: plan.Neighbors, eligible: Eligibl
     order = order.take(sort_order(pairs.users.take(order)))
     order = order.compress(pairs.take(order).ranks <= node.k)
     item_count = len(np.unique(stored.neighbors[is_kept]))
-    return Proposals(pairs.take(order), node.k < item_count, sums.take(order).shaped(-1), item_count)
+    is_asked = pairs.users.equals(context.asked_user)
+    preference = pairs.items.compress(is_asked), sums.compress(is_asked)
+    similarity = sums.take(order).shaped(-1)
+    return Proposals(pairs.take(order), node.k < item_count, preference, similarity, item_count, liked=liked)
 
 
 def emit_sort(context: EmitContext, node: plan.Sort, eligible: EligiblePairs) -> Proposals:
@@ -121,7 +142,8 @@ def emit_sort(context: EmitContext, node: plan.Sort, eligible: EligiblePairs) ->
     else:
         pairs = _first_not_excluded(order, node.k, eligible)
     similarity = graph.constant(values, FLOAT64).op("GatherElements", pairs.items)
-    return Proposals(pairs, node.k < len(rows), similarity.shaped(-1), len(rows))
+    preference = graph.constant(order, INT64), graph.constant([len(order)]).arange() * -1
+    return Proposals(pairs, node.k < len(rows), preference, similarity.shaped(-1), len(rows))
 
 
 def _sort_values(node: plan.Sort, catalog: Catalog) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -61,6 +62,8 @@ class RankedRows:
     # Whether each row meets the late conditions, as a 1-D mask, and the conditions that a later ranking must apply.
     allowed: Value | None
     waiting: tuple[Tree, ...]
+    # The mask of each late condition, by its text.
+    verdicts: Mapping[str, Value]
 
 
 def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
@@ -68,7 +71,8 @@ def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
     scope = FormulaScope(source, (*node.key, "score"))
     waiting = tuple(part for part in source.conditions if node.is_shortlist and awaits_a_model(part, source))
     verdicts = late_verdicts(scope, [part for part in source.conditions if part not in waiting], node.score)
-    allowed = source.allowed & verdicts if source.allowed and verdicts else source.allowed or verdicts
+    masks = [*filter(None, [source.allowed]), *verdicts.values()]
+    allowed = functools.reduce(Value.__and__, masks) if masks else None
 
     problems = Problems()
     group_key = None
@@ -96,9 +100,23 @@ def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
         best = with_pins_in_place(best, places, node.k)
     ranked_by = _ranked_by(node, source, scope, has_mask=allowed is not None)
     ranked = RankedRows(
-        node, source, groups, group_key, scores, priority, caps, order, best, ranked_by, places, allowed, waiting
+        node,
+        source,
+        groups,
+        group_key,
+        scores,
+        priority,
+        caps,
+        order,
+        best,
+        ranked_by,
+        places,
+        allowed,
+        waiting,
+        verdicts,
     )
     _expose(ranked)
+    context.graph.annotate(ranked)
     return ranked
 
 

@@ -15,7 +15,14 @@ from gen_ensemble.codegen.emit.model import note_item_in_query
 from gen_ensemble.codegen.emit.relation import Relation, Retrieval, UserItemPairs
 from gen_ensemble.codegen.emit.search import emit_search
 from gen_ensemble.codegen.emit.source_filters import SourceFilters
-from gen_ensemble.codegen.emit.sources import EligiblePairs, Proposals, emit_neighbors, emit_sort, emit_unnest
+from gen_ensemble.codegen.emit.sources import (
+    EligiblePairs,
+    Proposals,
+    SourceTrace,
+    emit_neighbors,
+    emit_sort,
+    emit_unnest,
+)
 from gen_ensemble.codegen.evaluate import evaluate
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.indexes.pairs import Pairs, union
@@ -100,7 +107,7 @@ def _proposals(
     """Returns what a source proposes, and its columns for just those pairs."""
     match source:
         case plan.Unnest():
-            proposed = emit_unnest(source, eligible)
+            proposed = emit_unnest(context, source, eligible)
         case plan.Neighbors():
             proposed = emit_neighbors(context, source, eligible)
         case plan.Sort():
@@ -113,12 +120,16 @@ def _proposals(
 
     served = eligible.eligibility.users_served
     kept = served.take(pairs.users) if served else None
+    verdicts = {}
     if source.kept_if:
         _expose(f"{UNFILTERED} {source.name}", pairs, proposed.similarity)
         rows = RowSpace(pairs.users.size())
         own = {name: Column(values.unsqueeze(1), rows) for name, values in columns.items()}
-        holds = eligible.eligibility.holds_after(source.kept_if, pairs, own, (*source.key, "where"))
-        kept = kept & holds if kept else holds
+        for condition in source.kept_if:
+            holds = eligible.eligibility.holds_after([condition], pairs, own, (*source.key, "where"))
+            verdicts[str(condition)] = holds
+            kept = kept & holds if kept else holds
+    context.graph.annotate(SourceTrace(source, eligible, proposed, verdicts))
     if kept:
         pairs = pairs.where(kept)
         columns = {name: values.compress(kept).shaped(-1) for name, values in columns.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from gen_ensemble.codegen.emit.preranked import find_ids, only_scores
 from gen_ensemble.codegen.emit.relation import Relation, ScoredItems, UserItemPairs, gather_output
 from gen_ensemble.codegen.emit.scores import choose_scores, name_scores
 from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.indexes.pairs import Pairs
 from gen_ensemble.codegen.kernels.topk import best_columns, without
 from gen_ensemble.codegen.tables.candidates import Candidates, UserItemResolver
 from gen_ensemble.codegen.tables.catalog import Catalog
@@ -75,10 +77,18 @@ def emit_unpivot(context: EmitContext, node: plan.Unpivot) -> Relation:
         cause = f"{node.item} is sent as {id_field.type}, which cannot hold the ids of {width:,} items"
         raise SpecError(cause, "Send it as int64.", key=("inputs",))
     is_limited = node.limit is not None and node.score in (None, score)
-    items = ScoredItems(score, ids_output, encoding, ids, id_field, is_limited)
+    scores_of = functools.partial(_scores_of, scores, ranked_codes, codes)
+    seen_items = Pairs(seen[0], seen[1] - codes.first) if seen else None
+    items = ScoredItems(score, ids_output, encoding, ids, id_field, is_limited, scores_of, seen_items)
     if node.limit and is_limited:
         return _best_pairs(source, items, *_best_scores(scores, ranked_codes, codes, seen, node.limit), codes)
     return _all_pairs(context, node, source, items, outputs, ranked_codes, codes, seen)
+
+
+def _scores_of(scores: Value, ranked_codes: Value | None, codes: _ItemCodes, user: Value) -> tuple[Value, Value]:
+    own_codes = ranked_codes.take(user).reshape(-1) if ranked_codes else scores.size(1).arange()
+    is_item = ~codes.is_reserved(own_codes)
+    return (own_codes - codes.first).compress(is_item), scores.take(user).reshape(-1).compress(is_item)
 
 
 def _scores_output(score: str | None, outputs: Mapping[str, Value]) -> str:
@@ -204,7 +214,9 @@ def _all_pairs(
         raw=candidates,
         rows=owners.rows,
         outputs=replace(source.outputs.with_values(per_pair), labels={}),
-        pairs=UserItemPairs(users, owners, catalog_rows, candidates, None, items, width),
+        pairs=UserItemPairs(
+            users, owners, catalog_rows, candidates, None, replace(items, is_item=~is_reserved.reshape(-1)), width
+        ),
         allowed=allowed,
         pair_features=[feature for feature in features_among(node.suppliers) if feature.name not in catalog.columns],
     )

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.indexes.index import Allows, Excluded, Metric, Vectors
 from gen_ensemble.codegen.indexes.one_query import best_of_one
 from gen_ensemble.codegen.indexes.pairs import ROWS_END
@@ -39,24 +39,40 @@ class Exact:
 
     def __init__(self, vectors: Vectors) -> None:
         self._vectors = vectors
+        item_count = len(vectors.rows)
+        part_size = math.ceil(item_count / math.ceil(max(item_count / _ROWS, vectors.values.size / _NUMBERS_PER_PART)))
+        self._parts = [slice(start, start + part_size) for start in range(0, item_count, part_size)]
+        self._floats: dict[tuple[Graph, int], FloatVectors] = {}
+
+    def _floats_of(self, part: slice, graph: Graph) -> FloatVectors:
+        if (graph, part.start) not in self._floats:
+            self._floats[graph, part.start] = FloatVectors(graph, self._vectors.values[part], self._vectors.metric)
+        return self._floats[graph, part.start]
+
+    def all_similarities(self, query: Value) -> tuple[Value, Value]:
+        graph = query.graph
+        parts = [self._floats_of(part, graph) for part in self._parts]
+        scores = [floats.similarities(query, graph.constant([len(floats)]).arange().unsqueeze(0)) for floats in parts]
+        rows = [graph.constant(self._vectors.rows[part], INT64) for part in self._parts]
+        return Value.append(*rows), Value.append(*scores, axis=1)
 
     def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
         vectors = self._vectors
         graph = queries.graph
         item_count = len(vectors.rows)
-        part_size = math.ceil(item_count / math.ceil(max(item_count / _ROWS, vectors.values.size / _NUMBERS_PER_PART)))
         excluded_indices = self._indices_of(excluded.rows) if excluded else None
         results = []
-        for start in range(0, item_count, part_size):
-            part = slice(start, start + part_size)
+        for part in self._parts:
             allowed = None
             if allows and vectors.codes is not None:
                 allowed = allows(graph.constant(vectors.codes[None, part]))
             dropped = excluded
             if excluded and excluded_indices:
-                indices = _within(excluded_indices, start, len(vectors.rows[part]), item_count)
+                indices = _within(excluded_indices, part.start, len(vectors.rows[part]), item_count)
                 dropped = replace(excluded, rows=indices)
-            searched = _Part(vectors.values[part], vectors.metric, queries, k, allowed, dropped)
+            searched = _Part(
+                vectors.values[part], self._floats_of(part, graph), vectors.metric, queries, k, allowed, dropped
+            )
             if queries.shape[0] == 1:
                 scores, indices = searched.best_of_one(in_8_bits=vectors.values.size > _CACHED)
             else:
@@ -91,7 +107,14 @@ class _Part:
     """
 
     def __init__(
-        self, values: Array, metric: Metric, queries: Value, k: int, allowed: Value | None, excluded: Excluded | None
+        self,
+        values: Array,
+        floats: FloatVectors,
+        metric: Metric,
+        queries: Value,
+        k: int,
+        allowed: Value | None,
+        excluded: Excluded | None,
     ) -> None:
         """The `rows` of `excluded` are indices in this part."""
         self._values = values
@@ -101,7 +124,7 @@ class _Part:
         self._allowed = allowed
         self._excluded = excluded
         self._graph = queries.graph
-        self._floats = FloatVectors(queries.graph, values, metric)
+        self._floats = floats
 
     def best_of_one(self, in_8_bits: bool) -> list[Value]:
         """Search for a lone query, and fall back on `best` if the result is not certain."""

@@ -51,3 +51,6 @@ class Index(Protocol):
         There is at least one query. Their shape says 1 if there is certainly just one.
         A similarity is -inf only where no item that passes the filters is left.
         """
+
+    def all_similarities(self, query: Value) -> tuple[Value, Value]:
+        """Return every vector's catalogue row, and its similarity to one query as `[1, vectors]`, for `explain`."""

@@ -19,6 +19,7 @@ from gen_ensemble.codegen.indexes.exact import Exact
 from gen_ensemble.codegen.indexes.index import LARGEST, Allows, Excluded, Vectors
 from gen_ensemble.codegen.indexes.lists import InvertedLists
 from gen_ensemble.codegen.indexes.probing import Probing, standings
+from gen_ensemble.codegen.indexes.rescoring import similarities
 from gen_ensemble.codegen.indexes.widening import nearest_passing
 from gen_ensemble.data.columns import FLOAT32, INT64, Array
 
@@ -30,6 +31,8 @@ _ENOUGH_QUERIES = 32
 _ITEM_QUERY_COUNT = 128
 # Deciding the number of lists for each query takes about as long as scanning this many items.
 _COST_OF_ADAPTING = 2000
+# `explain` scores so many vectors at a time, which bounds its memory.
+_SCORED_AT_ONCE = 1 << 17
 # A compiled search takes queries and a number of probes, and gives similarities.
 _Search = Callable[[Array, int], Array]
 
@@ -64,6 +67,20 @@ class Ivf:
     @property
     def chunk(self) -> int:
         return 1 if self.probes < self.lists else self._exact.chunk
+
+    def all_similarities(self, query: Value) -> tuple[Value, Value]:
+        if self.probes >= self.lists:
+            return self._exact.all_similarities(query)
+        graph = query.graph
+        vectors = self._vectors
+        table = graph.constant(vectors.values)
+        parts = range(0, len(vectors.rows), _SCORED_AT_ONCE)
+        # The bounds depend on the query's size, or the runtime would copy every part as it loads.
+        slices = (
+            table.slice(query.size() + (start - 1), query.size() + (start + _SCORED_AT_ONCE - 1)) for start in parts
+        )
+        scores = (similarities(vectors.metric, query, part.unsqueeze(0)) for part in slices)
+        return graph.constant(vectors.rows, INT64), Value.append(*scores, axis=1)
 
     def nearest(self, queries: Value, k: int, allows: Allows | None, excluded: Excluded | None) -> tuple[Value, Value]:
         if self.probes >= self.lists:

@@ -30,10 +30,7 @@ def search(
     says which of the items each user may have. A query that is not finite finds nothing.
     """
     width = queries.shape[1]
-    usable = (queries.op("Abs") <= LARGEST).cast(INT32).op("ReduceMin", [1]) > 0
-    queries = queries.replace(~usable, 0)
-    if metric == "cosine":
-        queries = queries.cast(FLOAT64).op("LpNormalization", axis=1).cast(FLOAT32)
+    queries, usable = _prepared(queries, metric)
     user_count = queries.size()
 
     def for_one() -> list[Value]:
@@ -53,6 +50,26 @@ def search(
         result.shaped(-1) for result in queries.graph.choose(user_count.equals(1), for_one, for_several)
     )
     return Pairs(users, rows), scores
+
+
+def every_similarity(index: Index, metric: Metric, query: Value) -> tuple[Value, Value]:
+    """Return the catalogue's rows that the index holds, and their similarities to a `[1, width]` query.
+
+    For a query that is not finite there are none.
+    """
+    query, usable = _prepared(query, metric)
+    rows, scores = index.all_similarities(query)
+    count = rows.size() * usable.reshape(1)
+    return rows.slice(0, count), scores.reshape(-1).slice(0, count)
+
+
+def _prepared(queries: Value, metric: Metric) -> tuple[Value, Value]:
+    """Return the queries as an index takes them, and whether each is finite, as `[queries, 1]`."""
+    usable = (queries.op("Abs") <= LARGEST).cast(INT32).op("ReduceMin", [1]) > 0
+    queries = queries.replace(~usable, 0)
+    if metric == "cosine":
+        queries = queries.cast(FLOAT64).op("LpNormalization", axis=1).cast(FLOAT32)
+    return queries, usable
 
 
 def _in_rounds(

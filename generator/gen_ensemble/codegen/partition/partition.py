@@ -38,21 +38,25 @@ class Partition:
     stages: tuple[Stage, ...]
     # By value: where it can be seen.
     probes: Mapping[str, Probe]
+    # The names of the steps that hold the graph's own nodes.
+    own_steps: tuple[str, ...]
 
 
 def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Partition:
     """`sample` gives a request, which checks a fused model that was changed, and shows ranks that inference misses."""
     cutter = _Cutter(graph, names, sample)
     steps = []
+    own_steps = []
     for depth in range(cutter.placement.depths[-1] + 1):
         if depth in cutter.placement.depths:
             steps.append(cutter.onnx_at(depth))
+            own_steps.append(steps[-1].step.name)
         steps += cutter.called_at(depth)
     # Triton refuses a mapped output that nobody reads.
     read = {name for wired in steps for name in wired.inputs.values()}
     read |= {tensor.name for tensor in graph.outputs if not tensor.name.startswith(ASIDE)}
     steps = [replace(one, outputs={own: name for own, name in one.outputs.items() if name in read}) for one in steps]
-    return Partition(tuple(steps), cutter.stages(), cutter.probes)
+    return Partition(tuple(steps), cutter.stages(), cutter.probes, tuple(own_steps))
 
 
 class _Cutter:

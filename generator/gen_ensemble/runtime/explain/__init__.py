@@ -1,0 +1,1 @@
+"""Tells what became of each item, from a repository alone."""
