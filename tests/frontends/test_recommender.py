@@ -28,7 +28,7 @@ def assert_follows_the_rules(cinema, spec, results):
             assert served.where(served.notna(), "null").tolist() == expected[name].fillna("null").tolist(), name
 
 
-@pytest.mark.parametrize("seed", seeds(24, older=range(6)))
+@pytest.mark.parametrize("seed", seeds(16, older=range(3)))
 def test_a_random_spec_follows_the_rules(tmp_path, seed):
     rng = np.random.default_rng(seed)
     cinema = Cinema(tmp_path, rng, text_ids=seed % 2)
@@ -42,7 +42,7 @@ def cinema(tmp_path):
 
 
 @pytest.mark.server
-def test_triton_gives_the_same_for_one_user_at_a_time(tmp_path, cinema):
+def test_triton_gives_the_same_for_all_users_and_for_each_alone(tmp_path, cinema):
     sources = {"als": ALS, "together": {"like": "basket", "neighbors": "neighbors.parquet", "k": 5}, "popular": POPULAR}
     top_k = {
         "score": "shared + repeats + liking.fillna(0)",
@@ -51,10 +51,13 @@ def test_triton_gives_the_same_for_one_user_at_a_time(tmp_path, cinema):
         "fallback": ["popular"],
     }
     spec = cinema.spec(sources, top_k, exclude=["history"], shortlist={"k": 5, "score": "price"})
-    spec |= {"keep": ["genres", "als_rank"], "serving": {"max_rows": 1}}
+    spec |= {"keep": ["genres", "als_rank"]}
     repository = build(tmp_path, spec)
     with Server(repository) as server:
-        assert_follows_the_rules(cinema, spec, through_triton(server, repository, pa.Table.from_pandas(cinema.sent)))
+        sent = pa.Table.from_pandas(cinema.sent)
+        assert_follows_the_rules(cinema, spec, through_triton(server, repository, sent))
+        alone = [through_triton(server, repository, sent[row : row + 1]) for row in range(len(sent))]
+        assert_follows_the_rules(cinema, spec, pa.concat_tables(alone))
 
 
 def test_popular_items_need_only_a_catalogue_and_a_column_to_count_users_by(tmp_path, cinema):

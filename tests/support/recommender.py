@@ -1,6 +1,7 @@
 """A small random cinema, random specs for it, and what each spec means in plain pandas."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -47,7 +48,7 @@ FEATURES = {
     ),
     "watched_at": (
         "list_index(history, item)",
-        lambda pair: pair.history.index(pair["item"]) if pair["item"] in pair.history else np.nan,
+        lambda pair: pair.history.index(pair.item) if pair.item in pair.history else np.nan,
     ),
 }
 USER_CONDITIONS = {
@@ -220,8 +221,11 @@ class Cinema:
         user["watched_genres"] = [genre for genres in watched["genres"].dropna() for genre in genres]
         user["known"] = user["user"] < USERS
         pairs = self.items.astype({"views": float}).assign(**{name: [value] * ITEMS for name, value in user.items()})
+        rows = [SimpleNamespace(**row) for row in pairs.to_dict("records")]
         for name, (_, compute) in FEATURES.items():
-            pairs[name] = [compute(pair) for _, pair in pairs.iterrows()]
+            for row in rows:
+                setattr(row, name, compute(row))
+        pairs = pd.DataFrame(map(vars, rows))
         return pairs.merge(self.tastes, "left", on=["user", "main_genre"])
 
 

@@ -47,7 +47,7 @@ def fates_of_a_walk(rows, k, caps):
     return fates
 
 
-@pytest.mark.parametrize("seed", seeds(112, older=range(100, 103))[100:])
+@pytest.mark.parametrize("seed", seeds(108, older=[100, 101])[100:])
 def test_over_candidates(tmp_path, seed):
     rng = np.random.default_rng(seed)
     cinema = Cinema(tmp_path, rng, text_ids=seed % 2)

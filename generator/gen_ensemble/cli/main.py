@@ -16,6 +16,7 @@ import typer
 
 from gen_ensemble.cli import (
     build,
+    candidates,
     check,
     compare,
     deploy,
@@ -39,6 +40,7 @@ app.command()(build.build)
 app.command()(inspect.inspect)
 app.command()(predict.predict)
 app.command()(explain.explain)
+app.command()(candidates.candidates)
 app.command()(serve.serve)
 app.command()(verify.verify)
 app.command()(evaluate.evaluate)

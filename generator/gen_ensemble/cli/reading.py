@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, TSV or JSON Lines: a file, folder, glob or URL.")]
 Url = Annotated[str | None, Option(help="Score on a running server: http://, grpc:// or a Vertex AI endpoint.")]
+Workers = Annotated[int, Option(min=1, max=256, metavar="N", help="Threads or processes, for a large input.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
 Rejects = Annotated[Path | None, Option(metavar="FILE", help="List bad rows here, and carry on.")]
 RawText = Annotated[bool, Option("--raw-text", help="In CSV and TSV, put no ' before text that looks like a formula.")]
 Names = Annotated[str | None, Option(metavar="A,B{1..3}", help="The columns of a text file that has no header.")]

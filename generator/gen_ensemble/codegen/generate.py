@@ -25,7 +25,7 @@ from gen_ensemble.codegen.tables.lookups import JoinedTables
 from gen_ensemble.codegen.tables.packaging import UsedTables, package_tables
 from gen_ensemble.data.contract import Contract, Live
 from gen_ensemble.errors import SpecError
-from gen_ensemble.ir.plan import Join, Plan, Predict
+from gen_ensemble.ir.plan import Join, Plan, Predict, SelectCandidates
 from gen_ensemble.ir.suppliers import tables_among
 from gen_ensemble.repository.explanation import EXPLANATION
 from gen_ensemble.repository.lineage import Part
@@ -111,7 +111,9 @@ def _contract(context: EmitContext, answer: Answer, tables: UsedTables) -> Contr
     graph = context.graph
     request = context.request
     request_tables = answer.source.request_tables
-    context.column_types.refuse_unused([*request.fields, *request_tables.suppliers, *request_tables.keys])
+    # Without its ranker, a pipeline may read fewer columns than the spec describes.
+    if not isinstance(context.plan.root, SelectCandidates):
+        context.column_types.refuse_unused([*request.fields, *request_tables.suppliers, *request_tables.keys])
     for tensor in answer.response.tensors:
         if tensor.name in graph.declared:
             raise SpecError(

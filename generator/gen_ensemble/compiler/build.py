@@ -19,7 +19,7 @@ from gen_ensemble.codegen.model_interface import Connected
 from gen_ensemble.codegen.partition.fuse import Unfusable
 from gen_ensemble.codegen.tables.joined import JoinedTable
 from gen_ensemble.compiler.cold_start import describe_cold_start
-from gen_ensemble.compiler.compile import Compiled, compile_spec
+from gen_ensemble.compiler.compile import Compiled, Planner, compile_spec
 from gen_ensemble.compiler.downloads import local_artifacts, local_output
 from gen_ensemble.compiler.expected import reproduce
 from gen_ensemble.compiler.recipe import recipe
@@ -75,6 +75,7 @@ def build(
     force: bool,
     precompute: bool = True,
     keep: contextlib.ExitStack | None = None,
+    planner: Planner | None = None,
 ) -> Built:
     """Until `keep` closes, the build's graph can still be computed on."""
     spec, document = load_spec(Path(spec_path), overrides, root)
@@ -86,7 +87,7 @@ def build(
 
             def compile_and_write(chosen: Spec) -> Built:
                 scratch = (keep or own).enter_context(tempfile.TemporaryDirectory())
-                compiled = compile_spec(chosen, folder, Path(scratch), precompute)
+                compiled = compile_spec(chosen, folder, Path(scratch), precompute, planner)
                 return replace(_write(chosen, compiled, folder, local, force, cloud), repository=repository)
 
             try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,17 @@ from gen_ensemble.codegen.generate import CodegenOptions, Generated, generate
 from gen_ensemble.codegen.limits import Lengths
 from gen_ensemble.compiler.outline import outline
 from gen_ensemble.compiler.serving import choose_image, configure, fuses
-from gen_ensemble.frontends.artifacts import open_artifacts
+from gen_ensemble.frontends.artifacts import Artifacts, open_artifacts
 from gen_ensemble.frontends.planner import plan_pipeline
+from gen_ensemble.ir.plan import Plan
 from gen_ensemble.ir.printing import plan_text
 from gen_ensemble.passes.optimize import optimize
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.steps import StepPlan
 from gen_ensemble.spec.schema import Spec
+
+# It takes a folder that lasts until the repository is written.
+Planner = Callable[[Artifacts, Path], Plan]
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,12 @@ class Compiled:
     manifest: Manifest
 
 
-def compile_spec(spec: Spec, folder: Path, scratch: Path, precompute: bool = True) -> Compiled:
+def compile_spec(
+    spec: Spec, folder: Path, scratch: Path, precompute: bool = True, planner: Planner | None = None
+) -> Compiled:
     """The spec's relative paths start from `folder`. `scratch` must last until the steps are written."""
     artifacts = open_artifacts(spec, folder)
-    planned = plan_pipeline(artifacts, scratch)
+    planned = (planner or plan_pipeline)(artifacts, scratch)
     optimized = optimize(planned, precompute)
     serving = spec.serving
     max_lengths = Lengths(serving.max_text_length, serving.max_list_length)

@@ -8,7 +8,7 @@ from gen_ensemble.frontends.artifacts import Artifacts
 from gen_ensemble.frontends.models import SpecModel
 from gen_ensemble.frontends.ranking import plan_ranking, plan_shortlist
 from gen_ensemble.frontends.retrieval.planner import plan_retrieval
-from gen_ensemble.ir.plan import Input, Join, Plan, PlanNode, Predict, Project, Select
+from gen_ensemble.ir.plan import Input, Join, Plan, PlanNode, Predict, Project, Select, SelectCandidates
 from gen_ensemble.repository.stages import WORKFLOW
 
 
@@ -27,6 +27,16 @@ def plan_pipeline(artifacts: Artifacts, scratch: Path) -> Plan:
     if spec.workflow and artifacts.encoder and not (spec.model or spec.retrieve):
         features = tuple(spec.workflow.columns or artifacts.encoder.outputs)
     output = Select(rows, features, tuple(dict.fromkeys(spec.keep)))
+    return Plan(spec.name, output, artifacts.column_types, artifacts.sample)
+
+
+def plan_candidates(artifacts: Artifacts, scratch: Path, has_ranker: bool) -> Plan:
+    """Plans the same as `plan_pipeline` up to the ranker, and returns what that would get."""
+    spec = artifacts.spec
+    assert spec.retrieve
+    rows = plan_retrieval(spec.retrieve, plan_request(artifacts), artifacts, scratch)
+    rows = plan_shortlist(spec.retrieve, rows, artifacts)
+    output = SelectCandidates(rows, keep=tuple(dict.fromkeys([*spec.features, *spec.keep])), has_ranker=has_ranker)
     return Plan(spec.name, output, artifacts.column_types, artifacts.sample)
 
 

@@ -292,6 +292,14 @@ class Select(PlanNode):
     keep: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class SelectCandidates(Select):
+    """A response with a row for each candidate that a ranker would get, and its raw columns in `keep`."""
+
+    # Whether the spec has a ranker. A feature or a condition that reads an unknown name then waits for its outputs.
+    has_ranker: bool = False
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from gen_ensemble.codegen.calls import without_filler
 from gen_ensemble.codegen.column import common_rows
+from gen_ensemble.codegen.emit.candidate_rows import add_candidate_rows
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.idle_sources import refuse_idle_sources
 from gen_ensemble.codegen.emit.ranked_response import RankedResponse
@@ -30,6 +31,8 @@ class Answer:
 
 def emit_output(context: EmitContext, node: plan.Select) -> Answer:
     response = Response()
+    if isinstance(node, plan.SelectCandidates):
+        return Answer(response, add_candidate_rows(context, node, response))
     if not isinstance(node.input, plan.TopK):
         results = context.relation(node.input)
         results = (

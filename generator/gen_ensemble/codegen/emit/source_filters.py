@@ -56,7 +56,11 @@ class SourceFilters:
         return self._eligible[source.input]
 
     def _before_any_model(self, node: plan.Filter) -> plan.Filter:
-        if node.key != plan.Filter.key or not self._context.plan.nodes(plan.Predict):
+        root = self._context.plan.root
+        has_model = self._context.plan.nodes(plan.Predict) or (
+            isinstance(root, plan.SelectCandidates) and root.has_ranker
+        )
+        if node.key != plan.Filter.key or not has_model:
             return node
         catalog = self._resolver.catalog
         with_items = replace(self._relation, described=[*self._relation.described, *catalog.columns])

@@ -124,6 +124,7 @@ class Job:
                 self.scorer.url,
                 self.scorer.tolerant,
                 self.source.files,
+                self.source.fields,
                 self.source.dialect,
             )
         )
