@@ -34,6 +34,8 @@ nav:
       - guides/live.md
       - guides/ranking.md
       - guides/predict.md
+      - guides/explain.md
+      - guides/training.md
       - guides/verify.md
       - guides/compare.md
       - guides/releases.md

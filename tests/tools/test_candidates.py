@@ -29,7 +29,8 @@ def cinema(tmp_path):
 
 def try_candidates(folder, spec, rows, *flags):
     (folder / "spec.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
-    rows.to_parquet(folder / "rows.parquet", index=False)
+    if rows is not None:
+        rows.to_parquet(folder / "rows.parquet", index=False)
     return cli("candidates", folder / "spec.yaml", folder / "rows.parquet", "-o", folder / "candidates.parquet", *flags)
 
 
@@ -106,8 +107,6 @@ def test_an_interrupted_job_resumes_with_workers(tmp_path, cinema, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(tool.Scorer, "__call__", failing_late)
-        try_candidates(tmp_path, spec, cinema.sent).fails(1, "stopped")
-    assert (
-        "2 parts came from an earlier run" in try_candidates(tmp_path, spec, cinema.sent, "--workers", 2).passes().err
-    )
+        try_candidates(tmp_path, spec, None).fails(1, "stopped")
+    assert "2 parts came from an earlier run" in try_candidates(tmp_path, spec, None, "--workers", 2).passes().err
     pd.testing.assert_frame_equal(pq.read_table(tmp_path / "candidates.parquet").to_pandas(), whole)

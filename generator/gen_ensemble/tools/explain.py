@@ -22,6 +22,13 @@ def show(explanations: Sequence[dict[str, Any]]) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 10_000
+    with console.capture() as captured:
+        _print(explanations, console)
+    # Tables pad their last column, which would leave long runs of spaces in a file.
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _print(explanations: Sequence[dict[str, Any]], console: Console) -> None:
     for explanation in explanations:
         identity = {name: value for name, value in explanation.items() if name not in ("stages", "notes", "items")}
         title = ", ".join(f"{name} {_cell(value)}" for name, value in identity.items()) or "All rows"
