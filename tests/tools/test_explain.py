@@ -123,7 +123,8 @@ def cinema(tmp_path):
 @pytest.mark.parametrize("index", ["exact", {"ivf": {"lists": 4, "probes": 3}}])
 def test_a_reason_names_the_list_the_condition_the_rank_or_the_cap(tmp_path, cinema, index):
     sources = {"als": ALS | {"index": index}, "popular": {"sort": "views", "k": 3, "when": "not known(user)"}}
-    top_k = {"max_per": {"brand": 1}, "fallback": ["popular"]}
+    capped = "brand" if index == "exact" else "genres"
+    top_k = {"max_per": {capped: 1}, "fallback": ["popular"]}
     spec = cinema.spec(sources, top_k, exclude=["history", "basket"], where="views < 10 and price <= budget + 2")
     pipeline = gen_ensemble.load(build(tmp_path, spec))
     seen = Counter()
@@ -153,7 +154,7 @@ def test_a_reason_names_the_list_the_condition_the_rank_or_the_cap(tmp_path, cin
                     not pair["price"] <= pair["budget"] + 2,
                 )
             elif item["fate"] == "capped":
-                assert f"1 with brand {pair['brand']!r}" in reason
+                assert any(f"1 with {capped} {value!r}" in reason for value in np.ravel(pair[capped]).tolist())
             elif item["fate"] == "not_retrieved" and item["id"] in ranks:
                 seen["rank"] += 1
                 assert f"als has it at rank {ranks[item['id']]:.0f}," in reason

@@ -26,5 +26,6 @@ def build(
     contract = built.manifest.contract
     steps = " > ".join(f"{wired.step.name} ({wired.step.backend})" for wired in built.plan.steps)
     terminal.say(f"Built {built.manifest.entry}: {steps}")
-    terminal.say(f"{len(contract.inputs)} columns in, {len(contract.outputs)} out; the sample request passed.")
+    count = len(contract.inputs)
+    terminal.say(f"{count} column{'s' * (count != 1)} in, {len(contract.outputs)} out; the sample request passed.")
     print(built.repository)

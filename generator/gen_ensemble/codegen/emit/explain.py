@@ -69,7 +69,9 @@ def _ranking(context: EmitContext, ranked: RankedRows, served: Collection[str]) 
     node = ranked.node
     rows = source.known_rows
     order: dict[str, Column] = {"score": _column(ranked.scores, rows), "priority": _column(ranked.priority, rows)}
-    order |= {CAPPED + name: cap.column for name, cap in ranked.caps.items()}
+    # The ranking knows the values of a catalog's list only by their codes.
+    for name, cap in ranked.caps.items():
+        order[CAPPED + name] = source.raw_column(name, node.key) if cap.column.offsets else cap.column
     if ranked.places:
         tiers = ranked.places.tiers(ranked.priority, node.k)
         marks = {"tier": tiers.numbers, "alive": tiers.alive, "pinned_at": ranked.places.pinned_at}
