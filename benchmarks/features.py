@@ -16,7 +16,7 @@ from benchmarks.cinema import RANKER, SPEC, Cinema, request_tensors
 from benchmarks.common import Figure, build
 from benchmarks.contenders import add_floor, add_ours
 from benchmarks.load import Connection, prepare, take_turns
-from benchmarks.recommender import timed
+from benchmarks.recommender import metered, timed
 from benchmarks.search import compiled
 from benchmarks.working_memory import working_megabytes
 from gen_ensemble.codegen.indexes.exact import Exact
@@ -35,7 +35,8 @@ def only_graph(folder: Path) -> str:
     return str(path)
 
 
-def compare(cinema: Cinema, scratch: Path) -> report.Latencies:
+def compare(cinema: Cinema, scratch: Path) -> tuple[report.Latencies, report.Latencies]:
+    """Each contender's latencies, and its CPU times."""
     visits = cinema.visits(USERS, HISTORY)
     candidates = list(itertools.starmap(cinema.candidates, visits))
     print(f"A user has {np.mean(list(map(len, candidates))):.1f} candidates on average.\n")
@@ -58,15 +59,13 @@ def compare(cinema: Cinema, scratch: Path) -> report.Latencies:
         served = [connection.infer(request)["item_ids"][0].tolist() for request in requests[OURS]]
         if served != list(map(cinema.best_of, candidates)):
             sys.exit("it recommends other items than pandas and LightGBM")
-        streams = {label: map(connection.seconds, itertools.cycle(own)) for label, own in requests.items()}
-        return take_turns(
-            {
-                **streams,
-                PARTS: timed([functools.partial(parts, number) for number in range(USERS)]),
-                f"{OURS}, without a server": timed([functools.partial(whole.run, None, one) for one in sent]),
-            },
-            ROUNDS,
-        )
+        streams: dict[str, Iterator[float]] = {
+            label: map(connection.seconds, itertools.cycle(own)) for label, own in requests.items()
+        }
+        streams[PARTS] = timed([functools.partial(parts, number) for number in range(USERS)])
+        streams[f"{OURS}, without a server"] = timed([functools.partial(whole.run, None, one) for one in sent])
+        spent: dict[str, list[float]] = {label: [] for label in streams}
+        return take_turns({label: metered(one, spent[label]) for label, one in streams.items()}, ROUNDS), spent
 
 
 def megabytes(cinema: Cinema, folder: Path) -> list[float]:
@@ -81,8 +80,10 @@ def run(scratch: Path) -> Iterator[Figure]:
     (few := scratch / "few").mkdir()
     with threadpool_limits(1):
         cinema = Cinema(scratch, ITEMS)
-        latencies = compare(cinema, scratch)
+        latencies, spent = compare(cinema, scratch)
     print(report.table({1: latencies}, baseline=FLOOR), end="\n\n")
+    medians = (f"{label} {np.median(own) * 1e3:.2f}" for label, own in spent.items())
+    print(f"Median CPU time, ms: {'; '.join(medians)}.\n")
     long, doubled = megabytes(cinema, scratch)
     with_few_items = megabytes(Cinema(few, FEW_ITEMS), few)[0]
 

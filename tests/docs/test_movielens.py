@@ -13,6 +13,8 @@ import pytest
 from tests.docs.movielens_reference import Reference
 from tests.support import ROOT, cli, predict
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/movielens"
 SPECS = ["popular", "factors", "similar", "ranker"]
 GENRES = ["Action", "Comedy", "Drama", "Film-Noir", "Sci-Fi", "(no genres listed)"]
