@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.version import __version__
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from gen_ensemble.runtime.client import Client
     from gen_ensemble.runtime.pipeline import Pipeline
 
-__all__ = ["Error", "SpecError", "__version__", "build", "connect", "load"]
+__all__ = ["Error", "SpecError", "__version__", "build", "connect", "export", "load"]
 
 # The imports below are deferred so that `--help` loads no numerical library.
 
@@ -33,6 +34,22 @@ def build(
     from gen_ensemble.compiler import build
 
     return build.build(spec, out, root=root, overrides=overrides, force=force)
+
+
+def export(
+    folder: str | os.PathLike[str],
+    model: Any,
+    *,
+    rows: Any,
+    inputs: Any = None,
+    encoders: Mapping[Any, Any] | None = None,
+    method: str | None = None,
+    name: str = "model",
+) -> Path:
+    """Write a live model, its encoders and a spec into a folder, and return the spec's path."""
+    from gen_ensemble.tools.export import export
+
+    return export.export(Path(folder), model, rows, inputs, encoders or {}, method, name)
 
 
 def load(repo: str | os.PathLike[str]) -> Pipeline:
