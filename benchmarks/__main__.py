@@ -13,7 +13,7 @@ THROUGH_TRITON = (
     *("throughput", "recommender", "features", "serving", "sessions"),
     *("fused", "vocabularies", "tables", "live", "soak"),
 )
-WITHOUT_TRITON = ("in_process", "embeddings", "topk", "search", "trees", "startup", "batch")
+WITHOUT_TRITON = ("in_process", "embeddings", "topk", "search", "trees", "startup", "batch", "zoo")
 NAMES = THROUGH_TRITON + WITHOUT_TRITON
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
