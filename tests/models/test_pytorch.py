@@ -178,8 +178,6 @@ def test_an_export_archive_is_served_through_onnx(tmp_path):
     repository = build(tmp_path, spec)
     assert_scores(predict(repository, ROWS)["OUTPUT__0"])
     assert __file__.encode() not in (repository / "m/1/model.onnx").read_bytes()
-    torch.export.save(torch.export.export(OneDict().eval(), example), tmp_path / "model.pt2")
-    try_build(tmp_path, spec).fails(2, "dynamic first axis")
 
 
 def test_a_wrapped_model_is_reproducible(tmp_path):

@@ -208,23 +208,6 @@ def test_random_numbers_are_not_blamed_on_training_mode(tmp_path, form):
     assert "model.eval()" not in result.err
 
 
-class FixedBatch(Lookup):
-    def forward(self, ids):
-        return self.table(ids).view(len(ids), 3)
-
-
-class RowByRow(Lookup):
-    def forward(self, ids):
-        return torch.stack([self.table(ids[row]) for row in range(len(ids))])
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize(("kind", "rows"), [(FixedBatch, 23), (RowByRow, 4), (RowByRow, 1)])
-def test_a_trace_that_fixed_its_batch_size_is_told_so(tmp_path, kind, rows):
-    result = try_build(tmp_path, spec_for(tmp_path, kind(), "trace", example=(torch.arange(rows),)))
-    assert "model.inputs" not in result.fails(2, f"only a batch of {rows},").err
-
-
 MAKE_WITH_OWN_OPERATOR = """
 import torch
 library = torch.library.Library("fbgemm", "DEF")

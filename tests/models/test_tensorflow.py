@@ -141,8 +141,8 @@ def test_the_mean_of_an_empty_list_converts_whichever_kernels_tensorflow_chooses
 def test_an_error_of_tensorflow_s_keeps_its_reason(tmp_path):
     @tf.function(input_signature=[tf.TensorSpec([None, 1])])
     def score(price):
-        # Squeezing takes a lone row's axis away.
-        return {"score": tf.concat([tf.squeeze(tf.tile(price, [1, 2])), price], axis=1)}
+        # Squeezing takes the second axis away.
+        return {"score": tf.concat([tf.squeeze(price), price], axis=1)}
 
     tf.saved_model.save(tf.Module(), str(tmp_path / "saved"), score)
     spec = {"name": "m", "model": {"framework": "tensorflow", "path": "saved"}}

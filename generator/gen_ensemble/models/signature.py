@@ -42,6 +42,25 @@ class Packaged:
     converted: bool = False
 
 
+@dataclass(frozen=True)
+class BatchSize:
+    """The number of rows that a model must be given in each call, or the least number."""
+
+    rows: int
+    is_minimum: bool = False
+
+
+@dataclass(frozen=True)
+class BatchLoop:
+    """How a step cuts its rows into calls of its model. The names are those of the step's tensors."""
+
+    size: BatchSize
+    # The inputs that serve all rows, and go whole into each call.
+    shared: frozenset[str]
+    # The outputs of a model that takes one row, for which it gives no axis.
+    squeezed: frozenset[str]
+
+
 class ConversionCrashed(SpecError):
     """The converted model crashed its runtime on an input that the original takes."""
 
@@ -61,6 +80,11 @@ class TensorModel(ABC):
     @abstractmethod
     def package(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         """Return the step that serves these of the model's tensors. The caller sets up its batching."""
+
+    def looped(self, step: Step, loop: BatchLoop) -> Step:
+        """Return the native step that `package` gave, with a loop around its model. See `rebatched.py`."""
+        cause = f"the model takes only some sizes of batch, such as {loop.size.rows}"
+        raise SpecError(cause, "Export it with a dynamic first axis.", key=("model", "path"))
 
     def learn(self, failure: Exception) -> bool:
         """Return whether a failed run has revealed another input, which is then added to `arguments`."""

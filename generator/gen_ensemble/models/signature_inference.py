@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
 from gen_ensemble.data.tolerance import differ
-from gen_ensemble.errors import Error, SpecError, listing
+from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.models.glue import GUESSES
 from gen_ensemble.models.probe import Trial
 from gen_ensemble.models.signature import Tensors
 from gen_ensemble.models.worker import Failed
 from gen_ensemble.repository.steps import Tensor
-
-_USUAL_BATCH_SIZES = (*range(1, 11), 16, 32, 64, 100, 128, 256)
 
 
 def output_shapes(trial: Trial) -> dict[str, Tensor]:
@@ -70,23 +67,6 @@ def working_guesses(trial: Trial) -> list[Trial]:
     if not working and not any(map(trial.model.learn, failures)):
         raise failures[0]
     return working
-
-
-def fixed_batch_size(trial: Trial) -> int | None:
-    """Return the only number of rows that the model answers, if there is such a number."""
-    sizes = {*_USUAL_BATCH_SIZES, trial.model.example_rows or 1}
-    for guessed in distinct_guesses(trial):
-        answered = [size for size in sizes if _answers_each_row(guessed, size)]
-        if len(answered) == 1:
-            return answered[0]
-    return None
-
-
-def _answers_each_row(trial: Trial, size: int) -> bool:
-    """Return whether the model answers a batch of this size. Its rows are all alike, so only their number matters."""
-    with contextlib.suppress(Error, Failed):
-        return any(array.shape[:1] == (size,) for array in trial.run([0] * size).values())
-    return False
 
 
 def difference(trial: Trial, other: Trial) -> dict[str, dict[str, object]]:

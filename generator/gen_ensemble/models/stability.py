@@ -45,7 +45,7 @@ def refuse_noise(trial: Trial, names: Sequence[str]) -> None:
 
 def needs_padding(trials: Sequence[Trial], names: Sequence[str]) -> bool:
     """Return whether every list must be padded to keep rows from affecting each other. Raise if that does not help."""
-    unstable = next(filter(None, (_output_affected_by_batch(trial, names) for trial in trials)), None)
+    unstable = next(filter(None, (output_affected_by_batch(trial, names) for trial in trials)), None)
     if unstable and not all(_padding_mends(trial, names) for trial in trials):
         raise SpecError(
             f"the model's {unstable} for a row depends on the other rows in the call, and padding does not mend that",
@@ -56,7 +56,7 @@ def needs_padding(trials: Sequence[Trial], names: Sequence[str]) -> bool:
     return unstable is not None
 
 
-def _output_affected_by_batch(trial: Trial, names: Sequence[str]) -> str | None:
+def output_affected_by_batch(trial: Trial, names: Sequence[str]) -> str | None:
     """Return the first output in which some row gets another answer alone than among the others."""
     together = trial.run(trial.rows)
     for row in trial.rows[:4]:
@@ -74,7 +74,7 @@ def _padding_mends(trial: Trial, names: Sequence[str]) -> bool:
     """
     padded = replace(trial, padded=True)
     rows = trial.rows
-    if _output_affected_by_batch(padded, names):
+    if output_affected_by_batch(padded, names):
         return False
     with_our_padding = padded.run(rows)
     with_model_padding = trial.call(trial.inputs([0, *rows], [True] + [False] * len(rows)))

@@ -17,7 +17,7 @@ from gen_ensemble.codegen.column import Column, RowSpace, common_rows
 from gen_ensemble.codegen.facts import Shared
 from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.models import boundary_cases, signature_inference, stability
+from gen_ensemble.models import batch_size, boundary_cases, signature_inference, stability
 from gen_ensemble.models.binding import Binding, bind
 from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.gaps import Gaps
@@ -25,8 +25,8 @@ from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.lookups import finish_lookups
 from gen_ensemble.models.mismatch_diagnosis import diagnose_mismatch
-from gen_ensemble.models.one_row import OneRow, takes_one_row
 from gen_ensemble.models.probe import ModelSample, Trial
+from gen_ensemble.models.rebatched import Rebatched, declared_batch_size
 from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
 from gen_ensemble.models.worker import Failed, ModelCrashed
 from gen_ensemble.repository.steps import Tensor
@@ -39,21 +39,20 @@ def wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
 
 
 def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
-    if context.is_tower and takes_one_row(model):
-        model = OneRow(model)
     rows, trials = _first_run(context, keys, model)
     trial = trials[0]
-    notes = list(model.notes)
     try:
         output_names = list(signature_inference.output_shapes(trial))
         stability.refuse_noise(trial, output_names)
+        trial = batch_size.mended(trial, keys)
+        notes = list(dict.fromkeys([*model.notes, *trial.model.notes]))
         # Where the spec gives expected answers, those show whether the guess is right.
         if not context.has_expected:
             signature_inference.refuse_ambiguity(trials)
         trial = boundary_cases.find_vectors(trial)
         trial = boundary_cases.require_stored_vectors(trial, context.origins)
         _limit_list_lengths(context, trial.bindings)
-        if keys.rows_interact or isinstance(model, OneRow):
+        if keys.rows_interact:
             rows.count.graph.note(rows.count, Shared((None,)))
         elif stability.needs_padding([trial, *_generated_trials(context, trial, rows)], output_names):
             trial = replace(trial, padded=True)
@@ -145,10 +144,14 @@ def _holds_only_codes(binding: Binding) -> bool:
 def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[RowSpace, list[Trial]]:
     """Return the model's rows, and a trial for each way of feeding it that works.
 
-    A failure may reveal another input, so this can take several rounds.
+    A failure may reveal another input, or the size of batch that the model needs, so this can take several rounds.
     """
+    size = declared_batch_size(model)
     while True:
-        bindings = bind(context, model.arguments, keys.inputs)
+        served = Rebatched(model, size) if size else model
+        bindings = bind(context, served.arguments, keys.inputs)
+        if size:
+            batch_size.refuse_unless_divisible(keys, bindings, size)
         columns = {name: column for binding in bindings for name, column in binding.columns.items()}
         if not columns:
             raise SpecError("no column feeds the model", "Name them under `model.inputs`.", key=("model", "inputs"))
@@ -158,11 +161,13 @@ def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[
         sample = ModelSample.of(bindings, rows, context.sample())
         if not sample.rows:
             raise SpecError("the workflow drops every row of the sample", "Give rows that it keeps.", key=("sample",))
-        trial = Trial(model, bindings, sample, context.bounds(columns), GUESSES[0])
+        trial = Trial(served, bindings, sample, context.bounds(columns), GUESSES[0])
         try:
             if trials := signature_inference.working_guesses(trial):
                 return rows, trials
         except Failed as failure:
+            if not size and (size := batch_size.size_that_runs(trial)):
+                continue
             # An embedding table that is too small is a likely cause, and has a better message.
             boundary_cases.check_vocabularies(boundary_cases.with_small_ids(trial))
             raise _explain(context, failure, trial) from failure
@@ -257,13 +262,6 @@ def _describe(inputs: Tensors) -> str:
 
 def _explain(context: Context, failure: Failed, trial: Trial) -> Error:
     """Return the error for a model that fails on the sample, with the remedies that could apply."""
-    if batch_size := signature_inference.fixed_batch_size(trial):
-        return SpecError(
-            f"the model answers only a batch of {batch_size}, as when a trace has recorded its example's size",
-            "In `forward`, avoid `len(x)`, `int(x.shape[0])` and Python loops over the rows, which a trace turns into\n"
-            "constants, and export it again. `torch.jit.script` keeps such code as it is.",
-            key=("model", "path"),
-        )
     given = _describe(trial.inputs(trial.rows))
     remedy = "Check `model.inputs`, which can also set an input's `dtype` and `shape`"
     if any(binding.part == "offsets" for binding in trial.bindings):

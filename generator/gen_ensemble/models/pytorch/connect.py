@@ -41,4 +41,6 @@ def connect(context: Context, keys: TensorKeys) -> Connected:
     from gen_ensemble.models.pytorch.exported import Exported
     from gen_ensemble.models.pytorch.script import Script
 
-    return wire(context, keys, Exported(context, keys.inputs) if exported else Script(context, keys))
+    if exported:
+        return wire(context, keys, Exported(path, context.scratch, [*context.described, *keys.inputs], context.outputs))
+    return wire(context, keys, Script(path, context.scratch, keys))

@@ -7,6 +7,7 @@ import io
 import logging
 import warnings
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -14,7 +15,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gen_ensemble import extras
-from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.errors import Error
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
 from gen_ensemble.models.pytorch.arguments import numpy_type, read_twice
@@ -61,7 +61,9 @@ def _unguarded(program: Any) -> Any:
     return module
 
 
-def _input_name(program: Any, key_path: Any, archive_name: str, context: Context, inputs: Collection[str]) -> str:
+def _input_name(
+    program: Any, key_path: Any, archive_name: str, named: Collection[str], columns: Collection[str]
+) -> str:
     """Return an input's name: its key if it is in a dict, and else its parameter's.
 
     `key_path` locates it among the call's arguments. `archive_name` is its name in the archive, which is in lower case.
@@ -72,9 +74,8 @@ def _input_name(program: Any, key_path: Any, archive_name: str, context: Context
     spelled = next(
         (str(parameter) for parameter in parameters if archive_name in (parameter, parameter.lower())), archive_name
     )
-    named = [*context.described, *inputs]
     # Clients of a spec that names neither already send the tensor in lower case.
-    return spelled if archive_name not in named and (spelled in named or spelled in context.outputs) else archive_name
+    return spelled if archive_name not in named and (spelled in named or spelled in columns) else archive_name
 
 
 def _forget_derived_sizes(program: Any) -> None:
@@ -91,16 +92,17 @@ def _forget_derived_sizes(program: Any) -> None:
 
 
 class Exported(TorchModel):
-    def __init__(self, context: Context, inputs: Collection[str]) -> None:
+    def __init__(self, path: Path, scratch: Path, named: Collection[str] = (), columns: Collection[str] = ()) -> None:
+        """`named` are the inputs that the spec names, and `columns` those that could feed one."""
         super().__init__()
-        self._scratch = context.scratch
+        self._scratch = scratch
         try:
-            with _quiet(), context.path.open("rb") as file:
+            with _quiet(), path.open("rb") as file:
                 self._program = program = torch.export.load(file)
         except Exception as error:  # its errors share no narrower base
-            refuse_foreign_operators(context.path)
+            refuse_foreign_operators(path)
             remedy = "Export it again with this version of PyTorch. A compiled AOTInductor package cannot be served."
-            raise Error(f"PyTorch cannot load this archive: {error}", remedy, where=context.path) from error
+            raise Error(f"PyTorch cannot load this archive: {error}", remedy, where=path) from error
         self._module = _unguarded(program)
         values = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
         flat = [
@@ -112,13 +114,13 @@ class Exported(TorchModel):
         self.arguments = {}
         for archive_name, (key_path, value) in zip(program.graph_signature.user_inputs, located_inputs, strict=True):
             name = (
-                _input_name(program, key_path, archive_name, context, inputs)
+                _input_name(program, key_path, archive_name, named, columns)
                 if isinstance(value, torch.Tensor)
                 else None
             )
             self._flat.append((name, value))
             if name in self.arguments:
-                raise read_twice(name, context.path)
+                raise read_twice(name, path)
             if name:
                 shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
                 self.arguments[name] = Argument(numpy_type(value.dtype), shape)

@@ -17,11 +17,11 @@ from unittest import mock
 
 import torch
 
-from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.data.columns import STRING
 from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.onnx_file import package_converted, unconvertible
+from gen_ensemble.models.pytorch import batch_loop
 from gen_ensemble.models.pytorch.arguments import (
     DICT,
     TENSOR,
@@ -40,7 +40,7 @@ from gen_ensemble.models.pytorch.max_norm import apply_limits, declared_limits, 
 from gen_ensemble.models.pytorch.model import TorchModel
 from gen_ensemble.models.pytorch.results import Leaf
 from gen_ensemble.models.pytorch.wrapper import wrap
-from gen_ensemble.models.signature import Argument, Checks, Packaged, Tensors
+from gen_ensemble.models.signature import Argument, BatchLoop, Checks, Packaged, Tensors
 from gen_ensemble.repository.steps import Step, Tensor
 from gen_ensemble.runtime.runners.pytorch_runner import to_torch
 
@@ -58,11 +58,11 @@ def _types(inputs: Tensors) -> tuple[Tensor, ...]:
 
 
 class Script(TorchModel):
-    def __init__(self, context: Context, spec: TensorKeys) -> None:
+    def __init__(self, path: Path, scratch: Path, spec: TensorKeys) -> None:
         super().__init__()
-        self._context = context
+        self._path = path
+        self._scratch = scratch
         self._spec = spec
-        path = context.path
         extra_files = {"metadata.json": b""}
         try:
             self._module = torch.jit.load(path, "cpu", extra_files)
@@ -91,7 +91,7 @@ class Script(TorchModel):
 
     def _find_arguments(self, known: dict[str, Argument]) -> None:
         """List the model's inputs: its tensor parameters and its dicts' keys. `known` has what the file tells."""
-        path = self._context.path
+        path = self._path
         spec = self._spec
         self.arguments = {}
         for parameter in self._parameters:
@@ -162,9 +162,7 @@ class Script(TorchModel):
                 blank = next(parameter.blank for parameter in self._parameters if parameter.name == name)
                 value = blank if source is None else f"input_{names.index(source)}"
             if value is None:
-                raise Error(
-                    f"no value can be made up for the argument {name}", "Give it a default.", where=self._context.path
-                )
+                raise Error(f"no value can be made up for the argument {name}", "Give it a default.", where=self._path)
             passed.append(f"{name}={value}")
         declared = (
             f"input_{number}: {TEXTS if tensor.dtype == STRING else TENSOR}" for number, tensor in enumerate(fed)
@@ -210,7 +208,7 @@ class Script(TorchModel):
         limits = self._check_state(checks)
         reshapes = self._axes.reshapes(outputs)
         wanted = [replace(self._leaves[tensor.name], shape=reshapes.get(tensor.name)) for tensor in outputs]
-        path = self._context.scratch / "model.pt"
+        path = self._scratch / "model.pt"
         names = [tensor.name for tensor in inputs]
         output_names = {tensor.name: f"OUTPUT__{number}" for number, tensor in enumerate(outputs)}
         input_names = {key: f"input_{number}" for number, key in enumerate(names)}
@@ -220,11 +218,12 @@ class Script(TorchModel):
             apply_limits(self._module, limits)
             path = self._export(self._wrap(inputs, wanted), inputs, outputs, checks[0], onnx_names)
             return package_converted(path, name, inputs, outputs, checks, onnx_names, _REMEDY)
+        self._flat_module = self._wrap(inputs, wanted)
         if self._is_servable_as_is(inputs, wanted) and not reshapes:
-            path = self._context.path
+            path = self._path
             input_names = {key: key for key in names}
         else:
-            self._wrap(inputs, wanted).save(str(path))
+            self._flat_module.save(str(path))
         step_inputs = tuple(Tensor(input_names[tensor.name], tensor.dtype, tensor.shape) for tensor in inputs)
         step_outputs = tuple(Tensor(output_names[tensor.name], tensor.dtype, tensor.shape) for tensor in outputs)
         # Instances run at the same time, so they can share only a module that none of them changes.
@@ -232,6 +231,9 @@ class Script(TorchModel):
         step = Step(name, "pytorch", step_inputs, step_outputs, {"model.pt": path}, parameters=parameters)
         # The backend copies every request's strings from the start of the batch.
         return Packaged(step, input_names, output_names, joins=all(tensor.dtype != STRING for tensor in outputs))
+
+    def looped(self, step: Step, loop: BatchLoop) -> Step:
+        return batch_loop.looped(self._flat_module, step, loop, self._scratch / "looped.pt")
 
     def _is_servable_as_is(self, inputs: list[Tensor], wanted: list[Leaf]) -> bool:
         """Return whether libtorch can serve the file without a wrapper."""
@@ -252,7 +254,7 @@ class Script(TorchModel):
         onnx_names: dict[str, str],
     ) -> Path:
         """Convert a wrapper to ONNX, with one check's inputs as the example, and return the file's path."""
-        path = self._context.scratch / "model.onnx"
+        path = self._scratch / "model.onnx"
         input_shapes = {onnx_names[f"in:{tensor.name}"]: tensor.shape for tensor in inputs}
         output_shapes = {onnx_names[f"out:{tensor.name}"]: tensor.shape for tensor in outputs}
         axes = {

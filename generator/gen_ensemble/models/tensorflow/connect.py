@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gen_ensemble import extras
@@ -9,7 +13,7 @@ from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.models.onnx_file import package_converted
-from gen_ensemble.models.signature import Argument, Checks, Packaged, TensorModel, Tensors
+from gen_ensemble.models.signature import Argument, BatchLoop, Checks, Packaged, TensorModel, Tensors
 from gen_ensemble.models.tensorflow import child, keras_file
 from gen_ensemble.models.wiring import wire
 from gen_ensemble.repository.steps import Step, Tensor
@@ -24,13 +28,12 @@ _WHY_UNLOADABLE = (
 
 
 class SavedModel(TensorModel):
-    def __init__(self, context: Context, keys: TensorFlowKeys) -> None:
-        self._context = context
+    def __init__(self, path: Path, scratch: Path, keys: TensorFlowKeys) -> None:
+        self._scratch = scratch
         self._keys = keys
-        path = context.path
         extras.locate("tensorflow", "tensorflow")
         if path.suffix == ".keras" and path.is_file():
-            path = keras_file.export(path, context.scratch / "exported")
+            path = keras_file.export(path, scratch / "exported")
         if not (path / "saved_model.pb").is_file():
             remedy = "Give a `.keras` file, or write a folder with `model.export(FOLDER)` or `tf.saved_model.save`."
             raise Error("this is not a SavedModel folder: it has no saved_model.pb", remedy, where=path)
@@ -73,6 +76,28 @@ class SavedModel(TensorModel):
             step, {tensor.name: tensor.name for tensor in inputs}, {tensor.name: tensor.name for tensor in outputs}
         )
 
+    def looped(self, step: Step, loop: BatchLoop) -> Step:
+        def row_shapes(tensors: Sequence[Tensor]) -> dict[str, list[int | None]]:
+            return {tensor.name: [None if size < 0 else size for size in tensor.shape[1:]] for tensor in tensors}
+
+        settings = {
+            "rows": loop.size.rows,
+            "is_minimum": loop.size.is_minimum,
+            "shared": sorted(loop.shared),
+            "squeezed": sorted(loop.squeezed),
+            "inputs": row_shapes(step.inputs),
+            "outputs": row_shapes(step.outputs),
+        }
+        path = self._scratch / "looped"
+        try:
+            child.run("batch_loop", self._path, self._keys.signature, path, json.dumps(settings))
+        except child.JobFailed as error:
+            cause = (
+                f"the model takes only some sizes of batch, and no loop fits around it: {self._runner.reason(error)}"
+            )
+            raise SpecError(cause, "Save it so that it takes any number of rows.", key=("model", "path")) from error
+        return replace(step, files={"model.savedmodel": path})
+
     def _check_scalars(self, outputs: list[Tensor], checks: Checks) -> None:
         """Refuse a model that cannot take its scalar inputs in the shape `[1]`, as the backend feeds them."""
         scalars = self._runner.scalars(self._function)
@@ -95,7 +120,7 @@ class SavedModel(TensorModel):
 
     def _convert(self, name: str, inputs: list[Tensor], outputs: list[Tensor], checks: Checks) -> Packaged:
         extras.locate("tf2onnx", "tensorflow")
-        path = self._context.scratch / "model.onnx"
+        path = self._scratch / "model.onnx"
         try:
             child.run("convert", self._path, self._keys.signature, path)
         except child.JobFailed as error:
@@ -110,6 +135,6 @@ class SavedModel(TensorModel):
 
 
 def connect(context: Context, keys: TensorFlowKeys) -> Connected:
-    model = SavedModel(context, keys)
+    model = SavedModel(context.path, context.scratch, keys)
     inputs = {model.spellings.get(name, name): options for name, options in keys.inputs.items()}
     return wire(context, keys.model_copy(update={"inputs": inputs}), model)

@@ -1,0 +1,159 @@
+"""Takes what training feeds a model apart into named arrays, and puts such arrays together in that form again.
+
+A saved model takes only plain tensors. The live one may take tuples, dicts, a library's own batch class or TorchRec's
+jagged tensors, none of whose libraries is imported here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gen_ensemble.data.columns import Array
+from gen_ensemble.errors import Error
+from gen_ensemble.models.signature import Tensors
+
+# It makes one part of the inputs from tensors, which it finds by name.
+Maker = Callable[[Mapping[str, Any]], Any]
+_UNNAMED = "input"
+
+
+class Layout:
+    """The form of a model's inputs, with the arrays of the batch that it was read from."""
+
+    def __init__(self, inputs: Any, like: Layout | None = None) -> None:
+        """`like` is the layout of an earlier batch, whose names this one must have too."""
+        self.arrays: Tensors = {}
+        self._like = like
+        self.make = self._read(inputs, _UNNAMED)
+        if not self.arrays:
+            raise Error("`inputs` holds no tensor", "Give what training feeds the model: a tensor, a tuple or a dict.")
+
+    def _read(self, value: Any, name: str) -> Maker:
+        if value is None or isinstance(value, bool | int | float | str):
+            return lambda tensors: value
+        if hasattr(value, "length_per_key") and hasattr(value, "lengths"):
+            return self._read_keyed_jagged(value)
+        if hasattr(value, "lengths") and hasattr(value, "weights_or_none"):
+            return self._read_jagged(value, name)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            make_fields = self._read(
+                {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name
+            )
+            return lambda tensors: type(value)(**make_fields(tensors))
+        if isinstance(value, Mapping) or hasattr(value, "columns"):
+            return self._read_mapping(value)
+        if isinstance(value, tuple) or (isinstance(value, list) and not _is_nested_list(value)):
+            return self._read_sequence(value, name)
+        return self._add(name, as_array(value, name))
+
+    def _add(self, name: str, array: Array) -> Maker:
+        if name in self.arrays:
+            raise Error(f"`inputs` holds two tensors named {name}", "Give each key a name of its own.")
+        self.arrays[name] = array
+        return lambda tensors: tensors[name]
+
+    def _read_mapping(self, mapping: Any) -> Maker:
+        keys = list(mapping if isinstance(mapping, Mapping) else mapping.columns)
+        makers = {key: self._read(mapping[key], str(key)) for key in keys}
+        # A data frame cannot hold tensors, and a model that takes one reads it as it would a dict.
+        kind = dict if isinstance(mapping, dict) or hasattr(mapping, "dtypes") else type(mapping)
+        return lambda tensors: kind({key: make(tensors) for key, make in makers.items()})
+
+    def _read_sequence(self, items: Any, name: str) -> Maker:
+        fields = getattr(items, "_fields", None)
+        names = fields or [f"{name}_{position}" for position in range(len(items))]
+        makers = [self._read(item, item_name) for item, item_name in zip(items, names, strict=True)]
+        kind = type(items)._make if fields else type(items)
+        return lambda tensors: kind(make(tensors) for make in makers)
+
+    def _read_jagged(self, jagged: Any, name: str) -> Maker:
+        """A feature with one value in every row is named as the plain column that it comes from."""
+        lengths = as_array(jagged.lengths(), name)
+        is_plain = name in self._like.arrays if self._like else bool((lengths == 1).all())
+        ending = "" if is_plain else "__values"
+        values_of = self._add(name + ending, as_array(jagged.values(), name))
+        weights = jagged.weights_or_none()
+        weights_of = None if weights is None else self._add(f"{name}_weights{ending}", as_array(weights, name))
+        lengths_of = None if is_plain else self._add(f"{name}__lengths", lengths)
+        length_type = jagged.lengths().dtype
+
+        def make(tensors: Mapping[str, Any]) -> Any:
+            import torch
+
+            values = values_of(tensors)
+            sizes = lengths_of(tensors) if lengths_of else torch.ones(values.shape[0], dtype=length_type)
+            # TorchRec would compute the offsets with an operator of FBGEMM, which no server has.
+            offsets = torch.cat([torch.zeros(1, dtype=torch.int64), sizes.long().cumsum(0)]).to(length_type)
+            own_weights = weights_of(tensors) if weights_of else None
+            return type(jagged)(values=values, weights=own_weights, lengths=sizes, offsets=offsets)
+
+        return make
+
+    def _read_keyed_jagged(self, keyed: Any) -> Maker:
+        makers = {key: self._read_jagged(keyed[key], key) for key in keyed.keys()}  # noqa: SIM118  (it is no dict)
+        is_weighted = keyed.weights_or_none() is not None
+
+        def make(tensors: Mapping[str, Any]) -> Any:
+            import torch
+
+            parts = {key: make_part(tensors) for key, make_part in makers.items()}
+            return type(keyed)(
+                keys=list(parts),
+                values=torch.cat([part.values() for part in parts.values()]),
+                weights=torch.cat([part.weights() for part in parts.values()]) if is_weighted else None,
+                lengths=torch.cat([part.lengths() for part in parts.values()]),
+                # Given these, TorchRec does not split the values again by sizes that a trace would keep as constants.
+                length_per_key=[part.values().shape[0] for part in parts.values()],
+                jt_dict=parts,
+            )
+
+        return make
+
+
+def _is_nested_list(value: Any) -> bool:
+    """Return whether a list is an array written out, rather than several tensors."""
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_nested_list, value))
+    return isinstance(value, bool | int | float | str | bytes | np.generic)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Return a copy of any framework's tensor. Text becomes an array of `str` objects."""
+    try:
+        tensor = value.detach().cpu() if hasattr(value, "detach") else value
+        array = np.array(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{name} is no dense tensor: {error}", "Pad its lists to one length.") from error
+    if array.dtype.kind in "biuf":
+        return array
+    if not all(isinstance(cell, str | bytes) for cell in array.flat):
+        raise Error(
+            f"{name} is a {type(value).__qualname__} that holds neither only numbers nor only text",
+            "Give tensors, with lists padded to one length, in a tuple or a dict.",
+        )
+    texts = [cell.decode() if isinstance(cell, bytes) else str(cell) for cell in array.flat]
+    return np.array(texts, object).reshape(array.shape)
+
+
+def call_with(function: Callable[..., Any], signature: inspect.Signature, inputs: Any) -> Any:
+    """Pass a function a tuple's items in order, or a dict's by name, if it takes them so. Else pass the whole."""
+    if isinstance(inputs, dict) and _accepts(signature, **{str(key): None for key in inputs}):
+        # A function that takes any keyword may still want the dict as its first argument.
+        if inputs.keys() & signature.parameters.keys() or not _accepts(signature, inputs):
+            return function(**inputs)
+    elif isinstance(inputs, tuple | list) and _accepts(signature, *inputs):
+        return function(*inputs)
+    return function(inputs)
+
+
+def _accepts(signature: inspect.Signature, /, *arguments: object, **keywords: object) -> bool:
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
