@@ -92,7 +92,7 @@ def assert_serves_any_rows(repository, expected):
         (RowByRow, "trace", 1, "onnx"),
         (RowByRow, "trace", 4, "native"),
         (WritesEachRow, "trace", 1, "native"),
-        (WritesEachRow, "trace", 4, "onnx"),
+        (WritesEachRow, "trace", 32, "onnx"),
         (FailsOnOneRow, "trace", 4, "native"),
         (FailsOnOneRow, "trace", 4, "onnx"),
         (WrongOnOneRow, "script", 4, "native"),

@@ -6,14 +6,19 @@ model that is random, keeps state or looks across its rows.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import SpecError
 from gen_ensemble.models.probe import Trial
+from gen_ensemble.models.worker import Failed
 
 _PATH = ("model", "path")
+_USUAL_EXAMPLE_ROWS = 64
 # Advice for a model whose answers vary.
 TRAINING_MODE = "Its dropout is active, as in training mode. Call `model.eval()` and export it again."
 DRAWS_NUMBERS = (
@@ -64,6 +69,11 @@ def output_affected_by_batch(trial: Trial, names: Sequence[str]) -> str | None:
         for name in names:
             if alone[name].shape[:1] != (1,) or differ(together[name][row : row + 1], alone[name]):
                 return name
+    # A trace of a Python loop is right for as many rows as its example had, and may be wrong only for the later ones.
+    repeated = np.resize(trial.rows, (trial.model.example_rows or _USUAL_EXAMPLE_ROWS) + len(trial.rows)).tolist()
+    with contextlib.suppress(Failed):
+        many = trial.run(repeated)
+        return next((name for name in names if differ(together[name][repeated], many[name])), None)
     return None
 
 

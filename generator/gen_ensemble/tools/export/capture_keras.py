@@ -1,20 +1,189 @@
 """Saves a live Keras or TensorFlow model as a SavedModel.
 
-TensorFlow cannot run after a fork, so the model is called in the user's process. It is called for inference, and its
-variables are put back if it writes to them.
+TensorFlow cannot run after a fork, so the model is called in the user's process. Its graph is read first, and a model
+that would draw random numbers or write to its variables is refused before it has run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gen_ensemble.errors import Error
-from gen_ensemble.models.signature import Tensors
-from gen_ensemble.tools.export.capture_choice import Captured
-from gen_ensemble.tools.export.capture_inputs import Layout
+from gen_ensemble.errors import Error, listing
+from gen_ensemble.models.signature import TensorModel, Tensors
+from gen_ensemble.models.tensorflow.connect import SavedModel
+from gen_ensemble.models.tensorflow.keys import TensorFlowKeys
+from gen_ensemble.models.worker import Failed
+from gen_ensemble.runtime.runners.tensorflow_runner import reason, tf
+from gen_ensemble.tools.export.capture_checks import Reference, record
+from gen_ensemble.tools.export.capture_choice import Captured, Exporter, choose
+from gen_ensemble.tools.export.capture_inputs import Layout, as_array, call_with
+
+_DRAWS = re.compile(r"Random|Multinomial|TruncatedNormal|CandidateSampler|^Rng")
+_WRITES = re.compile(r"^Assign\w*VariableOp$|^Resource(Scatter|StridedSliceAssign)|^LookupTable(Insert|Remove)")
+# These methods of Keras loop over batches in Python, and return what a call of the model gives.
+_PLAIN_CALLS = (None, "predict", "predict_on_batch", "call", "__call__")
 
 
 def capture_keras(model: Any, method: str | None, layout: Layout, batches: Sequence[Tensors], folder: Path) -> Captured:
-    raise Error("a Keras model cannot be exported yet", "Save it with `model.export(FOLDER)`, and build that.")
+    if hasattr(model, "layers") and not getattr(model, "built", True) and not model.weights:
+        raise Error("the model has no weights yet", "Train it, or load its weights, before you export it.")
+    call = _flat_call(model, method, layout)
+    _refuse_side_effects(call, layout.arrays)
+    reference = record(functools.partial(_answer, call), batches)
+
+    def exporter(rows: int | None) -> Exporter:
+        label = f"tf.saved_model.save for a batch of {rows}" if rows else "tf.saved_model.save"
+        return Exporter(label, "model", functools.partial(_save, call, reference, rows), _open)
+
+    sizes = dict.fromkeys([None, 1, 2, reference.batch.rows])
+    return choose("tensorflow", [[exporter(rows)] for rows in sizes], reference, folder)
+
+
+def _flat_call(model: Any, method: str | None, layout: Layout) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """Return a function from the flattened inputs to the named outputs."""
+    is_keras = hasattr(model, "layers") and hasattr(model, "call")
+    is_own_method = method is not None and not getattr(model, method).__module__.startswith(("keras.", "tf_keras."))
+    if is_keras and method in _PLAIN_CALLS and (method == "call" or not is_own_method):
+        # Keras calls a model for inference unless it is told otherwise, but a `call` may have its own default.
+        function = functools.partial(model, training=False) if _takes_training(model.call) else model
+        declared = inspect.signature(model.call)
+        # Keras fills these in, so the items of a tuple must not be taken for them.
+        own = [one for one in declared.parameters.values() if one.name not in ("training", "mask", "kwargs")]
+        signature = declared.replace(parameters=own)
+    else:
+        function = model if method is None else getattr(model, method)
+        signature = inspect.signature(function)
+        if _takes_training(function):
+            function = functools.partial(function, training=False)
+    return lambda tensors: dict(_named(call_with(function, signature, layout.make(tensors)), ()))
+
+
+def _takes_training(function: Any) -> bool:
+    return "training" in inspect.signature(function).parameters
+
+
+def _named(result: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield a result's tensors under their keys, or else as `output_0` and so on, as in Keras's own export."""
+    if isinstance(result, Mapping) or hasattr(result, "_asdict"):
+        for key, item in (result if isinstance(result, Mapping) else result._asdict()).items():
+            yield from _named(item, (*path, str(key)))
+    elif isinstance(result, list | tuple):
+        for position, item in enumerate(result):
+            yield from _named(item, (*path, position))
+    elif isinstance(result, tf.Tensor):
+        label = path if path and isinstance(path[0], str) else ("output", *(path or (0,)))
+        yield "_".join(map(str, label)), result
+
+
+def _type_of(array: Any) -> Any:
+    return tf.string if array.dtype == object else tf.as_dtype(array.dtype)
+
+
+def _graph_of(call: Callable[..., Any], arrays: Tensors, shapes: Mapping[str, Sequence[int | None]]) -> Any:
+    """Return the call as a concrete function, which takes the tensors in `shapes` by their names."""
+    specs = [tf.TensorSpec(shape, _type_of(arrays[name]), name) for name, shape in shapes.items()]
+    unread = {name: array for name, array in arrays.items() if name not in shapes}
+
+    def serve(*tensors: Any) -> Any:
+        constants = {name: tf.constant(array, _type_of(array)) for name, array in unread.items()}
+        return call(constants | dict(zip(shapes, tensors, strict=True)))
+
+    return tf.function(serve).get_concrete_function(*specs)
+
+
+def _refuse_side_effects(call: Callable[..., Any], arrays: Tensors) -> None:
+    try:
+        function = _graph_of(call, arrays, {name: array.shape for name, array in arrays.items()})
+    except Exception:  # from the user's model, and reported when it is run or saved
+        return
+    definition = function.graph.as_graph_def()
+    nodes = [*definition.node, *(node for inner in definition.library.function for node in inner.node_def)]
+    operations = sorted({node.op for node in nodes})
+    if draws := list(filter(_DRAWS.search, operations)):
+        raise Error(
+            f"the model draws random numbers ({listing(draws)}), so a request would get another answer each time",
+            "Do not force `training=True` on a layer. Draw any other numbers once, and keep them in the model.",
+        )
+    if writes := list(filter(_WRITES.search, operations)):
+        raise Error(
+            f"the model changes its own state ({listing(writes)}), so one request would affect the next",
+            "Leave the code that writes to its variables or tables out of what is served.",
+        )
+
+
+def _answer(call: Callable[..., Any], inputs: Tensors) -> Tensors:
+    with _as_failure():
+        outputs = call({name: tf.constant(array, _type_of(array)) for name, array in inputs.items()})
+    return {name: as_array(tensor, name) for name, tensor in outputs.items()}
+
+
+@contextlib.contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from the user's model
+        raise Failed(reason(error)) from error
+
+
+def _save(call: Callable[..., Any], reference: Reference, rows: int | None, path: Path) -> None:
+    """`rows` is the only size of batch that the file takes, or None if it takes any."""
+    arrays = reference.batch.arrays
+    shapes = {
+        name: [size if size >= 0 else None if axis else rows for axis, size in enumerate(shape)]
+        for name, shape in reference.input_shapes.items()
+    }
+
+    def shaped(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """This gives flat scores their rows, and a lone row the axis that `squeeze` took."""
+        answers = call(tensors)
+        return {
+            name: answers[name] if -1 in shape[1:] else tf.reshape(answers[name], shape)
+            for name, shape in reference.output_shapes.items()
+        }
+
+    with _as_failure():
+        function = _graph_of(shaped, arrays, shapes)
+        needed = _ancestors(function)
+        read = {name: shape for (name, shape), tensor in zip(shapes.items(), function.inputs) if tensor.op in needed}
+        if read != shapes:
+            function = _graph_of(shaped, arrays, read)
+        tf.saved_model.save(_holder_of(function), str(path), {"serving_default": function})
+    # Nothing needs it, and it differs from run to run.
+    (path / "fingerprint.pb").unlink(missing_ok=True)
+
+
+def _ancestors(function: Any) -> set[Any]:
+    """Return the operations that a function's outputs are computed from."""
+    found = set()
+    pending = [tensor.op for tensor in function.outputs]
+    while pending:
+        if (operation := pending.pop()) not in found:
+            found.add(operation)
+            pending += [tensor.op for tensor in operation.inputs]
+    return found
+
+
+def _holder_of(function: Any) -> Any:
+    """Return an object that holds just the variables and tables that a function reads.
+
+    Saving the model itself would save its optimizer too, and leave traced functions on it.
+    """
+    holder = tf.Module()
+    holder.weights = list(function.variables)
+    captured = {id(tensor) for tensor in function.captured_inputs}
+    holder.tables = [table for table in _live_tables() if id(table._resource_handle) in captured]
+    return holder
+
+
+def _live_tables() -> list[Any]:
+    return [one for one in gc.get_objects() if issubclass(type(one), tf.saved_model.experimental.TrackableResource)]
+
+
+def _open(path: Path, scratch: Path) -> TensorModel:
+    return SavedModel(path, scratch, TensorFlowKeys(path=path.name, runtime="onnx"))
