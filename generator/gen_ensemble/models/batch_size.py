@@ -26,7 +26,11 @@ def size_that_runs(trial: Trial) -> BatchSize | None:
         answered = [size for size in sizes if _answers_each_row(guessed, size)]
         if answered and answered != sizes:
             takes_larger = answered == sizes[-len(answered) :] and len(answered) > 1
-            return BatchSize(answered[0], is_minimum=takes_larger)
+            least = BatchSize(answered[0], is_minimum=True)
+            # A trace of a loop over the rows runs with more than its example had, but is wrong for those.
+            if takes_larger and _is_stable(replace(guessed, model=Rebatched(trial.model, least))):
+                return least
+            return BatchSize(answered[0])
     return None
 
 
@@ -62,32 +66,31 @@ def mended(trial: Trial, keys: TensorKeys) -> Trial:
     if not _answers_each_row(trial, 1) and (size := size_that_runs(trial)):
         refuse_unless_divisible(keys, trial.bindings, size)
         return replace(trial, model=Rebatched(trial.model, size))
-    names = list(signature_inference.output_shapes(trial))
-    if keys.rows_interact or _takes_flat_lists(trial.bindings) or _is_stable(trial, names):
+    if keys.rows_interact or _takes_flat_lists(trial.bindings) or _is_stable(trial):
         return trial
-    for size in _suspects(trial, names):
+    for size in _suspects(trial):
         rebatched = replace(trial, model=Rebatched(trial.model, size))
-        if _is_stable(rebatched, names):
+        if _is_stable(rebatched):
             return rebatched
     return trial
 
 
-def _is_stable(trial: Trial, names: Sequence[str]) -> bool:
+def _is_stable(trial: Trial) -> bool:
     with contextlib.suppress(Failed):
-        return stability.output_affected_by_batch(trial, names) is None
+        return stability.output_affected_by_batch(trial, list(signature_inference.output_shapes(trial))) is None
     return False
 
 
-def _suspects(trial: Trial, names: Sequence[str]) -> Iterator[BatchSize]:
+def _suspects(trial: Trial) -> Iterator[BatchSize]:
     # A `squeeze()` in the middle of a model can make it broadcast a lone row wrongly.
     yield BatchSize(2, is_minimum=True)
     # A trace keeps a Python loop over its example's rows, and leaves out any further ones.
     size = trial.model.example_rows
-    if size and _ignores_other_rows(trial, names, size):
+    if size and _ignores_other_rows(trial, size):
         yield BatchSize(size)
 
 
-def _ignores_other_rows(trial: Trial, names: Sequence[str], size: int) -> bool:
+def _ignores_other_rows(trial: Trial, size: int) -> bool:
     """Return whether a row's answer depends only on its position, in a batch larger than `size`.
 
     A model whose rows do affect each other would seem stable too, if it were given one row at a time.
@@ -97,7 +100,7 @@ def _ignores_other_rows(trial: Trial, names: Sequence[str], size: int) -> bool:
         mixed = trial.run(rows)
         return len(set(rows)) > 1 and not any(
             differ(mixed[name][position], trial.run([rows[position]] * len(rows))[name][position])
-            for name in names
+            for name in signature_inference.output_shapes(trial)
             for position in (0, size)
         )
     return False

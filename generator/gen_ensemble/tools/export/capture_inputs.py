@@ -1,7 +1,7 @@
 """Takes what training feeds a model apart into named arrays, and puts such arrays together in that form again.
 
-A saved model takes only plain tensors. The live one may take tuples, dicts, a library's own batch class or TorchRec's
-jagged tensors, none of whose libraries is imported here.
+A saved model takes only plain tensors. The live one may take tuples, dicts, a library's own batch class or the jagged
+and ragged tensors of TorchRec and TensorFlow. Those are told by their attributes, so no library need be installed.
 """
 
 from __future__ import annotations
@@ -40,6 +40,8 @@ class Layout:
             return self._read_keyed_jagged(value)
         if hasattr(value, "lengths") and hasattr(value, "weights_or_none"):
             return self._read_jagged(value, name)
+        if hasattr(value, "row_splits"):
+            return self._read_ragged(value, name)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             make_fields = self._read(
                 {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name
@@ -70,6 +72,11 @@ class Layout:
         makers = [self._read(item, item_name) for item, item_name in zip(items, names, strict=True)]
         kind = type(items)._make if fields else type(items)
         return lambda tensors: kind(make(tensors) for make in makers)
+
+    def _read_ragged(self, ragged: Any, name: str) -> Maker:
+        values_of = self._add(f"{name}__values", as_array(ragged.values, name))
+        lengths_of = self._add(f"{name}__lengths", as_array(ragged.row_lengths(), name))
+        return lambda tensors: type(ragged).from_row_lengths(values_of(tensors), lengths_of(tensors), validate=False)
 
     def _read_jagged(self, jagged: Any, name: str) -> Maker:
         """A feature with one value in every row is named as the plain column that it comes from."""

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,9 @@ _PLAIN_CALLS = (None, "predict", "predict_on_batch", "call", "__call__")
 def capture_keras(model: Any, method: str | None, layout: Layout, batches: Sequence[Tensors], folder: Path) -> Captured:
     if hasattr(model, "layers") and not getattr(model, "built", True) and not model.weights:
         raise Error("the model has no weights yet", "Train it, or load its weights, before you export it.")
+    if _is_of_keras_3(model) and (backend := sys.modules["keras"].backend.backend()) != "tensorflow":
+        remedy = "Save it as a `.keras` file, and load that in a process with `KERAS_BACKEND=tensorflow`."
+        raise Error(f"a Keras model cannot be exported from the backend {backend}", remedy)
     call = _flat_call(model, method, layout)
     _refuse_side_effects(call, layout.arrays)
     reference = record(functools.partial(_answer, call), batches)
@@ -43,6 +48,10 @@ def capture_keras(model: Any, method: str | None, layout: Layout, batches: Seque
 
     sizes = dict.fromkeys([None, 1, 2, reference.batch.rows])
     return choose("tensorflow", [[exporter(rows)] for rows in sizes], reference, folder)
+
+
+def _is_of_keras_3(model: Any) -> bool:
+    return any(base.__module__.startswith("keras.src.") for base in type(model).__mro__)
 
 
 def _flat_call(model: Any, method: str | None, layout: Layout) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
@@ -149,8 +158,9 @@ def _save(call: Callable[..., Any], reference: Reference, rows: int | None, path
 
     with _as_failure():
         function = _graph_of(shaped, arrays, shapes)
+        fed = function.inputs[: len(shapes)]
         needed = _ancestors(function)
-        read = {name: shape for (name, shape), tensor in zip(shapes.items(), function.inputs) if tensor.op in needed}
+        read = {name: shape for (name, shape), tensor in zip(shapes.items(), fed, strict=True) if tensor.op in needed}
         if read != shapes:
             function = _graph_of(shaped, arrays, read)
         tf.saved_model.save(_holder_of(function), str(path), {"serving_default": function})
@@ -182,6 +192,7 @@ def _holder_of(function: Any) -> Any:
 
 
 def _live_tables() -> list[Any]:
+    """A graph does not tell which tables it reads, and Keras does not track all of a model's."""
     return [one for one in gc.get_objects() if issubclass(type(one), tf.saved_model.experimental.TrackableResource)]
 
 
