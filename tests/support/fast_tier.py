@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 _FRAMEWORKS = {
+    "catboost",
     "dask",
     "distributed",
     "faiss",

@@ -15,11 +15,7 @@ _FORMATS: tuple[tuple[bytes, str, str | None], ...] = (
         "a compressed file, such as a pickle that joblib wrote, which a build never loads",
         None,
     ),
-    (
-        rb"CBM1",
-        "a CatBoost model in its own format",
-        'Save it with `model.save_model("model.onnx", format="onnx")`, and give `framework: onnx`.',
-    ),
+    (rb"CBM1", "a CatBoost model", "Give `framework: catboost`."),
     (rb"PK\x03\x04", "a zip archive, such as PyTorch, Keras and `numpy.savez` write", None),
     (rb"\x89HDF", "an HDF5 file, such as Keras's `.h5`", None),
 )

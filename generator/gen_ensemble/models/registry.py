@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gen_ensemble.models.catboost.framework import CATBOOST
 from gen_ensemble.models.framework import Framework
 from gen_ensemble.models.hugectr.framework import HUGECTR
 from gen_ensemble.models.onnx.framework import ONNX
@@ -18,5 +19,6 @@ _ALL: tuple[Framework[Any], ...] = (
     ONNX,
     XGBOOST,
     LIGHTGBM,
+    CATBOOST,
 )
 FRAMEWORKS = {framework.name: framework for framework in _ALL}

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gen_ensemble.codegen.graph import Operand, Value
+from gen_ensemble.codegen.graph import Value
+from gen_ensemble.codegen.kernels.words import mix, rotate_right, signed, xor
 from gen_ensemble.data.columns import INT32, INT64
 
 _UINT64 = np.dtype(np.uint64)
@@ -18,29 +19,8 @@ _UINT64 = np.dtype(np.uint64)
 _BYTES = 24
 
 
-def _signed(word: int) -> int:
-    return (word + 2**63) % 2**64 - 2**63
-
-
-_K0, _K1, _K2 = map(_signed, (0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F))
-_CAT = _signed(0xC6A4A7935BD1E995)
-
-
-def _xor(word: Value, other: Operand) -> Value:
-    return word.op("BitwiseXor", word.like(other))
-
-
-def _shift_right(word: Value, bits: int) -> Value:
-    unsigned = word.cast(_UINT64)
-    return unsigned.op("BitShift", unsigned.like(bits), direction="RIGHT").cast(INT64)
-
-
-def _rotate_right(word: Value, bits: int) -> Value:
-    return _shift_right(word, bits) + word * _signed(1 << (64 - bits))
-
-
-def _mix(word: Value) -> Value:
-    return _xor(word, _shift_right(word, 47))
+_K0, _K1, _K2 = map(signed, (0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F))
+_CAT = signed(0xC6A4A7935BD1E995)
 
 
 def bucket(word: Value, count: int) -> Value:
@@ -50,8 +30,8 @@ def bucket(word: Value, count: int) -> Value:
 
 def concatenated(first: Value, second: Value) -> Value:
     """Combine two hashes, as TensorFlow's FingerprintCat64 does."""
-    word = _xor(_xor(first, _CAT), _mix(second * _CAT) * _CAT) * _CAT
-    return _mix(_mix(word) * _CAT)
+    word = xor(xor(first, _CAT), mix(second * _CAT) * _CAT) * _CAT
+    return mix(mix(word) * _CAT)
 
 
 class Decimal:
@@ -86,20 +66,20 @@ def farmhash(text: Decimal) -> Value:
     factor = length * 2 + _K2
 
     def fold(first: Value, second: Value) -> Value:
-        return _mix(_xor(second, _mix(_xor(first, second) * factor)) * factor) * factor
+        return mix(xor(second, mix(xor(first, second) * factor)) * factor) * factor
 
     low = text.word(0, 1) + text.word(length.op("Div", 2), 1) * 256
     high = length + text.word(length - 1, 1) * 4
-    from_1 = _mix(_xor(low * _K2, high * _K0)) * _K2
+    from_1 = mix(xor(low * _K2, high * _K0)) * _K2
     from_4 = fold(length + text.word(0, 4) * 8, text.word(length - 4, 4))
     head = text.word(0) + _K2
     tail = text.word(length - 8)
-    from_8 = fold(_rotate_right(tail, 37) * factor + head, (_rotate_right(head, 25) + tail) * factor)
+    from_8 = fold(rotate_right(tail, 37) * factor + head, (rotate_right(head, 25) + tail) * factor)
     a = text.word(0) * _K1
     b = text.word(8)
     c = tail * factor
     d = text.word(length - 16) * _K2
-    from_17 = fold(_rotate_right(a + b, 43) + _rotate_right(c, 30) + d, a + _rotate_right(b + _K2, 18) + c)
+    from_17 = fold(rotate_right(a + b, 43) + rotate_right(c, 30) + d, a + rotate_right(b + _K2, 18) + c)
     return from_1.replace(length >= 4, from_4).replace(length >= 8, from_8).replace(length >= 17, from_17)
 
 
@@ -108,13 +88,13 @@ def _sip_rounds(state: Sequence[Value], count: int) -> list[Value]:
     for _ in range(count):
         a = a + b
         c = c + d
-        b = _xor(_rotate_right(b, 64 - 13), a)
-        d = _xor(_rotate_right(d, 64 - 16), c)
-        a = _rotate_right(a, 32) + d
+        b = xor(rotate_right(b, 64 - 13), a)
+        d = xor(rotate_right(d, 64 - 16), c)
+        a = rotate_right(a, 32) + d
         c = c + b
-        b = _xor(_rotate_right(b, 64 - 17), c)
-        d = _xor(_rotate_right(d, 64 - 21), a)
-        c = _rotate_right(c, 32)
+        b = xor(rotate_right(b, 64 - 17), c)
+        d = xor(rotate_right(d, 64 - 21), a)
+        c = rotate_right(c, 32)
     return [a, b, c, d]
 
 
@@ -126,7 +106,7 @@ def siphash(text: Decimal, key: Sequence[int]) -> Value:
     for block in range(_BYTES // 8):
         word = text.word(8 * block)
         word = word.replace(last.equals(block), word + text.length * 2**56)
-        a, *others = _sip_rounds([*state[:3], _xor(state[3], word)], 2)
-        state = [old.replace(last >= block, new) for old, new in zip(state, [_xor(a, word), *others], strict=True)]
-    a, b, c, d = _sip_rounds([state[0], state[1], _xor(state[2], 0xFF), state[3]], 4)
-    return _xor(_xor(a, b), _xor(c, d))
+        a, *others = _sip_rounds([*state[:3], xor(state[3], word)], 2)
+        state = [old.replace(last >= block, new) for old, new in zip(state, [xor(a, word), *others], strict=True)]
+    a, b, c, d = _sip_rounds([state[0], state[1], xor(state[2], 0xFF), state[3]], 4)
+    return xor(xor(a, b), xor(c, d))

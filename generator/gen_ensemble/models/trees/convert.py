@@ -62,6 +62,13 @@ LINKS: dict[str, Callable[[Value], Value]] = {
 def convert(forest: Forest) -> Graph:
     """Return a graph that takes the matrix `FEATURES` and gives `PREDICTION`."""
     graph = Graph()
+    prediction = predict(forest, graph.input(FEATURES, forest.dtype, [-1, forest.width]))
+    graph.output(PREDICTION, prediction, [-1, 1 if forest.link == "argmax" else len(forest.base)])
+    return graph
+
+
+def predict(forest: Forest, features: Value) -> Value:
+    """Return the forest's predictions for `[rows, features]`."""
     copies = FeatureCopies(forest)
     ensembles = [_TreeEnsemble(copies) for _ in forest.base]
     for ensemble, base in zip(ensembles, forest.base.tolist(), strict=True):
@@ -69,13 +76,12 @@ def convert(forest: Forest) -> Graph:
         ensemble.add_constant(base)
     for tree in forest.trees:
         ensembles[tree.output].add(tree)
-    matrix = copies.of(graph.input(FEATURES, forest.dtype, [-1, forest.width]))
+    matrix = copies.of(features)
     precise = forest.link in ("identity", "exp", "signed_square")
     first, *others = (ensemble.sum(matrix, precise) for ensemble in ensembles)
     sums = first.append(*others, axis=1).cast(FLOAT64)
     prediction = LINKS[forest.link](sums * forest.scale if forest.scale != 1 else sums)
-    graph.output(PREDICTION, prediction.cast(forest.dtype), [-1, 1 if forest.link == "argmax" else len(ensembles)])
-    return graph
+    return prediction.cast(forest.dtype)
 
 
 @dataclass

@@ -17,12 +17,12 @@ from gen_ensemble.codegen.model_interface import Context
 from gen_ensemble.data.columns import FLOAT64, INT64, STRING, Array, TypeHint
 from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.models.binding import spelled_like
+from gen_ensemble.models.trees.columns import column_names, feature_column, naming_key
 from gen_ensemble.models.trees.forest import Categories, Forest, TruncatedCategory
 
 if TYPE_CHECKING:
     from gen_ensemble.models.trees.keys import TreeKeys
 
-_FEATURES_KEY: Key = ("model", "inputs", "features")
 _CATEGORIES_KEY: Key = ("model", "categories")
 _ORDER = "in the order of `df[COLUMN].cat.categories` in training"
 
@@ -34,8 +34,8 @@ class Features:
         self._context = context
         self._forest = forest
         self.notes = list[str]()
-        self._key: Key = _FEATURES_KEY if keys.inputs else ("model", "path")
-        self.names = self._names(keys)
+        self._key: Key = naming_key(keys.inputs)
+        self.names = column_names(context, keys.inputs, forest.names, forest.width)
         categories = self._categories(keys)
         self.columns: dict[str, Column] = {}
         self.values: list[Value] = []
@@ -67,29 +67,6 @@ class Features:
                 "Write `codes` in place of the list if the column already holds the codes that the model was given.",
                 key=_CATEGORIES_KEY,
             )
-
-    def _names(self, keys: TreeKeys) -> list[str]:
-        """Return the name of each feature's column, from the spec or else from the model's file."""
-        saved_names = self._forest.names
-        width = self._forest.width
-        listed_names = keys.inputs["features"].stack if keys.inputs else None
-        if listed_names is None and not saved_names:
-            cause = f"the model's file has no names for its {width} features"
-            raise SpecError(
-                cause, "List their columns in training order, as `inputs: {features: [...]}`.", key=_FEATURES_KEY
-            )
-        if listed_names is None:  # LightGBM writes a space as `_`
-            outputs = self._context.outputs
-            known = self._context.known
-            return [spelled_like(name, outputs) or spelled_like(name, known) or name for name in saved_names]
-        if len(listed_names) != width:
-            raise SpecError(f"the model takes {width} features, but {len(listed_names)} are listed", key=_FEATURES_KEY)
-        if moved := [
-            name for index, name in enumerate(listed_names) if name in saved_names and saved_names[index] != name
-        ]:
-            cause = f"the model's file has {listing(moved)} in other places: {listing(saved_names, 40)}"
-            raise SpecError(cause, "List them in that order, or remove this key.", key=_FEATURES_KEY)
-        return listed_names
 
     @functools.cached_property
     def _text_features(self) -> set[str]:
@@ -145,15 +122,8 @@ class Features:
         return {index: values for index, values in (stored | stated).items() if index not in already_coded}
 
     def _column(self, name: str, hint: TypeHint) -> Column:
-        # Trees often take a context column, such as the hour, that the workflow never saw.
-        context = self._context
-        from_request = name not in context.outputs and (not context.has_workflow or name in context.known)
-        column = context.raw(name, hint) if from_request else context.column(name, hint, self._key)
-        if column.offsets or column.inner != (1,) or column.timestamp:
-            what = "a time" if column.timestamp else "a list"
-            raise SpecError(f"{name} is {what}, and a feature is one number or category", key=self._key)
-        self.columns[name] = column
-        return column
+        self.columns[name] = feature_column(self._context, name, hint, self._key)
+        return self.columns[name]
 
     def _number(self, name: str) -> Value:
         """Return a numeric feature as float64, with NaN for null."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gen_ensemble.models.trees.forest import Forest
 
 
-def _rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Problem]:
+def tree_rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Problem]:
     inputs = values.get("inputs")
     if isinstance(inputs, dict) and inputs:
         is_one_list = list(inputs) == ["features"] and isinstance(inputs["features"], list)
@@ -80,7 +80,7 @@ def _framework(
         name=library,
         keys=TreeKeys,
         connect=functools.partial(_connect, library),
-        rules=_rules,
+        rules=tree_rules,
         found_by=Signs(suffixes, (), functools.partial(_begins, start)),
         named_by=Signs((), contents, functools.partial(_begins, start)),
         draft=functools.partial(_draft, library),

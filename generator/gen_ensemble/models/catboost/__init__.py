@@ -1,0 +1,1 @@
+"""Reads CatBoost's files without the library, and converts them to ONNX."""
