@@ -45,11 +45,23 @@ def export(
     encoders: Mapping[Any, Any] | None = None,
     method: str | None = None,
     name: str = "model",
+    role: str | None = None,
+    truncate: str | Mapping[str, str] | None = None,
 ) -> Path:
     """Write a live model, its encoders and a spec into a folder, and return the spec's path."""
     from gen_ensemble.tools.export import export
 
-    return export.export(Path(folder), model, rows, inputs, encoders or {}, method, name)
+    return export.export(
+        Path(folder),
+        model,
+        rows,
+        inputs=inputs,
+        encoders={} if encoders is None else encoders,
+        method=method,
+        name=name,
+        role=role,
+        truncate=truncate,
+    )
 
 
 def load(repo: str | os.PathLike[str]) -> Pipeline:

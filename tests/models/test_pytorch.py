@@ -112,6 +112,23 @@ def test_stacking_and_padding(tmp_path):
     assert_scores(predict(repository, ROWS)["OUTPUT__0"], Glued()(numbers, last).detach())
 
 
+def test_a_stack_of_a_number_a_list_and_its_length(tmp_path):
+    model = nn.Linear(4, 1)
+    stack = ["price", {"column": "hist", "pad": 2, "truncate": "keep_first"}, {"column": "hist", "part": "lengths"}]
+    spec = spec_for(tmp_path, model, inputs={"input": stack})
+    lengths = torch.tensor([[min(len(ids), 2)] for ids in FEATURES["hist"].to_pylist()])
+    expected = model(torch.cat([PRICE[:, None], HISTORY[:, :2], lengths], 1)).detach()
+    assert_scores(predict(build(tmp_path, spec), ROWS)["OUTPUT__0"], expected)
+    for entries, message in {
+        "[{column: hist, padd: 2}]": "model.inputs.input.stack[0].padd: unknown key\n  Did you mean 'pad'?",
+        "[{column: hist, part: offsets}]": "`part: offsets` is flat",
+        "[{column: price, part: lengths}]": "price is not a list",
+        "[{pad: 2}]": "name the entry's `column`",
+        "[price, 7]": "model.inputs.input.stack[1]: expected text",
+    }.items():
+        try_build(tmp_path, spec, "--set", f"model.inputs.input={entries}").fails(2, message)
+
+
 def test_a_trace_keeps_its_own_tensors_without_a_workflow(tmp_path):
     numbers = torch.rand(len(HISTORY), 2)
     repository = build(

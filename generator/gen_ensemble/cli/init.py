@@ -56,6 +56,7 @@ def init(
         tables_of,
         write_files,
     )
+    from gen_ensemble.tools.init.exported import find_exported
     from gen_ensemble.tools.init.sources import find_sources
     from gen_ensemble.tools.init.stages import StageArtifacts, find_embeddings, find_models, find_tables, retrieving
 
@@ -72,6 +73,11 @@ def init(
         raise SpecError("an example comes with its own data", "Leave this out.", where="--table")
     name = name or name_after(folder or model or query_tower or workflow or output)
     output = output / "spec.yaml" if output.is_dir() else output
+    exported = find_exported(folder, output) if folder else None
+    if exported:
+        stages = exported.completing(stages)
+        model = stages.ranker
+        folder = None
     if folder and not (workflow or model or query_tower or item_tower) and holds_only_data(folder):
         found = find_sources(folder, stages, tables_of(table or (), None))
         text, undecided = draft_without_models(output, name, found)
@@ -91,10 +97,10 @@ def init(
     if searched and not (embeddings or item_tower):
         stages = replace(stages, embeddings=find_embeddings(searched, stages, saved, tables))
     retrieval = retrieving(stages, tables) if stages.retrieves else None
-    files = (
+    files: dict[Path, str | Path] = (
         example_files(example, output)
         if example
-        else {output: draft(output, name, workflow, model, tables, ask, retrieval)}
+        else {output: draft(output, name, workflow, model, tables, ask, retrieval, exported)}
     )
     write_files(files, output, force)
     if output not in files:

@@ -6,9 +6,10 @@ several inputs, such as its values and its offsets. They share one `Fit`, which 
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -56,6 +57,17 @@ class Binding:
         """Return whether the input takes a column's values, rather than a list's offsets, lengths or mask."""
         return self.part in ("", "values")
 
+    @property
+    def pieces(self) -> list[Binding]:
+        """Return a binding for each entry of a stack whose entries have keys of their own, or else just this one."""
+        argument = replace(self.argument, shape=None)
+        pieces = []
+        for entry in self.options.entries:
+            name = str(entry.column)
+            own = {name: self.columns[name]} if name in self.columns else {}
+            pieces.append(replace(self, argument=argument, options=entry, columns=own, part=entry.part or ""))
+        return pieces or [self]
+
 
 def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str, ModelInput]) -> list[Binding]:
     """Return a binding for each input that is fed, in the model's order. `given` is the spec's `model.inputs`."""
@@ -74,13 +86,14 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
         if name not in fixed_names:
             with problems.gather():
                 chosen += _choose_columns(context, name, argument, given.get(name, ModelInput()))
-    list_names = {name for binding, names in chosen if binding.part or binding.options.shapes_a_list for name in names}
+    list_names = {name for binding, names in chosen for name in _read_as_lists(binding, names)}
     bindings = {}
     # Only a list's elements can tell its type, so they go first.
     for binding, names in sorted(chosen, key=lambda pair: (pair[0].part != "values", not pair[0].holds_elements)):
         with problems.gather():
             bindings[binding.name] = _read_columns(context, binding, names, list_names)
     problems.raise_any()
+    bindings = {name: _check_equal_lengths(context, binding) for name, binding in bindings.items()}
     columns = [column for binding in bindings.values() for column in binding.columns.values()]
     if columns:
         for name in fixed_names:
@@ -88,6 +101,27 @@ def bind(context: Context, arguments: Mapping[str, Argument], given: Mapping[str
             bindings[name] = _bind_fixed_value(name, argument, given[name], columns[0].rows)
     in_order = [_with_origins(context, bindings[name]) for name in arguments if name in bindings]
     return _check_shared_offsets(fit_lists(in_order))
+
+
+def _read_as_lists(binding: Binding, names: Sequence[str]) -> Iterator[str]:
+    for piece in binding.pieces:
+        if piece.part or piece.options.shapes_a_list:
+            yield from names if piece is binding else [str(piece.options.column)]
+        yield from piece.options.as_long_as
+
+
+def _check_equal_lengths(context: Context, binding: Binding) -> Binding:
+    """Refuse a request in which a list differs in length from those that `as_long_as` names."""
+    columns = dict(binding.columns)
+    for piece in binding.pieces:
+        for name, other_name in itertools.product(piece.columns, piece.options.as_long_as):
+            offsets = columns[name].offsets
+            other = context.column(other_name, TypeHint(None, True), binding.key).offsets
+            if offsets is None or other is None:
+                raise SpecError(f"{name} and {other_name} must both be lists", key=(*binding.key, "as_long_as"))
+            message = f"a row of {other_name} must be as long as that of {name}, whose length the model uses for both"
+            columns[name] = replace(columns[name], offsets=offsets.unless(~offsets.equals(other), message))
+    return replace(binding, columns=columns)
 
 
 def _with_origins(context: Context, binding: Binding) -> Binding:
@@ -168,7 +202,7 @@ def _choose_columns(
     key = ("model", "inputs", name)
     argument = _with_stated_type(argument, options)
     if options.stack:
-        return [(Binding(name, argument, options), options.stack)]
+        return [(Binding(name, argument, options), options.stacked_columns)]
     stem = options.column or name
     part = ""
     for spelled in (stem, name):
@@ -202,12 +236,14 @@ def _read_columns(context: Context, binding: Binding, names: Sequence[str], list
         name: context.column(name, TypeHint(type_hint, True if name in list_names else None), binding.key)
         for name in names or [binding.name]
     }
-    for name, column in columns.items():
-        if column.offsets is None and binding.part:
-            raise SpecError(f"the model takes {binding.name}, but {name} is not a list", key=binding.key)
-        if column.offsets is None and binding.options.shapes_a_list:
-            raise SpecError(f"{name} is not a list, so it cannot be padded or measured", key=(*binding.key, "pad"))
-    return replace(binding, columns=columns)
+    binding = replace(binding, columns=columns)
+    for piece in binding.pieces:
+        for name, column in piece.columns.items():
+            if column.offsets is None and piece.part:
+                raise SpecError(f"the model takes {binding.name}, but {name} is not a list", key=binding.key)
+            if column.offsets is None and piece.options.shapes_a_list:
+                raise SpecError(f"{name} is not a list, so it cannot be padded or measured", key=(*binding.key, "pad"))
+    return binding
 
 
 def _bind_request_tensor(context: Context, binding: Binding, type_hint: str | None) -> Binding:
@@ -225,13 +261,16 @@ def _bind_request_tensor(context: Context, binding: Binding, type_hint: str | No
 
 def fit_lists(bindings: Sequence[Binding]) -> list[Binding]:
     """Return the bindings with their `fits`, which say how each list column is padded or cut."""
+    readers = [piece for binding in bindings for piece in binding.pieces]
     fitted = []
     for binding in bindings:
-        fits = {
-            name: _shared_fit(binding, name, [other for other in bindings if name in other.columns])
-            for name, column in binding.columns.items()
-            if column.offsets
-        }
+        fits: dict[str, Fit] = {}
+        for piece in binding.pieces:
+            for name in (name for name, column in piece.columns.items() if column.offsets):
+                fit = _shared_fit(piece, name, [other for other in readers if name in other.columns])
+                if fits.setdefault(name, fit) != fit:
+                    remedy = "Give the second one a column of its own, under `encoders`."
+                    raise SpecError(f"{binding.name} holds {name} twice, padded in two ways", remedy, key=binding.key)
         fitted.append(replace(binding, fits=fits))
     return fitted
 

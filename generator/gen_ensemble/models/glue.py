@@ -65,14 +65,14 @@ class Glue:
         shape = binding.argument.shape
         if binding.shared:
             return Feed(binding.shared, shape or (1,), batches=False)
-        (name, first), *others = binding.columns.items()
+        name, first = next(iter(binding.columns.items()))
         if binding.part:
             return self._list_part(binding, name, first)
         dtype = self._dtype(binding)
-        parts = [self._matrix(binding, name, column, dtype) for name, column in binding.columns.items()]
-        values, inner = parts[0]
+        parts = [self._matrix(piece, name, dtype) for piece in binding.pieces for name in piece.columns]
+        (values, inner), *others = parts
         if others:
-            values = values.append(*(part for part, _ in parts[1:]), axis=1)
+            values = values.append(*(part for part, _ in others), axis=1)
             inner = (-1 if any(-1 in sizes for _, sizes in parts) else sum(sizes[0] for _, sizes in parts),)
         values = never_empty(values, self.rows, None if -1 in inner else inner)
         if shape is None:
@@ -157,12 +157,19 @@ class Glue:
             values = values.unless(changed_by_cast(values, dtype), f"{name} must fit the model's {dtype.name}")
         return values.cast(dtype)
 
-    def _matrix(self, binding: Binding, name: str, column: Column, dtype: DType) -> tuple[Value, tuple[int, ...]]:
-        """Return a column as a tensor whose first axis is the rows, and that tensor's other sizes."""
+    def _matrix(self, binding: Binding, name: str, dtype: DType) -> tuple[Value, tuple[int, ...]]:
+        """Return a column, or a stacked part of one, as a tensor whose first axis is the rows, and its other sizes."""
+        column = binding.columns[name]
         if column.offsets is None:
             return self._cast(binding, name, column, dtype), column.inner
         window = self._window(binding, name, column)
-        return window.matrix(self._elements(binding, name, column, dtype)), (window.fit.width or -1,)
+        if binding.part == "lengths":
+            return window.sizes(None).cast(dtype).unsqueeze(1), (1,)
+        if binding.part:
+            cells = (window.mask() if binding.part == "mask" else ~window.mask()).cast(dtype)
+        else:
+            cells = window.matrix(self._elements(binding, name, column, dtype))
+        return cells, (window.fit.width or -1,)
 
     def _window(self, binding: Binding, name: str, column: Column) -> Window:
         excuse = self.gaps.recorder_of_empty(name) if name in binding.supplied else None

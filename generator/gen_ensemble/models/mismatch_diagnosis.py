@@ -91,7 +91,7 @@ def _list_changes(trial: Trial) -> Iterator[Change]:
         binding.name: fit
         for binding in trial.bindings
         for fit in binding.fits.values()
-        if binding.holds_elements and fit.form in ("matrix", "filled")
+        if binding.holds_elements and not binding.options.entries and fit.form in ("matrix", "filled")
     }
     masks = {binding.name: binding.part for binding in trial.bindings if binding.part in ("mask", "padding")}
     inverted = {name: {"part": "mask" if part == "padding" else "padding"} for name, part in masks.items()}
@@ -120,6 +120,8 @@ def _swaps(trial: Trial) -> Iterator[Change]:
 def _stack_changes(trial: Trial) -> Iterator[Change]:
     """Yield other orders of each stack: sorted, reversed, every order of a small stack, and swaps of two columns."""
     for binding in trial.bindings:
+        if binding.options.entries:
+            continue
         names = list(binding.columns)
         orders = [
             tuple(sorted(names)),

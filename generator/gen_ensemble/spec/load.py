@@ -90,7 +90,7 @@ def _sections(annotation: Any) -> Iterator[type[Section]]:
 
 def _section_at(key: Key) -> type[Section]:
     section: type[Section] = Spec
-    parts = iter(key)
+    parts = (part for part in key if isinstance(part, str))
     for part in parts:
         annotation = section.model_fields[str(part)].annotation
         if get_origin(annotation) is dict:

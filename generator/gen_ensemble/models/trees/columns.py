@@ -21,7 +21,7 @@ def naming_key(inputs: ModelInputs) -> Key:
 
 def column_names(context: Context, inputs: ModelInputs, saved_names: Sequence[str], width: int) -> list[str]:
     """Return the name of each feature's column, from the spec or else from the model's file."""
-    listed_names = inputs["features"].stack if inputs else None
+    listed_names = inputs["features"].stacked_columns if inputs else None
     if listed_names is None and not saved_names:
         cause = f"the model's file has no names for its {width} features"
         remedy = "List their columns in training order, as `inputs: {features: [...]}`."

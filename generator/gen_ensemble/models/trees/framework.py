@@ -23,7 +23,7 @@ def tree_rules(values: Mapping[Any, Any], has_workflow: bool) -> Iterator[Proble
     inputs = values.get("inputs")
     if isinstance(inputs, dict) and inputs:
         is_one_list = list(inputs) == ["features"] and isinstance(inputs["features"], list)
-        if not is_one_list:
+        if not is_one_list or any(isinstance(entry, dict) for entry in inputs["features"]):
             remedy = "Write `inputs: {features: [...]}`."
             yield Problem("trees take one list of columns", remedy, key=("model", "inputs"))
     if isinstance(categories := values.get("categories"), dict) and [] in categories.values():

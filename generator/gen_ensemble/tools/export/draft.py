@@ -11,6 +11,9 @@ import pyarrow as pa
 
 from gen_ensemble.data.columns import Array
 
+# The models of a recommender with two stages. Each is exported into a folder of this name, where `init` finds it.
+ROLES = ("ranker", "query_tower", "item_tower")
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -25,6 +28,7 @@ class Trained:
     method: str | None
     # An empty folder for the files. The spec names them by paths relative to it.
     folder: Path
+    truncate: str | Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -2,55 +2,93 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-import shutil
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import yaml
 
 from gen_ensemble.compiler.build import build
 from gen_ensemble.data.columns import Array
-from gen_ensemble.errors import Error, listing
-from gen_ensemble.tools.export.draft import Draft, Trained
+from gen_ensemble.errors import Error, Problem, SpecError, listing, suggest
+from gen_ensemble.tools.export.draft import ROLES, Draft, Trained
+from gen_ensemble.tools.export.folder import SPEC, staged
+from gen_ensemble.tools.export.spec_text import spec_text
 
-SPEC = "spec.yaml"
 _SAMPLE = "sample.parquet"
 _EXPECTED = "expected.parquet"
 # By the library that defines the model's class or a base of it: the module here whose `draft` exports it.
-_EXPORTERS: dict[str, str] = {}
+_EXPORTERS = dict.fromkeys(("torch", "keras", "tf_keras", "tensorflow"), "neural")
 
 
 def export(
     folder: Path,
     model: Any,
     rows: Any,
+    *,
     inputs: Any,
     encoders: Mapping[str | tuple[str, ...], Any],
     method: str | None,
     name: str,
+    role: str | None,
+    truncate: str | Mapping[str, str] | None,
 ) -> Path:
+    if role not in (None, *ROLES):
+        raise SpecError(f"{role!r} is no role", suggest(role, ROLES), where="export: role")
+    if not isinstance(encoders, Mapping):
+        remedy = 'Say which column each is for, as in `encoders={"item_id": encoder}`.'
+        raise SpecError(f"expected a dict, found a {type(encoders).__name__}", remedy, where="export: encoders")
     exporter = importlib.import_module(f"{__package__}.{_exporter_of(model)}")
     table = _as_table(rows)
-    with tempfile.TemporaryDirectory() as scratch:
-        staged = Path(scratch, "files")
-        staged.mkdir()
-        draft: Draft = exporter.draft(Trained(model, rows, table, inputs, encoders, method, staged))
-        spec = {"name": name, **draft.sections, "sample": _SAMPLE}
-        pq.write_table(table, staged / _SAMPLE)
-        if draft.expected:
-            pq.write_table(
-                pa.table({name: _column(values) for name, values in draft.expected.items()}), staged / _EXPECTED
-            )
-            spec["expected"] = _EXPECTED
-        (staged / SPEC).write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        build(staged / SPEC, Path(scratch, "proof"), root=None, overrides=(), force=False)
-        shutil.copytree(staged, folder, dirs_exist_ok=True)
+    folder = folder / (role or "")
+    try:
+        with staged(folder) as files, tempfile.TemporaryDirectory() as proof, _located_at_the_call(files):
+            draft: Draft = exporter.draft(Trained(model, rows, table, inputs, encoders, method, files, truncate))
+            _write(files, name, draft, table)
+            build(files / SPEC, Path(proof), root=None, overrides=(), force=False)
+    except OSError as error:
+        raise Error(
+            error.strerror or str(error), "Check that this is a folder with room to write.", where=folder
+        ) from error
     return folder / SPEC
+
+
+def _write(files: Path, name: str, draft: Draft, table: pa.Table) -> None:
+    spec = {"name": name, **draft.sections, "sample": _SAMPLE}
+    pq.write_table(table, files / _SAMPLE)
+    if draft.expected:
+        answers = {output: _column(values) for output, values in draft.expected.items()}
+        pq.write_table(pa.table(answers), files / _EXPECTED)
+        spec["expected"] = _EXPECTED
+    (files / SPEC).write_text(spec_text(spec), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _located_at_the_call(files: Path) -> Iterator[None]:
+    """Makes errors name the call and its arguments, since the files that they name are about to go."""
+
+    def plain(text: str) -> str:
+        for prefix in (files.resolve(), files):
+            text = text.replace(f"{prefix}{os.sep}", "")
+        return text
+
+    def located(problem: Problem) -> Problem:
+        where = plain(problem.where)
+        if where.partition(":")[0] == SPEC:
+            where = ""
+        key = ("rows",) if problem.key == ("sample",) else problem.key
+        where = ": ".join(filter(None, ["export", where.replace(_SAMPLE, "rows")]))
+        return Problem(plain(problem.cause), plain(problem.remedy), where, key)
+
+    try:
+        yield
+    except Error as error:
+        raise type(error).of(map(located, error.problems)).with_traceback(None) from None
 
 
 def _exporter_of(model: Any) -> str:
@@ -61,13 +99,21 @@ def _exporter_of(model: Any) -> str:
 
 
 def _as_table(rows: Any) -> pa.Table:
-    if isinstance(rows, pa.Table | Mapping):
-        return pa.table(rows)
-    return (
-        pa.Table.from_pandas(rows, preserve_index=False)
-        if hasattr(rows, "columns")
-        else pa.Table.from_pylist(list(rows))
-    )
+    remedy = "Give a few hundred raw rows, as a DataFrame, an Arrow table, a dict of columns or a list of dicts."
+    try:
+        if isinstance(rows, Mapping) or (hasattr(rows, "columns") and not hasattr(rows, "iloc")):
+            table = pa.table(rows)
+        elif hasattr(rows, "columns"):
+            table = pa.Table.from_pandas(rows, preserve_index=False)
+        else:
+            table = pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(list(rows)))])
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        cause = f"this {type(rows).__name__} is no table of named columns: {'; '.join(map(str, error.args))}"
+        raise SpecError(cause, remedy, where="export: rows") from None
+    if not table.num_rows or len(set(table.column_names)) < table.num_columns:
+        cause = "two columns have the same name" if table.num_rows else "there are none"
+        raise SpecError(cause, remedy, where="export: rows")
+    return table
 
 
 def _column(values: Array) -> pa.Array:

@@ -16,10 +16,13 @@ from gen_ensemble.errors import Error, SpecError, suggest
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.frontends.nvtabular.saved import Workflow
 from gen_ensemble.models.framework import Drafting, quoted
+from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.repository.images import default_image
 from gen_ensemble.repository.manifest import files_in
 from gen_ensemble.spec.schema import json_schema
+from gen_ensemble.tools.export.spec_text import spec_text
 from gen_ensemble.tools.init.artifacts import framework_of
+from gen_ensemble.tools.init.exported import Exported
 from gen_ensemble.tools.init.keys import Drafted, draft_tables
 from gen_ensemble.tools.init.source_lines import IDS_QUESTION, POPULAR, drafted_sources, fallback_lines, popular_source
 from gen_ensemble.tools.init.sources import PlainSources, find_popularity
@@ -59,10 +62,15 @@ def draft(
     tables: Sequence[Drafted],
     slot_sizes: Callable[[], str],
     retrieval: Retrieving | None = None,
+    exported: Exported | None = None,
 ) -> str:
     relative = functools.partial(_relative, path)
 
     def keys_of(artifact: Path) -> list[str]:
+        if exported and (keys := exported.models.get(artifact)):
+            is_converted = keys.get("runtime") == "onnx"
+            backends.append("onnxruntime" if is_converted else FRAMEWORKS[keys["framework"]].drafted_backend)
+            return spec_text(keys).splitlines()
         framework = framework_of(artifact)
         backends.append(framework.drafted_backend)
         own = framework.draft(_drafting(artifact, saved, slot_sizes))
@@ -74,6 +82,8 @@ def draft(
     if workflow:
         lines += ["", "workflow:", f"  path: {relative(workflow)}"]
     lines += _table_lines(tables, relative)
+    for key, section in exported.sections.items() if exported else ():
+        lines += ["", *spec_text({key: section}).splitlines()] if section else []
     # A model's candidates stay its own unless the user asks for more, so this source is only suggested.
     popular = popular_source(find_popularity(tables, retrieval.item if retrieval else None))
     popular = replace(popular, question=popular.question or "For users of whom nothing is known:")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -35,6 +35,8 @@ class StageArtifacts:
     embeddings: Path | None = None
     item: str | None = None
     ranker: Path | None = None
+    # By a model's file: the raw columns that it reads, where they are not simply its inputs' names.
+    reads: Mapping[Path, set[str]] = field(default_factory=dict)
 
     @property
     def retrieves(self) -> bool:
@@ -74,9 +76,7 @@ def find_models(folder: Path, given: StageArtifacts) -> StageArtifacts:
 def id_of_vectors(path: Path) -> str | None:
     """Returns the one column beside a list of floats, or beside several floats."""
     try:
-        types = {
-            field.name: field.type for field in pq.ParquetDataset(path).schema if not UNNAMED.fullmatch(field.name)
-        }
+        types = {one.name: one.type for one in pq.ParquetDataset(path).schema if not UNNAMED.fullmatch(one.name)}
     except (OSError, pa.ArrowException):
         return None
     ids = [name for name, kind in types.items() if not pa.types.is_floating(getattr(kind, "value_type", kind))]
@@ -124,7 +124,9 @@ def find_tables(folder: Path, workflow: Workflow) -> list[str]:
     return found
 
 
-def _reads(model: Path | None) -> set[str]:
+def _reads(stages: StageArtifacts, model: Path | None) -> set[str]:
+    if model and model in stages.reads:
+        return stages.reads[model]
     names = framework_of(model).reads(model) if model else ()
     return {name.removesuffix(VALUES).removesuffix(OFFSETS) for name in names}
 
@@ -136,7 +138,7 @@ def _item(stages: StageArtifacts, tables: Sequence[Drafted]) -> tuple[str | None
     if stages.embeddings and (key := id_of_vectors(stages.embeddings)):
         return key, "the ids of the embeddings"
     keyed = {table.key: set(look_at(table.location)[0]) for table in tables if table.key}
-    own = _reads(stages.item_tower) - _reads(stages.query_tower)
+    own = _reads(stages, stages.item_tower) - _reads(stages, stages.query_tower)
     if len(keys := [key for key, columns in keyed.items() if columns & own]) == 1:
         return keys[0], "the key of the table whose columns only the item tower reads"
     return None, "name the column of item ids" + (f", such as one of {listing(keyed)}" if keyed else "")
@@ -174,8 +176,8 @@ def retrieving(stages: StageArtifacts, tables: Sequence[Drafted]) -> Retrieving:
     catalog = {name for table in tables if table.key == item for name in look_at(table.location)[0]}
     users = {table.key for table in tables if table.key} - catalog - {item}
     strangers = {
-        "model": sorted(_reads(stages.query_tower) & {item}),
-        "item_model": [] if stages.embeddings else sorted(_reads(stages.item_tower) & users),
+        "model": sorted(_reads(stages, stages.query_tower) & {item}),
+        "item_model": [] if stages.embeddings else sorted(_reads(stages, stages.item_tower) & users),
     }
     is_numbered = stages.embeddings is not None and lacks_ids(stages.embeddings, item)
     return Retrieving(stages, item, comment, {key: names for key, names in strangers.items() if names}, is_numbered)

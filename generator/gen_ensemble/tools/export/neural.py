@@ -1,0 +1,43 @@
+"""Exports a PyTorch, Keras or TensorFlow model, and finds how the rows become its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gen_ensemble.errors import Problems, SpecError, suggest
+from gen_ensemble.tools.export.capture import capture, flatten_inputs
+from gen_ensemble.tools.export.draft import Draft, Trained
+from gen_ensemble.tools.export.features import read_features
+from gen_ensemble.tools.export.matching import match_tensor
+from gen_ensemble.tools.export.wiring import Encoders, Wiring, add_item_vocabularies
+
+
+def draft(trained: Trained) -> Draft:
+    table = trained.table
+    for name in trained.truncate if isinstance(trained.truncate, Mapping) else ():
+        if name not in table.column_names:
+            raise SpecError(f"the rows have no column {name}", suggest(name, table.column_names), where="truncate")
+    features = read_features(table, trained.encoders)
+    inputs = _rows_as_inputs(trained) if trained.inputs is None else trained.inputs
+    tensors = flatten_inputs(inputs)
+    # Only the saved file tells which inputs are read. The others, such as labels, need no explanation.
+    captured = capture(trained.model, trained.method, [inputs], trained.folder)
+    readings = {}
+    problems = Problems()
+    for name in captured.inputs:
+        with problems.gather():
+            readings[name] = match_tensor(name, tensors[name], features, table.num_rows)
+    problems.raise_any()
+    encoders = Encoders(trained.folder, table.column_names)
+    model = {**captured.section, "inputs": Wiring(readings, encoders, trained.truncate).inputs()}
+    add_item_vocabularies(encoders, features, readings)
+    sections = {"encoders": encoders.section, "model": model}
+    return Draft({key: section for key, section in sections.items() if section}, dict(captured.outputs))
+
+
+def _rows_as_inputs(trained: Trained) -> dict[str, Any]:
+    if trained.encoders:
+        remedy = "Give what training feeds the model for these rows: a tensor, a tuple or a dict."
+        raise SpecError("a model with `encoders` does not take the rows as they are", remedy, where="inputs")
+    return {name: trained.table[name].to_numpy() for name in trained.table.column_names}
