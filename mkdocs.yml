@@ -34,6 +34,7 @@ nav:
       - guides/live.md
       - guides/ranking.md
       - guides/predict.md
+      - guides/evaluate.md
       - guides/explain.md
       - guides/training.md
       - guides/verify.md

@@ -89,7 +89,7 @@ def test_a_user_with_a_row_for_each_held_out_item_is_one_user(tmp_path, cinema):
         (0, 4),
         (1, 3),
     ]
-    try_candidates(tmp_path, spec, held_out, "--label", "user").fails(2, "would know their own target")
+    try_candidates(tmp_path, spec, held_out, "--label", "user").fails(2, "would see its own target")
     try_candidates(tmp_path, spec, held_out, "--label", "nxt").fails(1, "nxt")
     try_candidates(tmp_path, spec | {"retrieve": None}, held_out).fails(2, "no `retrieve`")
 

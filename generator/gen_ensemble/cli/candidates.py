@@ -32,7 +32,7 @@ def candidates(
 ) -> None:
     """Write a row for each user and candidate, with the features that the ranker will be served."""
     from gen_ensemble.data.source import Source
-    from gen_ensemble.tools.batch.candidates import CandidatesJob, LabellingScorer, build_candidates, label_field
+    from gen_ensemble.tools.batch.candidates import CandidatesJob, LabellingScorer, build_candidates, target_field
     from gen_ensemble.tools.batch.scorer import Scorer
 
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, None, False, keep_empty_rows)
@@ -47,7 +47,7 @@ def candidates(
         fields = list(contract.inputs)
         if label:
             scorer = LabellingScorer(scorer.repository, manifest, None, scorer.tolerant, label=label)
-            fields.append(label_field(label, contract, source, dialect))
+            fields.append(target_field(label, contract, source, dialect))
         rows = Source(source, fields, dialect, [] if rejects else None)
         if rejects:
             reading.prepare_rejects(rejects, contract, [*rows.files, output])

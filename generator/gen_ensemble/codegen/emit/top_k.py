@@ -195,6 +195,7 @@ def _expose(ranked: RankedRows) -> None:
     if ranked.places:
         expose(label, "pinned_at", ranked.places.pinned_at)
         expose(label, "fallback_order", ranked.places.fallback_order)
+        expose(label, "competes", ranked.places.competes)
     if pairs:
         rows = ranked.source.known_rows
         expose(label, "user", pairs.owners.within(rows).values)

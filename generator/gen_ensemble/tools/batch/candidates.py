@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from gen_ensemble.compiler.build import Built, build
 from gen_ensemble.data.cells import Dialect
-from gen_ensemble.data.columns import Field, default_marker, storage
+from gen_ensemble.data.columns import Field
 from gen_ensemble.data.contract import ROW_INDEX, Contract, Output
-from gen_ensemble.data.inference import input_types
 from gen_ensemble.data.source import NUMBER
 from gen_ensemble.errors import SpecError
 from gen_ensemble.frontends.planner import plan_candidates
@@ -23,7 +22,7 @@ from gen_ensemble.runtime.splitting.parts import InputPart
 from gen_ensemble.spec.document import read_document
 from gen_ensemble.tools.batch.job import Job
 from gen_ensemble.tools.batch.scorer import ScoredPart, Scorer
-from gen_ensemble.tools.batch.targets import by_label, one_row_per_request
+from gen_ensemble.tools.batch.targets import by_label, label_field, one_row_per_request
 
 LABEL = "label"
 # A part's candidates are all held at once, and a user has hundreds.
@@ -53,17 +52,10 @@ def item_output(contract: Contract) -> Output:
     return contract.outputs[1 + len(contract.cohesion.grouped_by)]
 
 
-def label_field(label: str, contract: Contract, source: str, dialect: Dialect) -> Field:
-    if label in (field.name for field in contract.inputs):
-        cause = f"{label} is an input, so the features would know their own target"
-        raise SpecError(cause, "Name a column of held-out items.", where="--label")
+def target_field(label: str, contract: Contract, source: str, dialect: Dialect) -> Field:
     if LABEL in (output.name for output in contract.outputs):
         raise SpecError(f"the rows already have a column named {LABEL}", "Rename that one.", where="--label")
-    items = item_output(contract)
-    # A target may be null, or lie outside the items' own type.
-    kind = "int64" if items.dtype.kind in "iu" and items.dtype.itemsize < 8 else items.type
-    shown = input_types(source, [label], dialect, [label]).get(label)
-    return Field(label, kind, bool(shown and shown.is_list), default_marker(storage(kind)))
+    return label_field(label, contract, item_output(contract), source, dialect)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,55 +13,57 @@ from gen_ensemble.data.columns import Array
 from gen_ensemble.data.grouping import group_rows, has_key
 from gen_ensemble.data.sorting import sort_on_disk
 from gen_ensemble.data.source import NUMBER
-from gen_ensemble.errors import Error
-from gen_ensemble.tools.batch.ranking_metrics import RankingMetrics, ranks_within
+from gen_ensemble.tools.batch.ranking_metrics import at_each, ranking_metrics, ranks_within
+from gen_ensemble.tools.batch.tally import Tallies, check_slices
 
 # Each row's score and label, both NaN where it has none, and its group.
 SCORE, LABEL, GROUP = (f"__gen_ensemble_{name}__" for name in ("score", "label", "group"))
+# The number of the first row of its group, or else its own. The bootstrap keeps such rows together.
+USER = "__gen_ensemble_user__"
 
 
 @dataclass
 class GroupedMetrics:
     # The column of the groups.
     by: str
-    k: int
+    cutoffs: Sequence[int]
     # Gives the positions of one group's winners, best first, where scores alone do not decide.
     serve: Callable[[pa.Table], Array] | None = None
     counts: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(("groups", "without_positive", "ungrouped_rows"), 0)
     )
 
-    def __post_init__(self) -> None:
-        self._ranking = RankingMetrics(self.k)
+    @property
+    def names(self) -> list[str]:
+        return at_each(("ndcg", "mrr"), self.cutoffs)
 
-    def measure(self, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        """Passes the rows on, in another order."""
+    def measure(self, tables: Iterator[pa.Table], tallies: Tallies) -> Iterator[pa.Table]:
+        """Passes the rows on, in another order, with their group's number as `USER`."""
         held: list[pa.Table] = []
         for table in sort_on_disk(tables, [GROUP, NUMBER]):
-            yield table
-            keyed = table.filter(has_key(table, [GROUP]))
-            self.counts["ungrouped_rows"] += len(table) - len(keyed)
-            if len(keyed):  # its last group may go on in the next
-                rows = pa.concat_tables([*held, keyed])
+            is_keyed = has_key(table, [GROUP])
+            self.counts["ungrouped_rows"] += int((~is_keyed).sum())
+            yield table.filter(~is_keyed)
+            if is_keyed.any():  # its last group may go on in the next
+                rows = pa.concat_tables([*held, table.filter(is_keyed)])
                 cuts = group_rows(rows, [GROUP])[1]
-                self._add(rows.slice(0, cuts[-2]), cuts[:-1])
+                yield self._add(rows.slice(0, cuts[-2]), cuts[:-1], tallies)
                 held = [rows.slice(cuts[-2])]
         for rows in held:
-            self._add(rows, np.array([0, len(rows)]))
+            yield self._add(rows, np.array([0, len(rows)]), tallies)
 
-    def metrics(self) -> dict[str, float]:
-        if not self.counts["groups"]:
-            raise Error(f"no group of {self.by} has a label above 0", "Name other columns with --label and --group.")
-        return self._ranking.means("ndcg", "mrr")
-
-    def _add(self, rows: pa.Table, cuts: Array) -> None:
+    def _add(self, rows: pa.Table, cuts: Array, tallies: Tallies) -> pa.Table:
+        check_slices(rows, [GROUP], list(tallies.slices))
         gains = rows[LABEL].to_numpy().astype(np.float64)
         groups = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
         is_right = gains > 0
-        self._ranking.add(groups[is_right], self._ranks(rows, groups, cuts)[is_right], gains[is_right])
-        with_positive = len(np.unique(groups[is_right]))
-        self.counts["groups"] += with_positive
-        self.counts["without_positive"] += len(cuts) - 1 - with_positive
+        ranks = self._ranks(rows, groups, cuts)
+        values = ranking_metrics(groups[is_right], ranks[is_right], gains[is_right], self.cutoffs)
+        first_rows = rows.take(cuts[np.unique(groups[is_right])])
+        tallies.add(first_rows, first_rows[NUMBER].to_numpy(), {name: values[name] for name in self.names})
+        self.counts["groups"] += len(first_rows)
+        self.counts["without_positive"] += len(cuts) - 1 - len(first_rows)
+        return rows.drop_columns(USER).append_column(USER, rows[NUMBER].take(cuts[groups]))
 
     def _ranks(self, rows: pa.Table, groups: Array, cuts: Array) -> Array:
         """Ranks count from 1, and are infinite for a row that is not ranked."""

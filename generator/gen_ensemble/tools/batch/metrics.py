@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,14 +20,23 @@ from gen_ensemble.errors import Error, SpecError, listing, suggest
 from gen_ensemble.runtime import scoring
 from gen_ensemble.runtime.merging import finish_rankings
 from gen_ensemble.runtime.splitting.parts import InputPart
-from gen_ensemble.tools.batch.grouped import GROUP, LABEL, SCORE, GroupedMetrics
+from gen_ensemble.tools.batch.bootstrap import buckets_of
+from gen_ensemble.tools.batch.grouped import GROUP, LABEL, SCORE, USER, GroupedMetrics
 from gen_ensemble.tools.batch.job import Job
+from gen_ensemble.tools.batch.tally import Tallies
 
 
 @dataclass
 class Evaluation:
-    metrics: dict[str, float] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
+    tallies: Tallies
+    # The names of the metrics of accuracy.
+    metrics: list[str]
+    counts: dict[str, int]
+    # The names of the shares that describe the results, whether they are right or wrong.
+    shares: list[str] = field(default_factory=list)
+    # By name, such as `coverage@10`. It is no mean over users, so it has no interval and no slices.
+    coverage: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def run_part(job: Job, table: pa.Table, send: scoring.Send | None = None) -> pa.Table:
@@ -82,7 +91,9 @@ def _scored_rows(job: Job, table: pa.Table, score: str | None) -> pa.Table:
     return pa.table({NUMBER: results[ROW_INDEX], SCORE: column})
 
 
-def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, grouped: GroupedMetrics | None) -> pa.Table:
+def _with_scores(
+    job: Job, table: pa.Table, label: str, score: str | None, grouped: GroupedMetrics | None, by: Sequence[str]
+) -> pa.Table:
     """Returns every row that is not rejected, since one that gets no score is a miss in its group."""
     rejects = job.source.rejects if job.source.rejects is not None else []
     before = len(rejects)
@@ -91,6 +102,7 @@ def _with_scores(job: Job, table: pa.Table, label: str, score: str | None, group
     labels = table[label].to_numpy().astype(np.float32)
     refused = np.isin(table[NUMBER].to_numpy(), [bad.number for bad in rejects[before:]])
     columns = {NUMBER: table[NUMBER], SCORE: scored[SCORE].fill_null(math.nan), LABEL: labels}
+    columns |= {name: table[name] for name in by} | {USER: table[NUMBER]}
     if grouped:
         columns[GROUP] = table[grouped.by] if grouped.by in table.column_names else scored[GROUP]
         columns |= {column.name: table[column.name] for column in job.scorer.manifest.contract.inputs if grouped.serve}
@@ -102,7 +114,9 @@ def _winners(job: Job, group: pa.Table) -> Array:
     return np.asarray(pc.list_flatten(served[ROW_INDEX]))
 
 
-def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: GroupedMetrics | None = None) -> Evaluation:
+def clicks(
+    job: Job, label: str, score: str | None, logits: bool, grouped: GroupedMetrics | None, by: Sequence[str]
+) -> Evaluation:
     """With groups, labels may be grades, of which there is no AUC."""
     contract = job.scorer.manifest.contract
     if contract.cohesion.grouped_by or contract.cohesion.reach:
@@ -114,7 +128,7 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
     counts = dict.fromkeys(("rows", "scored", "unlabelled", "positives"), 0)
     wanted = "must hold no negative number" if grouped else "must hold both 0 and 1, and nothing else"
     wrong_labels = Error(f"{label} {wanted}", "Name another column with --label.")
-    losses = []
+    tallies = Tallies(by)
     graded = False
     without_score = 0
     if grouped and contract.merge and contract.merge.contenders:
@@ -132,59 +146,55 @@ def clicks(job: Job, label: str, score: str | None, logits: bool, grouped: Group
             if ((labels < 0) | np.isinf(labels)).any() if grouped else graded:
                 raise wrong_labels
             clicked = labels[usable] > 0
-            scores = scores[usable]
             counts["scored"] += len(clicked)
             counts["positives"] += int(clicked.sum())
-            losses.append(_loss(scores, clicked, logits))
-            yield pa.table({"score": scores.astype(np.float64), "clicked": clicked})
+            tallies.count(table)
+            rows = table.select([SCORE, LABEL, USER, *by]).filter(usable)
+            tallies.add(rows, rows[USER].to_numpy(), {"log_loss": _losses(scores[usable], clicked, logits)})
+            yield rows
 
-    tables = (_with_scores(job, part.table, label, score, grouped) for part in parts)
-    won = _pairs_won(sort_on_disk(labelled(grouped.measure(tables) if grouped else tables), ["score"]))
+    tables = (_with_scores(job, part.table, label, score, grouped, by) for part in parts)
+    for rows in sort_on_disk(labelled(grouped.measure(tables, tallies) if grouped else tables), [SCORE]):
+        _add_to_auc(rows, tallies)
     pairs = counts["positives"] * (counts["scored"] - counts["positives"])
     if not counts["scored"] and counts["unlabelled"] < job.source.rows:
         raise nothing_scored(job, Error("no labelled row got a score: the model gave NaN, or the workflow dropped it"))
     if not pairs and not grouped:
         raise nothing_scored(job, wrong_labels)
-    metrics = grouped.metrics() if grouped else {}
-    if pairs and not graded:
-        loss = math.fsum(losses) / counts["scored"]
-        metrics = {"auc": won / pairs} | ({} if math.isnan(loss) else {"log_loss": loss}) | metrics
+    if grouped and not grouped.counts["groups"]:
+        raise Error(f"no group of {grouped.by} has a label above 0", "Name other columns with --label and --group.")
+    notes = []
+    metrics = list(tallies.overall.statistics(["auc", "log_loss"])) if pairs and not graded else []
+    if "auc" not in metrics:
+        notes.append(f"{label} does not hold just 0 and 1, so there is no AUC or log loss.")
+    elif "log_loss" not in metrics:
+        notes.append("the scores are not probabilities, so there is no log loss. If they are logits, pass --logits.")
     counted = counts["scored"] + counts["unlabelled"] + len(job.source.rejects or ())
     counts |= {"rows": job.source.rows, "dropped_rows": job.source.rows - counted}
     # A server does not say how many rows its workflow dropped before a ranking.
     if not (job.scorer.url and contract.top_k):
         counts["nan_scores"] = max(without_score - job.dropped, 0)
-    return Evaluation(metrics, counts | (grouped.counts if grouped else {}))
+    if nan_scores := counts.get("nan_scores"):
+        notes.append(f"{nan_scores:,} rows scored NaN. AUC and log loss leave them out, and so meet no threshold.")
+    if grouped:
+        return Evaluation(tallies, metrics + grouped.names, counts | grouped.counts, notes=notes)
+    return Evaluation(tallies, metrics, counts, notes=notes)
 
 
-def _loss(scores: Array, clicked: Array, logits: bool) -> float:
-    """Returns the summed log loss, or NaN if the scores are neither logits nor probabilities."""
+def _losses(scores: Array, clicked: Array, logits: bool) -> Array:
+    """Returns each row's log loss, which is NaN if its score is neither a logit nor a probability."""
     # A score of 0 or 1 is only as sure as its type can say, so it is clipped as scikit-learn does.
     least = float(np.finfo(scores.dtype).eps)
     scores = scores.astype(np.float64)
     if logits:
-        return float(np.logaddexp(0, np.where(clicked, -scores, scores)).sum())
-    if ((scores < 0) | (scores > 1)).any():
-        return math.nan
-    return float(-np.log(np.clip(np.where(clicked, scores, 1 - scores), least, 1 - least)).sum())
+        return np.logaddexp(0, np.where(clicked, -scores, scores))
+    losses = -np.log(np.clip(np.where(clicked, scores, 1 - scores), least, 1 - least))
+    return np.where((scores < 0) | (scores > 1), math.nan, losses)
 
 
-def _pairs_won(ascending: Iterator[pa.Table]) -> float:
-    """Counts the pairs of a click and a miss in which the click scores higher. A tie counts as half."""
-    won = 0.0
-    lower_misses = 0.0
-    # The highest score so far may go on in the next table, so it is held back with its counts.
-    last_score = np.float64(-np.inf)
-    last_misses = last_clicks = 0.0
-    for table in ascending:
-        clicked = table["clicked"].to_numpy()
-        scores, score_indices = np.unique(np.append(last_score, table["score"].to_numpy()), return_inverse=True)
-        misses = np.bincount(score_indices, weights=np.append(last_misses, ~clicked))
-        clicks = np.bincount(score_indices, weights=np.append(last_clicks, clicked))
-        beaten_misses = lower_misses + np.cumsum(misses) - misses / 2
-        won += float((clicks * beaten_misses)[:-1].sum())
-        lower_misses += misses[:-1].sum()
-        last_score = scores[-1]
-        last_misses = misses[-1]
-        last_clicks = clicks[-1]
-    return float(won + last_clicks * (lower_misses + last_misses / 2))
+def _add_to_auc(ascending: pa.Table, tallies: Tallies) -> None:
+    buckets = buckets_of(ascending[USER].to_numpy())
+    scores = ascending[SCORE].to_numpy().astype(np.float64)
+    clicked = ascending[LABEL].to_numpy() > 0
+    for tally, indices in tallies.of(ascending):
+        tally.auc.add(buckets[indices], scores[indices], clicked[indices])

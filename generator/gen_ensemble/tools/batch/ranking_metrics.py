@@ -2,47 +2,39 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from gen_ensemble.data.columns import Array
 
 
-class RankingMetrics:
-    """Means over rankings, which arrive in batches. A ranking without a right item is left out."""
+def at_each(names: Sequence[str], cutoffs: Sequence[int]) -> list[str]:
+    return [f"{name}@{k}" for name in names for k in cutoffs]
 
-    def __init__(self, k: int) -> None:
-        self.k = k
-        self.rankings = 0
-        self._sums: dict[str, list[float]] = defaultdict(list)
 
-    def add(self, rankings: Array, ranks: Array, gains: Array) -> None:
-        """Takes an entry for each right item: its ranking's number, its rank, and its gain, which is above 0.
+def ranking_metrics(rankings: Array, ranks: Array, gains: Array, cutoffs: Sequence[int]) -> dict[str, Array]:
+    """Returns each metric's value for each ranking that has a right item, in the order of their numbers.
 
-        Ranks count from 1, and are infinite for an item that was not returned. A batch holds whole rankings.
-        """
-        numbers, owners = np.unique(rankings, return_inverse=True)
-        count = len(numbers)
-        is_hit = ranks <= self.k
+    It takes an entry for each right item: its ranking's number, its rank, and its gain, which is above 0.
+    Ranks count from 1, and are infinite for an item that was not returned.
+    """
+    numbers, owners = np.unique(rankings, return_inverse=True)
+    count = len(numbers)
+    ideal_ranks = ranks_within(gains, owners)
 
-        def discounted_gain(at: Array) -> Array:
-            return np.bincount(owners, np.where(at <= self.k, gains / np.log2(at + 1), 0), count)
+    def discounted_gain(at: Array, k: int) -> Array:
+        return np.bincount(owners, np.where(at <= k, gains / np.log2(at + 1), 0), count)
 
+    values = {}
+    for k in cutoffs:
+        is_hit = ranks <= k
         reciprocal_ranks = np.zeros(count)
         np.maximum.at(reciprocal_ranks, owners[is_hit], 1 / ranks[is_hit])
-        values = {
-            "recall": np.bincount(owners, is_hit, count) / np.bincount(owners, minlength=count),
-            "ndcg": discounted_gain(ranks) / discounted_gain(ranks_within(gains, owners)),
-            "mrr": reciprocal_ranks,
-        }
-        self.rankings += count
-        for name, per_ranking in values.items():
-            self._sums[name].append(float(per_ranking.sum()))
-
-    def means(self, *names: str) -> dict[str, float]:
-        return {f"{name}@{self.k}": math.fsum(self._sums[name]) / self.rankings for name in names}
+        values[f"recall@{k}"] = np.bincount(owners, is_hit, count) / np.bincount(owners, minlength=count)
+        values[f"ndcg@{k}"] = discounted_gain(ranks, k) / discounted_gain(ideal_ranks, k)
+        values[f"mrr@{k}"] = reciprocal_ranks
+    return values
 
 
 def ranks_within(values: Array, groups: Array) -> Array:

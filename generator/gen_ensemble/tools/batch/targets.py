@@ -13,14 +13,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.data.columns import Array, Field
-from gen_ensemble.data.contract import Contract
+from gen_ensemble.data.cells import Dialect
+from gen_ensemble.data.columns import Array, Field, default_marker, storage
+from gen_ensemble.data.contract import Contract, Output
 from gen_ensemble.data.grouping import group_rows, sort_order
+from gen_ensemble.data.inference import input_types
 from gen_ensemble.data.rows import is_list
 from gen_ensemble.data.sorting import sort_on_disk
 from gen_ensemble.data.source import NUMBER
-from gen_ensemble.errors import Error
+from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.runtime.tensors import Encoded
+from gen_ensemble.tools.batch.tally import check_slices
 
 # In a row that stands for all of a user's rows: their numbers.
 MERGED_ROWS = "__gen_ensemble_merged_rows__"
@@ -37,12 +40,30 @@ class HoldOut:
     left_out: int
 
 
-def one_row_per_request(tables: Iterable[pa.Table], fields: Sequence[Field], label: str) -> Iterator[pa.Table]:
-    """Merges the rows that agree in `fields`, wherever they lie. The label becomes the list of all theirs."""
+def label_field(label: str, contract: Contract, items: Output, source: str, dialect: Dialect) -> Field:
+    """Returns how to read the column of each user's right items, which the pipeline gives as `items`."""
+    if label in (field.name for field in contract.inputs):
+        cause = f"{label} is an input, so the pipeline would see its own target"
+        raise SpecError(cause, "Name a column of held-out items.", where="--label")
+    # A target may be null, or lie outside the items' own type.
+    kind = "int64" if items.dtype.kind in "iu" and items.dtype.itemsize < 8 else items.type
+    shown = input_types(source, [label], dialect, [label]).get(label)
+    null = default_marker(storage(kind)) if items.null is None else items.null
+    return Field(label, kind, bool(shown and shown.is_list), null)
+
+
+def one_row_per_request(
+    tables: Iterable[pa.Table], fields: Sequence[Field], label: str, by: Sequence[str] = ()
+) -> Iterator[pa.Table]:
+    """Merges the rows that agree in `fields`, wherever they lie. The label becomes the list of all theirs.
+
+    Rows that are merged must also agree in the columns `by`.
+    """
     keyed = (table.append_column(_REQUEST, _request_keys(table, fields)) for table in tables)
     held = None
     for table in filter(len, sort_on_disk(keyed, [_REQUEST, NUMBER])):
         table = table if held is None else pa.concat_tables([held, table])
+        check_slices(table, [_REQUEST], by)
         cuts = group_rows(table, [_REQUEST])[1]
         yield _merged(table.slice(0, cuts[-2]), cuts[:-1], label)
         held = table.slice(cuts[-2])  # the last request may go on in the next table

@@ -52,16 +52,17 @@ class BuildRun:
     def __init__(
         self, repository: Path, manifest: Manifest, source: str, dialect: Dialect, advance: Callable[[int], None]
     ) -> None:
+        self.repository = repository
         self.manifest = manifest
         self.contract = manifest.contract
         batching = self.contract.cohesion
         # Where rows affect each other, leaving one out would change the others' results.
-        separable = not (batching.indivisible or (batching.reach and not batching.grouped_by))
+        self.is_separable = not (batching.indivisible or (batching.reach and not batching.grouped_by))
         self.rows = _Rows(source, self.contract.inputs, dialect, [])
         self.counting = KeyCounter(repository, manifest)
         scorer = _Scorer(repository, manifest, None, tolerant=True, counting=self.counting)
         self._job = Job(
-            self.rows if separable else Source(source, self.contract.inputs, dialect), scorer, advance=advance
+            self.rows if self.is_separable else Source(source, self.contract.inputs, dialect), scorer, advance=advance
         )
 
     @property

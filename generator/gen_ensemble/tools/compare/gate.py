@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 
+from gen_ensemble.tools.batch.bootstrap import FEWEST_USERS
+from gen_ensemble.tools.batch.summary import INTERVAL, interval_text
 from gen_ensemble.tools.compare.drift import share
+from gen_ensemble.tools.compare.quality import gains
 from gen_ensemble.tools.compare.report import Report
 
 
@@ -49,6 +52,22 @@ def failures(report: Report, thresholds: Thresholds, max_lost_scores: float) -> 
         for output in report["scores"] if name.endswith("drift") else ():
             if count := report["outputs"][output]["incomparable"]:
                 yield f"{flag}: {output} has {count:,} values with no finite counterpart."
+
+
+def quality_failures(report: Report, min_gain: float | None) -> Iterator[str]:
+    """Without `min_gain`, NEW fails only if it is surely worse. With it, NEW must surely gain that much."""
+    if not (quality := report.get("quality")):
+        return
+    name = quality["metric"]
+    interval = quality["metrics"].get(name, {}).get("interval")
+    if name not in quality["metrics"]:
+        yield f"These labels and scores give no {name} for both builds. Choose another with --metric."
+    elif interval is None:
+        yield f"Too few users have a label to judge {name}. It takes at least {FEWEST_USERS}."
+    elif min_gain is None and quality["verdict"] == "worse":
+        yield f"NEW ranks worse: the {INTERVAL} of the change in {name} is {interval_text(interval, '+.4g')}."
+    elif min_gain is not None and not (least := gains(name, interval)[0]) >= min_gain:
+        yield f"--min-gain {min_gain:g}: the gain in {name} may be as low as {least:+.4g}."
 
 
 def _lost_scores(report: Report, limit: float) -> Iterator[str]:
