@@ -122,6 +122,11 @@ def test_an_item_is_a_fallback_only_if_it_does_not_rank_and_is_not_pinned(builds
     )
 
 
+def test_a_new_fallback_loses_no_scores(builds, tmp_path):
+    repository = recommender(tmp_path, TASTES, near(K) | {"popular": {"sort": "views", "k": 8}}, fallback=["popular"])
+    cli("compare", builds["good"], repository, saved(tmp_path), "--label", "bought").passes()
+
+
 def test_auc_with_ties_by_slice_and_with_whole_users_resampled(tmp_path):
     repository = build(tmp_path, {"name": "m", "model": save_identity(tmp_path)})
     random = np.random.default_rng(1)
@@ -161,7 +166,7 @@ def test_compare_says_which_ranks_better_and_gates_on_it(builds, tmp_path):
     compare("good", "poor").fails(1, "NEW ranks worse")
     compare("good", "poor", "--min-gain", -0.9).passes()
     compare("poor", "good", "--min-gain", ndcg["change"]).fails(1, "may be as low as")
-    assert "do not show" in compare("good", "good", "--metric", "mrr").passes().out
+    assert "equally well" in compare("good", "good", "--metric", "mrr").passes().out
     compare("poor", "good", rows=ROWS[:5]).fails(1, "Too few users")
     compare("poor", "good", "--metric", "auc").fails(2, "not a mean that both")
     cli("compare", builds["poor"], builds["good"], saved(tmp_path), "--min-gain", 0).fails(2, "needs labels")

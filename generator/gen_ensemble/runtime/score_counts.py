@@ -16,6 +16,9 @@ from gen_ensemble.runtime.stages import TracedRequest
 
 # By what a message calls some scores: how many there are (`all`), and how many are `finite` and `invalid`.
 ScoreCounts = dict[str, Counter[str]]
+_RANKING = "the ranking's score"
+# Masks of the ranked rows. A mere fallback needs no score, and a row that fails a condition is given NaN.
+_TAKES_PART = ("competes", "allowed")
 
 
 def score_stages(manifest: Manifest) -> list[Stage]:
@@ -25,7 +28,9 @@ def score_stages(manifest: Manifest) -> list[Stage]:
         if stage.name == MODEL or stage.name.startswith(f"{QUERY} "):
             stages.append(stage)
         elif stage.name == RANKED and SCORES in stage.columns:
-            stages.append(Stage(RANKED, {SCORES: stage.columns[SCORES]}))
+            stages.append(
+                Stage(RANKED, {name: stage.columns[name] for name in (SCORES, *_TAKES_PART) if name in stage.columns})
+            )
     return stages
 
 
@@ -34,10 +39,15 @@ def count_scores(contract: Contract, traced: TracedRequest) -> ScoreCounts:
     counts = {}
     for name, scores in watched.items():
         if scores.dtype.kind == "f":
-            finite = int(np.isfinite(scores).sum())
+            is_invalid = ~np.isfinite(scores)
+            finite = scores.size - int(is_invalid.sum())
             # A model that scores every item masks some with -inf, such as its padding.
-            masked = int(np.isneginf(scores).sum()) if contract.top_k == "catalog" else 0
-            counts[name] = Counter(all=scores.size, finite=finite, invalid=scores.size - finite - masked)
+            if contract.top_k == "catalog":
+                is_invalid &= ~np.isneginf(scores)
+            for mask in _TAKES_PART if name == _RANKING else ():
+                if mask in traced.stages[RANKED]:
+                    is_invalid &= traced.stages[RANKED][mask]["values"].ravel()
+            counts[name] = Counter(all=scores.size, finite=finite, invalid=int(is_invalid.sum()))
     return counts
 
 
@@ -52,7 +62,7 @@ def invalid_share(count: Counter[str]) -> float:
 def _watched_scores(stages: Mapping[str, Mapping[str, Tensors]]) -> Iterator[tuple[str, Array]]:
     for stage, columns in stages.items():
         if stage == RANKED:
-            yield "the ranking's score", columns[SCORES]["values"]
+            yield _RANKING, columns[SCORES]["values"]
         elif stage.startswith(f"{QUERY} "):
             yield f"the {stage}", columns[QUERY]["values"]
         # With nothing to rank, the model is run on a filler row.

@@ -19,7 +19,7 @@ class Auc:
         self._lower = {True: Mean(), False: Mean()}
         # The highest score so far may go on in the next rows, so its clicks and misses are held back, by bucket.
         self._last_score = -np.inf
-        self._held = {True: np.zeros(BUCKETS), False: np.zeros(BUCKETS)}
+        self._held: dict[bool, Array] = {True: np.zeros(BUCKETS), False: np.zeros(BUCKETS)}
 
     def add(self, buckets: Array, scores: Array, clicked: Array) -> None:
         """No score may be lower than one of an earlier call."""

@@ -138,8 +138,8 @@ class Evaluator:
         for flag, idle in is_idle.items():
             if idle:
                 raise SpecError("this does not apply to this repository", "Leave it out.", where=flag)
-        for flag, columns in {"--group": [self._group], "--by": self._by}.items():
-            if self._label and self._label in columns:
+        for flag, column in [("--group", self._group), *(("--by", name) for name in self._by)]:
+            if column and column == self._label:
                 remedy = "Name the column that tells requests or users apart."
                 raise SpecError(f"{self._label} is the label", remedy, where=flag)
         if self._on_items and max(self._cutoffs) > contract.k:

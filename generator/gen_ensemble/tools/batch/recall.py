@@ -195,7 +195,9 @@ def _stage_recalls(
     """`known` has the catalogue's rows of each user's targets."""
     found = {_IN_CATALOGUE: list(map(len, known))}
     for name in stages:
-        proposals = ([] if cell.values is None else cell.values.to_numpy().tolist() for cell in results[name])
+        proposals: Iterator[list[int]] = (
+            cell.values.to_numpy().tolist() if cell.is_valid else [] for cell in results[name]
+        )
         found[name] = [len(rows.intersection(proposed)) for rows, proposed in zip(known, proposals, strict=True)]
     wanted = np.array(list(map(len, targets)))
     return {name: np.array(counts) / wanted for name, counts in found.items()}

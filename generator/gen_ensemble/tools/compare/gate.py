@@ -65,7 +65,7 @@ def quality_failures(report: Report, min_gain: float | None) -> Iterator[str]:
     elif interval is None:
         yield f"Too few users have a label to judge {name}. It takes at least {FEWEST_USERS}."
     elif min_gain is None and quality["verdict"] == "worse":
-        yield f"NEW ranks worse: the {INTERVAL} of the change in {name} is {interval_text(interval, '+.4g')}."
+        yield f"NEW ranks worse: the {INTERVAL} of the change in {name} is {interval_text(interval, '+.4f')}."
     elif min_gain is not None and not (least := gains(name, interval)[0]) >= min_gain:
         yield f"--min-gain {min_gain:g}: the gain in {name} may be as low as {least:+.4g}."
 

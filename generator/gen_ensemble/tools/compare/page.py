@@ -12,6 +12,7 @@ from gen_ensemble.tools.tables import Table, text_lines
 _VERDICTS = {
     "better": "NEW ranks better than OLD",
     "worse": "NEW ranks worse than OLD",
+    "same": "The builds rank equally well",
     "unclear": "These rows do not show that either build ranks better",
     None: "The builds could not be judged",
 }

@@ -80,11 +80,16 @@ def _changes(before: Evaluation, after: Evaluation) -> dict[str, dict[str, Any]]
 
 
 def _change(name: str, old: float, new: float, interval: Interval | None) -> dict[str, Any]:
-    verdict = None
-    if interval:
-        least, most = gains(name, interval)
-        verdict = "better" if least > 0 else "worse" if most < 0 else "unclear"
+    verdict = _verdict(*gains(name, interval)) if interval else None
     return {"old": old, "new": new, "change": new - old, "interval": interval, "verdict": verdict}
+
+
+def _verdict(least_gain: float, most_gain: float) -> str:
+    if least_gain > 0:
+        return "better"
+    if most_gain < 0:
+        return "worse"
+    return "same" if least_gain == most_gain else "unclear"
 
 
 def gains(name: str, interval: Interval) -> list[float]:

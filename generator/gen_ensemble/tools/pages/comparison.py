@@ -35,7 +35,7 @@ def comparison_page(report: Report, old: str, new: str, source: str) -> Page:
 
 
 def _named(location: str, build: str | None) -> str:
-    return f"{location} (build {build})" if build else location
+    return f"{location} (build {build[:12]})" if build else location
 
 
 def _quality_plots(quality: Report) -> Iterator[Plot]:
@@ -43,7 +43,7 @@ def _quality_plots(quality: Report) -> Iterator[Plot]:
     changes = [
         Bar(name, metric["change"], metric["interval"], _COLORS.get(metric["verdict"], GREY))
         for name, metric in quality["metrics"].items()
-        if metric["interval"] and not name.startswith("recall_")
+        if metric["verdict"] not in (None, "same") and not name.startswith("recall_")
     ]
     if changes:
         yield Plot("NEW minus OLD", changes, "+.4f")

@@ -42,7 +42,7 @@ def evaluation_page(
         plot = _slice_plot(summary, column, main)
         sections.append(Section(f"By {column}", plots=[plot], tables=[slice_table(summary, column)]))
     sections.append(Section("Rows", notes, tables=[count_table(summary)]))
-    subjects = {"Build": manifest.build or "-", "Input": source}
+    subjects = {"Build": (manifest.build or "-")[:12], "Input": source}
     return Page(f"Evaluation of {manifest.entry}", subjects, f"{headline}.", failure_lines(summary, limits), sections)
 
 

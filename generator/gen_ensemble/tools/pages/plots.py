@@ -21,7 +21,7 @@ _INK = "#1f2328"
 _WIDTH = 4.2
 _ROW_HEIGHT = 0.42
 _AXIS_HEIGHT = 0.3
-_LABEL_LETTERS = 36
+_LABEL_LETTERS = 40
 _STYLE = {
     # The browser draws the text, with its own fonts for every script. Text between dollar signs is no formula.
     "svg.fonttype": "none",
@@ -75,6 +75,7 @@ class Plot:
                 axes.plot(bar.interval, [row, row], color=_INK, linewidth=1.2, marker="|", markersize=6)
             axes.text(0, row - 0.3, _shortened(bar.label), transform=across)
             axes.text(1, row - 0.3, format(bar.value, self.style), transform=across, horizontalalignment="right")
+        axes.use_sticky_edges = False
         if not any(end < 0 for bar in self.bars for end in (bar.value, *(bar.interval or ()))):
             axes.set_xlim(left=0)
         axes.set_ylim(len(self.bars) - 0.6, -0.7)
@@ -86,11 +87,12 @@ class Plot:
 
 
 def _shortened(label: str) -> str:
-    """The table beside a plot has the whole text."""
+    """Widths are guessed, since the browser chooses the font. The table beside a plot has the whole text."""
     label = printable(label)
     width = 0
     for index, char in enumerate(label):
-        width += 2 if unicodedata.east_asian_width(char) in "WF" else 1
+        is_wide = char.isupper() or char in "mw@%" or unicodedata.east_asian_width(char) in ("W", "F")
+        width += 2 if is_wide else 1
         if width > _LABEL_LETTERS:
             return label[:index] + "…"
     return label
