@@ -30,6 +30,7 @@ nav:
       - guides/retrieval.md
       - guides/cold-start.md
       - guides/features.md
+      - guides/encoders.md
       - guides/tables.md
       - guides/live.md
       - guides/ranking.md

@@ -161,7 +161,7 @@ def test_wrong_embeddings_fail_the_build(tmp_path, shop, change, phrases):
         ("retrieve.sources.near.k=", ["retrieve.sources.near.k", "required"]),
         ("retrieve.sources.near.column=offers", ["does not take this key"]),
         ("retrieve.sources.near.index=hnsw", ["expected `exact`, `ivf`"]),
-        ("retrieve.sources.near.ids=encoded", ["without a workflow there are no codes"]),
+        ("retrieve.sources.near.ids=encoded", ["no workflow or encoder makes codes"]),
         ("retrieve.sources.near.model.path=nowhere", ["retrieve.sources.near.model.path", "does not exist"]),
         ("retrieve.sources={offered: {column: offers}}", ["no model, and no similarity"]),
         ("retrieve.sources.offered={column: offers}", ["the items of offered have no near_similarity", "fillna"]),

@@ -126,6 +126,11 @@ class Column:
         """Which values are null or NaN, unless none can be."""
         return self.values.is_nan() if self.dtype.kind == "f" else self.null
 
+    @property
+    def may_lack_a_code(self) -> bool:
+        """Whether it holds a vocabulary's codes, and is null for a value that has none."""
+        return bool(self.codes and not self.codes.changes and self.null)
+
     def parts(self) -> dict[str, str]:
         """Returns the names that its values, nulls and offsets have in the graph."""
         parts = {"values": self.values, "null": self.null, "offsets": self.offsets}

@@ -7,23 +7,25 @@ from typing import Any, Protocol
 
 from gen_ensemble.codegen.column import Column, Encoding
 from gen_ensemble.codegen.resolver import Resolver
-from gen_ensemble.data.columns import Field
+from gen_ensemble.data.columns import Field, TypeHint
 from gen_ensemble.errors import Key
 
 
 class BoundEncoder(Protocol):
     outputs: Collection[str]
     groups_rows: bool
+    # Whether a model may take any other column as it is. A workflow gives all that its model was trained on.
+    lets_raw_columns_pass: bool
 
     @property
     def cardinalities(self) -> Mapping[str, int]:
         """The number of codes of each output that has them."""
 
-    def column(self, name: str, key: Key, raw: Resolver) -> Column:
+    def column(self, name: str, wanted: TypeHint, key: Key, raw: Resolver) -> Column:
         """Compiles one output from the raw columns of `raw`. `key` is where the spec asks for it."""
 
-    def encoding(self, item: str, key: Key) -> Encoding:
-        """Returns how the ids in a raw column become codes."""
+    def encoding(self, item: str, key: Key) -> Encoding | None:
+        """Returns how the ids in a raw column become codes, if they do."""
 
     def check(self) -> None:
         """Raises what could not be compiled. Until this has passed, a column may be a placeholder."""

@@ -27,6 +27,7 @@ def local_artifacts(spec: Spec) -> Iterator[Spec]:
         ("sample",): spec.sample,
         ("expected",): spec.expected,
         **spec.source_files(),
+        **spec.vocabulary_files(),
         **{("tables", name, "path"): table.path for name, table in spec.tables.items()},
     }
     locations: dict[Any, str | None] = {

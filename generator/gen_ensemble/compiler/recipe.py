@@ -20,6 +20,7 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
         *(table.feast.repo if table.feast else table.path for table in spec.tables.values()),
         *(section.path for section in (spec.workflow, *spec.models().values()) if section),
         *spec.source_files().values(),
+        *spec.vocabulary_files().values(),
     ]
     locations += spec.workflow.modules if spec.workflow else []
     up = max((Path(os.path.normpath(location)).parts.count("..") for location in locations if location), default=0)

@@ -1,4 +1,4 @@
-"""Opens what a spec names: its workflow, its sample and its tables."""
+"""Opens what a spec names: its workflow, its encoders, its sample and its tables."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from gen_ensemble.data.columns import TypeHint
 from gen_ensemble.data.inference import FIRST_ROWS, Contents, infer_types
 from gen_ensemble.errors import Problems
 from gen_ensemble.frontends.column_names import (
@@ -18,13 +19,15 @@ from gen_ensemble.frontends.column_names import (
     id_lists,
     returned_columns,
 )
+from gen_ensemble.frontends.encoders.encoder import SpecEncoders
+from gen_ensemble.frontends.encoders.entries import coded_types, computed_from, read_entries
 from gen_ensemble.frontends.features import read_suppliers
 from gen_ensemble.frontends.inputs import Inputs, declared_types
 from gen_ensemble.frontends.nvtabular.encoder import WorkflowEncoder
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.frontends.tables.files import Reading, located, open_table
 from gen_ensemble.frontends.tables.live import open_live
-from gen_ensemble.ir.artifacts import TableSource
+from gen_ensemble.ir.artifacts import Encoder, TableSource
 from gen_ensemble.ir.suppliers import Supplier
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -38,7 +41,7 @@ class Artifacts:
     column_types: Inputs
     sample: str | None
     tables: Mapping[str, TableSource]
-    encoder: WorkflowEncoder | None
+    encoder: Encoder | None
     # The tables again, with the features.
     suppliers: tuple[Supplier, ...]
 
@@ -46,8 +49,10 @@ class Artifacts:
 def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
     workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
     has_files = spec.sample or any(table.path for table in spec.tables.values())
-    asked = {*asked_columns(spec, folder), *(workflow.inputs if workflow else ())} if has_files else ()
-    reading = Reading(asked, formula_columns(spec), spec.inputs)
+    entries = read_entries(spec, folder)
+    encoded = {*(workflow.inputs if workflow else ()), *(entry.column for entry in entries.values())}
+    asked = {*asked_columns(spec, folder), *encoded, *computed_from(entries)} if has_files else ()
+    reading = Reading(asked, formula_columns(spec) | computed_from(entries), spec.inputs)
     sample_location = located(folder, spec.sample) if spec.sample else None
     sample = _read_sample(spec, sample_location, reading)
 
@@ -64,14 +69,16 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
     problems.raise_any()
 
     stored = [column for table in tables.values() for column in table.schema]
-    declared = declared_types(workflow, sample.types) if workflow else {}
+    shown = {**sample.types, **{name: kind for table in tables.values() for name, kind in table.schema.items()}}
+    declared = coded_types(entries, lambda column: shown.get(column, TypeHint()))
+    declared |= declared_types(workflow, sample.types) if workflow else {}
     column_types = Inputs(
         spec.inputs,
         declared,
         sample.types,
         stored,
         returned_columns(spec),
-        feature_inputs(spec),
+        feature_inputs(spec) | computed_from(entries),
         unprefixed={
             column: column.removeprefix(spec.tables[name].prefix)
             for name, table in tables.items()
@@ -80,7 +87,11 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
         },
         likely_lists=id_lists(spec) & {column for table in tables.values() for column in table.by},
     )
-    encoder = WorkflowEncoder(workflow, spec, folder, column_types, [*first_rows, sample.head]) if workflow else None
+    encoder: Encoder | None = None
+    if workflow:
+        encoder = WorkflowEncoder(workflow, spec, folder, column_types, [*first_rows, sample.head])
+    if entries:
+        encoder = SpecEncoders(entries, column_types, encoder)
     suppliers = read_suppliers(spec, tables, column_types.names, encoder.vocabularies if encoder else lambda column: [])
     return Artifacts(spec, folder, column_types, sample_location, tables, encoder, suppliers)
 

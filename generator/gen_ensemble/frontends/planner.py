@@ -24,8 +24,8 @@ def plan_pipeline(artifacts: Artifacts, scratch: Path) -> Plan:
     if spec.top_k:
         rows = plan_ranking(spec.top_k, rows, artifacts)
     features: tuple[str, ...] = ()
-    if spec.workflow and artifacts.encoder and not (spec.model or spec.retrieve):
-        features = tuple(spec.workflow.columns or artifacts.encoder.outputs)
+    if artifacts.encoder and not (spec.model or spec.retrieve):
+        features = tuple((spec.workflow and spec.workflow.columns) or artifacts.encoder.outputs)
     output = Select(rows, features, tuple(dict.fromkeys(spec.keep)))
     return Plan(spec.name, output, artifacts.column_types, artifacts.sample)
 

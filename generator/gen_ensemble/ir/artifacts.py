@@ -123,7 +123,10 @@ class Encoder(Protocol):
         """Whether it runs as a step of its own, so that no part of it can be computed at build time."""
 
     def item_encoding(self, item: str, key: Key) -> Any:
-        """Returns the `codegen.column.Encoding` by which it makes codes of an item's ids."""
+        """Returns the `codegen.column.Encoding` by which it makes codes of an item's ids, or None if it does not."""
+
+    def vocabularies(self, column: str) -> Sequence[Array]:
+        """Returns the keys of each vocabulary that a raw column is looked up in."""
 
     def bind(self, request: Any, request_tables: Any) -> Any:
         """Returns its `codegen.features.BoundEncoder` in one graph."""

@@ -90,9 +90,9 @@ def check_vocabularies(trial: Trial) -> list[str]:
         if not accepts(largest):
             problems.add(
                 SpecError(
-                    f"the workflow gives {name} ids up to {largest}, but the model fails from "
+                    f"{name} is encoded with ids up to {largest}, but the model fails from "
                     f"{_first_refused(accepts, 1, largest)} on, where its embedding table ends",
-                    "The model was trained with another workflow, or this column feeds the wrong input.",
+                    "The model was trained with another vocabulary, or this column feeds the wrong input.",
                     key=("model", "path"),
                 )
             )

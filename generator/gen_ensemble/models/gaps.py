@@ -29,9 +29,10 @@ class Gaps:
         if column.null is None:
             return column.values
         if column.offsets:
-            self._masks[f"{name} holds a null"] = (ragged.sums(column.null, column.offsets) > 0).unsqueeze(1)
+            what = "an unknown value" if column.may_lack_a_code else "a null"
+            self._masks[f"{name} holds {what}"] = (ragged.sums(column.null, column.offsets) > 0).unsqueeze(1)
         else:
-            self._masks[f"{name} is null"] = column.null
+            self._masks[f"{name} is {'unknown' if column.may_lack_a_code else 'null'}"] = column.null
         return column.values.replace(column.null, 0)
 
     def within(self, name: str, ids: Value, valid: range) -> Value:

@@ -29,7 +29,7 @@ def _section(values: dict[Any, Any], name: str) -> dict[Any, Any]:
 def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     workflow, model, top_k = (_section(values, name) for name in ("workflow", "model", "top_k"))
     scored = values.get("model") is not None or values.get("retrieve") is not None
-    if values.get("workflow") is None and not scored:
+    if values.get("workflow") is None and not values.get("encoders") and not scored:
         yield Problem("there is nothing to serve", "Give `workflow`, `model` or `retrieve`.", key=("workflow",))
     if scored and workflow.get("columns") is not None:
         yield Problem("the model decides which columns are used", "Remove this key.", key=("workflow", "columns"))
@@ -47,6 +47,9 @@ def broken_rules(values: dict[Any, Any], folder: Path) -> Iterator[Problem]:
     yield from _missing(folder, workflow.get("path"), ("workflow", "path"))
     for index, module in enumerate(workflow["modules"] if isinstance(workflow.get("modules"), list) else ()):
         yield from _missing(folder, module, ("workflow", "modules", index))
+    for name in _section(values, "encoders"):
+        vocabulary = _section(values["encoders"], name).get("vocabulary")
+        yield from _missing(folder, vocabulary, ("encoders", name, "vocabulary"))
     yield from _missing(folder, model.get("path"), ("model", "path"))
     for name in ("sample", "expected"):
         if not glob.has_magic(str(values.get(name))):

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from gen_ensemble.errors import Key
 from gen_ensemble.sections import Columns, ColumnType, Count, OneOrMore, Section, Text, as_tuple, matching
+from gen_ensemble.spec.encoders import Encoders
 from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.model import ModelSpec
 from gen_ensemble.spec.retrieve import Formula, RetrieveSpec
@@ -207,6 +208,8 @@ class Spec(Section):
     """What your own code scored for `sample`: a column for each model output, or a lone one. It must be matched."""
     workflow: WorkflowSpec | None = None
     """The fitted NVTabular workflow."""
+    encoders: Encoders = {}
+    """How raw columns become the model's inputs, in place of a workflow or for columns that it does not give."""
     tables: dict[Text, TableSpec] = {}
     """Columns that the server looks up, so that clients need not send them."""
     inputs: dict[Text, InputSpec] = {}
@@ -255,6 +258,11 @@ class Spec(Section):
     def source_files(self) -> dict[Key, str]:
         """Returns the paths of the sources' embeddings and neighbours, by key."""
         return {key: path for key, path in self._of_sources("embeddings", "neighbors").items() if isinstance(path, str)}
+
+    def vocabulary_files(self) -> dict[Key, str]:
+        """Returns the paths of the encoders' vocabularies, by key."""
+        encoders = self.encoders.items()
+        return {("encoders", name, "vocabulary"): entry.vocabulary for name, entry in encoders if entry.vocabulary}
 
     def _of_sources(self, *keys: str) -> dict[Key, Any]:
         sources = self.retrieve.sources if self.retrieve else {}

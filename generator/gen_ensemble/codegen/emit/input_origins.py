@@ -30,7 +30,7 @@ class RelationOrigins:
         if column.source in sent:
             return False
         if self.rows.features and name in self.rows.features.outputs:
-            return self._reads_a_lookup(column)
+            return column.may_lack_a_code or self._reads_a_lookup(column)
         return name not in sent
 
     def holds_vectors(self, column: Column) -> bool:

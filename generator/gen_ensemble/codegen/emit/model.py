@@ -65,6 +65,8 @@ def emit_tower(context: EmitContext, node: plan.Tower) -> Relation:
     context.notes += [f"The {'' if is_query else 'item '}model of {node.source}: {note}" for note in model.notes]
     if model.unanswered and is_query:
         context.notes.append(f"The source {node.source} proposes nothing where {model.unanswered.reason}.")
+    elif model.unanswered:
+        context.notes.append(f"The source {node.source} has no vector for an item where {model.unanswered.reason}.")
     return replace(rows, rows=model.rows, towers={**rows.towers, node.source: TowerOutput(model, vector)})
 
 

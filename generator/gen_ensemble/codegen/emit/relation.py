@@ -231,10 +231,12 @@ class Relation:
 
     def model_input(self, name: str, hint: TypeHint, key: Key) -> Column:
         """Returns an encoder's output, or else the computed or raw column of that name."""
-        is_feature = self.features is not None and name in self.features.outputs
-        if self.features is None or (not is_feature and name in (*self.table_columns, *self.own_columns)):
+        features = self.features
+        may_be_raw = features is None or features.lets_raw_columns_pass
+        may_be_raw |= name in (*self.table_columns, *self.own_columns)
+        if features is None or (may_be_raw and name not in features.outputs):
             return self.converted_column(name, hint)
-        column = self._on_own_rows(self.features.column(name, key, self.resolver))
+        column = self._on_own_rows(features.column(name, hint, key, self.resolver))
         expose(self.features_label, name, column)
         return noted(f"encoded {name}", column)
 

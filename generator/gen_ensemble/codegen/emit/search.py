@@ -11,7 +11,7 @@ import numpy as np
 from gen_ensemble.codegen import facts
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.model import refuse_unknown_output
-from gen_ensemble.codegen.emit.relation import Relation
+from gen_ensemble.codegen.emit.relation import Relation, TowerOutput
 from gen_ensemble.codegen.emit.sources import EligiblePairs, Proposals
 from gen_ensemble.codegen.emit.vectors import catalog_vectors, listed_vector, mean_vector
 from gen_ensemble.codegen.evaluate import Computation
@@ -83,7 +83,7 @@ def _item_vectors(
     if isinstance(node.vectors, plan.Tower):
         key = (*node.key, "item_model")
         items = context.relation(node.vectors)
-        compute = functools.partial(_run_item_tower, items.towers[node.name].vector, catalog, items.max_rows)
+        compute = functools.partial(_run_item_tower, items.towers[node.name], catalog, items.max_rows)
     else:
         key = (*node.key, "embeddings")
         compute = functools.partial(catalog_vectors, node.vectors.column, catalog, key)
@@ -98,15 +98,22 @@ def _item_vectors(
     return ItemVectors(values, rows, np.arange(len(rows)), node.metric), original, key
 
 
-def _run_item_tower(vector: Value, catalog: Catalog, max_rows: int) -> tuple[Array, Array]:
-    """Returns the catalog's rows, and their vectors."""
+def _run_item_tower(tower: TowerOutput, catalog: Catalog, max_rows: int) -> tuple[Array, Array]:
+    """Returns the catalog's rows that the model can take, and their vectors."""
+    vector = tower.vector
     takes_one_item = facts.one_at_a_time(vector.graph.facts([vector.name]))
+    gaps = [tower.model.unanswered.mask] if tower.model.unanswered else []
     values = np.empty((len(catalog.keys), vector.shape[1]), FLOAT32)
+    has_vector = np.ones(len(values), bool)
     done = 0
-    for (batch,) in catalog.stream(Computation([vector]), 1 if takes_one_item else max_rows):
+    for batch, *masks in catalog.stream(Computation([vector, *gaps]), 1 if takes_one_item else max_rows):
         values[done : done + len(batch)] = batch
+        has_vector[done : done + len(batch)] = ~masks[0].ravel() if masks else True
         done += len(batch)
-    return np.arange(len(values)), values
+    # If it takes none, something is miswired. Their vectors are NaN, and are refused.
+    if has_vector.all() or not has_vector.any():
+        return np.arange(len(values)), values
+    return np.flatnonzero(has_vector), values[has_vector]
 
 
 def _refuse_unusable(loaded: ItemVectors, catalog: Catalog, key: Key) -> None:

@@ -26,13 +26,15 @@ from gen_ensemble.codegen.tables.candidates import Candidates, UserItemResolver
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.data.columns import FLOAT64, INT64, Array, Field, TypeHint
 from gen_ensemble.data.contract import SPLIT_IT
-from gen_ensemble.errors import SpecError
+from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir import plan
 from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.ir.expressions.formulas import formula
 from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.ir.suppliers import columns_of, decided_by, features_among, is_live, tables_among
 
+# A model may score a few more positions than there are items, for tokens such as a mask.
+_MOST_SPECIAL_CODES = 3
 _ITEM = ("top_k", "item")
 # With more reserved positions than this, it is cheaper to cut them off than to rank past them.
 _MOST_SKIPPED = 64
@@ -67,6 +69,8 @@ def emit_unpivot(context: EmitContext, node: plan.Unpivot) -> Relation:
     codes = _ItemCodes(0, 2**31 if ids_output else width, None)
     if vocabulary is not None:
         codes = _ItemCodes(vocabulary.start, vocabulary.stop, encoding)
+    elif source.features:
+        _refuse_undecoded(node.item, None if ids_output else width, source.features.cardinalities)
     context.notes += [*notes, *_width_notes(node, width, codes, is_ranked=ids_output is not None)]
 
     ranked_codes = outputs[ids_output].cast(INT64).reshape(-1, width) if ids_output else None
@@ -83,6 +87,18 @@ def emit_unpivot(context: EmitContext, node: plan.Unpivot) -> Relation:
     if node.limit and is_limited:
         return _best_pairs(source, items, *_best_scores(scores, ranked_codes, codes, seen, node.limit), codes)
     return _all_pairs(context, node, source, items, outputs, ranked_codes, codes, seen)
+
+
+def _refuse_undecoded(item: str, width: int | None, cardinalities: Mapping[str, int]) -> None:
+    """An item without a vocabulary is returned as its position, which is wrong if the model scores another's codes."""
+    alike = [name for name, size in cardinalities.items() if width is None or 0 <= width - size <= _MOST_SPECIAL_CODES]
+    if alike:
+        raise SpecError(
+            f"{item} has no vocabulary, but the model may well score the codes of {listing(alike)}",
+            f"If so, add `{item}: {{same_as: {alike[0]}}}` to `encoders`. If its positions are the ids, list those "
+            f"in a vocabulary for {item}.",
+            key=_ITEM,
+        )
 
 
 def _scores_of(scores: Value, ranked_codes: Value | None, codes: _ItemCodes, user: Value) -> tuple[Value, Value]:
@@ -285,7 +301,7 @@ def _width_notes(node: plan.Unpivot, width: int, codes: _ItemCodes, is_ranked: b
     if width < codes.end:
         raise SpecError(
             f"the model scores {width} positions, but {vocabulary}",
-            "The model was trained with another workflow, or `item` names the wrong column.",
+            "The model was trained with another vocabulary, or `item` names the wrong column.",
             key=_ITEM,
         )
     if width == codes.end:

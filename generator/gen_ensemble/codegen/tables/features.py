@@ -13,20 +13,27 @@ from gen_ensemble.codegen.kernels.lookup import find_keys
 from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.codegen.typecheck import TypeCheck
 from gen_ensemble.data.columns import STRING
-from gen_ensemble.errors import SpecError, located_at
+from gen_ensemble.errors import Key, SpecError, located_at
 from gen_ensemble.ir.expressions.formulas import formula
+from gen_ensemble.ir.expressions.tree import Tree
 from gen_ensemble.ir.suppliers import Feature, Known
 
 
 def emit_feature(feature: Feature, read: Callable[[str], Column], resolver: Resolver) -> Column:
     """`read` gives a raw column as it arrives, on the rows of whatever supplies it."""
-    with formula(str(feature.tree), feature.spec_key), located_at(feature.spec_key):
-        columns = {name: read(name) for name in feature.reads}
+    return emit_expression(feature.tree, feature.reads, feature.spec_key, read, resolver)
+
+
+def emit_expression(
+    tree: Tree, reads: Sequence[str], spec_key: Key, read: Callable[[str], Column], resolver: Resolver
+) -> Column:
+    with formula(str(tree), spec_key), located_at(spec_key):
+        columns = {name: read(name) for name in reads}
         types = TypeCheck()
         placeholders = {name: types.like(column) for name, column in columns.items()}
-        may_refuse = types.may_refuse(compile_tree(feature.tree, lambda name: placeholders.get(name.name)))
+        may_refuse = types.may_refuse(compile_tree(tree, lambda name: placeholders.get(name.name)))
         columns = dict(zip(columns, resolver.aligned(list(columns.values()), not may_refuse), strict=True))
-        return compile_tree(feature.tree, lambda name: columns.get(name.name))
+        return compile_tree(tree, lambda name: columns.get(name.name))
 
 
 def emit_known(known: Known, column: Column, found: Sequence[Column], resolver: Resolver) -> Column:

@@ -18,7 +18,7 @@ from gen_ensemble.codegen.kernels.lookup import find_keys
 from gen_ensemble.codegen.request import Request
 from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.codegen.tables.lookups import JoinedTables
-from gen_ensemble.data.columns import Array, Field
+from gen_ensemble.data.columns import Array, Field, TypeHint
 from gen_ensemble.errors import Error, Key, Problems, SpecError, listing, suggest
 from gen_ensemble.frontends.inputs import Inputs
 from gen_ensemble.frontends.nvtabular.codes import as_model_sees, made_from
@@ -105,6 +105,7 @@ class WorkflowFeatures:
         self._served: dict[str, Column] = {}
         self.outputs = encoder.outputs
         self.groups_rows = encoder.groups_rows
+        self.lets_raw_columns_pass = False
         self.lowering = Lowering(
             encoder.workflow,
             OPERATORS,
@@ -127,7 +128,7 @@ class WorkflowFeatures:
         sizes = {name: column.properties.get("embedding_sizes") for name, column in columns.items()}
         return {name: int(size["cardinality"]) for name, size in sizes.items() if size}
 
-    def column(self, name: str, key: Key, raw: Resolver) -> Column:
+    def column(self, name: str, wanted: TypeHint, key: Key, raw: Resolver) -> Column:
         if name not in self.outputs:
             raise SpecError(f"the workflow has no output {name}", suggest(name, self.outputs), key=key)
         if self._engine and raw is not self._request_tables:

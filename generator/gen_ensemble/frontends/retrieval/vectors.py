@@ -102,7 +102,11 @@ class EmbeddingFiles:
             return by_catalogue_row(file, catalog_ids, key)
         encoding = self._encoding if source.ids == "encoded" else None
         if source.ids == "encoded" and encoding is None:
-            raise SpecError("without a workflow there are no codes", "Remove this key.", key=(*key, "ids"))
+            raise SpecError(
+                f"no workflow or encoder makes codes of {self._retrieve.item}",
+                "Give its vocabulary under `encoders`, or remove this key.",
+                key=(*key, "ids"),
+            )
         if encoding is None and pa.types.is_primitive(file.ids.type):
             with contextlib.suppress(Error):  # The item then has no codes that its ids could be mistaken for.
                 encoding = self._encoding

@@ -16,6 +16,7 @@ from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.data.columns import Array
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error
+from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.trees.convert import FEATURES, PREDICTION, convert
 from gen_ensemble.models.trees.features import Features
@@ -56,7 +57,12 @@ def connect(context: Context, keys: TreeKeys, read: Reader, save_call: str) -> C
     first, *others = features.values
     matrix = never_empty(first.append(*others, axis=1).cast(forest.dtype), rows)
     step = onnx_step(context.name, graph.whole(), max_batch_size=context.serving.max_rows)
-    return Connected(step, {FEATURES: matrix}, rows, notes=tuple(features.notes))
+    # Trees send a missing value the way of some known one, so a value without a code gets no answer instead.
+    gaps = Gaps()
+    for name, column in features.columns.items():
+        if column.may_lack_a_code:
+            gaps.without_nulls(name, column)
+    return Connected(step, {FEATURES: matrix}, rows, notes=tuple(features.notes), unanswered=gaps.unanswered())
 
 
 def _check(forest: Forest, graph: Graph, path: Path) -> None:

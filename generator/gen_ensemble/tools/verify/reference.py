@@ -241,6 +241,8 @@ def build_reference(
         functions = _functions_in(spec.workflow.functions, manifest)
         against = f"NVTabular{functions}" if real and not library else "a new compilation"
         report.checked.append(f"the workflow of {path} against {against}")
+    if spec.encoders:
+        report.checked.append(f"the encoders of {path} against a new compilation of their files")
     report.checked += [f"the table {name} against a join of its file" for name in built.tables]
     models = spec.models()
     for name, tower in built.retrieval.towers.items() if built.retrieval else ():
