@@ -43,7 +43,10 @@ def _feature_space(hashes_text: bool, folder: Path) -> Case:
     model.export(str(folder / "saved"), verbose=False)
     # ONNX cannot hash text as TensorFlow does.
     runtime = "native" if hashes_text else "onnx"
-    spec = write_spec(folder, model={"framework": "tensorflow", "path": "saved", "runtime": runtime})
+    # The model refuses any gender that it does not know, so the build cannot make rows up.
+    training[list(features)][:100].to_parquet(folder / "sample.parquet")
+    section = {"framework": "tensorflow", "path": "saved", "runtime": runtime}
+    spec = write_spec(folder, model=section, sample="sample.parquet")
     unseen = data.unseen()
     unknown = unseen[:2].assign(user_id=data.UNKNOWN_USER, item_id=data.UNKNOWN_ITEM)[list(features)]
     unknowns = [Unknown(unknown, model.predict(tensors(unknown), verbose=0))]
