@@ -89,7 +89,9 @@ def _pair_scorer(name: str, fields: list[str], settings: dict[str, Any], folder:
     )
     with torch.no_grad():
         answers = model.eval().predict(batch(unseen)).numpy()
-    unknown = pd.concat([unseen[:1].assign(user_id=str(data.UNKNOWN_USER)), unseen[:1].assign(item_id=data.UNKNOWN_ITEM)])
+    unknown = pd.concat(
+        [unseen[:1].assign(user_id=str(data.UNKNOWN_USER)), unseen[:1].assign(item_id=data.UNKNOWN_ITEM)]
+    )
     return Case(spec, "export", unseen, answers, [Unknown(unknown)])
 
 

@@ -154,7 +154,9 @@ def _dlrm(folder: Path) -> Case:
         top_stack=tfrs.layers.blocks.MLP([16, 1], final_activation="sigmoid"),
     )
     rng = np.random.default_rng(0)
-    rows = (_UNSEEN[["age", "price"]] / 50).assign(**{name: rng.integers(size, size=100) for name, size in sizes.items()})
+    rows = (_UNSEEN[["age", "price"]] / 50).assign(
+        **{name: rng.integers(size, size=100) for name, size in sizes.items()}
+    )
     dense = tf.constant(rows[["age", "price"]].to_numpy(), tf.float32)
     answers = model({"dense_features": dense, "sparse_features": {name: tf.constant(rows[name]) for name in sizes}})
     inputs = {"dense_features": ["age", "price"], "sparse_features_user": "user", "sparse_features_item": "item"}

@@ -32,6 +32,7 @@ from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
 from gen_ensemble.tools.export.capture_checks import Reference, record
 from gen_ensemble.tools.export.capture_choice import Captured, Exporter, choose
 from gen_ensemble.tools.export.capture_inputs import Layout, call_with
+from gen_ensemble.tools.export.capture_sparse import DenseProducts, sparse_matrices
 from gen_ensemble.tools.export.capture_trace import PythonReads
 
 # Few other axes have this size, so an exporter does not take one of them for the rows.
@@ -53,6 +54,8 @@ def capture_torch(model: Any, method: str | None, layout: Layout, batches: Seque
         return Exporter(label, "model.pt", run, _open_script)
 
     traces = [exporter("torch.jit.trace", _trace), exporter("torch.jit.freeze", _freeze)]
+    if sparse_matrices(model):
+        traces.reverse()
     whole = [exporter("torch.export", _export), exporter("torch.jit.script", _script)]
     # A trace holds one path through the model, so it comes last where the inputs' values choose that path.
     tiers = [whole, traces] if live.reads_values else [[*traces, *whole]]
@@ -189,7 +192,8 @@ def _save(flat: _Flat, save: Callable[..., None], reference: Reference, rows: in
 
 
 def _traced(flat: _Flat, example: dict[str, torch.Tensor]) -> Any:
-    return torch.jit.trace(flat, (example,), strict=False, check_trace=False)
+    with DenseProducts(flat):
+        return torch.jit.trace(flat, (example,), strict=False, check_trace=False)
 
 
 def _trace(flat: _Flat, example: dict[str, torch.Tensor], shapes: dict[str, tuple[int, ...]], path: Path) -> None:
