@@ -27,6 +27,7 @@ nav:
       - tutorials/hugectr.md
       - tutorials/pytorch.md
   - Guides:
+      - guides/export.md
       - guides/retrieval.md
       - guides/cold-start.md
       - guides/features.md
