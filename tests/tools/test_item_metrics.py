@@ -81,7 +81,9 @@ def test_a_column_tells_apart_users_with_the_same_request(repository, tmp_path):
     assert found == pytest.approx(expected(RIGHT, SCORES[np.arange(USERS) % 3]))
 
 
+@pytest.mark.parametrize("repository", ["catalog"], indirect=True)
 def test_a_refused_user_is_one_miss_and_all_its_rows_are_listed(repository, tmp_path):
+    """Only a model that scores the catalogue refuses an id that it lacks. A tower proposes nothing for it."""
     rows = pd.concat([PAIRS, pd.DataFrame({"user": USERS + 5, "bought": [1, 2, 3]})])
     found, counts = evaluate(repository, rows, tmp_path / "rows.csv", "--rejects", tmp_path / "bad.jsonl")
     assert found == pytest.approx(
@@ -107,3 +109,11 @@ def test_a_session_that_is_repeated_for_each_right_item(tmp_path):
     repository = build(tmp_path, spec)
     found, _ = evaluate(repository, events.merge(PAIRS).sample(frac=1, random_state=0), tmp_path / "rows.parquet")
     assert found == pytest.approx(expected(RIGHT, SCORES[lengths]))
+
+    rows = events.merge(PAIRS)
+    rows.assign(odd=rows["user"] % 2 == 1).to_parquet(tmp_path / "rows.parquet")
+    command = ["evaluate", repository, tmp_path / "rows.parquet", "--label", "bought", "--json", "--by"]
+    even, odd = json.loads(cli(*command, "odd").passes().out)["slices"]["odd"]
+    assert (even["value"], odd["size"]) == (False, USERS // 2)
+    assert odd["metrics"][f"ndcg@{K}"] == pytest.approx(expected(RIGHT[1::2], SCORES[lengths][1::2])[f"ndcg@{K}"])
+    cli(*command, "time").fails(2, "differs among")
