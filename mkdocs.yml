@@ -60,6 +60,7 @@ nav:
       - reference/hugectr.md
       - reference/tensorflow.md
       - reference/trees.md
+      - reference/scikit-learn.md
       - reference/search.md
       - reference/benchmarks.md
       - reference/limits.md

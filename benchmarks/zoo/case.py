@@ -21,6 +21,8 @@ class Unknown:
     rows: pd.DataFrame
     # What the library answers. If it has no notion of an unknown id this is None, and the server must refuse.
     answers: Any = None
+    # What the table calls these answers.
+    label: str = "as the library"
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _fates(unknown: Unknown, predict: Predict) -> list[str | None]:
             fates.append("refused")
         else:
             is_equal = unknown.answers is not None and _difference(served, [list(unknown.answers)[number]]) <= TOLERANCE
-            fates.append("as the library" if is_equal else None)
+            fates.append(unknown.label if is_equal else None)
     return fates
 
 

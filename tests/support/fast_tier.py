@@ -15,6 +15,7 @@ _FRAMEWORKS = {
     "dask",
     "distributed",
     "faiss",
+    "implicit",
     "keras",
     "lightgbm",
     "merlin",

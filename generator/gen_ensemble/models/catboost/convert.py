@@ -31,6 +31,13 @@ def convert(model: Model) -> Graph:
         inputs[NUMBERS] = graph.input(NUMBERS, FLOAT32, [-1, len(model.numeric)])
     if model.categorical:
         inputs[HASHES] = graph.input(HASHES, INT32, [-1, len(model.categorical)])
+    prediction = apply_link(model, raw_scores(model, inputs))
+    graph.output(PREDICTION, prediction, [-1, len(output_of_each_column(model))])
+    return graph
+
+
+def raw_scores(model: Model, inputs: dict[str, Value]) -> Value:
+    """Return the scores before the link function, `[rows, outputs]`."""
     outputs = len(model.bias)
     cells_per_row = max(len(model.symmetric_trees) * outputs, len(model.ctrs), model.width)
     block_rows = max(_BLOCK_CELLS // cells_per_row, _LEAST_BLOCK_ROWS)
@@ -45,10 +52,8 @@ def convert(model: Model) -> Graph:
         return None, [sums.op("Pad", padding.like([0, 0]).append(padding, [0]))]
 
     block_count = (row_count + (block_rows - 1)).op("Div", block_rows).op("Squeeze")
-    (blocks,) = graph.loop(block_count, [], next_block)
-    scores = blocks.reshape(-1, outputs).slice(0, row_count) * model.scale + np.array(model.bias, FLOAT64)
-    graph.output(PREDICTION, apply_link(model, scores), [-1, len(output_of_each_column(model))])
-    return graph
+    (blocks,) = row_count.graph.loop(block_count, [], next_block)
+    return blocks.reshape(-1, outputs).slice(0, row_count) * model.scale + np.array(model.bias, FLOAT64)
 
 
 class _Block:

@@ -23,7 +23,11 @@ from gen_ensemble.tools.export.spec_text import spec_text
 _SAMPLE = "sample.parquet"
 _EXPECTED = "expected.parquet"
 # By the library that defines the model's class or a base of it: the module here whose `draft` exports it.
-_EXPORTERS = dict.fromkeys(("torch", "keras", "tf_keras", "tensorflow"), "neural")
+_EXPORTERS = {
+    **dict.fromkeys(("torch", "keras", "tf_keras", "tensorflow"), "neural"),
+    **dict.fromkeys(("sklearn", "xgboost", "lightgbm", "catboost"), "tabular.exporter"),
+    "implicit": "factors",
+}
 
 
 def export(
