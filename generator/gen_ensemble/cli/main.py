@@ -22,6 +22,7 @@ from gen_ensemble.cli import (
     deploy,
     evaluate,
     explain,
+    gateway,
     init,
     inspect,
     predict,
@@ -42,6 +43,7 @@ app.command()(predict.predict)
 app.command()(explain.explain)
 app.command()(candidates.candidates)
 app.command()(serve.serve)
+app.command()(gateway.gateway)
 app.command()(verify.verify)
 app.command()(evaluate.evaluate)
 app.command()(compare.compare)

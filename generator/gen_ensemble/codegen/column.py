@@ -42,6 +42,9 @@ class RowSpace:
     def root(self) -> RowSpace:
         return self.parent.root if self.parent else self
 
+    def is_at_or_above(self, below: RowSpace | None) -> bool:
+        return below is not None and (self.count is below.count or self.is_at_or_above(below.parent))
+
     def select(self, index: Value) -> RowSpace:
         weight = self.weight.take(index) if self.weight else index * 0 + 1
         return RowSpace(
@@ -207,6 +210,9 @@ class KeyLookup:
     within: str
     ids: Column
     known: range
+
+    def is_unknown(self, ids: Value) -> Value:
+        return (ids < self.known.start) | (ids >= self.known.stop)
 
 
 def common_rows(columns: Mapping[str, Column]) -> RowSpace:

@@ -146,6 +146,8 @@ def _contract(context: EmitContext, answer: Answer, tables: UsedTables) -> Contr
         item=ranking.item if ranking else None,
         ordered_by=facts.ordered_by(live_facts, names),
         live=tuple(Live(table.name, tuple(table.needed()), not table.place) for table in tables.live),
+        monitored=tuple(answer.response.monitored),
+        has_large_ids=answer.response.has_large_ids,
         packaged={
             column: table.name or table.stage
             for table in tables.packaged

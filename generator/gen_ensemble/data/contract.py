@@ -7,10 +7,16 @@ from typing import Literal
 
 from gen_ensemble.data.columns import OUT, Field
 
+# A JavaScript number holds every integer up to this.
+LARGEST_SAFE_INTEGER = 2**53
 SCORES = "scores"
 ITEM_IDS = "item_ids"
 COUNT = "count"
 ROW_INDEX = "row_index"
+# With `over: candidates`, for monitoring: how many of a result's items are fallbacks, and how many of the user's
+# keys a table or a vocabulary lacks.
+FALLBACK_COUNT = "count__fallback"
+UNKNOWN_KEY_COUNT = "count__unknown_keys"
 # The suffix of a response's flat lists of the rows that could win, and the names that only those have.
 CONTENDERS = "__contenders"
 PRIORITY = "top_k:priority"
@@ -100,6 +106,10 @@ class Contract:
     live: tuple[Live, ...] = ()
     # By column that the repository holds: the table that it came from. A request cannot override these.
     packaged: dict[str, str] = field(default_factory=dict)
+    # The response's counts for monitoring, which are no columns of a result.
+    monitored: tuple[Output, ...] = ()
+    # Whether an item's id is an integer that JavaScript would round. None where the items are not known.
+    has_large_ids: bool | None = None
 
     @property
     def ranked_within(self) -> str | None:

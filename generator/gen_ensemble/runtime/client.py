@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +20,11 @@ from gen_ensemble.repository.identity import BUILD_PARAMETER, CONTRACT_PARAMETER
 from gen_ensemble.repository.manifest import parse_contract
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.packaged import warn_of_ignored_columns
-from gen_ensemble.runtime.remote import Remote
-from gen_ensemble.runtime.scoring import score
+from gen_ensemble.runtime.remote import PATIENTLY, Calling, NoAnswer, Remote
+from gen_ensemble.runtime.scoring import Send, score
 from gen_ensemble.runtime.triton_api import parameter
+
+T = TypeVar("T")
 
 _ENTRY = "_ens"
 _ATTEMPTS = 5
@@ -45,9 +47,9 @@ class _Replaced(Exception):
 class Client:
     """A pipeline on a server. Threads may share one."""
 
-    def __init__(self, url: str, name: str | None = None) -> None:
-        self.entry = _entry(url, name)
-        self._remote = Remote(url, self.entry)
+    def __init__(self, url: str, name: str | None = None, calling: Calling = PATIENTLY) -> None:
+        self.entry = _entry(url, name, calling)
+        self._remote = Remote(url, self.entry, calling=calling)
         # The one that answered last, or that was being served on connecting.
         self.release = _current(self._remote)
 
@@ -55,20 +57,38 @@ class Client:
         """Predicts as `Pipeline.predict` does. One release gives all the results, and the table's metadata names it."""
         rows = rows if hasattr(rows, "columns") or isinstance(rows, Mapping) else list(rows)
         warn_of_ignored_columns(self.release.contract, rows)
+        scored, release = self.run(lambda contract, send: score(conform(rows, contract.inputs), contract, send))
+        named = {"gen_ensemble_release": str(release.number), BUILD_PARAMETER: release.build}
+        return scored.results.replace_schema_metadata(named)
+
+    def refresh(self) -> Release:
+        """Asks the server which release it serves."""
+        if self._remote.versions() != [str(self.release.number)] or not self._holds(self.release):
+            self.release = _current(self._remote)
+        return self.release
+
+    def _holds(self, release: Release) -> bool:
+        """A server that was started again may have another build under the same number."""
+        return parameter(self._remote.config(str(release.number)) or {}, BUILD_PARAMETER) == release.build
+
+    def run(self, job: Callable[[Contract, Send], T]) -> tuple[T, Release]:
+        """Runs a job that sends requests, and starts it again if another release begins to answer them."""
         for _ in range(_ATTEMPTS):
             assumed = self.release
             try:
-                return self._predict(rows, assumed)
+                return self._run(job, assumed)
             except _Replaced:
                 continue
+            except NoAnswer:
+                raise
             except Error:
                 with contextlib.suppress(Error):
-                    self.release = _current(self._remote)
+                    self.refresh()
                 if _alike(self.release, assumed):
                     raise
         raise _restless(self._remote)
 
-    def _predict(self, rows: Any, assumed: Release) -> pa.Table:
+    def _run(self, job: Callable[[Contract, Send], T], assumed: Release) -> tuple[T, Release]:
         answering: list[Release] = []
 
         def send(request: Tensors) -> Tensors:
@@ -83,9 +103,8 @@ class Client:
             answering[:] = [release]
             return response
 
-        results = score(conform(rows, assumed.contract.inputs), assumed.contract, send).results
-        named = {"gen_ensemble_release": str(answering[0].number), BUILD_PARAMETER: answering[0].build}
-        return results.replace_schema_metadata(named)
+        result = job(assumed.contract, send)
+        return result, answering[0] if answering else assumed
 
 
 class Following:
@@ -133,13 +152,13 @@ def _restless(remote: Remote) -> Error:
     )
 
 
-def _entry(url: str, name: str | None) -> str:
+def _entry(url: str, name: str | None, calling: Calling) -> str:
     routed = re.search(r"/v2/models/([^/]+)(/versions/\d+)?/infer/?$", url)
     if routed and name and routed[1] not in (name, name + _ENTRY):
         raise SpecError(f"this address is that of {routed[1]}, not of {name}", "Leave one of them out.", where=url)
     if routed:
         return routed[1]
-    models = Remote(url, "").models()
+    models = Remote(url, "", calling=calling).models()
     if models is None:
         if not name:
             raise SpecError("this server does not list its models", "Give the pipeline's name.", where=url)

@@ -9,6 +9,7 @@ import struct
 import time
 import urllib.parse
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,21 +23,36 @@ from gen_ensemble.repository.config import wire_type
 from gen_ensemble.repository.identity import BUILD_PARAMETER
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.refusals import refusal_from
-from gen_ensemble.runtime.transports import GrpcApi, VertexApi
+from gen_ensemble.runtime.transports import GrpcApi, KeptAliveApi, VertexApi
 from gen_ensemble.runtime.triton_api import Rejected, TritonApi, Unreachable, is_transient, parameter
 
 T = TypeVar("T")
 
-_ATTEMPTS = 5
-_TIMEOUT = 120
 # Triton caps a request at 64 MiB, a dedicated Vertex AI endpoint at 10 MB and a shared one at 1.5 MB.
 _LIMITS = {"triton": 64 << 20, "dedicated": 10_000_000, "shared": 1_500_000}
 _VERTEX_TYPE = "application/vnd.vertex-ai-triton.binary+json;json-header-size="
 _RESOURCE = re.compile(r"projects/[^/]+/locations/([a-z0-9-]+)/endpoints/[^/:]+")
 
 
+class NoAnswer(Error):
+    """The server could not be reached, however often it was tried."""
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How a server is called. The defaults suit a batch job, which would rather wait than fail."""
+
+    timeout: float = 120
+    attempts: int = 5
+    # Whether each thread keeps its HTTP connection open between calls.
+    keeps_alive: bool = False
+
+
+PATIENTLY = Calling()
+
+
 class Remote:
-    def __init__(self, url: str, entry: str, build: str | None = None) -> None:
+    def __init__(self, url: str, entry: str, build: str | None = None, calling: Calling = PATIENTLY) -> None:
         """Given a manifest's `build`, it refuses a server that holds another."""
         if match := _RESOURCE.fullmatch(url):
             url = f"https://{match[1]}-aiplatform.googleapis.com/v1/{url}"
@@ -48,19 +64,21 @@ class Remote:
                 where="--url",
             )
         self.entry = entry
+        self._attempts = calling.attempts
         self.url = parts.geturl().rstrip("/")
         self._limit = _LIMITS["triton"]
         self._api: TritonApi
         if _RESOURCE.search(parts.path):
             self.url = self.url.removesuffix(":rawPredict").removesuffix(":predict") + ":rawPredict"
             self._limit = _LIMITS["dedicated" if "prediction" in parts.netloc else "shared"]
-            self._api = VertexApi(self.url, _TIMEOUT)
+            self._api = VertexApi(self.url, calling.timeout)
         elif parts.scheme == "grpc":
-            self._api = GrpcApi(parts.netloc, _TIMEOUT)
+            self._api = GrpcApi(parts.netloc, calling.timeout)
         else:
             if not parts.path.endswith("/infer"):
                 self.url += f"/v2/models/{entry}/infer"
-            self._api = TritonApi(self.url.rpartition("/v2/models/")[0] or self.url.removesuffix("/infer"), _TIMEOUT)
+            server = self.url.rpartition("/v2/models/")[0] or self.url.removesuffix("/infer")
+            self._api = (KeptAliveApi if calling.keeps_alive else TritonApi)(server, calling.timeout)
         self.hides_config = False
         if build is not None:
             self._require(build)
@@ -103,7 +121,7 @@ class Remote:
         return self._retried(self._api.ready_models)
 
     def _retried(self, call: Callable[[], T]) -> T:
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(self._attempts):
             try:
                 return call()
             except Unreachable as error:
@@ -112,10 +130,10 @@ class Remote:
                 if not is_transient(error):
                     raise
                 failure = f"HTTP {error.status} {error.message.removeprefix(f'HTTP {error.status}').strip()}".strip()
-            if attempt < _ATTEMPTS - 1:
+            if attempt < self._attempts - 1:
                 time.sleep(0.2 * 2**attempt)
-        raise Error(
-            f"no answer after {_ATTEMPTS} tries: {failure}", "Check that the server is running.", where=self.url
+        raise NoAnswer(
+            f"no answer after {self._attempts} tries: {failure}", "Check that the server is running.", where=self.url
         )
 
     def _failure(self, error: Rejected) -> Error:

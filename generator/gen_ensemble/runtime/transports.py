@@ -1,7 +1,9 @@
-"""The Triton client over gRPC, and through a Vertex AI endpoint."""
+"""The Triton client over connections that stay open, over gRPC, and through a Vertex AI endpoint."""
 
 from __future__ import annotations
 
+import http.client
+import threading
 import urllib.parse
 import weakref
 from collections.abc import Mapping
@@ -12,7 +14,37 @@ from tritonclient.utils import InferenceServerException
 
 from gen_ensemble import extras
 from gen_ensemble.errors import Error
-from gen_ensemble.runtime.triton_api import Rejected, TritonApi, Unreachable
+from gen_ensemble.runtime.triton_api import Rejected, TritonApi, Unreachable, error_message
+
+
+class KeptAliveApi(TritonApi):
+    """Keeps a connection for each thread, since opening one takes longer than a small request. It uses no proxy."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        super().__init__(url, timeout)
+        self._parts = urllib.parse.urlsplit(self.url)
+        self._origin = f"{self._parts.scheme}://{self._parts.netloc}"
+        self._of_thread = threading.local()
+
+    def send(self, url: str, body: bytes | None, headers: Mapping[str, str]) -> bytes:
+        if not hasattr(self._of_thread, "connection"):
+            kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
+            self._of_thread.connection = kind(self._parts.netloc, timeout=self.timeout)
+        connection = self._of_thread.connection
+        was_open = connection.sock is not None
+        try:
+            connection.request("GET" if body is None else "POST", url.removeprefix(self._origin), body, headers)
+            response = connection.getresponse()
+            answer: bytes = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            connection.close()
+            # A server may close a connection that has been idle.
+            if was_open and isinstance(error, ConnectionError):
+                return self.send(url, body, headers)
+            raise Unreachable(str(error), self.url) from error
+        if response.status >= 300:
+            raise Rejected(response.status, error_message(response.status, answer), self.url)
+        return answer
 
 
 class GrpcApi(TritonApi):

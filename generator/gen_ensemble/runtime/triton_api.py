@@ -89,7 +89,7 @@ class TritonApi:
             with self._opener.open(request, timeout=self.timeout) as response:
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
-            raise Rejected(error.code, _error_message(error), self.url) from error
+            raise Rejected(error.code, error_message(error.code, error.read()), self.url) from error
         except (OSError, http.client.HTTPException) as error:
             raise Unreachable(str(error), self.url) from error
 
@@ -187,14 +187,14 @@ class TritonApi:
             raise
 
 
-def _error_message(error: urllib.error.HTTPError) -> str:
-    text = error.read().decode(errors="replace")
+def error_message(status: int, body: bytes) -> str:
+    text = body.decode(errors="replace")
     try:
         stated = json.loads(text)["error"]
         # Triton's error is a string, and Google's is an object.
-        return stated if isinstance(stated, str) else f"HTTP {error.code} {stated['message']}"
+        return stated if isinstance(stated, str) else f"HTTP {status} {stated['message']}"
     except (ValueError, LookupError, TypeError):
-        return f"HTTP {error.code} {text[:300]}".strip()
+        return f"HTTP {status} {text[:300]}".strip()
 
 
 def is_transient(error: Rejected) -> bool:

@@ -55,12 +55,9 @@ def explain_sections(context: EmitContext, last: RankedRows, served: Collection[
 def _unknown_keys(graph: Graph, users: RowSpace, served: Collection[str]) -> Iterator[tuple[str, Value]]:
     for lookup in graph.annotations(KeyLookup):
         ids = _as_served(lookup.ids)
-        if ids.values.name in served and _is_at_or_above(ids.rows, users):
+        if ids.values.name in served and ids.rows.is_at_or_above(users):
             values = ids.within(users).values.reshape(-1)
-            yield (
-                f"{lookup.name} is not in the {lookup.within}",
-                (values < lookup.known.start) | (values >= lookup.known.stop),
-            )
+            yield f"{lookup.name} is not in the {lookup.within}", lookup.is_unknown(values)
 
 
 def _ranking(context: EmitContext, ranked: RankedRows, served: Collection[str]) -> dict[str, Section]:
@@ -91,7 +88,7 @@ def _ranking(context: EmitContext, ranked: RankedRows, served: Collection[str]) 
     columns = dict(source.computed)
     for read in context.graph.annotations(ColumnRead):
         column = _as_served(read.column)
-        if column.values.name in served and _is_at_or_above(column.rows, rows):
+        if column.values.name in served and column.rows.is_at_or_above(rows):
             columns.setdefault(read.name, column)
     verdicts = {text: _column(verdict, rows) for text, verdict in ranked.verdicts.items()}
     limits = {f"most {name}": cap.most for name, cap in ranked.caps.items()} | {"k": node.k}
@@ -161,7 +158,3 @@ def _as_served(column: Column) -> Column:
     graph = column.values.graph
     parts = {part: graph.value(graph.current(name)) for part, name in column.parts().items()}
     return replace(column, values=parts["values"], null=parts.get("null"), offsets=parts.get("offsets"))
-
-
-def _is_at_or_above(rows: RowSpace, below: RowSpace | None) -> bool:
-    return below is not None and (rows.count is below.count or _is_at_or_above(rows, below.parent))

@@ -9,6 +9,7 @@ from gen_ensemble.codegen.column import common_rows
 from gen_ensemble.codegen.emit.candidate_rows import add_candidate_rows
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.idle_sources import refuse_idle_sources
+from gen_ensemble.codegen.emit.monitoring import add_monitored
 from gen_ensemble.codegen.emit.ranked_response import RankedResponse
 from gen_ensemble.codegen.emit.relation import Relation, Retrieval
 from gen_ensemble.codegen.emit.response import Response, as_kept, with_finite_nulls
@@ -57,6 +58,8 @@ def emit_output(context: EmitContext, node: plan.Select) -> Answer:
     writer.add_items(of_items)
     users = replace(source, raw=source.request_tables, rows=source.pairs.users, computed={}, pair_features=())
     _identify_results(context, [name for name in node.keep if name not in of_items], users, response, is_ranked=True)
+    if isinstance(source.pairs.origin, Retrieval):
+        add_monitored(ranked, source.pairs.users, response)
     return Answer(response, source, ranked)
 
 

@@ -30,6 +30,10 @@ class Places:
     def is_placed(self) -> Value:
         return (self.pinned_at > 0) | (self.fallback_order > 0)
 
+    def falls_back(self, priority: Value) -> Value:
+        """Returns which candidates, if they are returned, are so only as fallbacks."""
+        return ~((self.competes & (priority > -math.inf)) | (self.pinned_at > 0))
+
     def tiers(self, priority: Value, k: int) -> Tiers:
         """The pins come first, so that they take their shares of the caps first. Then all that rank, then the rest."""
         ranks = self.competes & (priority > -math.inf)

@@ -25,6 +25,7 @@ from gen_ensemble.data.contract import (
     CONTENDERS,
     COUNT,
     ITEM_IDS,
+    LARGEST_SAFE_INTEGER,
     PRIORITY,
     ROW_INDEX,
     SCORES,
@@ -120,6 +121,8 @@ class RankedResponse:
 
     def _list_items(self, item: str, ids: Array) -> None:
         table = pa.table({item: ids})
+        is_integer = ids.dtype.kind in "iu" and len(ids) > 0
+        self._response.has_large_ids = is_integer and max(int(ids.max()), -int(ids.min())) > LARGEST_SAFE_INTEGER
         self._response.files[CATALOG] = lambda path: feather.write_feather(table, path, "uncompressed")
 
     def _kept(self, name: str) -> Column:

@@ -41,6 +41,8 @@ class Response:
         self.outputs: dict[str, Output] = {}
         self.tensors: list[Tensor] = []
         self.files: dict[str, Content] = {}
+        self.monitored: list[Output] = []
+        self.has_large_ids: bool | None = None
 
     def add(self, field: Field, values: Value, shape: Sequence[int], suffix: str = "", ranked: bool = False) -> None:
         if field.name in self.outputs:

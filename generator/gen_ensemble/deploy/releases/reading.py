@@ -40,6 +40,16 @@ def open_build(location: str, entry: str | None = None) -> Iterator[Build]:
         yield Build(release.repository, f"{destination.place.location}/{destination.entry}/{number}")
 
 
+def current_releases(location: str) -> dict[str, int]:
+    """Returns the location and the number of each release that a published folder, or a pipeline in one, stands for."""
+    if _PIPELINE.fullmatch(location):
+        pipelines = [location]
+    else:
+        pipelines = [f"{location.rstrip('/')}/{entry}" for entry in published_pipelines(open_place(location))]
+    found = filter(None, (_find_release(pipeline, None) for pipeline in pipelines))
+    return {f"{destination.place.location}/{destination.entry}/{number}": number for destination, number, _ in found}
+
+
 def names_one_release(location: str) -> bool:
     match = _PIPELINE.fullmatch(location)
     return bool(match and match["number"])

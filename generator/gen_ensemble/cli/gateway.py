@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gen_ensemble import extras
+from gen_ensemble.cli import terminal
+from gen_ensemble.errors import SpecError, suggest
+
+
+def gateway(
+    repos: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[REPO]...", help="Built or published folders, to run in this process without --url."),
+    ] = None,
+    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="The Triton server to call.")] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port, or 0 for a free one.")] = 8080,
+    log: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write what was served, as JSON Lines.")] = None,
+    split: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A:90,B:10", help="Serve /v1/NAME from several pipelines, by these weights."),
+    ] = None,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that decides a split.")] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0.01, max=3600, metavar="SECONDS", help="After this, a request gets a 504.")
+    ] = 5,
+    max_body: Annotated[int, typer.Option(min=1, metavar="BYTES", help="A larger body gets a 413.")] = 4 << 20,
+    max_requests: Annotated[
+        int, typer.Option(min=1, metavar="N", help="With this many running or waiting, a request gets a 503.")
+    ] = 256,
+) -> None:
+    """Serve pipelines as a plain JSON API."""
+    for package in ("fastapi", "uvicorn", "prometheus_client"):
+        extras.locate(package, "gateway")
+    from gen_ensemble.tools.gateway import listening
+    from gen_ensemble.tools.gateway.app import KEY_VARIABLE, create_app
+    from gen_ensemble.tools.gateway.local import LocalPipelines
+    from gen_ensemble.tools.gateway.log import ServedLog
+    from gen_ensemble.tools.gateway.metrics import Metrics
+    from gen_ensemble.tools.gateway.pipelines import Pipelines, ServerPipelines
+    from gen_ensemble.tools.gateway.service import Service
+    from gen_ensemble.tools.gateway.split import parse_splits
+    from gen_ensemble.tools.gateway.workers import Limits, Workers
+
+    if not (repos or url):
+        raise SpecError("there is nothing to serve", "Give a REPO to run in this process, or a server's --url.")
+    splits = parse_splits(split or (), by)
+    with contextlib.suppress(terminal.Interrupted), contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listening.listen(host, port))
+        pipelines: Pipelines
+        if url:
+            pipelines = ServerPipelines(url, timeout)
+            names = ["NAME"]
+        else:
+            pipelines = local = LocalPipelines(repos or ())
+            stack.enter_context(local.following())
+            names = local.names()
+            for name in (name for one in splits.values() for name in one.weights if name not in names):
+                raise SpecError(f"there is no pipeline {name}", suggest(name, names), where="--split")
+        metrics = Metrics()
+        served_log = ServedLog(log, metrics.lost_log_lines.inc) if log else None
+        if served_log:
+            stack.enter_context(served_log.running())
+        workers = stack.enter_context(contextlib.closing(Workers(Limits(timeout, max_body, max_requests))))
+        api_key = os.environ.get(KEY_VARIABLE, "").strip()
+        app = create_app(Service(pipelines, splits), workers, metrics, served_log, api_key)
+
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        print(f"Ready: {address}", flush=True)
+        routes = ", ".join(f"/v1/{name}" for name in dict.fromkeys([*splits, *names]))
+        terminal.say(f"POST rows to {routes}. /openapi.json describes them. Ctrl-C stops the gateway.")
+        listening.run(app, listener, timeout)
+    terminal.say("Stopped.")

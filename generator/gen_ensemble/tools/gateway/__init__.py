@@ -1,0 +1,1 @@
+"""A plain JSON API in front of pipelines. It converts rows and results, and holds no ranking logic."""
