@@ -22,7 +22,7 @@ import gen_ensemble
 from gen_ensemble.runtime.server import Server
 from tests.support import cli, predict, try_predict
 
-pytestmark = [pytest.mark.graph, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 CATEGORIES = ["city", "plan name", "shop"]
 NUMBERS = ["price", "age", "is_member"]
 CITIES = ["Oslo", "Zürich", "東京", "Lima", "Quito", "Bern"]
@@ -181,6 +181,7 @@ def test_histogram_boosting_on_categories_and_nulls(tmp_path):
     check(tmp_path, model, "three", prepare=lambda rows: categorized(rows)[NUMBERS + CATEGORIES])
 
 
+@pytest.mark.graph
 def test_histogram_boosting_on_computed_categories(tmp_path):
     encode = make_column_transformer(("passthrough", NUMBERS), (ordinal(), CATEGORIES))
     model = ensemble.HistGradientBoostingClassifier(max_iter=8, categorical_features=[3, 4, 5])
@@ -191,6 +192,7 @@ def test_lightgbm_on_categories_whose_codes_differ_from_those_of_training(tmp_pa
     check(tmp_path, lightgbm.LGBMClassifier(**FEW, min_data_per_group=5, verbose=-1), prepare=categorized)
 
 
+@pytest.mark.graph
 def test_catboost_on_imputed_categories(tmp_path):
     impute = make_column_transformer((SimpleImputer(strategy="most_frequent"), ["city"]), remainder="passthrough")
     model = catboost.CatBoostRegressor(**QUIET, cat_features=[0, 1, 2])
@@ -203,6 +205,7 @@ def test_catboost_on_imputed_categories(tmp_path):
     ids=lambda estimator: type(estimator).__name__,
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.graph
 def test_values_that_differ_only_in_their_last_bits(tmp_path, estimator, dtype):
     rng = np.random.default_rng(0)
     steps = rng.integers(0, 40, (900, 2))
@@ -228,11 +231,12 @@ def test_early_stopping_serves_the_rounds_that_each_object_predicts_with(tmp_pat
         assert_serves(exported(tmp_path / str(number), model, rows[:9]), rows, expected)
 
 
+@pytest.mark.graph
 def test_an_unknown_category_is_refused_where_scikit_learn_refuses_it_and_a_null_is_imputed(tmp_path):
     model = make_pipeline(imputing(OneHotEncoder(), strategy="most_frequent"), linear_model.LogisticRegression())
     repository = check(tmp_path, model, strangers=lambda rows: rows)
     unknown = pa.Table.from_pandas(shoppers(3, 2)[0].assign(city="Atlantis"))
-    try_predict(repository, unknown).fails("city is null or not in its vocabulary", status=1)
+    try_predict(repository, unknown).fails(1, "city is null or not in its vocabulary")
 
 
 def test_none_is_a_category_that_the_imputer_leaves(tmp_path):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.kernels.lookup import lookup
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64, STRING, Array
-from gen_ensemble.errors import Error, suggest
+from gen_ensemble.errors import Error, listing, suggest
 from gen_ensemble.tools.export.features import unused_name
 from gen_ensemble.tools.export.tabular.codings import Spelling, Vocabulary
 from gen_ensemble.tools.export.tabular.features import Block, Computed, Feature, Raw, category_key, is_null, stacked
@@ -69,7 +69,9 @@ class Inputs:
         if kind == pa.float32():
             values = values.cast(FLOAT32).cast(FLOAT64)
         for missing, fill in raw.fills:
-            values = values.replace(is_missing(values, missing), float(fill))
+            # An imputer of mixed columns may look for text, or fill with it. Neither makes a number.
+            if not isinstance(missing, str) and not isinstance(fill, str):
+                values = values.replace(is_missing(values, missing), float(fill))
         return Computed(Block(values))
 
     def position_among(self, feature: Feature, categories: Sequence[Any], takes_unknown: bool) -> Value:
@@ -88,7 +90,7 @@ class Inputs:
         null = position_of(math.nan) if position_of(None) == unknown else position_of(None)
         if not values:
             raise Error(
-                f"the categories of {feature.name} are like {categories[0]!r}, but in `rows` it is "
+                f"the categories of {feature.name} are [{listing(map(repr, categories), 3)}], but in `rows` it is "
                 f"{self.type_of(feature)}",
                 "Give it the type that it had in training. A category is text or a number.",
             )
@@ -129,7 +131,8 @@ class Inputs:
 
     def tensors(self, frame: Any) -> dict[str, Array]:
         """Returns what the server would feed the model for a DataFrame's rows."""
-        numbers = [_floats(frame[column]) for column in self.number_columns]
+        cells = frame[self.number_columns]
+        numbers = np.where(cells.isna(), math.nan, cells.to_numpy(object)).T.tolist()
         codes = [vocabulary.encode(frame[vocabulary.column].tolist()) for vocabulary in self.vocabularies]
         texts = [spelling.encode(frame[spelling.raw.name].tolist()) for spelling in self.spellings]
         stacks = {NUMBERS: (numbers, FLOAT64), _CODES: (codes, INT64), _TEXTS: (texts, STRING)}
@@ -154,10 +157,6 @@ class Inputs:
         for name, columns in stacks.items():
             self.graph.input(name, self.graph.dtype_of(name), [-1, len(columns)])
         return encoders, {name: columns for name, columns in stacks.items() if columns}
-
-
-def _floats(cells: Any) -> Array:
-    return np.array(cells.astype(object).where(cells.notna(), math.nan), FLOAT64)
 
 
 def is_missing(values: Value, missing: Any) -> Value:
