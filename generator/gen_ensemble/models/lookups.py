@@ -20,6 +20,9 @@ from gen_ensemble.repository.steps import Step
 
 # It fits an int32, as ids often must.
 BEYOND_ANY_TABLE = 2**31 - 1
+# A trace that `export` made looks this up where the live model would have taken a path that the trace lacks.
+OFF_THE_TRACE = BEYOND_ANY_TABLE - 1
+_OFF_THE_TRACE_MESSAGE = "the model's Python code would take a path that was not saved; write that branch with tensors"
 
 # Each takes its ids second, and fails if one is out of range.
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
@@ -58,13 +61,17 @@ def _name_lookups(graph: onnx.GraphProto, input_names: Mapping[str, str]) -> Non
     """
     origins = {step_name: {name} for step_name, name in input_names.items()}
     taken = {node.name for node in walk(graph.node)}
+    off_the_trace = {name for name, value in _integer_scalars(graph).items() if value == OFF_THE_TRACE}
     for node in walk(graph.node):
         if node.op_type in _LOOKUPS and origins.get(node.input[1]) and not node.name.startswith(REFUSAL):
             inputs = listing(sorted(origins[node.input[1]]), 4)
-            node.name = f"{REFUSAL}an id in {inputs} is outside the model's table"
+            unknown_id = f"an id in {inputs} is outside the model's table"
+            node.name = REFUSAL + (_OFF_THE_TRACE_MESSAGE if node.input[1] in off_the_trace else unknown_id)
             while node.name in taken:
                 node.name += " "
             taken.add(node.name)
+        elif off_the_trace.intersection(node.input):
+            off_the_trace.update(node.output)
         if node.op_type not in ("Shape", "Size"):
             sources = set().union(*(origins.get(name, ()) for name in reads(node)))
             origins.update(dict.fromkeys(node.output, sources))
@@ -92,7 +99,7 @@ def _drop_needless_guards(graph: onnx.GraphProto, never_negative: set[str]) -> N
 
 def _integer_scalars(graph: onnx.GraphProto) -> dict[str, int]:
     tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tensors |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    tensors |= {node.output[0]: node.attribute[0].t for node in walk(graph.node) if node.op_type == "Constant"}
     return {
         name: int(numpy_helper.to_array(tensor))
         for name, tensor in tensors.items()

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from gen_ensemble.models.lookups import OFF_THE_TRACE
+
 _READERS = ("__bool__", "__int__", "__index__", "__float__", "__array__", "item", "tolist", "numpy")
 _PREDICATES = ("equal", "allclose", "is_nonzero", "__contains__")
 
@@ -41,7 +43,7 @@ class PythonReads(TorchFunctionMode):
         """Return the outputs through a lookup that is out of range unless every condition holds."""
         if not self.conditions:
             return outputs
-        broken = (~torch.stack(self.conditions)).long().sum().reshape(1)
+        broken = (~torch.stack(self.conditions)).long().sum().clamp(max=1).reshape(1) * OFF_THE_TRACE
         return {name: values.unsqueeze(0).index_select(0, broken).squeeze(0) for name, values in outputs.items()}
 
 
