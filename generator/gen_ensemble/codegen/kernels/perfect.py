@@ -8,7 +8,7 @@ Unlike a cuckoo table, they are built in memory.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,16 +27,26 @@ _SALTS = [turn * 0x2545F491 % _HALF for turn in range(5000)]
 
 
 def _assign_cells(keys: Array) -> tuple[Array, Array] | None:
-    """Return each bucket's salt, and each cell's row or -1. Return None if some bucket finds no salt.
-
-    The fullest buckets choose first, while most cells are free.
-    """
     bucket_count = prime_from(len(keys) // _KEYS_PER_BUCKET + 3)
     cell_count = prime_from(int(len(keys) * _CELLS_PER_KEY) + 9)
-    bucket_by_key = keys % bucket_count
+    return find_salts(
+        keys % bucket_count,
+        bucket_count,
+        cell_count,
+        lambda rows, salt: ((keys[rows] ^ salt) * _MIXER & _WORD) % cell_count,
+    )
+
+
+def find_salts(
+    bucket_by_key: Array, bucket_count: int, cell_count: int, cells_of: Callable[[Array, int], Array]
+) -> tuple[Array, Array] | None:
+    """Return each bucket's salt, and each cell's row or -1. Return None if some bucket finds no salt.
+
+    `cells_of` hashes the keys of some rows with a salt. The fullest buckets choose first, while most cells are free.
+    """
     order = np.argsort(bucket_by_key, kind="stable")
     sizes = np.bincount(bucket_by_key)[bucket_by_key[order]]
-    if not len(keys) or sizes.max() > _FULLEST_BUCKET:
+    if not len(sizes) or sizes.max() > _FULLEST_BUCKET:
         return None
     salts = np.zeros(bucket_count, INT32)
     rows = np.full(cell_count, -1, INT32)
@@ -44,7 +54,7 @@ def _assign_cells(keys: Array) -> tuple[Array, Array] | None:
         # Each row has the keys of one bucket that still needs a salt.
         waiting = order[sizes == size].reshape(-1, size)
         for salt in _SALTS:
-            wanted = ((keys[waiting] ^ salt) * _MIXER & _WORD) % cell_count
+            wanted = cells_of(waiting, salt)
             free = np.flatnonzero((rows[wanted] < 0).all(axis=1))
             rows[wanted[free]] = waiting[free]
             # Keys may have taken the same cell. A bucket that lost any cell gives up the rest, and tries the next salt.

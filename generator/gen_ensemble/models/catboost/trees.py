@@ -12,6 +12,7 @@ import numpy as np
 
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT32, INT64, Array
+from gen_ensemble.models.catboost.groups import read_table
 from gen_ensemble.models.catboost.model import Branch, SymmetricTree
 from gen_ensemble.models.trees.convert import predict
 from gen_ensemble.models.trees.forest import DecisionTree, Forest
@@ -50,9 +51,7 @@ def symmetric_sum(trees: Sequence[SymmetricTree], tests: Tests) -> Value:
     leaves = np.concatenate([tree.leaves for tree in trees])
     if leaves.shape[1] > 1:
         return graph.constant(leaves).take(cells).sum(0)
-    # For single values, GatherElements is several times faster than Gather.
-    reached = graph.constant(leaves.ravel()).op("GatherElements", cells.reshape(-1))
-    return reached.reshape(len(trees), -1).sum(0).unsqueeze(1)
+    return read_table(leaves.ravel(), cells).sum(0).unsqueeze(1)
 
 
 def other_sum(trees: Sequence[Branch | Array], tests: Tests, outputs: int) -> Value:
