@@ -131,6 +131,21 @@ def test_the_first_model_has_every_kind_of_combination(tmp_path):
     assert kinds == {"cat_feature_value", "float_feature", "cat_feature_exact_value"}
 
 
+@pytest.mark.newest
+def test_the_ctrs_that_only_a_gpu_trains(tmp_path):
+    """They are stored as two of the CPU's are, so a model is given their names, and a prior that only a GPU allows."""
+    trained = fitted(Regressor, SIGNAL, **ctrs("BinarizedTargetMeanValue", "Counter"))
+    trained.save_model(tmp_path / "cpu.json", format="json")
+    document = json.loads((tmp_path / "cpu.json").read_text())
+    assert {ctr["ctr_type"] for ctr in document["features_info"]["ctrs"]} == {"BinarizedTargetMeanValue", "Counter"}
+    for ctr in document["features_info"]["ctrs"]:
+        ctr["prior_denomerator"] = 2.5
+    text = json.dumps(document | {"model_info": {}})
+    (tmp_path / "gpu.json").write_text(text.replace("BinarizedTarget", "FloatTarget").replace("Counter", "FeatureFreq"))
+    model = catboost.CatBoost().load_model(tmp_path / "gpu.json", "json")
+    assert_agrees(tmp_path, model, visits(1, 300, 36))
+
+
 FEW = TRAINING[["price", "age"]]
 LOSSES = {
     "one-vs-all": lambda: fitted(label=GRADE, frame=FEW, loss_function="MultiClassOneVsAll"),

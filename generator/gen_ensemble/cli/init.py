@@ -46,7 +46,12 @@ def init(
 ) -> None:
     """Draft a spec from a workflow, models and tables, or write an example."""
     from gen_ensemble.frontends.nvtabular.read import read_workflow
-    from gen_ensemble.tools.init.artifacts import find_artifacts, holds_artifacts, holds_only_data
+    from gen_ensemble.tools.init.artifacts import (
+        find_artifacts,
+        holds_artifacts,
+        holds_only_data,
+        refuse_checkpoints_in,
+    )
     from gen_ensemble.tools.init.draft import (
         TRAINING_SCRIPT,
         draft,
@@ -78,6 +83,8 @@ def init(
         stages = exported.completing(stages)
         model = stages.ranker
         folder = None
+    if folder and not (workflow or model or table or stages.retrieves):
+        refuse_checkpoints_in(folder)
     if folder and not (workflow or model or query_tower or item_tower) and holds_only_data(folder):
         found = find_sources(folder, stages, tables_of(table or (), None))
         text, undecided = draft_without_models(output, name, found)
@@ -85,6 +92,7 @@ def init(
         _conclude(output, undecided, is_example=False)
         return
     if model and holds_artifacts(model):
+        refuse_checkpoints_in(model)
         workflow, inside = find_artifacts(model, workflow, None)
         model = inside or model
     if folder:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gen_ensemble.codegen.model_interface import Connected, Context, Serving
 from gen_ensemble.errors import Error, Key
 from gen_ensemble.frontends.artifacts import Artifacts
+from gen_ensemble.models.checkpoints import refuse_checkpoint
 from gen_ensemble.models.framework import placed
 from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.spec.model import ModelSpec
@@ -42,6 +43,7 @@ class SpecModel:
             has_expected=spec.expected is not None and is_ranker,
             described=tuple(spec.inputs),
         )
+        refuse_checkpoint(context.path)
         framework = FRAMEWORKS[self.framework]
         try:
             model = framework.connect(context, framework.own_keys(self.section))

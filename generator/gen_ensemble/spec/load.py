@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gen_ensemble.errors import Key, Problem, SpecError, dotted, suggest
+from gen_ensemble.models.checkpoints import refuse_checkpoint
 from gen_ensemble.sections import Section
 from gen_ensemble.spec.document import Document, read_document
 from gen_ensemble.spec.rules import broken_rules
@@ -28,6 +29,7 @@ _EXPECTED = {
 
 
 def load_spec(path: Path, overrides: Sequence[str] = (), root: str | None = None) -> tuple[Spec, Document]:
+    refuse_checkpoint(path)
     document = read_document(path)
     for assignment in overrides:
         document.override(assignment)

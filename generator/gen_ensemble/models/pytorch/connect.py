@@ -1,4 +1,4 @@
-"""Connects a PyTorch model, after telling a TorchScript file from a `torch.export` archive and from bare weights."""
+"""Connects a PyTorch model, after telling a TorchScript file from a `torch.export` archive."""
 
 from __future__ import annotations
 
@@ -21,22 +21,10 @@ def connect(context: Context, keys: TensorKeys) -> Connected:
             members = [name.rpartition("/")[2] for name in archive.namelist()]
     exported = "archive_format" in members or "serialized_exported_program.json" in members
     if not exported and not (members and is_torchscript(path)):
-        # What `torch.save` writes is a zip archive too, and has a message of its own.
-        if "data.pkl" not in members:
-            refuse_other_format(
-                path, "Save the model with `torch.jit.script(model).save(PATH)` or `torch.export.save`."
-            )
-        what = (
-            "holds only weights or a pickled class, as from `torch.save`"
-            if members or path.suffix == ".safetensors"
-            else "is truncated, or no model file"
-        )
-        raise Error(
-            f"this {what}; a state_dict lacks the code to run",
-            "Load it into your model, call `model.eval()`, and save it with `torch.jit.script(model).save(PATH)`,\n"
-            "`torch.jit.trace` or `torch.export.save`.",
-            where=path,
-        )
+        remedy = "Save the model with `torch.jit.script(model).save(PATH)`, `torch.jit.trace` or `torch.export.save`."
+        if path.is_file():
+            refuse_other_format(path, remedy)
+        raise Error("this is truncated, or no model file", remedy, where=path)
     extras.locate("torch", "torch")
     from gen_ensemble.models.pytorch.exported import Exported
     from gen_ensemble.models.pytorch.script import Script

@@ -10,10 +10,15 @@ from typing import Any
 from gen_ensemble.errors import Error, SpecError, listing
 from gen_ensemble.frontends.nvtabular.pickled import operators_in
 from gen_ensemble.frontends.nvtabular.read import is_workflow, parse_file
+from gen_ensemble.models.checkpoints import refuse_checkpoint
 from gen_ensemble.models.framework import Framework
 from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.repository.manifest import is_ours
 
+_CHECKPOINT_SUFFIXES = (
+    *(".ckpt", ".pth", ".safetensors", ".bin", ".h5", ".hdf5", ".index"),
+    *(".joblib", ".pkl", ".pickle", ".sav", ".gz", ".npz"),
+)
 _SERVED = ("SelectionOp", "SubsetColumns", "TransformWorkflow", "PredictTensorflow", "PredictPyTorch")
 
 
@@ -24,6 +29,7 @@ def _framework(path: Path) -> Framework[Any] | None:
 
 
 def framework_of(path: Path) -> Framework[Any]:
+    refuse_checkpoint(path)
     if path.exists() and (found := _framework(path)):
         return found
     frameworks = sorted(FRAMEWORKS.values(), key=lambda framework: not framework.folder)
@@ -59,6 +65,14 @@ def models_in(folder: Path) -> list[Path]:
     return [
         path for path in _contents(folder) if any(framework.found_by.match(path) for framework in FRAMEWORKS.values())
     ]
+
+
+def refuse_checkpoints_in(folder: Path) -> None:
+    """Refuses a folder in which training left a checkpoint but no model, since a draft would leave that out."""
+    refuse_checkpoint(folder)
+    if not models_in(folder):
+        for path in (path for suffix in _CHECKPOINT_SUFFIXES for path in loose_files(folder, suffix)):
+            refuse_checkpoint(path, "To draft a spec without it, name the other files with --workflow or --table.")
 
 
 def holds_only_data(folder: Path) -> bool:
