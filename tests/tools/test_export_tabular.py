@@ -192,6 +192,16 @@ def test_lightgbm_on_categories_whose_codes_differ_from_those_of_training(tmp_pa
     check(tmp_path, lightgbm.LGBMClassifier(**FEW, min_data_per_group=5, verbose=-1), prepare=categorized)
 
 
+def test_xgboost_on_categories_that_it_cuts_off(tmp_path):
+    rows, signal = shoppers(300, 0)
+    rows = categorized(rows)
+    model = xgboost.XGBRegressor(**FEW, enable_categorical=True).fit(rows, signal)
+    assert_serves(exported(tmp_path, model, rows[:5]), rows, model.predict(rows))
+    fewer = rows[:5].assign(city=rows["city"][:5].cat.remove_unused_categories())
+    with pytest.raises(gen_ensemble.Error, match="has not kept the categories of city whole"):
+        gen_ensemble.export(tmp_path / "other", model, rows=fewer)
+
+
 @pytest.mark.graph
 def test_catboost_on_imputed_categories(tmp_path):
     impute = make_column_transformer((SimpleImputer(strategy="most_frequent"), ["city"]), remainder="passthrough")

@@ -115,7 +115,7 @@ class Features:
                 return stated
             raise
         for index in stated.keys() & stored.keys():
-            if len(stated[index]) != len(stored[index]) or not all(map(_could_be, stated[index], stored[index])):
+            if len(stated[index]) != len(stored[index]) or not all(map(could_be, stated[index], stored[index])):
                 known = listing(repr(value) for value in stored[index] if not isinstance(value, TruncatedCategory))
                 cause = f"the file has {len(stored[index])} categories for it, among them, in order, {known}"
                 raise SpecError(cause, f"List them {_ORDER}.", key=(*_CATEGORIES_KEY, self.names[index]))
@@ -161,7 +161,7 @@ class Features:
         return found.graph.constant([*range(len(keys)), math.nan], FLOAT64).take(found)
 
 
-def _could_be(value: object, stored: object) -> bool:
+def could_be(value: object, stored: object) -> bool:
     """Return whether a category that the spec lists agrees with what the file has of it."""
     if isinstance(stored, TruncatedCategory):
         return isinstance(value, str) and value.startswith(stored.start) and stored.length in (-1, len(value))

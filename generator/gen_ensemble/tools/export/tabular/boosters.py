@@ -12,11 +12,12 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64
 from gen_ensemble.errors import Error
 from gen_ensemble.models.trees.convert import LINKS
+from gen_ensemble.models.trees.features import could_be
 from gen_ensemble.models.trees.forest import Forest, TruncatedCategory
 from gen_ensemble.models.trees.lightgbm_file import read_lightgbm
 from gen_ensemble.models.trees.xgboost_file import read_xgboost
 from gen_ensemble.tools.export.tabular.answers import Answers, class_probabilities, classified
-from gen_ensemble.tools.export.tabular.features import Block, Computed, Matrix, is_null, map_columns
+from gen_ensemble.tools.export.tabular.features import Block, Computed, Matrix, Raw, is_null, map_columns
 from gen_ensemble.tools.export.tabular.forests import sums_of
 from gen_ensemble.tools.export.tabular.inputs import Inputs
 
@@ -29,10 +30,7 @@ def xgboost(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
     forest = read_xgboost(Path(type(model).__name__), bytes(booster.save_raw("json")), rounds)
     categories: dict[int, Sequence[Any]] = dict(forest.categories([None] * forest.width))
     for position, given in _pandas_categories(matrix).items():
-        # Where the model has not kept its categories whole, it goes by the codes of the rows that it is given.
-        stored = categories.get(position)
-        if not stored or any(isinstance(category, TruncatedCategory) for category in stored):
-            categories[position] = given
+        categories[position] = _whole_categories(categories.get(position, ()), given, matrix.data.columns[position])
     features = _coded(matrix, categories, inputs)
     missing = getattr(model, "missing", math.nan)
     # XGBoost takes the cells that a sparse matrix leaves out for missing, not for zero.
@@ -43,6 +41,18 @@ def xgboost(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
     if hasattr(model, "classes_") and forest.link == "argmax":
         forest = replace(forest, link="softmax")
     return _answers(model, forest, sums_of(forest, features, FLOAT32))
+
+
+def _whole_categories(stored: Sequence[Any], given: Sequence[Any], column: str) -> Sequence[Any]:
+    """XGBoost keeps no categories before 3.1, and cuts off text beyond ASCII before 3.4. The rows then give them."""
+    if stored and not any(isinstance(category, TruncatedCategory) for category in stored):
+        return stored
+    if stored and not (len(given) == len(stored) and all(map(could_be, given, stored))):
+        raise Error(
+            f"XGBoost has not kept the categories of {column} whole, and those in `rows` are not training's",
+            "Give rows of the DataFrame that it was trained on.",
+        )
+    return given
 
 
 def lightgbm(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
@@ -71,7 +81,10 @@ def _coded(matrix: Matrix, categories: Mapping[int, Sequence[Any]], inputs: Inpu
     """Returns the features as numbers. An unknown category is a missing value, as it is to pandas."""
     features = list(matrix.features)
     for position, values in categories.items():
-        codes = inputs.position_among(features[position], values, takes_unknown=True).cast(FLOAT64)
+        feature = features[position]
+        if isinstance(feature, Raw):
+            inputs.pandas_categories.add(feature.name)
+        codes = inputs.position_among(feature, values, takes_unknown=True).cast(FLOAT64)
         features[position] = Computed(Block(codes.replace(codes.equals(len(values)), math.nan)))
     return inputs.numbers(features)
 

@@ -32,6 +32,8 @@ class Inputs:
         self.number_columns: list[str] = []
         self.vocabularies: list[Vocabulary] = []
         self.spellings: list[Spelling] = []
+        # In these pandas makes a null of an unknown value, so the library is no judge of what such a value gets.
+        self.pandas_categories: set[str] = set()
         self._schema = schema
         self._numbers_are_raw = numbers_are_raw
         # `finish` declares these again, with their widths.

@@ -43,7 +43,8 @@ def _unusual_rows(inputs: Inputs, rows: Any) -> Iterator[tuple[str, list[Any]]]:
     for vocabulary in inputs.vocabularies:
         column = vocabulary.column
         yield f"{column} is null", [_with_value(rows, column, null) for null in (math.nan, None)]
-        yield f"{column} is unknown", [_with_value(rows, column, stranger(vocabulary.values))]
+        if column not in inputs.pandas_categories:
+            yield f"{column} is unknown", [_with_value(rows, column, stranger(vocabulary.values))]
     for column in (spelling.raw.name for spelling in inputs.spellings):
         yield f"{column} is null", [_with_value(rows, column, null) for null in (math.nan, None)]
 
