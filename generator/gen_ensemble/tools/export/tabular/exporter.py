@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from gen_ensemble.codegen.graph import Value
-from gen_ensemble.data.columns import FLOAT32, STRING, Array
+from gen_ensemble.data.columns import FLOAT32, INT64, STRING, Array
 from gen_ensemble.errors import Error, suggest
 from gen_ensemble.tools.export.draft import Draft, Trained
 from gen_ensemble.tools.export.tabular import boosters, catboost, forests, linear
@@ -35,6 +36,8 @@ _LIBRARIES = {"xgboost": boosters.xgboost, "lightgbm": boosters.lightgbm, "catbo
 
 
 def draft(trained: Trained) -> Draft:
+    if importlib.util.find_spec("pandas") is None:
+        raise Error("pandas is needed to give the model its rows", "Install it: `pip install pandas`.")
     with warnings.catch_warnings():
         # The libraries warn of the unusual rows that they are asked about.
         warnings.simplefilter("ignore")
@@ -96,7 +99,7 @@ def _default_method(estimator: Any) -> str:
 
 def _as_matrix(answers: Any) -> Array:
     matrix = np.asarray(answers).reshape(len(answers), -1)
-    return matrix.astype({"U": STRING, "b": np.int64}.get(matrix.dtype.kind, matrix.dtype))
+    return matrix.astype({"U": STRING, "b": INT64}.get(matrix.dtype.kind, matrix.dtype))
 
 
 def _save(answer: Value, output: str, width: int, classes: Array | None, path: Path) -> None:
