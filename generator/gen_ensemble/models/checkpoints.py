@@ -11,8 +11,10 @@ import lzma
 import re
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gen_ensemble.errors import Error
 
@@ -21,7 +23,7 @@ _SEARCHED_BYTES = 1 << 22
 _PICKLE = rb"\x80[\x02-\x05]"
 # Before 1.6, `torch.save` wrote a plain pickle, which begins with this number.
 _OLD_TORCH = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
-_DECOMPRESSORS = {
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b": lambda: zlib.decompressobj(zlib.MAX_WBITS | 32),
     rb"BZh": bz2.BZ2Decompressor,
     rb"\xfd7zXZ|\x5d\x00\x00": lzma.LZMADecompressor,
