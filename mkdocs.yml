@@ -42,6 +42,8 @@ nav:
       - guides/verify.md
       - guides/compare.md
       - guides/releases.md
+      - guides/gateway.md
+      - guides/ab-test.md
       - guides/speed.md
       - guides/deployment.md
       - guides/kubernetes.md

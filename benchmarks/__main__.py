@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.common import onnx_is_native
 
 THROUGH_TRITON = (
-    *("throughput", "recommender", "features", "serving", "sessions"),
+    *("throughput", "recommender", "features", "gateway", "serving", "sessions"),
     *("fused", "vocabularies", "tables", "live", "soak"),
 )
 WITHOUT_TRITON = ("in_process", "embeddings", "topk", "search", "trees", "startup", "batch", "zoo")

@@ -1,6 +1,7 @@
 """The load generator: one connection, binary HTTP, and nothing but the round trip on the clock."""
 
 import itertools
+import json
 import random
 import socket
 import time
@@ -54,6 +55,12 @@ class Connection:
         result = InferenceServerClient.parse_response_body(body, header_length=json_length)
         return {out["name"]: result.as_numpy(out["name"]) for out in result.get_response()["outputs"]}
 
+    def json(self, request: Request) -> Any:
+        return json.loads(self._send(request)[1])
+
+    def timed(self, requests: Sequence[Request]) -> Iterator[float]:
+        return map(self.seconds, itertools.cycle(requests))
+
     def seconds(self, request: Request) -> float:
         start = time.perf_counter()
         self._send(request)
@@ -76,7 +83,7 @@ class Connection:
 
 def measure(connection: Connection, requests: Mapping[str, Sequence[Request]], rounds: int) -> dict[str, list[float]]:
     """Each contender's latencies in seconds."""
-    return take_turns({name: map(connection.seconds, itertools.cycle(own)) for name, own in requests.items()}, rounds)
+    return take_turns({name: connection.timed(own) for name, own in requests.items()}, rounds)
 
 
 def take_turns(streams: Mapping[str, Iterator[float]], rounds: int) -> dict[str, list[float]]:

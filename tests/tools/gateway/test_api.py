@@ -150,7 +150,7 @@ def test_a_split_follows_the_documented_hash_and_the_log_can_be_replayed(api, fo
     assert predict(repository, folder / "log/test")["item_ids"].to_pylist() == [line["served_ids"] for line in logged()]
     assert "201 rows" in cli("compare", repository, repository, folder / "log/test").passes().out
     report = cli("evaluate", repository, folder / "log/test", "--label", "served_ids", "--json").passes().out
-    assert json.loads(report)["recall"] == 1
+    assert json.loads(report)["metrics"]["recall@3"] == 1
 
 
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(api, tmp_path):

@@ -15,10 +15,13 @@ import gen_ensemble
 from gen_ensemble.runtime.server import Server
 from tests.support import ROOT, cli, free_port
 from tests.support.gateway import films, gateway
-from tests.support.releasing import serve, wait_until
+from tests.support.releasing import THOROUGH, serve, wait_until
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
-EXAMPLES = {"criteo": ROOT, **{name: ROOT / "examples" / name for name in ("next-item", "ranking", "shop")}}
+PATIENT = ["--timeout", 60]
+# The other two take longer to build and load than the rest of this file.
+EXAMPLES = {"criteo": ROOT, "next-item": ROOT / "examples/next-item"}
+EXAMPLES |= {name: ROOT / "examples" / name for name in ("ranking", "shop") if THOROUGH}
 
 
 def assert_answers_as_predict(api, pipeline, rows):
@@ -47,7 +50,11 @@ def test_every_example_answers_as_predict_does_and_publishes_lose_no_request(tmp
     nights = [films(tmp_path / f"night{boost}", boost=boost) for boost in (1, 2)]
     cli("publish", nights[0], published).passes()
 
-    with serve(published, tmp_path / "log") as url, gateway("--url", url) as remote, gateway(published) as local:
+    with (
+        serve(published, tmp_path / "log") as url,
+        gateway("--url", url, *PATIENT) as remote,
+        gateway(published, *PATIENT) as local,
+    ):
         wait_until(lambda: len(remote.get("/openapi.json").json().get("paths", ())) == len(EXAMPLES) + 1)
         for name, pipeline in pipelines.items():
             for api in (remote, local):

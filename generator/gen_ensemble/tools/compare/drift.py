@@ -22,6 +22,12 @@ def _lengths(array: pa.Array) -> Array:
     return np.asarray(pc.list_value_length(array).fill_null(0))
 
 
+def _as_floats(array: pa.Array) -> Array:
+    """A pinned or fallback item that has no score is sent with the lowest float, which would swamp a mean."""
+    values = array.to_numpy(zero_copy_only=False)
+    return np.where(values == np.finfo(values.dtype).min, np.nan, values).astype(np.float64)
+
+
 @dataclass
 class Drift:
     """Of one output. A list counts by its elements."""
@@ -55,7 +61,7 @@ class Drift:
             differs = pc.coalesce(pc.not_equal(old, new), pc.xor(old.is_null(), new.is_null()))
             self.changed += differs.true_count
             return
-        before, after = (values.cast(pa.float64()).to_numpy(zero_copy_only=False) for values in (old, new))
+        before, after = _as_floats(old), _as_floats(new)
         changed = (before != after) & ~(np.isnan(before) & np.isnan(after))
         finite = np.isfinite(before) & np.isfinite(after)
         distances = np.abs(before[finite] - after[finite])
