@@ -87,8 +87,8 @@ def test_without_a_table_or_a_ranker_the_embeddings_are_the_catalogue(tmp_path, 
         np.testing.assert_allclose(result["scores"], cosines[result["item_ids"]], atol=1e-6)
 
 
-@pytest.mark.parametrize("fixed", ["tower", "ranker"])
-def test_a_model_that_takes_one_user_makes_each_a_request(tmp_path, shop, fixed):
+@pytest.mark.parametrize(("fixed", "size", "users"), [("tower", 1, 1024), ("tower", 3, 1024), ("ranker", 1, 1)])
+def test_a_fixed_tower_loops_and_a_ranker_of_one_user_makes_each_a_request(tmp_path, shop, fixed, size, users):
     def answers(rows):
         near = {
             "model": tower(tmp_path, rows=rows["tower"]),
@@ -103,7 +103,7 @@ def test_a_model_that_takes_one_user_makes_each_a_request(tmp_path, shop, fixed)
     free = {"tower": "rows", "ranker": "rows"}
     expected, most = answers(free)
     assert most == 1024
-    assert answers(free | {fixed: 1}) == (expected, 1)
+    assert answers(free | {fixed: size}) == (expected, users)
 
 
 def test_the_ranker_s_batch_limits_the_users_and_long_lists_split_a_request(tmp_path, shop):

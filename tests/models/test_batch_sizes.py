@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from gen_ensemble.runtime.server import Server
 from tests.support import build, predict, try_build
+from tests.support.parity import through_triton
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 IDS = torch.arange(45) * 7 % 50
@@ -101,6 +103,15 @@ def assert_serves_any_rows(repository, expected):
 def test_any_number_of_rows_is_served(tmp_path, kind, form, rows, runtime):
     repository = build(tmp_path, spec_for(tmp_path, kind().eval(), form, rows, runtime=runtime))
     assert_serves_any_rows(repository, kind()(IDS).detach().numpy())
+
+
+@pytest.mark.server
+def test_through_triton(tmp_path):
+    repository = build(tmp_path, spec_for(tmp_path, Lookup(), "onnx", 4))
+    with Server(repository) as server:
+        for rows in (1, len(IDS)):
+            served = through_triton(server, repository, pa.table({"ids": IDS[:rows].numpy()})).columns[-1]
+            np.testing.assert_allclose(served.to_pylist(), Lookup()(IDS[:rows]).detach(), atol=1e-6)
 
 
 class Squeezed(Lookup):

@@ -139,6 +139,16 @@ class MeanOfHistory(Base):
         return self.head((self.table(history) * (history > 0)[:, :, None]).sum(1) / length[:, None]).squeeze()
 
 
+class PackedHistory(Base):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 4, batch_first=True)
+
+    def forward(self, batch):
+        packed = nn.utils.rnn.pack_padded_sequence(self.table(batch["history"]), batch["length"], True, False)
+        return self.head(self.gru(packed)[1][0])
+
+
 class Unconvertible(Base):
     def forward(self, batch):
         return torch.special.i0e(self.head(self.table(batch["item"])))
@@ -146,13 +156,36 @@ class Unconvertible(Base):
 
 @pytest.mark.parametrize(
     ("kind", "runtime"),
-    [(LoopsOverRows, "onnx"), (NumpyPositions, "onnx"), (MeanOfHistory, "onnx"), (Unconvertible, "native")],
+    [
+        (LoopsOverRows, "onnx"),
+        (NumpyPositions, "onnx"),
+        (MeanOfHistory, "onnx"),
+        (PackedHistory, "native"),
+        (Unconvertible, "native"),
+    ],
 )
 def test_a_model_is_served_for_any_number_of_rows(tmp_path, kind, runtime):
     model = kind().eval()
     spec = export(tmp_path, model)
     assert model_keys(spec)["runtime"] == runtime
     assert_serves(spec, lambda rows: model(**tensors(rows)) if kind is MeanOfHistory else model(tensors(rows)))
+
+
+class SumOfHistory(Base):
+    def forward(self, history):
+        return self.head((self.table(history) * (history > 0)[:, :, None]).sum(1))
+
+
+def test_lists_that_are_padded_to_the_longest_may_be_longer_than_any_row_had(tmp_path):
+    def feed(rows):
+        histories = [torch.tensor([ITEMS[item] for item in history]) for history in rows["history"]]
+        return nn.utils.rnn.pad_sequence(histories, batch_first=True)
+
+    model = SumOfHistory().eval()
+    spec = gen_ensemble.export(
+        tmp_path / "serving", model, rows=ROWS, inputs=feed(ROWS), encoders={"history": ITEMS}, truncate="never"
+    )
+    assert_serves(spec, lambda rows: model(feed(rows)), pd.DataFrame({"history": [list(ITEMS), ["sku-2"]]}))
 
 
 class Bags(Base):

@@ -53,7 +53,7 @@ def _exported(model: Any, columns: list[str], folder: Path) -> Case:
     return Case(spec, "export", unseen, np.array(model(_inputs(unseen, columns))), [Unknown(unknown)])
 
 
-class _Retrieval(keras.Model):
+class Retrieval(keras.Model):
     """It returns the codes of the ten items that are nearest to a query's vector."""
 
     def __init__(self, query_tower: Any) -> None:
@@ -71,12 +71,12 @@ class _Retrieval(keras.Model):
 def _retrieval(column: str, folder: Path) -> Case:
     keras.utils.set_random_seed(0)
     tower = keras.Sequential([_table(_ITEMS), keras.layers.GRU(_WIDTH)]) if column == "history" else _table(_USERS)
-    model = _Retrieval(tower)
+    model = Retrieval(tower)
     model(_codes(data.impressions(10), column))
     return _exported(model, [column], folder)
 
 
-class _Ranker(keras.Model):
+class Ranker(keras.Model):
     def __init__(self) -> None:
         super().__init__()
         self.tables = {name: _table(_ENCODERS[name]) for name in _PAIR}
@@ -99,7 +99,7 @@ def _interacting(kind: str) -> Any:
 
 def _ranking(kind: str, folder: Path) -> Case:
     keras.utils.set_random_seed(0)
-    model = _Ranker() if kind == "ranking" else _interacting(kind)
+    model = Ranker() if kind == "ranking" else _interacting(kind)
     rows = data.impressions()
     model.compile("adam", "binary_crossentropy")
     model.fit(_inputs(rows, _PAIR), rows["label"].to_numpy(), batch_size=400, verbose=0)

@@ -6,6 +6,7 @@ every request takes the same branch. So the trace is made to compare each such t
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -28,11 +29,13 @@ class PythonReads(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
+        if name not in (*_READERS, *_PREDICATES) or _is_called_by_a_layer():
+            return result
         if name in ("__bool__", "is_nonzero"):
             self._expect(args[0].bool().all(), result)
         elif name in _READERS:
             self.conditions.append((args[0] == torch.tensor(args[0].tolist(), dtype=args[0].dtype)).all())
-        elif name in _PREDICATES:
+        else:
             self._expect(_as_tensor(name, args, kwargs or {}), result)
         return result
 
@@ -45,6 +48,14 @@ class PythonReads(TorchFunctionMode):
             return outputs
         broken = (~torch.stack(self.conditions)).long().sum().clamp(max=1).reshape(1) * OFF_THE_TRACE
         return {name: values.unsqueeze(0).index_select(0, broken).squeeze(0) for name, values in outputs.items()}
+
+
+def _is_called_by_a_layer() -> bool:
+    """PyTorch's own layers are made to be traced. They read values to validate them, as a GRU does a packed batch's."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, "torch._tensor", "torch.overrides"):
+        frame = frame.f_back
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("torch.nn.")
 
 
 def _as_tensor(predicate: str, args: Any, kwargs: dict[str, Any]) -> Any:
