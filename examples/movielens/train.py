@@ -3,6 +3,8 @@
 import argparse
 import io
 import shutil
+import subprocess
+import sys
 import urllib.request
 import zipfile
 from pathlib import Path
@@ -13,20 +15,20 @@ import pandas as pd
 
 import gen_ensemble
 
+HERE = Path(__file__).parent
 URL = "https://files.grouplens.org/datasets/movielens/ml-latest-small.zip"
 SPECS = ["popular", "factors", "similar", "ranker"]
 HELD_OUT = 5  # ratings of each user, for the test and for each round of the ranker's labels
 ROUNDS = 3
 RECENT = 5  # movies in a user's list `recent`
-CANDIDATES = 100  # the `k` of the two searches in ranker.yaml
 FACTORS = 32
 CONFIDENCE = 5
 PENALTY = 20
-PAIR = ["user_id", "movie_id"]
+TABLE_COLUMNS = ["views", "stars", "year", "activity"]
 FEATURES = [
     *["als_similarity", "als_rank", "similar_similarity", "similar_rank"],
     *["affinity", "shared_genres", "genre_repeats", "year_gap"],
-    *["views", "stars", "year", "activity"],
+    *TABLE_COLUMNS,
 ]
 
 
@@ -94,44 +96,35 @@ def make_tables(ratings: pd.DataFrame, catalogue: pd.DataFrame) -> tuple[pd.Data
     return users, movies
 
 
-def unit(vectors: pd.Series) -> np.ndarray:
-    matrix = np.stack(vectors)
-    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
+def write_tables(ratings: pd.DataFrame, later: pd.DataFrame, catalogue: pd.DataFrame, folder: Path) -> None:
+    """Writes the tables that `ratings` give, and a request for each user, labelled with the `later` ratings."""
+    users, movies = make_tables(ratings, catalogue)
+    requests = pd.DataFrame({"watching": users["seen"].str[-1]})
+    requests["next_movies"] = later.groupby("user_id")["movie_id"].agg(list)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    users.reset_index().to_parquet(folder / "users.parquet")
+    movies.reset_index().to_parquet(folder / "movies.parquet")
+    requests.reset_index().to_parquet(folder / "test.parquet")
 
 
-def training_rows(users: pd.DataFrame, movies: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
-    """Returns a row for each user and candidate, with the columns that ranker.yaml gives the model, and `label`."""
-    movies = movies.dropna(subset="vector")
-    is_seen = np.array([movies.index.isin(seen) for seen in users["seen"]])
-
-    def nearest(source: str, similarities: np.ndarray) -> pd.DataFrame:
-        best = np.argsort(np.where(is_seen, np.inf, -similarities), kind="stable")[:, :CANDIDATES]
-        user, place = np.nonzero(~np.take_along_axis(is_seen, best, axis=1))
-        movie = best[user, place]
-        pairs = pd.DataFrame({"user_id": users.index[user], "movie_id": movies.index[movie]})
-        return pairs.assign(**{f"{source}_similarity": similarities[user, movie], f"{source}_rank": place + 1})
-
-    tastes = users["recent"].map(lambda recent: movies["vector"][recent].mean())
-    users = users.assign(recent_genres=users["recent"].map(lambda recent: movies["genres"][recent].sum()))
-    als = nearest("als", np.stack(users["user_vector"]) @ np.stack(movies["vector"]).T)
-    similar = nearest("similar", unit(tastes) @ unit(movies["vector"]).T)
-    rows = als.merge(similar, how="outer").join(users, on="user_id").join(movies, on="movie_id")
-
-    rows["affinity"] = (unit(rows["user_vector"]) * unit(rows["vector"])).sum(axis=1)
-    genre_sets = zip(map(set, rows["genres"]), map(set, rows["recent_genres"]), strict=True)
-    rows["shared_genres"] = [len(own & recent) / len(own | recent) for own, recent in genre_sets]
-    rows["genre_repeats"] = list(map(list.count, rows["recent_genres"], rows["first_genre"]))
-    rows["year_gap"] = rows["year"] - rows["usual_year"]
-    rows["label"] = pd.MultiIndex.from_frame(rows[PAIR]).isin(pd.MultiIndex.from_frame(labels[PAIR]))
-    return rows[[*PAIR, *FEATURES, "label"]]
+def candidates(folder: Path) -> pd.DataFrame:
+    """Returns a row for each user and candidate, with what ranker.yaml would serve its model from these tables."""
+    shutil.copy(HERE / "ranker.yaml", folder)
+    command = [sys.executable, "-m", "gen_ensemble", "candidates", "ranker.yaml", "test.parquet"]
+    command += ["--label", "next_movies", "--set", f"keep=[{', '.join(TABLE_COLUMNS)}]", "-o", "candidates.parquet"]
+    subprocess.run(command, cwd=folder, check=True)
+    return pd.read_parquet(folder / "candidates.parquet")
 
 
-def train_ranker(ratings: pd.DataFrame, catalogue: pd.DataFrame) -> lightgbm.Booster:
+def train_ranker(ratings: pd.DataFrame, catalogue: pd.DataFrame, out: Path) -> lightgbm.Booster:
     """Each round steps back in time. Its tables come from earlier ratings only, so no feature has seen its label."""
     rounds = []
-    for _ in range(ROUNDS):
+    for number in range(1, ROUNDS + 1):
         ratings, labels = split(ratings)
-        rounds.append(training_rows(*make_tables(ratings, catalogue), labels))
+        folder = out / f"round-{number}"
+        write_tables(ratings, labels, catalogue, folder)
+        rounds.append(candidates(folder))
     rows = pd.concat(rounds)
     settings = {"objective": "binary", "learning_rate": 0.03, "num_leaves": 8, "min_data_in_leaf": 200}
     settings |= {"num_threads": 1, "verbose": -1}
@@ -148,20 +141,13 @@ def main() -> None:
         ratings, catalogue = read(arguments.data or download(out))
     except OSError as error:
         parser.error(f"{error}. Unpack {URL}, and name the folder that holds ratings.csv and movies.csv.")
-    out.mkdir(parents=True, exist_ok=True)
 
     ratings, test = split(ratings)
-    train_ranker(ratings, catalogue).save_model(out / "ranker.txt")
-    users, movies = make_tables(ratings, catalogue)
-    users.reset_index().to_parquet(out / "users.parquet")
-    movies.reset_index().to_parquet(out / "movies.parquet")
-
-    requests = pd.DataFrame({"watching": users["seen"].str[-1]})
-    requests["next_movies"] = test.groupby("user_id")["movie_id"].agg(list)
-    requests.reset_index().to_parquet(out / "test.parquet")
+    write_tables(ratings, test, catalogue, out)
+    train_ranker(ratings, catalogue, out).save_model(out / "ranker.txt")
 
     for name in SPECS:
-        spec = shutil.copy(Path(__file__).with_name(f"{name}.yaml"), out)
+        spec = shutil.copy(HERE / f"{name}.yaml", out)
         print(gen_ensemble.build(spec, out / name).repository)
 
 
