@@ -4,9 +4,11 @@ import dataclasses
 
 import faiss
 import numpy as np
+import onnxruntime
 import pytest
 from threadpoolctl import threadpool_limits
 
+from gen_ensemble.codegen import evaluate
 from gen_ensemble.codegen.evaluate import Evaluator
 from gen_ensemble.codegen.graph import Graph
 from gen_ensemble.codegen.indexes import exact, ivf
@@ -265,3 +267,12 @@ def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
         written.append({path.name: path.read_bytes() for path in (tmp_path / str(threads)).iterdir()})
     assert written[0] == written[1]
     assert sum(map(len, written[0].values())) < 1.6 * values.nbytes
+
+
+def test_a_search_loads_without_a_warning(monkeypatch, capfd):
+    """gen-ensemble's own sessions hide ONNX Runtime's warnings, but a server logs them."""
+    monkeypatch.setattr(evaluate, "open_session", lambda path, *_, **__: onnxruntime.InferenceSession(path))
+    vectors = catalog(np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32), "dot")
+    rows, _ = searcher(Exact(vectors), vectors, 3)(vectors.values[:1])[0]
+    assert rows == expected(vectors, vectors.values[0], 3)[0]
+    assert "[W:" not in capfd.readouterr().err

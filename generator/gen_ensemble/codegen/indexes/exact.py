@@ -137,7 +137,12 @@ class _Part:
         *found, is_certain = best_of_one(
             self._floats, self._queries, self._filtered(bounds), self._k, shortlist, excluded
         )
-        return self._graph.choose(is_certain, lambda: found, self.best)
+        return self._graph.choose(is_certain, lambda: found, self._best_of_copy)
+
+    def _best_of_copy(self) -> list[Value]:
+        """ONNX Runtime logs a warning if a branch reads both an outer value and its cast, so this casts its own."""
+        queries = self._queries.op("Identity").shaped(*self._queries.shape)
+        return _Part(self._values, self._floats, self._metric, queries, self._k, self._allowed, self._excluded).best()
 
     def best(self) -> list[Value]:
         k = self._graph.constant([self._k])
