@@ -173,6 +173,13 @@ def _split(cell: Any, separator: str) -> list[str | None]:
     return [element.strip() for element in text.split(separator) if element.strip()]
 
 
+def one_id_hint(field: Field) -> str:
+    """Returns the end of a message about a single value in a list column, which a spec may only have assumed."""
+    if not field.is_list or "float" in field.type:
+        return ""
+    return f"; if clients send one value, not a list, give the column `{{dtype: {field.type}}}` under `inputs`"
+
+
 def _conform(values: Any, field: Field) -> pa.Array:
     try:
         lists = split_cells(values, field.separator) if field.separator else None
@@ -181,7 +188,7 @@ def _conform(values: Any, field: Field) -> pa.Array:
             return _tensors(array, field) if field.shape is not None else _cast(array, field)
         if not is_list(array.type) and array.null_count < len(array):
             hint = "; to split text, give the column a `separator` under `inputs`"
-            raise ValueError(f"it holds {array.type}{hint if 'string' in str(array.type) else ''}")
+            raise ValueError(f"it holds {array.type}{hint if 'string' in str(array.type) else ''}{one_id_hint(field)}")
         if not is_list(array.type):
             array = pa.nulls(len(array), pa.list_(arrow_type(field)))
         lengths = pc.list_value_length(array).fill_null(0).cast(pa.int64())

@@ -18,7 +18,7 @@ from gen_ensemble.data.columns import Array, Field, default_marker
 from gen_ensemble.data.conventions import Ambiguous, Conventions, texts
 from gen_ensemble.data.files import find_files, partitions
 from gen_ensemble.data.pieces import DataFile
-from gen_ensemble.data.rows import conform, contiguous, default_column
+from gen_ensemble.data.rows import conform, contiguous, default_column, one_id_hint
 from gen_ensemble.errors import Crashed, Error
 
 # Each row's number in the whole input, from 0.
@@ -173,7 +173,8 @@ def _convert(cells: Any, column: Field, dialect: Dialect, as_text: bool) -> pa.C
             nulls = cells.count(None) if isinstance(cells, list) else cells.null_count
             cells = parse_times(written, dialect) if written.null_count == nulls else cells
     except (ValueError, pa.ArrowException) as error:
-        raise Error(f"the column {column.name} must hold {column.type}: {error}") from error
+        wanted = f"lists of {column.type}" if column.is_list else column.type
+        raise Error(f"the column {column.name} must hold {wanted}: {error}{one_id_hint(column)}") from error
     return conform({column.name: cells}, [column])[0]
 
 
