@@ -329,7 +329,9 @@ def test_a_merlin_folder_behind_a_workflow(tmp_path):
         {"name": "trees", "workflow": {"path": "workflow"}, "model": {"framework": "xgboost", "path": "ranker"}},
     )
     np.testing.assert_allclose(served(repository, frame), booster.inplace_predict(features), atol=1e-5)
-    cli("verify", repository).passes()
+    report = cli("verify", repository).passes().out
+    assert "against xgboost itself" in report
+    assert "in xgboost itself" not in report
 
 
 @pytest.mark.parametrize("library", ESTIMATORS)

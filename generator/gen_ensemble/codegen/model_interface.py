@@ -121,3 +121,5 @@ class Connected:
     # For a request and a judge of its answers: the changes to the spec under which the judge would be content.
     suspects: Callable[[dict[str, Array], Callable[[dict[str, Array]], bool]], list[str]] = lambda request, judge: []
     unanswered: Unanswered | None = None
+    # Whether the conversion was compared with the installed library, on rows at the trees' thresholds.
+    matches_library: bool = False

@@ -24,7 +24,8 @@ _ROWS = 256
 _CATEGORIES = np.array([*map(str, range(32)), *"abcABCFM", "nan", "", "東京"], STRING)
 
 
-def check_against_library(model: Model, graph: Graph, path: Path) -> None:
+def check_against_library(model: Model, graph: Graph, path: Path) -> bool:
+    """Return whether the library could judge the conversion. A difference is an error."""
     rng = np.random.default_rng(0)
     numbers = _numbers_at_borders(model, rng)
     categories = rng.choice(_CATEGORIES, (_ROWS, len(model.categorical)))
@@ -34,14 +35,15 @@ def check_against_library(model: Model, graph: Graph, path: Path) -> None:
     try:
         expected = _predict(model, path, rows)
     except Exception:  # it is not installed, or is an older release that cannot read the file
-        return
+        return False
     if expected is None:
-        return
+        return False
     inputs = {NUMBERS: numbers, HASHES: hashes_of(categories)} if model.categorical else {NUMBERS: numbers}
     (converted,) = evaluate([graph.value(PREDICTION)], inputs)
     if differ(expected, converted):
         cause = "the model does not give the installed library's predictions once it is converted"
         raise Error(cause, "Check that this release of the library saved it. If so, report it.", where=path)
+    return True
 
 
 def _predict(model: Model, path: Path, rows: Array) -> Array | None:

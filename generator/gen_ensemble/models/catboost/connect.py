@@ -61,7 +61,7 @@ def connect(context: Context, keys: CatBoostKeys) -> Connected:
     features = Features(context, keys.inputs, model)
     with _reporting(context.path):
         graph = convert(model)
-    check_against_library(model, graph, context.path)
+    matches_library = check_against_library(model, graph, context.path)
     rows = common_rows(features.columns)
     inputs = {}
     if features.numbers:
@@ -70,4 +70,4 @@ def connect(context: Context, keys: CatBoostKeys) -> Connected:
         texts = never_empty(Value.append(*features.categories, axis=1), rows)
         inputs[HASHES] = category_hashes(texts).shaped(-1, len(features.categories))
     step = onnx_step(context.name, graph.whole(), max_batch_size=context.serving.max_rows)
-    return Connected(step, inputs, rows, notes=features.notes)
+    return Connected(step, inputs, rows, notes=features.notes, matches_library=matches_library)

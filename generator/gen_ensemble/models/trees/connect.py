@@ -52,7 +52,7 @@ def connect(context: Context, keys: TreeKeys, read: Reader, save_call: str) -> C
         graph = convert(forest)
     except (ValueError, LookupError) as error:
         raise _damaged(context.path, save_call) from error
-    _check(forest, graph, context.path)
+    matches_library = _check(forest, graph, context.path)
     rows = common_rows(features.columns)
     first, *others = features.values
     matrix = never_empty(first.append(*others, axis=1).cast(forest.dtype), rows)
@@ -62,21 +62,29 @@ def connect(context: Context, keys: TreeKeys, read: Reader, save_call: str) -> C
     for name, column in features.columns.items():
         if column.may_lack_a_code:
             gaps.without_nulls(name, column)
-    return Connected(step, {FEATURES: matrix}, rows, notes=tuple(features.notes), unanswered=gaps.unanswered())
+    return Connected(
+        step,
+        {FEATURES: matrix},
+        rows,
+        notes=tuple(features.notes),
+        unanswered=gaps.unanswered(),
+        matches_library=matches_library,
+    )
 
 
-def _check(forest: Forest, graph: Graph, path: Path) -> None:
-    """Compare the conversion with the library itself, if that is installed, since its format has changed before."""
+def _check(forest: Forest, graph: Graph, path: Path) -> bool:
+    """Compare the conversion with the library, whose format has changed before. Return whether that was possible."""
     rows = _rows_at_splits(forest)
     try:
         expected = forest.original(rows)
     except Exception:  # an older release of it may not read the file, and is then no judge
-        return
+        return False
     if expected is not None:
         (converted,) = evaluate([graph.value(PREDICTION)], {FEATURES: rows})
         if differ(expected.reshape(len(rows), -1).astype(converted.dtype), converted):
             cause = "the model does not give the installed library's predictions once it is converted"
             raise Error(cause, "Check that this release of the library saved it. If so, report it.", where=path)
+    return expected is not None
 
 
 def _rows_at_splits(forest: Forest) -> Array:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gen_ensemble.codegen.evaluate import RefusedAtBuild
+from gen_ensemble.codegen.model_interface import Connected
 from gen_ensemble.compiler.build import Built, build
 from gen_ensemble.compiler.downloads import local_artifacts
 from gen_ensemble.compiler.expected import Unreproduced
@@ -247,12 +248,12 @@ def build_reference(
     models = spec.models()
     for name, tower in built.retrieval.towers.items() if built.retrieval else ():
         framework = models["retrieve", "sources", name, "model"].framework
-        _note_model(f"model of the source {name}", framework, tower.step.backend, report)
+        _note_model(f"model of the source {name}", framework, tower, report)
     if shortlist_model := built.models.get(SHORTLIST_MODEL):
         framework = models["retrieve", "shortlist", "model"].framework
-        _note_model("model of the shortlist", framework, shortlist_model.step.backend, report)
+        _note_model("model of the shortlist", framework, shortlist_model, report)
     if built.model:
-        _note_model(f"model of {path}", models["model",].framework, built.model.step.backend, report)
+        _note_model(f"model of {path}", models["model",].framework, built.model, report)
     if built.ranking and not built.excused:
         report.checked.append("the ranking and its ids against a sort of the original's scores")
     if built.ranking and built.ranking.has_item_rules:
@@ -263,11 +264,15 @@ def build_reference(
     return ReferenceBuild(built, spec, path.parent, repository, manifest, library)
 
 
-def _note_model(model: str, framework: str, backend: str, report: Report) -> None:
+def _note_model(model: str, framework: str, connected: Connected, report: Report) -> None:
+    backend = connected.step.backend
     if backend != "onnxruntime" or framework == "onnx":
         report.checked.append(f"the {model} against the {backend} runner")
         return
     report.checked.append(f"the {model} against a new conversion")
+    if connected.matches_library:
+        report.checked.append(f"that conversion against {framework} itself, on rows at the split thresholds")
+        return
     report.skipped.append(
         f"The {model} in {framework} itself. `sample` and `expected` hold it against your own scores."
     )
