@@ -25,6 +25,7 @@ nav:
   - Tutorials:
       - tutorials/start.md
       - tutorials/hugectr.md
+      - tutorials/movielens.md
       - tutorials/pytorch.md
   - Guides:
       - guides/export.md

@@ -19,12 +19,12 @@ def cosine(vectors, query):
 class Reference:
     """Each spec has a method of its name, which gives the scores of what ranks, by movie and best first."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, ranker=None):
         self.users = pd.read_parquet(folder / "users.parquet").set_index("user_id")
         self.movies = pd.read_parquet(folder / "movies.parquet").set_index("movie_id")
         vectors = self.movies["vector"].dropna()
         self.vectors = pd.DataFrame(np.stack(vectors), vectors.index, dtype="float64")
-        self.booster = lightgbm.Booster(model_file=folder / "ranker.txt")
+        self.booster = lightgbm.Booster(model_file=ranker or folder / "ranker.txt")
 
     def top_ten(self, spec, request):
         ranked = getattr(self, spec)(request).index.tolist()

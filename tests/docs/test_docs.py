@@ -11,7 +11,11 @@ from tests.docs.pages import run_steps, shows, steps_of
 from tests.support import ROOT, cli
 
 PAGES = sorted(DOCS.rglob("*.md"))
-PAGES_WITH_COMMANDS = [page for page in (ROOT / "README.md", *PAGES) if steps_of(page.read_text())]
+# This page needs ratings, so test_movielens.py runs it.
+MOVIELENS = DOCS / "tutorials/movielens.md"
+PAGES_WITH_COMMANDS = [
+    page for page in (ROOT / "README.md", *PAGES) if page != MOVIELENS and steps_of(page.read_text())
+]
 
 
 def page_id(page):
