@@ -271,7 +271,10 @@ def test_training_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
 
 def test_a_search_loads_without_a_warning(monkeypatch, capfd):
     """gen-ensemble's own sessions hide ONNX Runtime's warnings, but a server logs them."""
-    monkeypatch.setattr(evaluate, "open_session", lambda path, *_, **__: onnxruntime.InferenceSession(path))
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 2
+    monkeypatch.setattr(evaluate, "open_session", lambda path, threads: onnxruntime.InferenceSession(path, options))
+    monkeypatch.setattr(exact, "_CACHED", 0)
     vectors = catalog(np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32), "dot")
     rows, _ = searcher(Exact(vectors), vectors, 3)(vectors.values[:1])[0]
     assert rows == expected(vectors, vectors.values[0], 3)[0]
