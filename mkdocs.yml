@@ -39,6 +39,7 @@ nav:
       - guides/predict.md
       - guides/evaluate.md
       - guides/explain.md
+      - guides/explore.md
       - guides/training.md
       - guides/verify.md
       - guides/compare.md

@@ -26,6 +26,9 @@ def gateway(
         typer.Option(metavar="NAME=A:90,B:10", help="Serve /v1/NAME from several pipelines, by these weights."),
     ] = None,
     by: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that decides a split.")] = None,
+    explore: Annotated[
+        bool, typer.Option("--explore", help="Serve a page that shows and explains REPO's results for any user.")
+    ] = False,
     timeout: Annotated[
         float, typer.Option(min=0.01, max=3600, metavar="SECONDS", help="After this, a request gets a 504.")
     ] = 5,
@@ -49,16 +52,20 @@ def gateway(
 
     if not (repos or url):
         raise SpecError("there is nothing to serve", "Give a REPO to run in this process, or a server's --url.")
+    if explore and not repos:
+        raise SpecError("the page runs a repository in this process", "Give a REPO as well.", where="--explore")
     splits = parse_splits(split or (), by)
     with contextlib.suppress(terminal.Interrupted), contextlib.ExitStack() as stack:
         listener = stack.enter_context(listening.listen(host, port))
+        runs_repos = explore or not url
+        local = LocalPipelines(repos if repos and runs_repos else ())
+        stack.enter_context(local.following())
         pipelines: Pipelines
         if url:
             pipelines = ServerPipelines(url, timeout)
             names = ["NAME"]
         else:
-            pipelines = local = LocalPipelines(repos or ())
-            stack.enter_context(local.following())
+            pipelines = local
             names = local.names()
             for name in (name for one in splits.values() for name in one.weights if name not in names):
                 raise SpecError(f"there is no pipeline {name}", suggest(name, names), where="--split")
@@ -69,10 +76,20 @@ def gateway(
         workers = stack.enter_context(contextlib.closing(Workers(Limits(timeout, max_body, max_requests))))
         api_key = os.environ.get(KEY_VARIABLE, "").strip()
         app = create_app(Service(pipelines, splits), workers, metrics, served_log, api_key)
+        if explore:
+            # The page imports what `inspect` needs, which a gateway can otherwise do without.
+            from gen_ensemble.tools.gateway.explore.routes import add_page, is_loopback
+
+            is_private = is_loopback(listener.getsockname()[0])
+            add_page(app, local, workers, url, loopback_only=is_private and not api_key)
+            if not (is_private or api_key):
+                terminal.note(f"Whoever reaches this port can read users' features. Set {KEY_VARIABLE} to stop that.")
 
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(f"Ready: {address}", flush=True)
         routes = ", ".join(f"/v1/{name}" for name in dict.fromkeys([*splits, *names]))
         terminal.say(f"POST rows to {routes}. /openapi.json describes them. Ctrl-C stops the gateway.")
+        if explore:
+            terminal.say(f"The page is at {address}/explore/")
         listening.run(app, listener, timeout)
     terminal.say("Stopped.")

@@ -49,7 +49,7 @@ def create_app(service: Service, workers: Workers, metrics: Metrics, log: Served
             body = await workers.read_body(request)
             answer, text, lines = await workers.run(lambda: work(body, paging))
         except Exception as error:
-            response = _failure_of(error).response()
+            response = failure_of(error).response()
             reached = [(progress.pipeline, progress.release)]
         else:
             reached = [(part.pipeline, str(part.release.number)) for part in answer.parts]
@@ -78,7 +78,7 @@ def create_app(service: Service, workers: Workers, metrics: Metrics, log: Served
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def on_error(request: Request, error: Exception) -> Response:
-        response = _failure_of(error).response()
+        response = failure_of(error).response()
         response.headers.update(getattr(error, "headers", None) or {})
         return response
 
@@ -93,7 +93,7 @@ def create_app(service: Service, workers: Workers, metrics: Metrics, log: Served
     return app
 
 
-def _failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, HTTPException):
