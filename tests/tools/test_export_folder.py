@@ -110,21 +110,21 @@ def test_init_joins_towers_and_a_ranker_that_encode_columns_differently(tmp_path
 
     def of_pairs(rows):
         codes = rows.user_id.map(USERS.index), rows.item_id.map(ITEMS[::-1].index)
-        return matrix(*codes, scaler.transform(rows[["price"]]))
+        return matrix(*codes, scaler.transform(rows[["price"]]), rows.job == "dev")
 
     folder = tmp_path / "serving"
     encoders = {("item_id", "history"): ITEMS}
     gen_ensemble.export(folder, query_tower, rows=ROWS, inputs=of_users(ROWS), encoders=encoders, role="query_tower")
     gen_ensemble.export(folder, item_tower, rows=items, inputs=of_items(items), encoders=encoders, role="item_tower")
-    encoders = {"user_id": USERS, "item_id": ITEMS[::-1], "price": scaler}
+    encoders = {"user_id": USERS, "item_id": ITEMS[::-1], "price": scaler, "codes": "job == 'dev'"}
     gen_ensemble.export(folder, ranker, rows=ROWS, inputs=of_pairs(ROWS), encoders=encoders, role="ranker")
     cli("init", folder, "--table", f"{tmp_path}/items.parquet:item_id", "-o", tmp_path / "spec.yaml").passes()
 
-    users = clicks(10, seed=1)[["user_id", "age", "history"]]
+    users = clicks(10, seed=1)[["user_id", "age", "job", "history"]]
     results = served(tmp_path / "spec.yaml", "retrieve.sources.nearest.k=8", "top_k.k=3").predict(users)
     nearest = (query_tower(*of_users(users)) @ item_tower(*of_items(items)).T).topk(8).indices.numpy()
-    for user, candidates, result in zip(users.user_id, nearest, results.to_pylist(), strict=True):
-        pairs = pd.DataFrame(items.iloc[candidates]).assign(user_id=user)
+    for user, candidates, result in zip(users.itertuples(), nearest, results.to_pylist(), strict=True):
+        pairs = pd.DataFrame(items.iloc[candidates]).assign(user_id=user.user_id, job=user.job)
         best = ranker(of_pairs(pairs)).detach().topk(3)
         assert result["item_ids"] == pairs.item_id.iloc[best.indices].tolist()
         np.testing.assert_allclose(result["scores"], best.values, atol=1e-5)

@@ -205,6 +205,10 @@ def test_top_k_names_the_items_of_a_vocabulary_that_the_model_does_not_read(tmp_
     ids = torch.tensor([USERS.index(user) for user in ROWS.user_id])
     encoders = {"user_id": USERS, "item_id": ["[PAD]", *ITEMS]}
     spec = gen_ensemble.export(tmp_path, model, rows=ROWS[["user_id"]], inputs=ids, encoders=encoders)
+    with pytest.raises(gen_ensemble.Error, match="it has 30 codes and the model gives 31 scores"):
+        gen_ensemble.export(
+            tmp_path, model, rows=ROWS[["user_id"]], inputs=ids, encoders={**encoders, "item_id": ITEMS}
+        )
     results = served(spec, "top_k={k: 3, over: catalog, item: item_id}").predict(ROWS[["user_id"]])
     assert results["item_ids"].to_pylist() == np.take(ITEMS, model(ids)[:, 1:].topk(3).indices).tolist()
 
@@ -220,6 +224,12 @@ UNSETTLED = {
         "column 1: the rows do not settle whether",
     ),
     "constant": (matrix(ROWS.age, ROWS.age * 0), {}, ROWS.assign(promo=0), "column 1: it is 0.0 in every row"),
+    "zeros or padding": (
+        matrix(padded(codes(ROWS.history), 9), ROWS.age * 0, ROWS.age),
+        {"history": CODES},
+        ROWS.assign(promo=0),
+        "It could be promo",
+    ),
     "no encoder": (matrix(ROWS.job.map(JOBS.index)), {}, ROWS, "It follows job, which has no encoder."),
     "other encoder": (matrix(ROWS.job.map(JOBS.index)), {"job": JOBS[::-1]}, ROWS, "job, but not as its encoder says"),
     "filled": (matrix(GAPS.price.fillna(0)), {}, GAPS, "It is mostly price, but row 4 has 0.0 for None."),

@@ -13,7 +13,7 @@ from torch_rechub.models import matching, multi_task, ranking
 
 import gen_ensemble
 from benchmarks.zoo import data
-from benchmarks.zoo.case import Case
+from benchmarks.zoo.case import Case, Unknown
 from benchmarks.zoo.libraries import _encoded
 from benchmarks.zoo.libraries._encoded import DENSE, ENCODERS, EXPORTED_ROWS, SPARSE, TRAINING, WIDTH
 
@@ -86,9 +86,9 @@ def _towers(make: Make, folder: Path) -> Case:
     subprocess.run(init, cwd=folder, check=True)
     read = [*_USER, "history"]
     answers = catalog["item_id"].to_numpy()[nearest].tolist()
-    return Case(
-        folder / "spec.yaml", "export", unseen[read], answers, _encoded.unknown_ids(unseen[read], read), ["item_ids"]
-    )
+    # With `retrieve`, an unknown id is not refused, so that a fallback could answer.
+    unknown = [Unknown(one.rows, answers=[[]], label="no items") for one in _encoded.unknown_ids(unseen[read], read)]
+    return Case(folder / "spec.yaml", "export", unseen[read], answers, unknown, ["item_ids"])
 
 
 def _ranker(make: Make, read: Sequence[str]) -> Callable[[Path], Case]:

@@ -26,12 +26,15 @@ def match_tensor(name: str, tensor: Array, features: Features, rows: int) -> Rea
     # The name settles what the values cannot, as it does when a build wires a model.
     own_name = spelled_like(_PART_SUFFIX.sub("", name), [feature.name for feature in features.single])
     named = Features([feature for feature in features.single if feature.name == own_name])
-    by_name, _ = _readings(name, tensor, named, rows, is_named=True)
-    readings = [tuple(replace(piece, is_named=True) for piece in reading) for reading in by_name]
+    readings, reached = _readings(name, tensor, named, rows, is_named=True)
     if not readings:
         readings, reached = _readings(name, tensor, features, rows, is_named=False)
     if not readings:
         raise _unexplained(name, tensor, features, rows, reached)
+    for reading in readings:
+        for place, piece in enumerate(reading):
+            if piece.is_doubtful:
+                raise _constant(name, tensor, sum(before.width for before in reading[:place]), piece)
     if len(readings) > 1:
         raise _ambiguous(name, tensor, *readings[:2])
     return readings[0]
@@ -39,7 +42,7 @@ def match_tensor(name: str, tensor: Array, features: Features, rows: int) -> Rea
 
 def _readings(name: str, tensor: Array, features: Features, rows: int, is_named: bool) -> tuple[list[Reading], int]:
     """Returns two or more readings if there are several, and how many columns could be explained."""
-    flat = [(piece,) for piece in flat_pieces(tensor, features)]
+    flat = [(replace(piece, is_named=is_named),) for piece in flat_pieces(tensor, features)]
     if tensor.shape[:1] != (rows,) or (flat and name.endswith("__values")):
         return list(_distinct(flat)), 0
     matrix = Matrix(tensor, features)
@@ -48,16 +51,23 @@ def _readings(name: str, tensor: Array, features: Features, rows: int, is_named:
     for start in range(matrix.width):
         for run in _distinct(matrix.runs_at(start)) if start in readings else ():
             end = start + sum(piece.width for piece in run)
-            # A constant equals any other by chance, and equals any code after a shift.
-            if not matrix.is_constant[start:end].all() or (is_named and _is_stated(run[0])):
-                known = readings.setdefault(end, [])
-                known += [(*before, *run) for before in readings[start]][: 2 - len(known)]
+            is_constant = matrix.is_constant[start:end].all()
+            if is_constant and not _may_be_constant(run[0], is_named):
+                continue
+            pieces = [replace(piece, is_named=is_named, is_doubtful=is_constant and not is_named) for piece in run]
+            known = readings.setdefault(end, [])
+            known += [(*before, *pieces) for before in readings[start]][: 2 - len(known)]
     return [*readings.get(matrix.width, []), *_distinct(flat)], max(readings)
 
 
-def _is_stated(piece: Piece) -> bool:
-    """Returns whether the user's arguments say how the values came about, but for a shift of a vocabulary's codes."""
-    return not piece.shift or isinstance(piece.feature.encoding, Vocabulary)
+def _may_be_constant(piece: Piece, is_named: bool) -> bool:
+    """A constant equals any code after a shift, so only the tensor's name can speak for one.
+
+    Without a shift it counts, or a column of zeros beside a list would be taken for more of its padding.
+    """
+    if is_named:
+        return not piece.shift or isinstance(piece.feature.encoding, Vocabulary)
+    return not piece.shift and piece.width == 1
 
 
 def _distinct(runs: Iterator[Sequence[Piece]] | Sequence[Sequence[Piece]]) -> Iterator[Reading]:
@@ -85,6 +95,15 @@ def _ambiguous(name: str, tensor: Array, first: Reading, second: Reading) -> Spe
     return SpecError(f"the rows do not settle whether this is {one} or {other}", remedy, where=where)
 
 
+def _constant(name: str, tensor: Array, column: int, alike: Piece | None = None) -> SpecError:
+    value = tensor[:1].ravel().tolist()[column]
+    cause = f"it is {value!r} in every row, so the rows do not settle which column it is"
+    remedy = "Give rows in which it varies. If it never does, leave it out of `inputs`, or name it as its column."
+    if alike:
+        remedy += f"\nIt could be {alike}. If the model does not read {alike.feature.name}, leave that out of `rows`."
+    return SpecError(cause, remedy, where=_place(name, tensor, column))
+
+
 def _unexplained(name: str, tensor: Array, features: Features, rows: int, column: int) -> SpecError:
     if tensor.shape[:1] != (rows,) or not tensor.size:
         cause = f"its shape is {list(tensor.shape)}, but there are {rows:,} rows, and it is no flat list of theirs"
@@ -95,11 +114,7 @@ def _unexplained(name: str, tensor: Array, features: Features, rows: int, column
     if (cells[:, column:] == cells[:1, column:]).all() or (
         np.all(observed == observed[0]) and not _has_lists(features)
     ):
-        return SpecError(
-            f"it is {observed[:1].tolist()[0]!r} in every row, so the rows do not settle which column it is",
-            "Give rows in which it varies. If it never does, leave it out of `inputs`, or name it as its column.",
-            where=where,
-        )
+        return _constant(name, tensor, column)
     shown = listing(map(repr, observed[:4].tolist()))
     remedy = [
         *_near_misses(observed, features),

@@ -43,7 +43,7 @@ def draft(trained: Trained) -> Draft:
         saved.unlink(missing_ok=True)
         captured = capture(trained.model, trained.method, [inputs, tensors | wider], trained.folder)
     model = {**captured.section, "inputs": wired}
-    add_item_vocabularies(encoders, features, readings)
+    add_item_vocabularies(encoders, features, readings, captured.outputs)
     sections = {"encoders": encoders.section, "model": model}
     return Draft({key: section for key, section in sections.items() if section}, dict(captured.outputs))
 

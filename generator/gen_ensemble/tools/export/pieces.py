@@ -33,6 +33,8 @@ class Piece:
     longest: int | None = None
     # Whether the tensor has the feature's name.
     is_named: bool = False
+    # Whether it has one value in every row, which any other constant would explain as well.
+    is_doubtful: bool = False
 
     def __str__(self) -> str:
         name = self.feature.name

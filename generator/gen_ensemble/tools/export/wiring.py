@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Problems, SpecError, suggest
 from gen_ensemble.ir.expressions.tree import Reference
 from gen_ensemble.tools.export.features import Feature, Features, unused_name
@@ -190,17 +191,33 @@ def _fits(description: Piece, fed: Piece) -> bool:
     return fed.part == "values"
 
 
-def add_item_vocabularies(encoders: Encoders, features: Features, readings: Mapping[str, Reading]) -> None:
+def add_item_vocabularies(
+    encoders: Encoders, features: Features, readings: Mapping[str, Reading], outputs: Mapping[str, Array]
+) -> None:
     """Adds the vocabularies of columns that the model does not read, with which `top_k` can name what it scores.
 
-    No row shows what training added to their codes. So each needs a column that shares it, or no column is shifted.
+    No row shows what training added to their codes, so each is added only if something else does.
     """
     fed = [piece for reading in readings.values() for piece in reading if piece.part not in SHAPE_PARTS]
     coded = [(piece.feature.encoding, piece.shift) for piece in fed if isinstance(piece.feature.encoding, Vocabulary)]
+    widths = {values.shape[-1] for values in outputs.values() if values.ndim > 1}
     unread = {one.name: one.encoding for one in features.single if isinstance(one.encoding, Vocabulary)}
     for name, vocabulary in (unread | features.absent).items():
-        shared = [(known, shift) for known, shift in coded if known.codes == vocabulary.codes]
-        shifts = {shift for _, shift in shared or coded}
-        if name not in encoders.section and vocabulary.codes and (len(shifts) == 1 if shared else shifts <= {0}):
-            own = Vocabulary(vocabulary.codes, None if vocabulary.unknown_needs_proof else vocabulary.unknown)
-            encoders.add_vocabulary(name, name, *(shared[0] if shared else (own, 0)))
+        if name in encoders.section or not vocabulary.codes:
+            continue
+        shared = {shift: known for known, shift in coded if known.codes == vocabulary.codes}
+        size = max(vocabulary.codes.values()) + 1
+        leaves_room_for_padding = 0 not in vocabulary.codes.values() and not any(shift for _, shift in coded)
+        if len(shared) == 1:
+            shift, known = shared.popitem()
+            encoders.add_vocabulary(name, name, known, shift)
+        elif size in widths or leaves_room_for_padding:
+            unknown = None if vocabulary.unknown_needs_proof else vocabulary.unknown
+            encoders.add_vocabulary(name, name, Vocabulary(vocabulary.codes, unknown), 0)
+        elif size + 1 in widths:
+            raise SpecError(
+                f"it has {size:,} codes and the model gives {size + 1:,} scores, and no input shows which is whose",
+                'If training added 1 to its codes, give `["<pad>", *values]`. If the scores are not of its values,\n'
+                "leave it out.",
+                where=f"encoders[{name!r}]",
+            )

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gen_ensemble.data.inference import stored_type
+from gen_ensemble.data.rows import is_list
 from gen_ensemble.errors import SpecError
 from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.ir.expressions.tree import Reference
@@ -64,6 +67,7 @@ def _add(exported: Exported, meanings: dict[str, Any], role: str, folder: Path, 
     if model is None or (role != "ranker" and "inputs" not in model):
         raise SpecError(f"this is no model that can be a {role}", "Export it without a `role`.", where=folder)
     encoders = document.get("encoders", {})
+    sample = pq.read_schema(folder / document["sample"])
     path = folder / model["path"]
     exported.files[role] = path
     exported.reads[path] = set()
@@ -72,24 +76,28 @@ def _add(exported: Exported, meanings: dict[str, Any], role: str, folder: Path, 
     @functools.cache
     def shared_name(name: str) -> str:
         encoder = meaning = _spelled_out(encoders, name)
-        exported.reads[path] |= _raw_columns(name, encoder)
+        raw_columns = _raw_columns(name, encoder)
+        exported.reads[path] |= raw_columns
+        if isinstance(encoder, str):
+            # The draft has no sample, and nothing else tells an expression the types of its columns.
+            for column in sorted(raw_columns):
+                exported.sections["inputs"].setdefault(column, _input_keys(sample.field(column).type))
         if isinstance(encoder, dict):
             meaning = {**encoder, "vocabulary": file_hash(folder / encoder["vocabulary"])}
             encoder = {**encoder, "vocabulary": _relative(folder / encoder["vocabulary"], base)}
         if meanings.setdefault(name, meaning) != meaning:
             encoder = {"column": name, **encoder} if isinstance(encoder, dict) else encoder or str(Reference(name))
-            name = unused_name(f"{role}_{name}", [*meanings, *encoders, *columns])
+            name = unused_name(f"{role}_{name}", [*meanings, *encoders, *sample.names])
         if encoder:
             exported.sections["encoders"].setdefault(name, encoder)
         return name
 
-    columns = pq.read_schema(folder / document["sample"]).names
     keys = {**model, "path": _relative(path, base)}
     if "inputs" in model:
         keys["inputs"] = {name: _renamed(entry, shared_name) for name, entry in model["inputs"].items()}
     else:
         # Its own file names its columns, so they cannot be renamed. That is why the ranker comes first.
-        for name in (*encoders, *columns):
+        for name in (*encoders, *sample.names):
             shared_name(name)
     exported.models[path] = keys
 
@@ -107,6 +115,10 @@ def _raw_columns(name: str, encoder: Any) -> set[str]:
     if isinstance(encoder, str):
         return set(parse(encoder).columns())
     return {(encoder or {}).get("column", name)}
+
+
+def _input_keys(kind: pa.DataType) -> dict[str, Any]:
+    return {**_input_keys(kind.value_type), "list": True} if is_list(kind) else {"dtype": stored_type(kind)}
 
 
 def _renamed(entry: Any, rename: Callable[[str], str]) -> Any:
