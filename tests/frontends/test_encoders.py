@@ -24,7 +24,7 @@ SAVERS = {
     "lines.txt": lambda path, values: path.write_text("\n".join(map(str, values)), "utf-8"),
     "windows.txt": lambda path, values: path.write_text("".join(f"{v}\r\n" for v in values) + "\r\n", "utf-8-sig"),
     "packed.txt.gz": lambda path, values: path.write_bytes(gzip.compress("\n".join(map(str, values)).encode())),
-    "column.csv": lambda path, values: pd.DataFrame({"film": values}).to_csv(path, index=False),
+    "column.csv": lambda path, values: pd.DataFrame({"Film ": values}).to_csv(path, index=False),
     "indexed.parquet": lambda path, values: pd.DataFrame({"id": values}, index=[7, 2, 9, 4]).to_parquet(path),
     "category.parquet": lambda path, values: pd.DataFrame({"id": pd.Categorical(values)}).to_parquet(path),
 }
@@ -200,6 +200,7 @@ def test_the_build_checks_a_vocabulary_against_the_model(tmp_path):
         ("v.json", f"[{2**70}]", "cannot be read"),
         ("v.txt", "", "has no values"),
         ("v.txt", "a\n\nb\n", "line 2"),
+        ("v.txt", "a\n  \nb\n", "line 2"),
         ("v.csv", "title\na\nb\n", "is a header or a value"),
         ("v.csv", "0\n5\n7\n", "is a header or a value"),
         ("v.csv", ",film\n0,a\n", "index=False"),

@@ -45,6 +45,8 @@ class EncoderSpec(Section):
 
 
 def _encoder(value: object) -> object:
+    if not isinstance(value, str | dict):
+        raise ValueError("expected an expression in quotes, or keys such as `vocabulary`")
     return {"expression": value} if isinstance(value, str) else value
 
 

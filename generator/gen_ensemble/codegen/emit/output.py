@@ -16,7 +16,7 @@ from gen_ensemble.codegen.emit.response import Response, as_kept, with_finite_nu
 from gen_ensemble.codegen.emit.top_k import RankedRows, rank
 from gen_ensemble.data.columns import OUT, Field, TypeHint, type_name
 from gen_ensemble.data.contract import KEPT_ROWS, PLACES, Merge
-from gen_ensemble.errors import Problems
+from gen_ensemble.errors import Problems, listing
 from gen_ensemble.ir import plan
 
 
@@ -55,12 +55,23 @@ def emit_output(context: EmitContext, node: plan.Select) -> Answer:
         of_pairs = {*candidates.catalog.columns, *candidates.late_columns, *source.own_columns}
         of_items = [name for name in node.keep if name in of_pairs]
         refuse_idle_sources(context, ranked, source.pairs.origin)
+    else:
+        _note_kept_item_columns(context, node.keep, source, str(ranked.node.item))
     writer.add_items(of_items)
     users = replace(source, raw=source.request_tables, rows=source.pairs.users, computed={}, pair_features=())
     _identify_results(context, [name for name in node.keep if name not in of_items], users, response, is_ranked=True)
     if isinstance(source.pairs.origin, Retrieval):
         add_monitored(ranked, source.pairs.users, response)
     return Answer(response, source, ranked)
+
+
+def _note_kept_item_columns(context: EmitContext, keep: tuple[str, ...], source: Relation, item: str) -> None:
+    tables = source.request_tables.sources.values()
+    if names := [name for name in keep if any(table.is_keyed_by(item) and name in table.columns for table in tables)]:
+        context.notes.append(
+            f"With `over: catalog`, `keep` gives {listing(names)} for the request's own {item}, and not for the items "
+            "that are returned."
+        )
 
 
 def _add_features(node: plan.Select, source: Relation, response: Response) -> Relation:

@@ -94,5 +94,5 @@ def computed_from(entries: Mapping[str, Entry]) -> set[str]:
 
 def coded_types(entries: Mapping[str, Entry], shown: Callable[[str], TypeHint]) -> dict[str, TypeHint]:
     """Returns the type of each raw column that has a vocabulary. `shown` gives its type in a table or the sample."""
-    coded = [entry for entry in reversed(entries.values()) if isinstance(entry, Coded)]
-    return {entry.column: TypeHint(entry.vocabulary.column_type(shown(entry.column))) for entry in coded}
+    coded = [entry for entry in entries.values() if isinstance(entry, Coded)]
+    return {entry.column: TypeHint(entry.vocabulary.column_type(shown(entry.column))) for entry in reversed(coded)}

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gen_ensemble.data.columns import INT64, Array
-from gen_ensemble.data.formats import index_columns, kind_of, open_bytes, suffix
+from gen_ensemble.data.formats import fold, index_columns, kind_of, open_bytes, suffix
 from gen_ensemble.errors import Key, SpecError, listing, located_at
 from gen_ensemble.frontends.encoders.vocabulary import Vocabulary
 
@@ -63,10 +63,12 @@ def _read(path: Path, names: Collection[str]) -> tuple[pa.Array, Array | None]:
     lines = text.rstrip("\n").split("\n")
     is_table = suffix(path.name) in (".csv", ".tsv")
     values = _only_column(lines, path) if is_table else lines
-    if "" in values and len(values) > 1:
-        cause = f"line {values.index('') + 1} of {path} is empty, and nothing tells whether it has a code"
+    bare = [value.strip() for value in values]
+    if "" in bare and len(values) > 1:
+        cause = f"line {bare.index('') + 1} of {path} is empty, and nothing tells whether it has a code"
         raise SpecError(cause, "Remove the line, or save the values as a JSON list.")
-    has_header = values[0] in names or not values[0] or (is_table and _has_other_header(values, path, names))
+    # In a file that need not have a header, `Film` may well be a value.
+    has_header = values[0] in names or not bare[0] or (is_table and _has_other_header(values, path, names))
     return pa.array(values[has_header:], pa.large_string()), None
 
 
@@ -87,7 +89,7 @@ def _from_json(content: Any, path: Path) -> tuple[pa.Array, Array | None]:
 
 def _only_column(lines: list[str], path: Path) -> list[str]:
     rows = list(csv.reader((f"{line}\n" for line in lines), delimiter="\t" if suffix(path.name) == ".tsv" else ","))
-    if wide := next((number for number, row in enumerate(rows, 1) if len(row) > 1), None):
+    if wide := next((number for number, row in enumerate(rows, 1) if any(row[1:])), None):
         raise SpecError(f"line {wide} of {path} has several columns", f"{_FORMS} With pandas, pass `index=False`.")
     return [row[0] if row else "" for row in rows]
 
@@ -95,6 +97,8 @@ def _only_column(lines: list[str], path: Path) -> list[str]:
 def _has_other_header(values: list[str], path: Path, names: Collection[str]) -> bool:
     """A wrong guess would move every code by one, so a first line that could be either is refused."""
     line, *others = values
+    if fold(line) in map(fold, names):
+        return True
     if others and all(map(_DIGITS.fullmatch, others)):
         # pandas calls a column without a name `0`.
         if _DIGITS.fullmatch(line) and line != "0":

@@ -24,6 +24,7 @@ _MOST_DETAILS = 20
 _INTEGER = r"^-?[0-9]{1,20}$"
 _FRACTION_OF_A_SECOND = re.compile(r"(?<=:\d\d)[.,](\d+)")
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
+_STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 _TIME = TypeAdapter(datetime.datetime)
 
 
@@ -34,10 +35,10 @@ class RowModel:
         self._packaged = packaged
         types: dict[str, Any] = {extra_key: str | int} if extra_key else {}
         types |= {field.name: _cell(field) if field.default is None else NotRequired[_cell(field)] for field in fields}
-        row: Any = TypedDict("Row", types)  # type: ignore[misc]
-        row.__pydantic_config__ = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-        self._one = TypeAdapter(row)
-        self._several = TypeAdapter(Annotated[list[row], pydantic.Field(max_length=MOST_ROWS)])
+        row = pydantic.with_config(_STRICT)(TypedDict("Row", types))  # type: ignore[operator]
+        rows: Any = Annotated[list[row], pydantic.Field(max_length=MOST_ROWS)]  # type: ignore[valid-type]
+        self._one: TypeAdapter[Row] = TypeAdapter(row)
+        self._several: TypeAdapter[list[Row]] = TypeAdapter(rows)
         self._defaults = {field.name: field.default_cell for field in fields if field.default is not None}
 
     def parse(self, body: bytes) -> tuple[list[Row], bool]:
