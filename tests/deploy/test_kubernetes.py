@@ -91,6 +91,31 @@ def test_the_objects_are_accepted_and_refer_to_each_other(api, tmp_path):
     assert "volumes" not in pod
 
 
+@pytest.mark.parametrize("metrics", ["--metrics", "--no-metrics"])
+def test_the_gateway_is_the_only_way_to_triton_and_stops_first(api, tmp_path, metrics):
+    flags = ["--gateway-image", "registry.example/gateway:1", "--gateway-secret", "1e3", metrics]
+    _, service, autoscaler = objects = applied(api, EXAMPLE, tmp_path, *flags)
+    pod = pod_of(objects)
+    triton, gateway = pod["containers"]
+    opened = {port["name"]: port["containerPort"] for one in (triton, gateway) for port in one.get("ports", ())}
+    served = {port["port"]: opened[port["targetPort"]] for port in service["spec"]["ports"]}
+    assert served == ({8080: 8080, 8002: 8002} if metrics == "--metrics" else {8080: 8080})
+    assert {"--http-address=127.0.0.1", "--grpc-address=127.0.0.1"} <= set(triton["args"])
+    assert all("exec" in triton[probe] for probe in ("startupProbe", "readinessProbe", "livenessProbe"))
+    assert "tcpSocket" in gateway["livenessProbe"]
+    # Without `optional`, no pod starts until the key is there.
+    assert [one["valueFrom"] for one in gateway["env"]] == [
+        {"secretKeyRef": {"name": "1e3", "key": "GEN_ENSEMBLE_API_KEY"}}
+    ]
+    triton_stop, gateway_stop = (int(one["lifecycle"]["preStop"]["exec"]["command"][1]) for one in (triton, gateway))
+    assert 0 < gateway_stop <= triton_stop - 30 < pod["terminationGracePeriodSeconds"] - 60
+    assert [one["containerResource"]["container"] for one in autoscaler["spec"]["metrics"]] == ["triton", "gateway"]
+
+
+def test_a_gateway_without_a_key_is_pointed_out(tmp_path):
+    assert "--gateway-secret" in deploy(EXAMPLE, tmp_path, "--gateway-image", "gateway:1").passes().err
+
+
 def test_the_server_refuses_a_misspelt_field(api, tmp_path):
     text = documents(EXAMPLE, tmp_path)[0].replace("livenessProbe", "liveProbe")
     with pytest.raises(AssertionError, match="unknown field"):
@@ -229,6 +254,10 @@ def test_only_its_own_unedited_file_is_replaced(tmp_path):
         ["--memory", "512m"],
         ["--max-replicas", "2", "--min-replicas", "3"],
         ["--feast-url", "http://a"],
+        ["--gateway-image", "a b"],
+        ["--gateway-image", "gateway:1", "--kserve"],
+        ["--gateway-secret", "key"],
+        ["--gateway-secret", "A", "--gateway-image", "gateway:1"],
         ["--out", "gs://b/p"],
     ],
     ids=" ".join,

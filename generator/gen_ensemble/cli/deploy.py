@@ -83,6 +83,12 @@ def kubernetes(
     service_account: Annotated[str | None, Option(metavar="NAME", help="The pods' identity.")] = None,
     feast_url: Annotated[list[str] | None, Option(metavar="[TABLE=]URL", help="Default: the spec's.")] = None,
     feast_secret: Annotated[str | None, Option(metavar="NAME", help="Holds the token. Default: NAME-feast.")] = None,
+    gateway_image: Annotated[
+        str | None, Option(metavar="URI", help="The pushed image of Dockerfile.gateway, to put in front of Triton.")
+    ] = None,
+    gateway_secret: Annotated[
+        str | None, Option(metavar="NAME", help="Holds GEN_ENSEMBLE_API_KEY. Default: no key is asked for.")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace a file that was edited, or is not ours.")] = False,
 ) -> None:
     """Write a Deployment, a Service and an autoscaler. No cluster is contacted."""
@@ -106,6 +112,8 @@ def kubernetes(
         service_account=service_account,
         feast_url=feast_url or (),
         feast_secret=feast_secret,
+        gateway_image=gateway_image,
+        gateway_secret=gateway_secret,
     )
     path = write_manifests(Path(repo), options, Path(out), force)
     print(path)

@@ -144,7 +144,7 @@ def _write(spec: Spec, compiled: Compiled, folder: Path, output: Path, force: bo
                 add_warmup(repository, wired, ensemble.trace(request))
         manifest = seal(repository, manifest)
         manifest.write(repository)
-        for name, content in container_files(steps, manifest, cloud).items():
+        for name, content in container_files(steps, manifest, cloud, spec.target.gateway).items():
             write_content(content, stage / name)
         (stage / "entrypoint.sh").chmod(0o755)
         record_companions(stage)

@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 
 import jinja2
 
-from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, own_wheel, zipped
+from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, WHEEL_NAME, own_wheel, zipped
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.steps import Content, StepPlan
 from gen_ensemble.runtime.runners.feast_client import variables
@@ -57,7 +57,7 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe) -> dict[str, Content]:
+def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe, gateway: bool) -> dict[str, Content]:
     steps = [wired.step for wired in plan.steps]
     values = {
         "entry": plan.entry,
@@ -70,12 +70,17 @@ def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe) -> dict[
         "python": next((step.python for step in steps if step.python), None),
         "recipe": recipe,
         "live": variables([table.name for table in manifest.contract.live]),
+        "gateway": gateway,
+        "wheel": WHEEL_NAME,
     }
+    rendered = (*_RENDERED, "Dockerfile.gateway") if gateway else _RENDERED
     files: dict[str, Content] = {
-        name: _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in _RENDERED
+        name: _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in rendered
     }
     files["container/entrypoint.pyz"] = _entrypoint_program()
-    return files | ({f"container/{name}": data for name, data in [own_wheel()]} if recipe.needs_wheel else {})
+    if recipe.needs_wheel or gateway:
+        files[f"container/{WHEEL_NAME}"] = own_wheel()
+    return files
 
 
 @functools.cache

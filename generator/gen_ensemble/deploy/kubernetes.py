@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from gen_ensemble.deploy import kubernetes_gateway as gateway
 from gen_ensemble.deploy.kubernetes_options import KubernetesOptions, check_options, default_name, feast_urls
 from gen_ensemble.deploy.needs import Needs, measure
 from gen_ensemble.deploy.sealed_yaml import write_sealed
@@ -30,6 +31,12 @@ _LINGER_SECONDS, _DRAIN_SECONDS = 10, 40
 _WATCHED_RELEASES = 3
 # An update stops an old pod only once a new one is ready.
 _ROLLOUT = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "25%"}}
+_SECURITY = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 # KServe's limits are this many times the requests.
 _KSERVE_HEADROOM = 2
 _PROGRAM = "/opt/gen-ensemble/container/entrypoint.pyz"
@@ -55,6 +62,8 @@ def write_manifests(folder: Path, options: KubernetesOptions, out: Path, force: 
         log.warning("In explicit mode `publish` needs a --url for each pod. With an autoscaler, use --control poll.")
     if options.control == "explicit":
         log.warning("`publish --url` needs the %s of the Secret %s-control. Create that first.", TOKEN_VARIABLE, name)
+    if options.gateway_image and not options.gateway_secret:
+        log.warning("The gateway will answer anyone in the cluster. To ask for an API key, pass --gateway-secret.")
     if needs.gpus and (warning := images.driver_warning(manifest.image, "the nodes' GPU driver")):
         log.warning("%s", warning)
     environment = _environment(name, needs, options) + _feast_environment(name, needs, options)
@@ -113,15 +122,21 @@ def _feast_environment(name: str, needs: Needs, options: KubernetesOptions) -> l
     ]
 
 
-def _probe(path: str, period: int, failures: int) -> Object:
-    call = {"path": path, "port": _HTTP}
-    return {"httpGet": call, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+def _probe(path: str, period: int, failures: int, options: KubernetesOptions) -> Object:
+    call: Object = {"httpGet": {"path": path, "port": _HTTP}}
+    if options.gateway_image:  # The kubelet cannot reach a port on the pod's loopback.
+        call = {"exec": {"command": ["curl", "-fsS", "--noproxy", "*", f"http://127.0.0.1:{_HTTP}{path}"]}}
+    return call | {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+
+def _lingering(seconds: int) -> Object:
+    return {"preStop": {"exec": {"command": ["sleep", str(seconds)]}}}
 
 
 def _liveness_probe(needs: Needs, options: KubernetesOptions) -> Object:
     """No route of Triton's notices that a Python step has died. A later release may bring such a step."""
     if not (needs.python or options.watches):
-        return _probe("/v2/health/live", 10, 6)
+        return _probe("/v2/health/live", 10, 6, options)
     command = {"command": ["sh", "-c", _LIVENESS_SCRIPT]}
     return {"exec": command, "periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 3}
 
@@ -156,40 +171,41 @@ def _pod(entry: str, needs: Needs, options: KubernetesOptions, environment: list
         volumes.append({"name": "published", "persistentVolumeClaim": {"claimName": claim[0], "readOnly": True}})
         mounts.append({"name": "published", "mountPath": _MOUNT, "readOnly": True})
     # KServe routes to one port.
-    ports = {"http": _HTTP} if options.kserve else _ports(options)
+    ports = {"http": _HTTP} if options.kserve else _triton_ports(options)
+    linger_seconds = _LINGER_SECONDS + (gateway.DRAIN_SECONDS if options.gateway_image else 0)
+    # No port opens until the models have loaded: ten minutes, and more at 10 MiB a second.
+    startup_failures = 120 + needs.size_mib * (_WATCHED_RELEASES if options.watches else 1) // 50
     container = _present(
         name="kserve-container" if options.kserve else "triton",
         image=options.image,
+        args=list(gateway.TRITON_FLAGS) if options.gateway_image else [],
         env=environment,
         ports=[{"name": name, "containerPort": port, "protocol": "TCP"} for name, port in ports.items()],
         resources=_resources(needs, options),
-        # No port opens until the models have loaded: ten minutes, and more at 10 MiB a second.
-        startupProbe=_probe(
-            "/v2/health/live", 5, 120 + needs.size_mib * (_WATCHED_RELEASES if options.watches else 1) // 50
-        ),
+        startupProbe=_probe("/v2/health/live", 5, startup_failures, options),
         # A half-written step that nothing uses keeps the server as a whole from being ready.
-        readinessProbe=_probe(f"/v2/models/{entry}/ready", 5, 3),
+        readinessProbe=_probe(f"/v2/models/{entry}/ready", 5, 3, options),
         livenessProbe=_liveness_probe(needs, options),
-        lifecycle={"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
-        securityContext={
-            "runAsNonRoot": True,
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        lifecycle=_lingering(linger_seconds),
+        securityContext=_SECURITY,
         volumeMounts=mounts,
     )
+    containers = [container]
+    if options.gateway_image:
+        containers.append(gateway.container(_HTTP, _lingering(_LINGER_SECONDS), _SECURITY, options))
     return _present(
         serviceAccountName=options.service_account,
-        terminationGracePeriodSeconds=_LINGER_SECONDS + _DRAIN_SECONDS,
+        terminationGracePeriodSeconds=linger_seconds + _DRAIN_SECONDS,
         tolerations=[{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}] if needs.gpus else [],
-        containers=[container],
+        containers=containers,
         volumes=volumes,
     )
 
 
-def _ports(options: KubernetesOptions) -> dict[str, int]:
-    return {"http": _HTTP, "grpc": _GRPC, **({"metrics": _METRICS} if options.metrics else {})}
+def _triton_ports(options: KubernetesOptions) -> dict[str, int]:
+    """Returns those that can be reached from outside the pod."""
+    inference = {} if options.gateway_image else {"http": _HTTP, "grpc": _GRPC}
+    return inference | ({"metrics": _METRICS} if options.metrics else {})
 
 
 def _present(**values: object) -> Object:
@@ -219,18 +235,29 @@ def _deployment(name: str, pod: Object, options: KubernetesOptions) -> list[Obje
         "strategy": _ROLLOUT,
         "template": {"metadata": _present(labels=_labels(name), annotations=_scraping(options)), "spec": pod},
     }
-    ports = [{"name": kind, "port": port, "targetPort": kind} for kind, port in _ports(options).items()]
-    target = {"type": "Utilization", "averageUtilization": _CPU_PERCENT}
+    opened = [port for container in pod["containers"] for port in container.get("ports", ())]
+    ports = [{"name": port["name"], "port": port["containerPort"], "targetPort": port["name"]} for port in opened]
     autoscaler = {
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},
         "minReplicas": least,
         "maxReplicas": most,
-        "metrics": [{"type": "Resource", "resource": {"name": "cpu", "target": target}}],
+        "metrics": _scaling_metrics(pod),
     }
     return [
         _object("apps/v1", "Deployment", name, options, deployment),
         _object("v1", "Service", name, options, {"selector": _labels(name), "ports": ports}),
         _object("autoscaling/v2", "HorizontalPodAutoscaler", name, options, autoscaler),
+    ]
+
+
+def _scaling_metrics(pod: Object) -> list[Object]:
+    cpu = {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": _CPU_PERCENT}}
+    if len(pod["containers"]) == 1:
+        return [{"type": "Resource", "resource": cpu}]
+    # In the pod's total, an idle container would hide a saturated one.
+    return [
+        {"type": "ContainerResource", "containerResource": cpu | {"container": container["name"]}}
+        for container in pod["containers"]
     ]
 
 

@@ -15,6 +15,7 @@ _PATH = r"(/(?!\.\.?(/|$))[^/\x00-\x1f]+)*/?"
 _NUMBER = r"(?=[\d.]*[1-9])\d{1,9}(\.\d{1,3})?"
 # KServe makes one DNS label, of at most 63 characters, out of NAME-predictor-NAMESPACE.
 _LONGEST_DEFAULT = 32
+_IMAGE = r"[A-Za-z0-9](?!.*://)[\w./:@-]*"
 _URL = r"https?://[^\s/@]+(/\S*)?"
 
 
@@ -34,6 +35,8 @@ class KubernetesOptions:
     service_account: str | None
     feast_url: Sequence[str]
     feast_secret: str | None
+    gateway_image: str | None
+    gateway_secret: str | None
 
     @property
     def watches(self) -> bool:
@@ -62,7 +65,7 @@ def check_options(options: KubernetesOptions, name: str) -> None:
 
 def _problems(options: KubernetesOptions, name: str) -> Iterator[Problem]:
     for flag, pattern, remedy in (
-        ("image", r"[A-Za-z0-9](?!.*://)[\w./:@-]*", "Give the pushed image, as REGISTRY/IMAGE:TAG."),
+        ("image", _IMAGE, "Give the pushed image, as REGISTRY/IMAGE:TAG."),
         ("name", rf"(?=[a-z]){_LABEL}", "Use up to 63 of a-z, 0-9 and inner -, with a letter first."),
         ("namespace", _LABEL, "Use up to 63 of a-z, 0-9 and inner -."),
         ("control", "none|poll|explicit", "Choose from: none, poll, explicit."),
@@ -71,12 +74,19 @@ def _problems(options: KubernetesOptions, name: str) -> Iterator[Problem]:
         ("memory", rf"{_NUMBER}[MGT]i?", "Give a size with its unit, such as 4Gi."),
         ("service_account", _SUBDOMAIN, "Give the name of a Kubernetes service account."),
         ("feast_secret", _SUBDOMAIN, "Give the name of a Secret."),
+        ("gateway_image", _IMAGE, "Give the pushed image, as REGISTRY/IMAGE:TAG."),
+        ("gateway_secret", _SUBDOMAIN, "Give the name of a Secret."),
     ):
         value = getattr(options, flag)
         if value is not None and not (value.isprintable() and re.fullmatch(pattern, value, re.ASCII)):
             yield Problem(f"{value!r} is not valid here", remedy, "--" + flag.replace("_", "-"))
     if options.kserve and len(host := f"{name}-predictor-{options.namespace or 'default'}") > 63:
         yield Problem(f"KServe's host name, {host}, would be over 63 characters", "Give a shorter one.", "--name")
+    if options.kserve and options.gateway_image:
+        cause = "KServe's clients expect Triton's own protocol, which the gateway does not serve"
+        yield Problem(cause, "Leave --kserve out, for a Deployment with the gateway.", "--gateway-image")
+    if options.gateway_secret and not options.gateway_image:
+        yield Problem("there is no gateway to ask for the key", "Add --gateway-image.", "--gateway-secret")
     if options.watches and options.source is None:
         remedy = "Add --source with the place that `publish` writes to: gs://BUCKET/PATH or pvc://CLAIM/PATH."
         yield Problem("there is nothing to watch", remedy, "--control")

@@ -1,4 +1,4 @@
-"""gen-ensemble as a wheel. It is not on PyPI, so Cloud Build installs the copy that a build leaves."""
+"""gen-ensemble as a wheel. It is not on PyPI, so Cloud Build and the gateway's image install a build's copy."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from gen_ensemble.version import __version__
 PACKAGE = Path(__file__).parent.parent
 # A checkout holds the templates beside the source, and a wheel inside the package.
 TEMPLATES = PACKAGE.parent.parent / "templates" if PACKAGE.parent.name == "generator" else PACKAGE / "templates"
+WHEEL_NAME = f"gen_ensemble-{__version__}-py3-none-any.whl"
 
 
 @functools.cache
-def own_wheel() -> tuple[str, bytes]:
-    """Its file name and bytes."""
+def own_wheel() -> bytes:
     members = {
         f"gen_ensemble/{name}": (PACKAGE / name).read_bytes()
         for name in files_in(PACKAGE)
@@ -34,7 +34,7 @@ def own_wheel() -> tuple[str, bytes]:
         b"Wheel-Version: 1.0\nGenerator: gen-ensemble\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     )
     members[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*sorted(members), f"{info}/RECORD"]).encode()
-    return f"gen_ensemble-{__version__}-py3-none-any.whl", zipped(members)
+    return zipped(members)
 
 
 def zipped(members: Mapping[str, bytes], compression: int = zipfile.ZIP_DEFLATED) -> bytes:

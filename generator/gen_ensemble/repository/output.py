@@ -61,11 +61,24 @@ def _recover(out: Path) -> None:
     """Moves a complete stage in and drops any other. A build that was killed is finished by the next one."""
     for stage in out.glob(f"{_STAGE}*"):
         if (stage / "complete").exists():
+            _remove_dropped(stage, out)
             for name in _companions(stage):
                 (out / name).parent.mkdir(exist_ok=True)
                 (stage / name).replace(out / name)
             _swap(stage, out)
         shutil.rmtree(stage)
+
+
+def _remove_dropped(stage: Path, out: Path) -> None:
+    """Removes the last build's unedited companions that this one lacks. The next build would take them for foreign."""
+    if not (stage / _RECORD).exists():  # a killed build has already moved it in
+        return
+    for name, hashed in written(lambda name: (out / name).read_bytes()).items():
+        path = out / name
+        if name.split("/")[0] == REPOSITORY or (stage / name).exists() or not path.is_file():
+            continue
+        if path.resolve().is_relative_to(out.resolve()) and file_hash(path) == hashed:
+            path.unlink()
 
 
 def _companions(stage: Path) -> list[str]:

@@ -195,6 +195,8 @@ class TargetSpec(Section):
     """Where the repository lies in the container."""
     image: Image | None = None
     """The Triton image. Default: a fixed one that has the needed backends."""
+    gateway: bool = False
+    """Also write the gateway's image, which Compose puts in front of Triton and Cloud Build pushes."""
 
 
 class Spec(Section):
