@@ -87,7 +87,7 @@ def test_the_smoke_test_fails_if_the_gateway_never_answers_and_cleans_up(out, tm
     assert run_step(out, tmp_path, "gateway-smoke-test", fail="nothing")[0] == 0
     status, calls = run_step(out, tmp_path, "gateway-smoke-test", fail=":8080/")
     assert status == 1
-    assert calls[-1] == ["rm", "--force", "container", "container"]
+    assert calls[-2:] == [["rm", "--force", "container"]] * 2
 
 
 def test_the_gateway_can_be_switched_on_and_off_and_leaves_nothing_behind(tmp_path):

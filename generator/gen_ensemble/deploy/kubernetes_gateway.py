@@ -16,8 +16,8 @@ DRAIN_SECONDS = 30
 # Unless it is told otherwise, Triton serves its metrics on the address of its HTTP port.
 TRITON_FLAGS = ("--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--metrics-address=0.0.0.0")
 _KEY_VARIABLE = "GEN_ENSEMBLE_API_KEY"
-# The gateway is one process, which uses one core. Its requests are bounded, so a limit on its memory is safe.
-_RESOURCES = {"requests": {"cpu": "1", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
+# The gateway is one process, which uses one core. The limit keeps a flood of large bodies from starving Triton.
+_RESOURCES = {"requests": {"cpu": "1", "memory": "256Mi"}, "limits": {"memory": "2Gi"}}
 
 
 def container(
