@@ -92,10 +92,10 @@ def test_the_smoke_test_fails_if_the_gateway_never_answers_and_cleans_up(out, tm
 
 def test_the_gateway_can_be_switched_on_and_off_and_leaves_nothing_behind(tmp_path):
     without = contents(build_with(tmp_path, False))
-    assert (build_with(tmp_path, True) / "Dockerfile.gateway").exists()
+    assert (build_with(tmp_path, True) / "container/Dockerfile.gateway").exists()
     assert contents(build_with(tmp_path, False)) == without
 
-    dockerfile = build_with(tmp_path, True) / "Dockerfile.gateway"
+    dockerfile = build_with(tmp_path, True) / "container/Dockerfile.gateway"
     dockerfile.write_text("mine")
     build_with(tmp_path, False)
     assert dockerfile.read_text() == "mine"

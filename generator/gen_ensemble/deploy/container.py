@@ -73,10 +73,13 @@ def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe, gateway:
         "gateway": gateway,
         "wheel": WHEEL_NAME,
     }
-    rendered = (*_RENDERED, "Dockerfile.gateway") if gateway else _RENDERED
-    files: dict[str, Content] = {
-        name: _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode() for name in rendered
-    }
+
+    def render(name: str) -> bytes:
+        return _templates().get_template(f"{name.lstrip('.')}.j2").render(values).encode()
+
+    files: dict[str, Content] = {name: render(name) for name in _RENDERED}
+    if gateway:  # That folder is the image's context, so the models are never sent to Docker for it.
+        files["container/Dockerfile.gateway"] = render("Dockerfile.gateway")
     files["container/entrypoint.pyz"] = _entrypoint_program()
     if recipe.needs_wheel or gateway:
         files[f"container/{WHEEL_NAME}"] = own_wheel()
