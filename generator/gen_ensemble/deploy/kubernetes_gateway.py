@@ -25,7 +25,7 @@ def container(
 ) -> dict[str, Any]:
     listens = {"tcpSocket": {"port": PORT}, "timeoutSeconds": 5}
     has_pipeline = {"httpGet": {"path": "/healthz", "port": PORT}, "timeoutSeconds": 5}
-    gateway = {
+    gateway: dict[str, Any] = {
         "name": "gateway",
         "image": options.gateway_image,
         "args": ["--url", f"http://127.0.0.1:{triton_port}"],
