@@ -51,7 +51,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outputs(folder):
     """What the tutorial's commands print. They also train and build what the other tests read."""
-    return run_steps(steps_of(TUTORIAL), folder)
+    # Each round of labels costs a build, and all the rounds run the same code.
+    one_round = "sed -i 's/^ROUNDS = .*/ROUNDS = 1/' train.py\npython train.py"
+    return run_steps(steps_of(TUTORIAL.replace("python train.py", one_round)), folder)
 
 
 @pytest.fixture(scope="module")
