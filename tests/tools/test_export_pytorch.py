@@ -146,7 +146,8 @@ class PackedHistory(Base):
 
     def forward(self, batch):
         packed = nn.utils.rnn.pack_padded_sequence(self.table(batch["history"]), batch["length"], True, False)
-        return self.head(self.gru(packed)[1][0])
+        steps, _ = nn.utils.rnn.pad_packed_sequence(self.gru(packed)[0], batch_first=True)
+        return self.head[-1](steps.sum(1))
 
 
 class Unconvertible(Base):
@@ -160,7 +161,7 @@ class Unconvertible(Base):
         (LoopsOverRows, "onnx"),
         (NumpyPositions, "onnx"),
         (MeanOfHistory, "onnx"),
-        (PackedHistory, "native"),
+        (PackedHistory, "onnx"),
         (Unconvertible, "native"),
     ],
 )
