@@ -18,7 +18,7 @@ def sparse_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
     return [value for value in held if torch.is_tensor(value) and value.layout != torch.strided and value.dim() == 2]
 
 
-class DenseProducts(TorchFunctionMode):
+class DenseProducts(TorchFunctionMode):  # type: ignore[misc]  # PyTorch is not type-checked
     """Computes the products with a model's own sparse matrices from dense tensors. Make it before the trace starts."""
 
     def __init__(self, model: torch.nn.Module) -> None:

@@ -82,7 +82,7 @@ def _signature(function: Any) -> inspect.Signature:
     if not isinstance(function, torch.ScriptMethod):
         return inspect.signature(function)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    arguments = function.schema.arguments[1:]  # type: ignore[attr-defined]
+    arguments = function.schema.arguments[1:]
     return inspect.Signature([inspect.Parameter(argument.name, kind, default=None) for argument in arguments])
 
 
@@ -121,7 +121,7 @@ class _Live:
             return job(self._flat, *arguments)
 
 
-class _Flat(torch.nn.Module):
+class _Flat(torch.nn.Module):  # type: ignore[misc]  # PyTorch is not type-checked
     """The model as it is saved: it takes one dict of tensors, and returns another."""
 
     def __init__(self, model: Any, method: str | None, layout: Layout) -> None:

@@ -18,7 +18,7 @@ _READERS = ("__bool__", "__int__", "__index__", "__float__", "__array__", "item"
 _PREDICATES = ("equal", "allclose", "is_nonzero", "__contains__")
 
 
-class PythonReads(TorchFunctionMode):
+class PythonReads(TorchFunctionMode):  # type: ignore[misc]  # PyTorch is not type-checked
     """Notes each tensor whose values Python reads. While a trace is made, sizes are tensors too."""
 
     def __init__(self) -> None:
