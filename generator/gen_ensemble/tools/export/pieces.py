@@ -142,6 +142,9 @@ class Matrix:
     def _lengths(self, feature: Feature, start: int) -> Iterator[Piece]:
         observed = self.cells[:, start]
         lengths = feature.lengths
+        # Any small constant, such as padding, equals the lengths once they are limited to it.
+        if self.is_constant[start] and not np.array_equal(observed, lengths):
+            return
         if observed.dtype.kind in "iuf" and (observed == np.minimum(lengths, observed.max())).all():
             yield Piece(
                 feature, part="lengths", longest=int(observed.max()) if observed.max() < lengths.max() else None
