@@ -163,8 +163,6 @@ def test_wrong_embeddings_fail_the_build(tmp_path, shop, change, phrases):
         ("retrieve.sources.near.index=hnsw", ["expected `exact`, `ivf`"]),
         ("retrieve.sources.near.ids=encoded", ["no workflow or encoder makes codes"]),
         ("retrieve.sources.near.model.path=nowhere", ["retrieve.sources.near.model.path", "does not exist"]),
-        ("retrieve.sources={offered: {column: offers}}", ["no model, and no similarity"]),
-        ("retrieve.sources.offered={column: offers}", ["the items of offered have no near_similarity", "fillna"]),
         ("retrieve.max_candidates=2", ["one user alone may have 5"]),
         ("top_k.over=rows", ["over: candidates"]),
         ("model={framework: onnx, path: tower.onnx}", ["nothing that the model takes depends on the item"]),

@@ -58,7 +58,8 @@ def test_init_lists_what_it_recognises(tmp_path):
     cli("init", "--model", tmp_path / "absent.pt", "-o", tmp_path).fails(
         2,
         "it does not exist",
-        "Give a HugeCTR dump, a SavedModel folder, or a .keras, .pt, .pt2, .onnx, .json, .ubj, .model, .bst, .xgb, .txt or .lgb file.",
+        "Give a HugeCTR dump, a SavedModel folder, or a .keras, .pt, .pt2, .onnx, .json, .ubj, .model, .bst, .xgb, .txt,",
+        ".cbm",
     )
 
 

@@ -89,7 +89,7 @@ class Table(nn.Module):
 
 def test_a_table_must_hold_the_vocabulary(tmp_path):
     for size in (WIDTH - 1, 5):
-        try_build(tmp_path, spec_for(tmp_path, Table(size))).fails(2, f"item ids up to {WIDTH - 1}", f"from {size} on")
+        try_build(tmp_path, spec_for(tmp_path, Table(size))).fails(2, f"with ids up to {WIDTH - 1}", f"from {size} on")
     assert "larger" not in try_build(tmp_path, spec_for(tmp_path, Table(WIDTH))).passes().err
     said = try_build(tmp_path, spec_for(tmp_path, Table(WIDTH + 70))).passes().err
     assert f"item has {WIDTH} ids and {WIDTH + 70} rows" in said

@@ -58,4 +58,5 @@ def candidates(
         terminal.note(note)
     resumed = f" {job.resumed:,} parts came from an earlier run." if job.resumed else ""
     set_aside = f", {len(rows.rejects or ()):,} rejected to {rejects}" if rejects else ""
-    terminal.say(f"{rows.rows:,} rows in, {job.results:,} candidates out{set_aside}.{resumed}")
+    read = f"{rows.rows:,} row{'s' * (rows.rows != 1)}"
+    terminal.say(f"{read} in, {job.results:,} candidates out{set_aside}.{resumed}")

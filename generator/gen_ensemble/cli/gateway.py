@@ -64,6 +64,8 @@ def gateway(
         if url:
             pipelines = ServerPipelines(url, timeout)
             names = ["NAME"]
+            if repos and not explore:
+                terminal.note("With --url the server answers, and only --explore would use the REPO.")
         else:
             pipelines = local
             names = local.names()

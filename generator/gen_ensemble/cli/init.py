@@ -114,7 +114,8 @@ def init(
     if output not in files:
         script = output.with_name(TRAINING_SCRIPT)
         print(*files, sep="\n")
-        terminal.say(f"Next: pip install lightgbm pandas && python {shlex.quote(str(script))}")
+        terminal.say(f"Next: pip install lightgbm pandas && python {shlex.quote(str(script))} [FOLDER]")
+        terminal.say("FOLDER holds GroupLens's ml-latest-small. Without one, the script downloads it.")
         return
     undecided = {f"tables.{table.name}.key": table.comment for table in tables if table.key is None}
     if retrieval and retrieval.item is None:

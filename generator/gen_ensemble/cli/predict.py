@@ -86,7 +86,8 @@ def predict(
     resumed = f" {job.resumed:,} parts came from an earlier run." if job.resumed else ""
     speed = rows.rows / (time.monotonic() - started)
     terminal.say(
-        f"{rows.rows:,} rows in, {job.results:,} out, {job.dropped:,} dropped{set_aside}; {speed:,.0f} rows/s.{resumed}"
+        f"{rows.rows:,} row{'s' * (rows.rows != 1)} in, {job.results:,} out, {job.dropped:,} dropped{set_aside}; "
+        f"{speed:,.0f} rows/s.{resumed}"
     )
 
 

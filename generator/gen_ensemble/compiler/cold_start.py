@@ -13,7 +13,7 @@ import pyarrow as pa
 from gen_ensemble.codegen.generate import Generated
 from gen_ensemble.data.columns import Array, Field, Scalar
 from gen_ensemble.data.contract import ITEM_IDS
-from gen_ensemble.data.rows import arrow_type
+from gen_ensemble.data.rows import arrow_type, default_column
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.repository.stages import SOURCE
 from gen_ensemble.runtime.ensemble import Ensemble
@@ -41,6 +41,7 @@ def describe_cold_start(
     if refusing:
         return [f"An unknown user is refused, since the table {refusing[0]} has `missing: refuse`."]
     fields = generated.contract.inputs
+    changed |= {field.name: default_column(field, 1) for field in fields if field.default and field.name not in changed}
     user = pa.table({field.name: changed.get(field.name, sample[field.name][:1]) for field in fields})
     try:
         count, names = _recommend(generated, user, repository, ensemble)

@@ -86,6 +86,7 @@ def test_all_ids_are_text_if_any_is_large(api):
 def test_values_come_back_as_they_were_sent(api):
     expected = ROW | {"twice": 1.0, "text": "none", "tags": ["a", "b"], "time": "2024-03-15T09:30:00.000000007Z"}
     assert api.post("/v1/echo", json=ROW).json() == expected
+    assert api.post("/v1/echo", json=ROW | {"ratio": True}).json()["twice"] == 2
     changed = {"ratio": None, "time": None, "text": "é\n", "tags": ["a|b"]}
     assert api.post("/v1/echo", json=[ROW | changed, ROW]).json() == [expected | changed | {"twice": None}, expected]
 

@@ -43,7 +43,8 @@ def _handle_unknown(name: str, entry: Coded, column: Column, codes: Value) -> Co
     if entry.unknown == "unanswered":
         return column.computed(codes.replace(codes < 0, 0), null=codes < 0)
     if entry.unknown == "refuse":
-        message = f"{entry.column} is null or not in its vocabulary, and encoders.{name} has no `unknown` code"
+        what = f"an element of {entry.column}" if column.offsets else entry.column
+        message = f"{what} is null or not in its vocabulary, and encoders.{name} has no `unknown` code"
         return column.computed(codes.unless(codes < 0, message))
     return column.computed(codes)
 

@@ -137,11 +137,17 @@ def _scalar(field: Field) -> Any:
         return str if field.type == "string" else bool
     if field.dtype.kind == "f":
         largest = float(np.finfo(field.dtype).max)
-        return Annotated[float, pydantic.Field(ge=-largest, le=largest), WithJsonSchema({"type": "number"})]
+        in_range = pydantic.Field(ge=-largest, le=largest)
+        return Annotated[float, in_range, BeforeValidator(_number), WithJsonSchema({"type": "number"})]
     limits = np.iinfo(field.dtype)
     number = {"type": "integer", "format": "int64" if field.dtype.itemsize >= 4 else "int32"}
     schema = WithJsonSchema({"anyOf": [number, {"type": "string", "pattern": _INTEGER}]})
     return Annotated[int, pydantic.Field(ge=int(limits.min), le=int(limits.max)), BeforeValidator(_integer), schema]
+
+
+def _number(value: object) -> object:
+    """A model takes a column of flags as floats. An id never is a flag, so integers are not so lenient."""
+    return float(value) if isinstance(value, bool) else value
 
 
 def _integer(value: object) -> object:

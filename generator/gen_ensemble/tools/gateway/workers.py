@@ -16,6 +16,8 @@ from gen_ensemble.tools.gateway.failures import Failure
 
 T = TypeVar("T")
 
+_MOST_ARRIVING_BODIES = 64
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -32,6 +34,8 @@ class Workers:
         self.limits = limits
         self._pool = ThreadPoolExecutor(limits.threads, "gateway")
         self._aside = ThreadPoolExecutor(2, "gateway-health")
+        # Bodies are bounded by their bytes, so that slow clients cannot take the places of requests.
+        self._arriving_bytes = 0
         self._places = threading.Semaphore(limits.requests)
 
     async def read_body(self, request: Request) -> bytes:
@@ -39,18 +43,24 @@ class Workers:
         if int(request.headers.get("content-length", 0)) > self.limits.body_bytes:
             raise too_large
 
+        body = bytearray()
+
         async def read() -> bytes:
-            body = bytearray()
             async for chunk in request.stream():
-                body += chunk
+                body.extend(chunk)
+                self._arriving_bytes += len(chunk)
                 if len(body) > self.limits.body_bytes:
                     raise too_large
+                if self._arriving_bytes > _MOST_ARRIVING_BODIES * self.limits.body_bytes:
+                    raise Failure(503, "too many large bodies are arriving at once; try again")
             return bytes(body)
 
         try:
             return await asyncio.wait_for(read(), self.limits.timeout)
         except (asyncio.TimeoutError, ClientDisconnect) as error:
             raise Failure(408, f"the body did not arrive within {self.limits.timeout:g} seconds") from error
+        finally:
+            self._arriving_bytes -= len(body)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Work that has timed out keeps its place until it ends, so a stuck server cannot pile up threads or bodies."""
