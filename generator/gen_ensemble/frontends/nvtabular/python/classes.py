@@ -19,7 +19,7 @@ from gen_ensemble.ir.expressions.tree import Call
 
 _BUILT_IN = (bool, bytes, complex, dict, float, frozenset, int, list, object, range, set, str, tuple, type(None))
 _NUMPY_CLASS_NAMES = (
-    "bool_", "double", "float16", "float32", "float64", "float_", "floating", "generic", "inexact", "int16", "int32",
+    "bool_", "double", "float16", "float32", "float64", "floating", "generic", "inexact", "int16", "int32",
     "int64", "int8", "int_", "integer", "ndarray", "number", "signedinteger", "single", "str_", "uint16", "uint32",
     "uint64", "uint8", "unsignedinteger",
 )  # fmt: skip
@@ -29,6 +29,8 @@ _DATA_FRAME = type("DataFrame", (), {})
 _CLASSES: dict[str, type] = {
     **{f"builtins.{built_in.__name__}": built_in for built_in in _BUILT_IN},
     **{f"numpy.{name}": getattr(np, name) for name in _NUMPY_CLASS_NAMES},
+    # A saved function may use this name, which NumPy 2 lacks.
+    "numpy.float_": np.float64,
     **{f"numbers.{name}": getattr(numbers, name) for name in ("Number", "Real", "Integral")},
     "collections.abc.Mapping": collections.abc.Mapping,
     "pandas.Series": _SERIES,
