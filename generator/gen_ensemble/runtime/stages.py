@@ -68,6 +68,8 @@ def _showing(path: Path, names: Sequence[str]) -> Any:
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 21):
         return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    # Their optimizer cannot read the data files of a model that was given as bytes.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     here = os.getcwd()
     os.chdir(path.parent)  # before that setting, data files were looked for in the working folder
     try:
