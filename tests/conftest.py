@@ -2,6 +2,7 @@
 
 import gc
 import importlib.metadata
+import itertools
 import os
 import shutil
 import sys
@@ -55,8 +56,29 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def _thin_out(items):
+    """Marks the cases that `ci_cases` leaves to a thorough run."""
+    for _, group in itertools.groupby(sorted(items, key=_test_of), _test_of):
+        cases = list(group)
+        if marker := cases[0].get_closest_marker("ci_cases"):
+            (count,) = marker.args
+            kept = cases[:count] if count > 0 else cases[count:]
+            for case in cases:
+                if case not in kept:
+                    case.add_marker("thorough")
+                elif kept.index(case) >= marker.kwargs.get("older", len(kept)):
+                    case.add_marker("newest")
+
+
+def _test_of(item):
+    return item.nodeid.partition("[")[0]
+
+
+# It must come before `-m` reads the markers.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not os.environ.get("GEN_ENSEMBLE_THOROUGH"):
+        _thin_out(items)
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     places = {f"test_{name}": place for place, name in enumerate(_LONGEST.split())}

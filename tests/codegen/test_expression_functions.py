@@ -212,6 +212,7 @@ def from_pandas(text):
 
 @pytest.mark.graph
 @pytest.mark.parametrize("as_lists", [False, True])
+@pytest.mark.ci_cases(2, older=1)
 def test_values_are_those_of_pandas(tmp_path, as_lists):
     cases = dict(ELEMENTWISE if as_lists else ELEMENTWISE + OF_ROWS)
     served = Served(cases, tmp_path, as_lists)

@@ -62,6 +62,7 @@ def test_a_build_without_them_says_what_is_unproven(tmp_path):
         ({"left": True, "swapped": True}, ['seq.side: "left"', 'numbers.stack: ["score", "price"]']),
     ],
 )
+@pytest.mark.ci_cases(2)
 def test_a_mismatch_names_the_setting_that_would_match(tmp_path, training, advice):
     spec = spec_with(tmp_path, trained(**training))
     said = try_build(tmp_path, spec).fails(2, "expected", "is expected", *advice).err

@@ -140,6 +140,7 @@ def test_cloud_build_repeats_the_command_line_as_text(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci_cases(1)
 def test_the_bundled_wheel_installs_and_repeats_the_build(out, tmp_path):
     (wheel,) = out.glob("container/*.whl")
     assert zipfile.ZipFile(wheel).testzip() is None

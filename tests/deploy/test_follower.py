@@ -128,6 +128,7 @@ def test_an_idle_follower_makes_one_storage_call_in_a_cycle(tmp_path, storage, r
 
 
 @pytest.mark.parametrize(("folder", "current"), [("published", 3), ("adopted", 2)])
+@pytest.mark.ci_cases(1)
 def test_a_folder_of_the_first_layout_serves_on_while_it_is_published_to(tmp_path, folder, current):
     shutil.unpack_archive(CASES / "format-2/published.tar.xz", tmp_path)
     published = tmp_path / folder

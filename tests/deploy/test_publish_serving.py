@@ -77,6 +77,7 @@ def site(request, tmp_path_factory, nights):
         yield DirectSite(server, folder, nights, request.param)
 
 
+@pytest.mark.thorough
 def test_switches_fail_no_request_and_leak_nothing(site):
     memory, loaded = [site.memory()], site.loaded()
     client = gen_ensemble.connect(site.url, "shop")
@@ -98,6 +99,7 @@ def test_switches_fail_no_request_and_leak_nothing(site):
     assert b'model="shop_ens"' in urllib.request.urlopen(f"http://{site.server.metrics}/metrics").read()
 
 
+@pytest.mark.ci_cases(1)
 def test_quick_switches_without_a_url_fail_no_request(site):
     unasked = ("--poll-seconds", CYCLE_SECONDS)
     with site.traffic():
@@ -113,6 +115,7 @@ def test_quick_switches_without_a_url_fail_no_request(site):
         assert site.ask() == (earliest, 0)
 
 
+@pytest.mark.ci_cases(1)
 def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
     def visible():
         return sorted(site.destination.iterdir()), (site.destination / "shop_ens/config.pbtxt").read_bytes()
@@ -133,6 +136,7 @@ def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
     site.assert_ready()
 
 
+@pytest.mark.ci_cases(1)
 def test_a_release_that_cannot_load_leaves_the_old_one_and_a_ready_server(site, monkeypatch):
     add_model = places.Folder.add_model
 
@@ -157,6 +161,7 @@ def test_a_release_that_cannot_load_leaves_the_old_one_and_a_ready_server(site, 
     site.assert_ready()
 
 
+@pytest.mark.ci_cases(1)
 def test_a_release_for_a_gpu_that_the_server_lacks_is_taken_back_and_keeps_its_number(site, tmp_path):
     repository, _ = train(tmp_path, 0, model={"device": "gpu"})
     answer, loaded = site.ask(), site.loaded()
@@ -181,6 +186,7 @@ def test_a_step_that_is_half_copied_to_a_bucket_is_not_loaded(site, tmp_path):
     shutil.rmtree(site.destination / "half")
 
 
+@pytest.mark.ci_cases(1)
 def test_a_server_that_was_busy_when_a_publish_began_is_ready_when_it_ends(site, tmp_path):
     night = site.ask()[1]
     put_python_model(tmp_path / "slow", "finalize", "time.sleep(2)")

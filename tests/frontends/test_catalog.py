@@ -83,6 +83,7 @@ def table_spec(folder, item, **top_k):
 @pytest.mark.parametrize("item", ["city", "item", "hist"])
 @pytest.mark.parametrize("extra", [0, 2, 500])
 @pytest.mark.parametrize("ranked", [False, True])
+@pytest.mark.ci_cases(18, older=6)
 def test_only_real_unseen_items_with_real_scores_rank(tmp_path, item, extra, ranked):
     items, rows = vocabulary(KEYS, item), pq.read_table(KEYS / "input.parquet")
     rng, width = np.random.default_rng(extra), 3 + len(items) + extra
@@ -137,6 +138,7 @@ def shop_with_tables(folder, ranked):
 @pytest.mark.parametrize(
     ("score", "caps"), [("logits * margin", {}), (None, {"maker": 1}), ("logits + margin", {"maker": 2})]
 )
+@pytest.mark.ci_cases(3, older=1)
 def test_formulas_and_caps_apply_to_every_item(tmp_path, ranked, score, caps):
     items, scores = shop_with_tables(tmp_path, ranked)
     spec = table_spec(tmp_path, "item", k=4, score=score, max_per=caps, exclude_seen=True)

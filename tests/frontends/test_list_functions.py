@@ -146,6 +146,7 @@ def by_item(results):
 
 @pytest.mark.parametrize("tight", [False, True], ids=["at once", "sliced and sorted"])
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.ci_cases(5, older=1)
 def test_scores_and_filters_agree_with_python(tmp_path, monkeypatch, group, tight):
     if tight:
         monkeypatch.setattr(ragged, "_ELEMENTS_AT_A_TIME", 50)

@@ -490,6 +490,7 @@ def test_tables_that_the_environment_cannot_tell_apart_are_refused(store, tmp_pa
 
 
 @pytest.mark.parametrize("live", ["users", "stock", "brands", "users stock brands"])
+@pytest.mark.ci_cases(-1)
 def test_retrieval_equals_that_from_files(shop, store, live):
     """Each source proposes all that it has, as a `where` on a live item's column needs."""
     sources = {"near": {"model": tower(shop.folder), "embeddings": "embedded.parquet", "k": 60}}
@@ -677,6 +678,7 @@ def test_killing_and_restarting_the_store_under_load_gives_only_right_answers_an
         client.result()
 
 
+@pytest.mark.thorough
 def test_the_example_starts_its_store_with_one_command(tmp_path, monkeypatch):
     example, port, log = ROOT / "examples/shop", free_port(), tmp_path / "log"
     environment = feast_environment(tmp_path) | {"FEAST_PORT": str(port), "REDIS_PORT": str(free_port())}

@@ -72,6 +72,7 @@ SCORES = {
 
 
 @pytest.mark.parametrize("seed", seeds(12, older=(0, 3, 5, 6, 11)))
+@pytest.mark.ci_cases(4, older=1)
 def test_random_rules_give_the_plain_walk_however_the_rows_are_split(tmp_path, monkeypatch, model, seed):
     rng = np.random.default_rng(seed)
     sent, rows = shop(tmp_path, rng)

@@ -29,6 +29,7 @@ def assert_follows_the_rules(cinema, spec, results):
 
 
 @pytest.mark.parametrize("seed", seeds(16, older=range(3)))
+@pytest.mark.ci_cases(8, older=3)
 def test_a_random_spec_follows_the_rules(tmp_path, seed):
     rng = np.random.default_rng(seed)
     cinema = Cinema(tmp_path, rng, text_ids=seed % 2)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.graph
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(20, older=range(8)))
+@pytest.mark.ci_cases(6, older=2)
 def test_a_random_spec_follows_the_rules(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     shop = Shop(tmp_path, rng, text_ids=seed % 2)
@@ -88,6 +89,7 @@ def test_without_a_table_or_a_ranker_the_embeddings_are_the_catalogue(tmp_path, 
 
 
 @pytest.mark.parametrize(("fixed", "size", "users"), [("tower", 1, 1024), ("tower", 3, 1024), ("ranker", 1, 1)])
+@pytest.mark.ci_cases(-2, older=1)
 def test_a_fixed_tower_loops_and_a_ranker_of_one_user_makes_each_a_request(tmp_path, shop, fixed, size, users):
     def answers(rows):
         near = {

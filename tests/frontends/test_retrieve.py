@@ -63,6 +63,7 @@ def assert_follows_from_the_pairs(results):
     [{"embeddings": str(SHOP / "item_embeddings.parquet")}, {"item_model": keras("item_tower", "native")}],
     ids=["embeddings", "item_model"],
 )
+@pytest.mark.ci_cases(-1)
 def test_the_shop_in_process_and_through_triton_alone_and_in_company(tmp_path, vectors):
     repository = build(tmp_path, shop_spec(**vectors))
     manifest = json.loads((repository / "manifest.json").read_text())

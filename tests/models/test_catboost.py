@@ -116,6 +116,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.ci_cases(5, older=2)
 def test_known_and_unseen_categories_in_both_formats(tmp_path, name):
     model = MODELS[name]()
     # The operator for trees that are not symmetric gives float32.

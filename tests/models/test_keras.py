@@ -88,6 +88,7 @@ def widest_tensor(repository):
 @pytest.mark.parametrize(
     "library", [keras, pytest.param(tf_keras, marks=pytest.mark.thorough)], ids=["keras 3", "keras 2"]
 )
+@pytest.mark.thorough
 def test_preprocessing_layers_with_a_million_bins(library, tmp_path):
     model = wide_and_deep(library)
     (model.export if library is keras else model.save)(str(tmp_path / "saved"))
@@ -98,6 +99,7 @@ def test_preprocessing_layers_with_a_million_bins(library, tmp_path):
     try_predict(repository, ROWS.set_column(1, "C3", pa.array([9] * len(ROWS)))).fails(1, "does not accept")
 
 
+@pytest.mark.thorough
 def test_a_feature_space_in_a_keras_file_builds_to_the_same_bytes(tmp_path):
     space = keras.utils.FeatureSpace
     features = {

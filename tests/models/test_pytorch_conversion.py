@@ -70,6 +70,7 @@ STRICT = ["embedded", "bagged", "functional", "selected", "gathered", "one_hot",
 
 @pytest.mark.graph
 @pytest.mark.parametrize(("form", "fuse"), [("script", False), ("trace", True), ("export", False)])
+@pytest.mark.ci_cases(3, older=1)
 def test_an_id_is_refused_just_where_pytorch_fails(tmp_path, form, fuse):
     model = EveryLookup()
     names = [*STRICT, "indexed"]

@@ -69,6 +69,7 @@ def workflow(tmp_path_factory):
 
 @pytest.mark.graph
 @pytest.mark.parametrize("form", ["script-onnx", "trace-onnx", "export"])
+@pytest.mark.ci_cases(3, older=1)
 def test_bags_convert_without_a_loop(tmp_path, form):
     model, spec = prepared(tmp_path, Bags, form)
     repository = build(tmp_path, spec)
@@ -89,6 +90,7 @@ def test_bags_convert_without_a_loop(tmp_path, form):
         (Pretrained, "script-onnx"),
     ],
 )
+@pytest.mark.ci_cases(4)
 def test_each_form_gives_the_eager_answer(tmp_path, kind, form):
     model, spec = prepared(tmp_path, kind, form)
     assert_serves(build(tmp_path, spec), model, REQUESTS + EMPTIES)
@@ -184,6 +186,7 @@ class Squeezed(Pretrained):
 
 
 @pytest.mark.parametrize("form", ["trace", "trace-onnx", "export", "legacy"])
+@pytest.mark.ci_cases(2)
 def test_a_final_squeeze_keeps_a_lone_row(tmp_path, form):
     model, spec = prepared(tmp_path, Squeezed, form)
     repository = build(tmp_path, spec)
@@ -211,6 +214,7 @@ class Spelled(nn.Module):
 
 
 @pytest.mark.parametrize("form", ["script", "script-onnx", "export", "onnx"])
+@pytest.mark.ci_cases(2)
 def test_names_survive(tmp_path, form):
     torch.manual_seed(0)
     user, batch = torch.rand(4), {name: torch.rand(4) for name in ODD}

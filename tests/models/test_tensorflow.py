@@ -115,6 +115,7 @@ def test_a_scalar_that_the_backend_would_feed_wrongly(tmp_path):
     try_build(tmp_path, spec).fails(2, "scalar boost as [1]", "answers differently", "runtime: onnx")
 
 
+@pytest.mark.thorough
 def test_the_mean_of_an_empty_list_converts_whichever_kernels_tensorflow_chooses(tmp_path):
     """Merlin Models pools a multi-hot input so. oneDNN, the default on newer CPUs, gives 0 for the ReLU of its NaN."""
     random = np.random.default_rng(0)

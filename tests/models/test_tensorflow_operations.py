@@ -98,6 +98,7 @@ def repository(tmp_path_factory):
 @pytest.mark.parametrize(
     "lists", [LISTS, [[], [], []], [[]], [[], [4, 4, 15, -7], []]], ids=["many", "all empty", "one empty", "repeats"]
 )
+@pytest.mark.newest
 def test_operations(repository, lists):
     numbers, tags = np.array(NUMBERS[: len(lists)]), pa.array(lists, pa.list_(pa.int64()))
     served = predict(repository, pa.table({"number": numbers, "item": numbers % 11, "tags": tags}))

@@ -42,6 +42,7 @@ def case(name):
 
 @pytest.mark.server
 @pytest.mark.parametrize("name", sorted(path.name for path in TREES.iterdir()))
+@pytest.mark.ci_cases(3)
 def test_cases_in_process_and_through_triton(tmp_path, name):
     spec, rows, expected = case(name)
     repository = build(tmp_path, spec | {"serving": {"fuse": name == "lightgbm-ranker"}})
@@ -386,7 +387,7 @@ def test_what_cannot_be_served_is_named(tmp_path):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:900])
         try_build(tmp_path, {"name": "trees", "model": model}).fails(1, name, line)
         (tmp_path / name).write_bytes(pickle.dumps(codes))
-        try_build(tmp_path, {"name": "trees", "model": model}).fails(1, "pickle", line)
+        try_build(tmp_path, {"name": "trees", "model": model}).fails(1, "pickle", "XGBoost", "save_model")
 
 
 @pytest.mark.newest

@@ -73,6 +73,7 @@ def test_edited_and_foreign_files_need_force(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_build_killed_at_any_point_leaves_a_whole_repository(tmp_path):
     # With a ranking, so that the repository has several models.
     spec = {"name": "m", "model": save_identity(tmp_path), "top_k": {"k": 1, "over": "rows"}}

@@ -455,6 +455,7 @@ def test_a_killed_run_leaves_no_output_and_resumes(criteo, large, tmp_path):
     np.testing.assert_allclose(pq.read_table(tmp_path / "out.parquet")["OUTPUT0"], large[1], atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_dask_cluster_that_loses_a_worker(criteo, large, tmp_path):
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,

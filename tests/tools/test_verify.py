@@ -147,6 +147,7 @@ def neighbours_item(monkeypatch):
         (nothing_seen, "examples/next-item", "{k: 50, over: catalog, item: item_id, exclude_seen: true}"),
     ],
 )
+@pytest.mark.ci_cases(2)
 def test_a_fault_in_the_compilers_own_ranking_is_found(tmp_path, monkeypatch, fault, example, top_k):
     """It stays in place while `verify` compiles again, so only an independent ranking can show it."""
     spec, setting = ROOT / example / "spec.yaml", ("--set", f"top_k={top_k}")

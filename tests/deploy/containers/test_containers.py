@@ -49,6 +49,8 @@ def assert_matches_predict(answer, repository):
         rows[field.name] = [part.tolist() for part in np.split(values, offsets[0][1:-1])] if offsets else values
     expected = pipeline.predict(rows)
     outputs = {one["name"]: np.reshape(one["data"], one["shape"]) for one in answer["outputs"]}
+    for monitored in pipeline.manifest.contract.monitored:
+        del outputs[monitored.name]
     assert {name.removesuffix("__out") for name in outputs} == set(expected.column_names)
     for name, served in outputs.items():
         for row, value in zip(served, expected[name.removesuffix("__out")].to_pylist(), strict=True):
@@ -60,6 +62,7 @@ def assert_matches_predict(answer, repository):
 
 
 @pytest.mark.parametrize("spec", EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
+@pytest.mark.ci_cases(2)
 def test_each_example_answers_as_predict_does_and_drains_on_stop(engine, tmp_path, spec):
     repository = build_example(engine, spec, tmp_path, "--root", "/srv/mes modèles; (1)")
     port, entry = free_port(), read_manifest(repository).entry

@@ -51,6 +51,7 @@ def leave_half_written_steps(repository, published):
 
 
 @pytest.mark.parametrize("control", ["poll", "explicit"])
+@pytest.mark.ci_cases(1)
 def test_a_pod_serves_what_is_published_and_restarts_beside_half_written_steps(
     engine, builds, tmp_path, control, monkeypatch
 ):
@@ -113,6 +114,7 @@ def test_a_pod_serves_what_is_published_and_restarts_beside_half_written_steps(
 
 
 @pytest.mark.parametrize("kind", ["folder", "bucket"] if THOROUGH else ["bucket"])
+@pytest.mark.thorough
 def test_no_request_fails_whatever_happens_to_the_destination(engine, builds, tmp_path, kind, monkeypatch):
     nights = [train(tmp_path / f"night{night}", night) for night in range(3)]
     (tmp_path / "claim").mkdir()

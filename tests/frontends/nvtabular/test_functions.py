@@ -22,6 +22,7 @@ from tests.support.saved_workflows import EXPRESSIONS, WORKFLOWS, case
 
 @pytest.mark.parametrize("engine", ["compiled", "nvtabular"])
 @pytest.mark.parametrize("name", EXPRESSIONS)
+@pytest.mark.ci_cases(3)
 def test_cases_in_process_and_through_triton(tmp_path, name, engine):
     spec, rows, expected = case(name, engine=engine)
     if engine == "compiled":  # day_index subtracts the batch's minimum

@@ -168,6 +168,7 @@ def random_workflow(rng):
 
 
 @pytest.mark.parametrize("seed", seeds(16, older=range(6)))
+@pytest.mark.ci_cases(8, older=3)
 def test_random_workflows(tmp_path, seed):
     workflow = fit(tmp_path, random_workflow(random.Random(seed)), TRAINING)
     assert_same(predict(serve(tmp_path), pa.table(ROWS)), transform(workflow, ROWS))

@@ -47,6 +47,7 @@ def equal_ones(version, kind):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.ci_cases(3)
 def test_each_random_function_is_equal_or_refused(version):
     assert len(list(equal_ones(version, "random"))) >= 0.85 * len(places("random"))
 

@@ -114,6 +114,7 @@ def test_a_null_integer_gets_nvtabulars_null_id(repositories):
 
 @pytest.mark.server
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.ci_cases(10)
 def test_triton_gives_what_predict_does(repositories, server, name):
     for rows in [*hostile(rows_of(name)), rows_of(name)]:
         if name == "23.08-select-reduce" and len(rows) and rows["clicks"].null_count:
