@@ -136,6 +136,7 @@ def test_rows_that_are_meant_to_interact_are_never_filled_up(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [None, 4])
+@pytest.mark.ci_cases(-1)
 def test_a_saved_model_is_served_natively(tmp_path, rows):
     import tensorflow as tf
 

@@ -225,6 +225,7 @@ def test_a_text_file_is_read_as_pandas_reads_it(tmp_path):
 
 @pytest.mark.server
 @pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.ci_cases(-1)
 def test_it_ranks_candidates_from_tables_through_triton(tmp_path, fuse):
     model = fitted(catboost.CatBoostRanker, GRADE, fit={"group_id": np.arange(600) // 10}, iterations=60)
     items = visits(3, 36)[["price", "plan"]].assign(item=(np.arange(36) - 3) * 10**15)

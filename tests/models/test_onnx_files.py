@@ -55,6 +55,7 @@ def test_a_classifier_ranks_by_the_class_that_is_named(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "fuse"), [("sklearn-texts", False), ("catboost-integers", True), ("lightgbm-integers", False)]
 )
+@pytest.mark.ci_cases(1)
 def test_a_classifier_through_triton(tmp_path, name, fuse):
     spec, output, original = classifier(name)
     repository = build(tmp_path, spec | {"serving": {"fuse": fuse}})

@@ -101,7 +101,7 @@ class Lookup(nn.Module):
         return self.table(ids)
 
 
-def test_a_tower_refuses_a_negative_id(tmp_path):
+def test_a_tower_takes_a_negative_id_for_an_unknown_user(tmp_path):
     vectors = pa.table({"item": [1, 2, 3], "vector": np.eye(3, dtype=np.float32).tolist()})
     pq.write_table(vectors, tmp_path / "vectors.parquet")
     source = {"model": save(tmp_path, Lookup(), "trace"), "embeddings": "vectors.parquet", "k": 2}
@@ -111,8 +111,7 @@ def test_a_tower_refuses_a_negative_id(tmp_path):
         "top_k": {"k": 2, "over": "candidates"},
     }
     repository = build(tmp_path, spec)
-    assert len(predict(repository, pa.table({"ids": [49]}))) == 1
-    try_predict(repository, pa.table({"ids": [-1]})).fails(1, "an id in ids is outside")
+    assert predict(repository, pa.table({"ids": [49, -1]}))["count"].to_pylist() == [2, 0]
 
 
 @pytest.mark.parametrize("form", ["trace", "export"])

@@ -234,7 +234,7 @@ def test_trees_score_an_unknown_user(folder):
     np.testing.assert_allclose(ask(build(folder, spec), [0, 99], "scores")[1], expected, rtol=1e-5)
 
 
-def test_an_item_that_its_tower_cannot_take_fails_the_build(folder):
+def test_an_item_that_its_tower_cannot_take_has_no_vector(folder):
     ITEMS.assign(look=[*ITEMS["look"][:5], np.float32([])]).to_parquet(folder / "items.parquet")
     spec = retrieving(identity(folder))
     spec["retrieve"]["sources"]["near"] = {
@@ -242,7 +242,9 @@ def test_an_item_that_its_tower_cannot_take_fails_the_build(folder):
         "item_model": identity(folder, column="look"),
         "k": 4,
     }
-    try_build(folder, spec).fails(2, "item_model", "those of 15")
+    assert "has no vector for an item where look is empty" in try_build(folder, spec).passes().err
+    found = predict(folder / "out/model_repository", pa.table({"user_id": USERS["user_id"][:1]}))
+    assert 15 not in found["item_ids"][0].as_py()
 
 
 def test_the_note_tells_of_a_refusal_and_of_the_other_columns(folder):
