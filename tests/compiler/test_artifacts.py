@@ -38,6 +38,7 @@ def with_sizes(case, sizes):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NEEDED)
 @pytest.mark.parametrize("runtime", ["onnx", "native"])
+@pytest.mark.ci_cases(7)
 def test_a_truncated_or_missing_file_is_named_and_the_output_stays(tmp_path, case, name, runtime):
     spec, path = criteo_spec(case, runtime), case / name
     before = contents(build(tmp_path, spec).parent)

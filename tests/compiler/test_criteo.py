@@ -67,6 +67,7 @@ def test_python_api_takes_each_kind_of_rows(repository, convert):
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
+@pytest.mark.ci_cases(2)
 def test_triton_gives_the_same_scores(server, protocol):
     answer = infer(getattr(server, protocol), "deepfm_ens", as_int32(ROWS), protocol)
     np.testing.assert_allclose(answer["OUTPUT0"], EXPECTED[:, None], atol=1e-5)
@@ -127,6 +128,7 @@ def test_the_native_runner_reads_ps_json(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.ci_cases(1)
 def test_stopping_serve_leaves_nothing_behind(tmp_path, stop):
     repository = build(tmp_path / "mes modèles; (1)", criteo_spec(runtime="native", inputs=INT32))
     before = contents(repository)

@@ -42,6 +42,7 @@ def spec_with(folder, scores, name="scores.parquet"):
 
 
 @pytest.mark.parametrize("name", ["scores.parquet", "scores.csv", "scores.npy"])
+@pytest.mark.ci_cases(1)
 def test_matching_scores_are_proven_over_several_requests(tmp_path, name):
     spec = spec_with(tmp_path, trained(), name) | {"top_k": {"k": 2, "over": "rows"}, "serving": {"max_rows": 16}}
     said = try_build(tmp_path, spec).passes().err

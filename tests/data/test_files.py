@@ -67,6 +67,7 @@ def test_decimals_are_integers_or_the_nearest_floats(tmp_path):
 
 
 @pytest.mark.parametrize("ids", [LARGE_IDS, [3, 4]], ids=["large", "small"])
+@pytest.mark.ci_cases(1)
 def test_integers_do_not_pass_through_the_floats_of_a_workflow(tmp_path, ids):
     training = pd.DataFrame({"item": [*ids, np.nan], "maker": [*ids, np.nan], "x": 1.0})
     fit(tmp_path, (["item", "maker"] >> nvt.ops.Categorify()) + ["x"], training)
@@ -119,6 +120,7 @@ def test_a_models_text_categories_may_be_digits(tmp_path, key):
     ],
 )
 @pytest.mark.parametrize("use", ["exclude", "column", "in"])
+@pytest.mark.ci_cases(5)
 def test_delimited_ids_are_split_or_refused(tmp_path, ids, text, separator, use):
     tables = {"users": {"path": saved(tmp_path, "users.csv", text), "key": "user"}}
     rules = {"exclude": {"exclude": ["seen"]}, "column": {"sources": {"again": {"column": "seen"}}}, "in": {"where": "item in seen"}}  # fmt: skip
@@ -205,6 +207,7 @@ def test_a_text_sample_has_the_types_that_parquet_would(tmp_path, above):
 
 
 @pytest.mark.parametrize("pattern", ["{}", "{}/*.parquet", "file://{}", "file://{}/*.parquet"])
+@pytest.mark.ci_cases(1)
 def test_every_key_takes_a_folder_a_glob_or_a_url(tmp_path, pattern):
     def parts(name, **columns):
         (tmp_path / name).mkdir()

@@ -265,6 +265,7 @@ def test_the_entrypoint_needs_only_the_standard_library_of_an_old_python(out):
         ({"GEN_ENSEMBLE_CONTROL": "explicit", "GEN_ENSEMBLE_REPOSITORY": "{native}"}, "are for another root"),
     ],
 )
+@pytest.mark.ci_cases(6)
 def test_the_entrypoint_refuses_what_it_cannot_watch(native, tmp_path, variables, phrase):
     before = contents(native)
     variables = {name: value.format(native=native) for name, value in variables.items()}

@@ -149,6 +149,7 @@ def test_a_folder_of_the_first_layout_serves_on_while_it_is_published_to(tmp_pat
         assert kept.predict([{"x": 1}])["y"].to_pylist() == [number]
 
 
+@pytest.mark.thorough
 def test_a_plain_build_is_served_and_becomes_the_first_release(tmp_path):
     plain = scale(tmp_path / "1", 1)
     second = scale(tmp_path / "2", 2)

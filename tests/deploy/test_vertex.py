@@ -93,6 +93,7 @@ def test_transient_faults_create_no_duplicate(cloud, faults):
     ("faults", "phrase"),
     [([503] * 6, "answered 503"), ([403], "roles/aiplatform.user"), (["failed"], "Model server exited.")],
 )
+@pytest.mark.ci_cases(4)
 def test_a_rerun_finishes_after_a_failure(cloud, action, faults, phrase):
     cloud.faults[action] = list(faults)
     assert not cloud.deploy().fails(1, phrase).out

@@ -63,6 +63,7 @@ def shop(folder, item_ids, **source):
 @pytest.mark.parametrize(
     ("saved", "ids"), [("faiss", "from one"), ("faiss", "text"), ("npy", "shuffled"), ("lists", "text"), ("parts", "from one")]
 )  # fmt: skip
+@pytest.mark.ci_cases(2)
 def test_the_nth_vector_is_the_catalogues_nth_row(tmp_path, saved, ids):
     SAVERS[saved](tmp_path / "vectors")
     repository = build(tmp_path, shop(tmp_path, IDS[ids], ids="rows"))
@@ -98,6 +99,7 @@ def test_positions_are_not_mixed_with_another_files_ids(tmp_path):
     ("ids", "source"),
     [(None, {}), (np.arange(ITEMS), {}), (np.arange(ITEMS)[:0:-1], {}), (IDS["shuffled"], {"ids": "raw"})],
 )
+@pytest.mark.ci_cases(1)
 def test_positions_are_ids_where_that_is_plain_or_stated(tmp_path, ids, source):
     save_index(tmp_path / "vectors")
     found = predict(build(tmp_path, shop(tmp_path, ids, **source)), USERS)["item_ids"].to_pylist()
@@ -115,6 +117,7 @@ def test_rows_need_a_table_of_that_length_and_a_file_without_ids(tmp_path):
 
 @pytest.mark.parametrize("metric", [faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2])
 @pytest.mark.parametrize("kind", ["L2norm,Flat", "IDMap,L2norm,Flat", "L2norm,IVF1,Flat"])
+@pytest.mark.ci_cases(2)
 def test_a_normalizing_index_is_searched_by_cosine(tmp_path, kind, metric):
     index = save_index(tmp_path / "vectors", kind, metric, IDS["from one"] if "IDMap" in kind else None)
     distances, nearest = index.search(QUERIES, K)

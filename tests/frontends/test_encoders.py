@@ -127,6 +127,7 @@ def test_the_vocabulary_turns_positions_into_ids(tmp_path):
 
 
 @pytest.mark.parametrize("items", ["item_model", "embeddings"])
+@pytest.mark.ci_cases(1)
 def test_towers_take_codes_and_a_stranger_gets_the_fallback(tmp_path, items):
     pd.DataFrame({"film": [*FILMS, "new"], "views": [1, 2, 3, 4, 5]}).to_parquet(tmp_path / "films.parquet")
     np.save(tmp_path / "vectors.npy", WEIGHTS[:4, None])

@@ -638,6 +638,7 @@ def test_the_steps_that_start_together_end_in_one_for_all_live_tables(shop, stor
             assert np.ravel(scores) == pytest.approx(wanted)
 
 
+@pytest.mark.thorough
 def test_killing_and_restarting_the_store_under_load_gives_only_right_answers_and_clear_errors(
     store, scorer, monkeypatch
 ):

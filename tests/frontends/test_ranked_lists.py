@@ -91,6 +91,7 @@ def test_rows_are_capped_alike_in_one_request_and_in_many(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(4, older=[0, 3]))
+@pytest.mark.ci_cases(1)
 def test_candidates_are_capped(tmp_path, seed):
     rng = np.random.default_rng(seed)
     items = random_items(rng)

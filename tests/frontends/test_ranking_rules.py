@@ -146,6 +146,7 @@ def test_exploring_draws_from_the_softmax_and_a_seed_repeats(tmp_path, model):
         ({"score": "click/p", "max_per": {"brand": 0}}, ["top_k.max_per.brand"]),
     ],
 )
+@pytest.mark.ci_cases(4)
 def test_mistakes_are_named(tmp_path, model, top_k, phrases):
     shop(tmp_path, np.random.default_rng(0))
     try_build(tmp_path, spec_of(model, k=3, **top_k)).fails(2, *phrases)

@@ -15,6 +15,7 @@ from tests.support.retrieval_events import EVENTS, ITEMS, TRAINING, USERS, best,
 
 
 @pytest.mark.parametrize("subgraphs", [False, True])
+@pytest.mark.ci_cases(1)
 def test_each_side_is_computed_once_and_mixed_features_for_each_pair(tmp_path, subgraphs):
     user, item = ["age"] >> ops.Normalize(), ["price"] >> ops.LogOp() >> ops.Normalize()
     if subgraphs:
@@ -78,6 +79,7 @@ def encoded(tmp_path_factory):
 @pytest.mark.parametrize("catalog", [True, False])
 @pytest.mark.parametrize("stated", [None, "raw", "encoded"])
 @pytest.mark.parametrize("truth", ["raw", "encoded"])
+@pytest.mark.ci_cases(6)
 def test_small_whole_ids_are_read_as_they_were_written_or_refused(tmp_path, encoded, truth, stated, catalog):
     """Nearly every code is also some item's id, so a misreading would match."""
     ids = ITEMS["item"] if truth == "raw" else encoded[1]

@@ -68,6 +68,7 @@ def verify(repository):
 
 
 @pytest.mark.parametrize("seed", seeds(2, [0]))
+@pytest.mark.ci_cases(1)
 def test_by_a_list_gives_lists_with_nulls_and_flattens(tmp_path, seed):
     cinema = Cinema(tmp_path, np.random.default_rng(seed))
     spec = lookups(tmp_path, watched=WATCHED)
@@ -86,6 +87,7 @@ def test_by_a_list_gives_lists_with_nulls_and_flattens(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(3, [0]))
+@pytest.mark.ci_cases(1)
 def test_several_keys_of_any_type_equal_a_merge(tmp_path, seed):
     rng = np.random.default_rng(seed)
     values = {

@@ -27,6 +27,7 @@ SHOP_TABLES = {
 
 
 @pytest.mark.server
+@pytest.mark.thorough
 def test_a_ranker_behind_two_tables_in_process_and_through_triton(tmp_path):
     model = {"framework": "tensorflow", "path": str(SHOP / "ranker"), "runtime": "onnx"}
     spec = {"name": "shop", "workflow": {"path": str(SHOP / "workflow")}, "tables": SHOP_TABLES, "model": model}
@@ -145,6 +146,7 @@ def spec_of(fitted, make=features, **extra):
 
 @pytest.mark.graph
 @pytest.mark.parametrize("seed", seeds(12, older=range(6)))
+@pytest.mark.ci_cases(6)
 def test_a_spec_with_tables_equals_one_without_on_the_joined_rows(tmp_path, monkeypatch, fitted, seed):
     rng, make = np.random.default_rng(seed), [features, features, lagged, sessions, features, dated][seed % 6]
     if seed % 2:  # as large tables are stored
@@ -170,6 +172,7 @@ def shopped(tmp_path, fitted):
 
 
 @pytest.mark.parametrize("engine", ["compiled", "nvtabular"])
+@pytest.mark.ci_cases(1)
 def test_both_engines_match_nvtabular_through_triton(tmp_path, fitted, shopped, engine):
     items, brands, rows, spec = shopped
     repository = build(tmp_path, spec, "--set", f"workflow.engine={engine}")

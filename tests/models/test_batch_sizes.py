@@ -100,6 +100,7 @@ def assert_serves_any_rows(repository, expected):
         (WrongOnOneRow, "script", 4, "native"),
     ],
 )
+@pytest.mark.ci_cases(4)
 def test_any_number_of_rows_is_served(tmp_path, kind, form, rows, runtime):
     repository = build(tmp_path, spec_for(tmp_path, kind().eval(), form, rows, runtime=runtime))
     assert_serves_any_rows(repository, kind()(IDS).detach().numpy())

@@ -169,6 +169,7 @@ LOSSES = {
 
 @pytest.mark.newest
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.ci_cases(8)
 def test_losses_and_unusual_models(tmp_path, name):
     model = LOSSES[name]()
     assert_agrees(tmp_path, model, visits(1, 200, 36)[model.feature_names_])

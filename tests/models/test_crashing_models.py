@@ -55,6 +55,7 @@ def spec_for(folder, model, form, example=EXAMPLE):
 @pytest.mark.parametrize(
     ("model", "form"), [(SkipsEmptyRows(), "file"), (SkipsEmptyRows(), "onnx"), (Overflows(fatal=0), "native")]
 )
+@pytest.mark.ci_cases(1)
 def test_an_empty_list_that_crashes_the_library_is_a_bad_request(tmp_path, model, form):
     repository = build(tmp_path, spec_for(tmp_path, model.eval(), form))
     served = predict(repository, pa.table({"history": [[1, 2, 3], [4]]})).columns[-1]

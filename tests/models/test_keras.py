@@ -157,6 +157,7 @@ def test_keras_files_that_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("runtime", ["onnx", "native"])
+@pytest.mark.ci_cases(1)
 def test_names_survive(runtime, tmp_path):
     names = ["I2", "C3", "Zip", "user/id", "a.b", "item-id", "9"]
     outputs = {

@@ -37,6 +37,7 @@ def test_a_classifier_serves_its_probabilities(tmp_path, name):
 
 @pytest.mark.newest
 @pytest.mark.parametrize("name", CLASSIFIERS)
+@pytest.mark.ci_cases(1)
 def test_a_classifier_ranks_by_the_class_that_is_named(tmp_path, name):
     spec, output, original = classifier(name)
     probabilities = np.array(original["probabilities"])[:, 1]

@@ -84,6 +84,7 @@ class Centred(Base):
         (Named, "high"),
     ],
 )
+@pytest.mark.ci_cases(3)
 def test_each_way_of_calling(tmp_path, make, output, runtime):
     repository = build(tmp_path, spec_for(tmp_path, make(), runtime=runtime))
     assert_scores(predict(repository, ROWS.select(["item", "price"]))[output])
@@ -197,6 +198,7 @@ def test_an_export_archive_is_served_through_onnx(tmp_path):
     assert __file__.encode() not in (repository / "m/1/model.onnx").read_bytes()
 
 
+@pytest.mark.thorough
 def test_a_wrapped_model_is_reproducible(tmp_path):
     build(tmp_path, spec_for(tmp_path, TwoDicts()))
     builds = [subprocess.Popen([*COMMAND, "build", tmp_path / "spec.yaml", "--out", tmp_path / name]) for name in "ab"]

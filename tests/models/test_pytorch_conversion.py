@@ -115,6 +115,7 @@ def test_a_tower_takes_a_negative_id_for_an_unknown_user(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["trace", "export"])
+@pytest.mark.ci_cases(1)
 def test_encoded_ids_pay_for_no_guard(tmp_path, form):
     fit(tmp_path, ["ids"] >> nvt.ops.Categorify(), pd.DataFrame({"ids": range(ROWS - 3)}))
     spec = {"name": "m", "workflow": {"path": "workflow"}, "model": save(tmp_path, Lookup(), form)}
@@ -137,6 +138,7 @@ class Limited(nn.Module):
 @pytest.mark.parametrize(
     ("form", "runtime"), [("script", "onnx"), ("trace", "onnx"), ("export", "onnx"), ("script", "native")]
 )
+@pytest.mark.ci_cases(1)
 def test_max_norm_limits_every_row(tmp_path, form, runtime):
     model = Limited()
     repository = build(tmp_path, spec_for(tmp_path, model, form, runtime=runtime))

@@ -41,6 +41,7 @@ class Averaged(Base):
 
 
 @pytest.mark.parametrize("lengths", ["hist__lengths", {"column": "hist", "part": "lengths"}])
+@pytest.mark.ci_cases(1)
 def test_lengths_are_those_after_truncation(tmp_path, lengths):
     inputs = {"seq": {"column": "hist", "pad": 2, "truncate": "keep_last"}, "lengths": lengths}
     kept = [ids[-2:] for ids in FEATURES["hist"].to_pylist()]
@@ -60,6 +61,7 @@ class Vector(nn.Module):
 
 
 @pytest.mark.parametrize("traced", [True, False])
+@pytest.mark.ci_cases(1)
 def test_a_short_vector_is_a_bad_request_unless_the_spec_pads(tmp_path, traced):
     vectors = torch.rand(5, 6)
     pq.write_table(

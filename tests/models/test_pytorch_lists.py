@@ -97,6 +97,7 @@ def test_each_form_gives_the_eager_answer(tmp_path, kind, form):
 
 
 @pytest.mark.parametrize(("kind", "form"), [(Packed, "script"), (Packed, "trace-onnx"), (Transformer, "script")])
+@pytest.mark.ci_cases(1)
 def test_an_empty_list_that_the_model_cannot_take_is_a_bad_request(tmp_path, kind, form):
     model, spec = prepared(tmp_path, kind, form)
     repository = build(tmp_path, spec)
@@ -105,6 +106,7 @@ def test_an_empty_list_that_the_model_cannot_take_is_a_bad_request(tmp_path, kin
 
 
 @pytest.mark.server
+@pytest.mark.thorough
 def test_through_triton_with_and_without_a_workflow(tmp_path, workflow):
     forms = {Bag: "script-onnx", Packed: "trace-onnx", Transformer: "trace", Pretrained: "trace-onnx"}
     # Fused, since each step costs the server a process.
@@ -159,6 +161,7 @@ def test_lengths_alone_count_no_padding(tmp_path):
 
 
 @pytest.mark.parametrize("told", ["by the spec", "by the trace"])
+@pytest.mark.ci_cases(1)
 def test_a_vectors_length_is_known_behind_an_operator(tmp_path, workflow, told):
     _, spec = prepared(tmp_path, Pretrained, "script" if told == "by the spec" else "trace", workflow=workflow[1])
     if told == "by the trace":

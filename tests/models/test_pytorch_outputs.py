@@ -61,6 +61,7 @@ def best_items():
     ("kind", "said"),
     [("argsort", "is not used"), ("mask", "is not used"), ("topk", "ranked already"), ("sort", "ranked already")],
 )
+@pytest.mark.ci_cases(1)
 def test_an_integer_output_counts_as_ids_only_if_the_sample_shows_it(tmp_path, kind, said):
     assert said in try_build(tmp_path, spec_for(tmp_path, Scorer(kind)) | CATALOG).passes().err
     assert predict(tmp_path / "out/model_repository", ROWS)["item_ids"].to_pylist() == best_items()

@@ -86,6 +86,7 @@ def notes(repository):
 
 
 @pytest.mark.parametrize("runtime", [pytest.param("native", marks=pytest.mark.server), "onnx"])
+@pytest.mark.ci_cases(1)
 def test_a_pytorch_tower_and_ranker_answer_known_and_unknown_users_in_one_request(folder, runtime):
     torch.manual_seed(0)
     tower, ranker = Tower(), Ranker()

@@ -103,6 +103,7 @@ def test_check_finds_damaged_edited_and_added_files(served, tmp_path):
 
 @pytest.mark.server
 @pytest.mark.parametrize(("number", "phrase"), [(signal.SIGKILL, "was killed"), (signal.SIGUSR1, "on signal 10")])
+@pytest.mark.ci_cases(1)
 def test_a_killed_server_says_so_without_its_start_up_log(tmp_path, number, phrase):
     repository = build(tmp_path, {"name": "w", "workflow": {"path": str(EXAMPLE / "workflow"), "columns": ["I1"]}})
     with Server(repository) as running:

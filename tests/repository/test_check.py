@@ -77,6 +77,7 @@ def triton_loads(server, prefix, change):
 
 
 @pytest.mark.parametrize("name", [*SOUND, *BROKEN])
+@pytest.mark.ci_cases(26)
 def test_check_agrees_with_triton(server, tmp_path, name):
     change = (SOUND | BROKEN)[name]
     assert triton_loads(server, name.replace(" ", "_"), change) == (name in SOUND)

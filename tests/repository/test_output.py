@@ -61,6 +61,7 @@ def test_a_rebuild_drops_its_own_stale_files_and_leaves_others(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepfm/config.pbtxt", "mine.txt", "manifest.json"])
+@pytest.mark.ci_cases(1)
 def test_edited_and_foreign_files_need_force(tmp_path, name):
     path = build(tmp_path, criteo_spec()) / name
     clean = contents(tmp_path / "out")

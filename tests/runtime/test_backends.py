@@ -30,6 +30,7 @@ def loaded_config(server, model):
         return json.load(response)
 
 
+@pytest.mark.thorough
 def test_tensorflow_batches_unasked_except_where_the_build_prevents_it(tmp_path):
     def look_up(item):
         return {"score": tf.gather([0.5, 1.5, 2.5, 3.5] * 4, item)}

@@ -85,6 +85,7 @@ def answers(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "user_shape"), [("int64", ["rows", 1]), ("string", ["rows", 1]), ("int64", [1, 1]), ("float32", [1, 1])]
 )
+@pytest.mark.ci_cases(1)
 def test_ranking_groups(tmp_path, answers, kind, user_shape):
     marker, keys = KEYS[kind]
     top_k, inputs = {"k": 4, "over": "rows", "group": "g"}, {"g": {"dtype": kind, "null_value": marker}}

@@ -157,6 +157,7 @@ def test_a_folder_as_output_is_refused_before_any_row_is_read(echo, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [1000, 200_000], ids=["a part", "the output"])
+@pytest.mark.ci_cases(1)
 def test_a_failed_write_names_its_file(echo, tmp_path, limit):
     pq.write_table(TYPED.take(np.arange(4000) % 2), tmp_path / "rows.parquet")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -354,6 +355,7 @@ def test_rejected_rows_are_listed_and_the_rest_keep_their_place(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ranking", "groups", "lag", "sessions"])
+@pytest.mark.ci_cases(2)
 def test_parts_and_files_change_nothing(tmp_path, monkeypatch, sessions, kind):
     rows, top_k = (
         CRITEO_ROWS,

@@ -40,6 +40,7 @@ def candidates(folder, spec, rows, *flags):
 
 
 @pytest.mark.parametrize("shortlist", [None, {"k": 7, "score": "shared"}])
+@pytest.mark.ci_cases(1)
 def test_a_ranker_that_is_trained_on_them_is_served_the_same_bits(tmp_path, cinema, shortlist):
     spec = cinema.spec(SOURCES, {"k": 30, "score": "prediction"}, exclude=["history"], shortlist=shortlist)
     spec["features"] |= {"closeness": "cosine(user_vec, item_vec) / (price + 0.1)", "doubled": "prediction * 2"}

@@ -48,6 +48,7 @@ def fates_of_a_walk(rows, k, caps):
 
 
 @pytest.mark.parametrize("seed", seeds(108, older=[100, 101])[100:])
+@pytest.mark.ci_cases(3)
 def test_over_candidates(tmp_path, seed):
     rng = np.random.default_rng(seed)
     cinema = Cinema(tmp_path, rng, text_ids=seed % 2)
@@ -61,6 +62,7 @@ def test_over_candidates(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(4, older=[1]))
+@pytest.mark.ci_cases(1)
 def test_over_rows(tmp_path, seed):
     rng = np.random.default_rng(seed)
     cinema = Cinema(tmp_path, rng, text_ids=seed % 2)
@@ -121,6 +123,7 @@ def cinema(tmp_path):
 
 
 @pytest.mark.parametrize("index", ["exact", {"ivf": {"lists": 4, "probes": 3}}])
+@pytest.mark.ci_cases(1)
 def test_a_reason_names_the_list_the_condition_the_rank_or_the_cap(tmp_path, cinema, index):
     sources = {"als": ALS | {"index": index}, "popular": {"sort": "views", "k": 3, "when": "not known(user)"}}
     capped = "brand" if index == "exact" else "genres"

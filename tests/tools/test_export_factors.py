@@ -30,6 +30,7 @@ def recommended(folder, model, users, **arguments):
 
 
 @pytest.mark.parametrize("kind", [implicit.als.AlternatingLeastSquares, implicit.bpr.BayesianPersonalizedRanking])
+@pytest.mark.ci_cases(1)
 def test_a_known_user_gets_new_items_and_a_stranger_the_popular_ones(tmp_path, kind):
     model = fitted(kind)
     served = recommended(tmp_path, model, [*USERS, 1], rows={"user": USERS[:3]}, inputs=PLAYS)

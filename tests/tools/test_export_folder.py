@@ -47,6 +47,7 @@ def test_a_second_export_replaces_the_first_and_keeps_edits(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["spec.yaml", "model.pt", "vocabularies/mine.json"])
+@pytest.mark.ci_cases(1)
 def test_a_file_of_the_users_is_never_replaced(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
@@ -66,6 +67,7 @@ def test_a_failed_build_names_the_call_and_leaves_the_last_export(tmp_path):
         export(tmp_path / "spec.yaml")
 
 
+@pytest.mark.thorough
 def test_an_interrupted_swap_leaves_no_spec_and_the_next_export_finishes_it(tmp_path, monkeypatch):
     spec = tmp_path / "spec.yaml"
     export(tmp_path)

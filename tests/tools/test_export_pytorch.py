@@ -165,6 +165,7 @@ class Unconvertible(Base):
         (Unconvertible, "native"),
     ],
 )
+@pytest.mark.ci_cases(2)
 def test_a_model_is_served_for_any_number_of_rows(tmp_path, kind, runtime):
     model = kind().eval()
     spec = export(tmp_path, model)
@@ -304,6 +305,7 @@ class Computes(Base):
         (lambda price: torch.from_numpy(np.sqrt(price.numpy())), "no exporter saves"),
     ],
 )
+@pytest.mark.ci_cases(4)
 def test_what_cannot_be_served_is_refused(tmp_path, function, phrase):
     with pytest.raises(gen_ensemble.Error, match=phrase):
         export(tmp_path, Computes(function), prices)

@@ -137,6 +137,7 @@ TRANSFORMERS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.ci_cases(4)
 def test_transformers(tmp_path, name):
     check(tmp_path, make_pipeline(TRANSFORMERS[name], linear_model.LogisticRegression()), "three")
 
@@ -163,6 +164,7 @@ ESTIMATORS = [
 
 
 @pytest.mark.parametrize(("estimator", "target", "method"), ESTIMATORS, ids=lambda value: type(value).__name__)
+@pytest.mark.ci_cases(5)
 def test_estimators(tmp_path, estimator, target, method):
     check(tmp_path, make_pipeline(columns(sparse_threshold=0), estimator), target, method)
 

@@ -249,6 +249,7 @@ UNSETTLED = {
 
 
 @pytest.mark.parametrize("case", UNSETTLED)
+@pytest.mark.ci_cases(9)
 def test_what_the_rows_do_not_settle_is_asked_for(tmp_path, case):
     inputs, encoders, rows, message = UNSETTLED[case]
     assert message in refusal(tmp_path, inputs, encoders, rows)

@@ -44,6 +44,7 @@ def test_a_sound_build_passes_and_an_edited_file_does_not(example):
 
 
 @pytest.mark.parametrize("flags", [(), AGAINST])
+@pytest.mark.ci_cases(1)
 def test_a_changed_vocabulary_is_found(example, flags):
     path = example[0] / "workflow/categories/unique.C5.parquet"
     table = pq.read_table(path)
@@ -78,6 +79,7 @@ def test_changed_weights_are_found_in_the_model_stage(example):
         ("23.08-t4r-getting-started", {"filter": "`item_id-count` > 2"}),
     ],
 )
+@pytest.mark.ci_cases(1)
 def test_a_wrong_expression_is_found(tmp_path, name, wrong):
     assert verify(build(tmp_path, case(name, functions=EXPRESSIONS[name])[0]), *AGAINST)["differences"] == []
     assert first(verify(build(tmp_path, case(name, functions=wrong)[0]), *AGAINST))[0] == "workflow"
@@ -86,6 +88,7 @@ def test_a_wrong_expression_is_found(tmp_path, name, wrong):
 @pytest.mark.parametrize(
     "name", ["target-encoding-kfold", "bucketize-hash", "list-slice", "target-stats", "lag-dropna"]
 )
+@pytest.mark.ci_cases(2)
 def test_intended_differences_are_listed_and_pass(tmp_path, name):
     report = verify(build(tmp_path, case(f"23.08-{name}", hash="murmur3")[0]), *AGAINST)
     assert (report["differences"], bool(report["intended"])) == ([], name != "lag-dropna")

@@ -146,6 +146,7 @@ def test_no_request_fails_whatever_happens_to_the_destination(engine, builds, tm
 
 
 @pytest.mark.parametrize("control", ["poll", "explicit"])
+@pytest.mark.ci_cases(1)
 def test_a_writable_plain_repository_is_served_and_left_as_it_is(engine, builds, tmp_path, control):
     folder = shutil.copytree(builds[-3], tmp_path / "plain")
     # Python would leave a cache beside this model's script.

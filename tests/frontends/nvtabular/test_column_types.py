@@ -58,6 +58,7 @@ def spec(**workflow):
 
 
 @pytest.mark.parametrize("engine", ["compiled", "nvtabular"])
+@pytest.mark.ci_cases(1)
 def test_every_type_is_encoded_as_nvtabular_does(tmp_path, engine):
     names = list(frame(TRAINING).drop(columns="label"))
     workflow = fit(

@@ -257,6 +257,7 @@ def test_many_columns_treated_alike_keep_their_own_constants(tmp_path, rows):
 
 @pytest.mark.server
 @pytest.mark.parametrize("name", WORKFLOWS)
+@pytest.mark.ci_cases(16)
 def test_the_nvtabular_engine_gives_the_same_tensors_and_rows(fitted, name):
     folder, rows = fitted(name)[0], pa.table(ROWS)
     nulls = pa.table(

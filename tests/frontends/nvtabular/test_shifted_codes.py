@@ -51,6 +51,7 @@ def encoded(function, column="item"):
     ],
     ids=["down", "up", "clipped", "list"],
 )
+@pytest.mark.ci_cases(1)
 def test_a_catalogue_follows_a_shift(tmp_path, column, output):
     top_k = TOP_K | {"item": column, "exclude_seen": True}
     workflow, model, spec = prepared(tmp_path, output, column=column, top_k=top_k)

@@ -32,6 +32,7 @@ def inputs_of(repository):
 @pytest.mark.slow
 @pytest.mark.graph
 @pytest.mark.parametrize("name", SAVED)
+@pytest.mark.ci_cases(2)
 def test_a_spec_needs_only_the_path_and_what_inspect_shows_can_be_pasted(tmp_path, name):
     spec, rows, expected = case(name)
     repository = build(tmp_path / "translated", spec)
