@@ -24,6 +24,7 @@ def vocabulary(case, name):
     return pq.read_table(case / f"workflow/categories/unique.{name}.parquet")[name].to_pylist()
 
 
+@pytest.mark.thorough
 def test_transformers4rec_alone_in_company_and_through_triton(tmp_path):
     repository = build(tmp_path, t4rec_spec())
     expected = json.loads((T4REC / "expected_top10.json").read_text())

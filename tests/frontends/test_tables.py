@@ -258,6 +258,7 @@ class OneUser(nn.Module):
         return self.brands(brand) @ (self.countries(country)[0] * age) + price
 
 
+@pytest.mark.thorough
 def test_a_model_that_takes_one_user_works_behind_a_workflow_and_tables(tmp_path):
     example = (torch.ones(1).long(), torch.ones(1), torch.ones(5).long(), torch.ones(5))
     rows = {0: torch.export.Dim("rows")}

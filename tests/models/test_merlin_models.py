@@ -29,6 +29,7 @@ def assert_expected(served, case):
         pytest.param("native", FOLDERS, id="native", marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.ci_cases(-1)
 def test_in_process_and_through_triton(runtime, cases, tmp_path):
     built = {}
     for case in cases:

@@ -218,6 +218,7 @@ def test_catboost_on_imputed_categories(tmp_path):
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.graph
+@pytest.mark.ci_cases(3)
 def test_values_that_differ_only_in_their_last_bits(tmp_path, estimator, dtype):
     rng = np.random.default_rng(0)
     steps = rng.integers(0, 40, (900, 2))

@@ -25,6 +25,7 @@ def drafted(folder, *arguments):
     return folder / "out/model_repository"
 
 
+@pytest.mark.thorough
 def test_a_merlin_models_export(tmp_path):
     case = CASES / "merlin-models/dlrm-lists"
     served = predict(drafted(tmp_path, case), case / "input.parquet")

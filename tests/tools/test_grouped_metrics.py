@@ -91,12 +91,14 @@ def test_a_group_that_the_pipeline_does_not_read(tmp_path):
 
 
 @pytest.mark.parametrize("group", ["user", "brand"])
+@pytest.mark.ci_cases(1)
 def test_the_groups_of_top_k_even_from_a_table(tmp_path, group):
     assert found(evaluate(built(tmp_path, group=group))) == CLICKS | expected(group, 3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", ["user", None])
+@pytest.mark.ci_cases(1)
 def test_caps_change_the_ranking_and_hide_no_row_from_auc(tmp_path, group):
     repository = built(tmp_path, group=group, max_per={"brand": 1})
     capped = expected("user", 3, served=lambda ranked: ranked.drop_duplicates("brand"))
@@ -106,6 +108,7 @@ def test_caps_change_the_ranking_and_hide_no_row_from_auc(tmp_path, group):
 
 
 @pytest.mark.parametrize("top_k", [{}, {"group": "user"}])
+@pytest.mark.ci_cases(1)
 def test_auc_of_only_some_rows_meets_no_threshold(tmp_path, top_k):
     repository = built(tmp_path, **top_k)
     evaluate(repository, "--threshold", "auc=0.01").passes()

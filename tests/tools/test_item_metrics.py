@@ -66,6 +66,7 @@ def evaluate(repository, rows, path, *flags):
     return {name: value for name, value in report["metrics"].items() if "@" in name}, report["counts"]
 
 
+@pytest.mark.ci_cases(1)
 def test_rows_with_the_same_request_are_one_user(repository, tmp_path):
     lists = PAIRS.groupby(["user", PAIRS["bought"] % 2], as_index=False).agg(list)
     repeats_and_nulls = pd.concat([PAIRS, PAIRS[:9], PAIRS[:5].assign(bought=None)])

@@ -91,6 +91,7 @@ def verify(repository, *flags):
 
 
 @pytest.mark.parametrize("make_spec", [without_a_model, with_models])
+@pytest.mark.ci_cases(1)
 def test_a_right_build_passes_with_nothing_skipped(built, make_spec):
     report, _ = verify(built[make_spec])
     assert (report["differences"], report["skipped"]) == ([], [])
@@ -128,6 +129,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("make_spec", "change", "named"), CHANGES.values(), ids=CHANGES)
+@pytest.mark.ci_cases(7)
 def test_a_change_is_named(built, shop, make_spec, change, named):
     (shop.folder / "spec.yaml").write_text(json.dumps(make_spec(shop)))
     if callable(change):

@@ -97,6 +97,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("changes", "named"), CHANGES.values(), ids=CHANGES)
+@pytest.mark.ci_cases(3)
 def test_a_change_is_named_where_it_starts(built, shop, changes, named):
     (shop.folder / "spec.yaml").write_text(json.dumps(whole_spec(shop)))
     for change in filter(callable, changes):

@@ -55,6 +55,7 @@ def rows(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", RANKINGS)
+@pytest.mark.ci_cases(2)
 def test_scores_that_are_not_finite_stop_a_release(tmp_path, rows, kind):
     published = tmp_path / "published"
     cli("publish", built(tmp_path / "old", kind, [1, 2]), published).passes()

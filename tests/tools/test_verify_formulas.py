@@ -135,6 +135,7 @@ def verified(repository):
 
 
 @pytest.mark.parametrize("over", ["rows", "candidates"])
+@pytest.mark.ci_cases(1)
 def test_right_formulas_pass(tmp_path, over):
     repository = built(tmp_path, over)
     report = verified(repository)
@@ -154,6 +155,7 @@ FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("over", "table", "name", "wrong", "stage"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.ci_cases(2)
 def test_a_fault_in_the_compiler_is_found(tmp_path, monkeypatch, over, table, name, wrong, stage):
     """It stays in place while `verify` compiles again."""
     monkeypatch.setitem(table, name, wrong)

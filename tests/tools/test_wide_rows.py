@@ -31,6 +31,7 @@ def peak_megabytes(repository, rows, output):
 
 
 @pytest.mark.parametrize(("name", "count"), [("rows.parquet", 30_000), ("rows.jsonl", 12_000)])
+@pytest.mark.ci_cases(1)
 def test_long_lists(tmp_path, name, count):
     fit(tmp_path, ["seen"] >> nvt.ops.ListSlice(-1), pd.DataFrame({"seen": [[1, 2], [3]]}))
     repository = build(tmp_path, {"name": "w", "workflow": {"path": "workflow"}})
@@ -44,6 +45,7 @@ def test_long_lists(tmp_path, name, count):
     assert pq.read_table(tmp_path / "out.parquet")["seen"].to_pylist() == [[row] for row in range(count)]
 
 
+@pytest.mark.thorough
 def test_sessions_with_long_text_are_sorted_on_disk(tmp_path):
     rng, count = np.random.default_rng(0), 100_000
     texts = pa.array([f"{number}{'x' * 4000}" for number in range(5)])

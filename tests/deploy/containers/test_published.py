@@ -164,6 +164,7 @@ def test_a_writable_plain_repository_is_served_and_left_as_it_is(engine, builds,
     assert contents(folder) == before
 
 
+@pytest.mark.thorough
 def test_compose_watches_a_folder_of_the_host(engine, builds, tmp_path, tool):
     published, out = tmp_path / "published $1", builds[3].parent
     cli("publish", builds[-3], published).passes()
