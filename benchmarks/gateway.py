@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks import report
 from benchmarks.common import Figure
@@ -26,7 +27,8 @@ def json_request(user: int, seen: np.ndarray) -> Request:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    asked = Shop(scratch).visits()
+    with torch.no_grad():
+        asked = Shop(scratch).visits()
     repository = scratch / "models"
     pipeline = add_ours(repository, spec_of("shop"), scratch)
     floor = add_floor(repository, pipeline)
