@@ -77,7 +77,8 @@ def site(request, tmp_path_factory, nights):
         yield DirectSite(server, folder, nights, request.param)
 
 
-@pytest.mark.thorough
+# The tests below go on from the state that this one leaves the server in.
+@pytest.mark.ci_cases(1)
 def test_switches_fail_no_request_and_leak_nothing(site):
     memory, loaded = [site.memory()], site.loaded()
     client = gen_ensemble.connect(site.url, "shop")
