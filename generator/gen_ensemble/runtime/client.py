@@ -26,7 +26,7 @@ from gen_ensemble.runtime.triton_api import parameter
 
 T = TypeVar("T")
 
-_ENTRY = "_ens"
+ENTRY = "_ens"
 _ATTEMPTS = 5
 
 
@@ -154,7 +154,7 @@ def _restless(remote: Remote) -> Error:
 
 def _entry(url: str, name: str | None, calling: Calling) -> str:
     routed = re.search(r"/v2/models/([^/]+)(/versions/\d+)?/infer/?$", url)
-    if routed and name and routed[1] not in (name, name + _ENTRY):
+    if routed and name and routed[1] not in (name, name + ENTRY):
         raise SpecError(f"this address is that of {routed[1]}, not of {name}", "Leave one of them out.", where=url)
     if routed:
         return routed[1]
@@ -162,10 +162,10 @@ def _entry(url: str, name: str | None, calling: Calling) -> str:
     if models is None:
         if not name:
             raise SpecError("this server does not list its models", "Give the pipeline's name.", where=url)
-        return name.removesuffix(_ENTRY) + _ENTRY
-    pipelines = sorted(model for model in models if model.endswith(_ENTRY))
-    names = [model.removesuffix(_ENTRY) for model in pipelines]
-    if found := [model for model in pipelines if not name or model in (name, name + _ENTRY)]:
+        return name.removesuffix(ENTRY) + ENTRY
+    pipelines = sorted(model for model in models if model.endswith(ENTRY))
+    names = [model.removesuffix(ENTRY) for model in pipelines]
+    if found := [model for model in pipelines if not name or model in (name, name + ENTRY)]:
         if not name and len(found) > 1:
             raise SpecError(f"this server has several pipelines: {listing(names)}", "Name one of them.", where=url)
         return found[-1]

@@ -16,11 +16,11 @@ from gen_ensemble.deploy.releases.reading import current_releases, open_build
 from gen_ensemble.errors import SpecError
 from gen_ensemble.repository.config import versions
 from gen_ensemble.repository.manifest import MANIFEST, find_repository
-from gen_ensemble.runtime.client import Release
+from gen_ensemble.runtime.client import ENTRY, Release
 from gen_ensemble.runtime.pipeline import Pipeline
 from gen_ensemble.runtime.scoring import Send
 from gen_ensemble.runtime.tensors import sample_request
-from gen_ensemble.tools.gateway.pipelines import ENTRY, no_such_pipeline
+from gen_ensemble.tools.gateway.pipelines import no_such_pipeline
 
 T = TypeVar("T")
 

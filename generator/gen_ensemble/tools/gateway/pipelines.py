@@ -9,14 +9,13 @@ from typing import Protocol, TypeVar
 
 from gen_ensemble.data.contract import Contract
 from gen_ensemble.errors import Error, suggest
-from gen_ensemble.runtime.client import Client, Release
+from gen_ensemble.runtime.client import ENTRY, Client, Release
 from gen_ensemble.runtime.remote import Calling, NoAnswer, Remote
 from gen_ensemble.runtime.scoring import Send
 from gen_ensemble.tools.gateway.failures import Failure
 
 T = TypeVar("T")
 
-ENTRY = "_ens"
 # A server takes longer than this to start again.
 _CHECK_SECONDS = 0.5
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")

@@ -22,10 +22,10 @@ _MOST_ARRIVING_BODIES = 64
 @dataclass(frozen=True)
 class Limits:
     # The seconds in which a request's body must arrive, and again those in which it is answered.
-    timeout: float = 5
-    body_bytes: int = 4 << 20
+    timeout: float
+    body_bytes: int
     # How many requests may run or wait. One more is turned away at once.
-    requests: int = 256
+    requests: int
     threads: int = 32
 
 
