@@ -3,22 +3,36 @@
 import contextlib
 import os
 import subprocess
+import sys
 
 import pandas as pd
 import pytest
 
+from gen_ensemble.deploy.wheel import NOT_FOR_THE_GATEWAY
 from tests.support import COMMAND, build
 
 httpx = pytest.importorskip("httpx")
 
 LARGE = 2**53 + 1
+AS_IN_THE_IMAGE = [
+    sys.executable,
+    "-c",
+    f"import sys; sys.modules.update(dict.fromkeys({NOT_FOR_THE_GATEWAY})); "
+    "from gen_ensemble.cli.main import main; main()",
+]
 
 
 @contextlib.contextmanager
 def gateway(*arguments, key=None, **popen):
-    """Gives an HTTP client for it."""
+    """Gives an HTTP client for it. With only a URL, it lacks the packages that its image does."""
     environment = os.environ | {"GEN_ENSEMBLE_API_KEY": key or ""}
-    command = [*COMMAND, "gateway", *map(str, arguments), "--port", "0"]
+    command = [
+        *(AS_IN_THE_IMAGE if arguments[0] == "--url" else COMMAND),
+        "gateway",
+        *map(str, arguments),
+        "--port",
+        "0",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, **popen) as process:
         try:
             ready, url = process.stdout.readline().split()[:2]

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 from pathlib import Path
 from typing import Annotated
@@ -38,14 +39,14 @@ def gateway(
     ] = 256,
 ) -> None:
     """Serve pipelines as a plain JSON API."""
-    for package in ("fastapi", "uvicorn", "prometheus_client"):
+    for package in ("fastapi", "uvicorn", "httptools", "prometheus_client"):
         extras.locate(package, "gateway")
     from gen_ensemble.tools.gateway import listening
-    from gen_ensemble.tools.gateway.app import KEY_VARIABLE, create_app
-    from gen_ensemble.tools.gateway.local import LocalPipelines
+    from gen_ensemble.tools.gateway.app import KEY_VARIABLE, Gateway
     from gen_ensemble.tools.gateway.log import ServedLog
     from gen_ensemble.tools.gateway.metrics import Metrics
-    from gen_ensemble.tools.gateway.pipelines import Pipelines, ServerPipelines
+    from gen_ensemble.tools.gateway.pipelines import Pipelines
+    from gen_ensemble.tools.gateway.server import ServerPipelines
     from gen_ensemble.tools.gateway.service import Service
     from gen_ensemble.tools.gateway.split import parse_splits
     from gen_ensemble.tools.gateway.workers import Limits, Workers
@@ -57,33 +58,37 @@ def gateway(
     splits = parse_splits(split or (), by)
     with contextlib.suppress(terminal.Interrupted), contextlib.ExitStack() as stack:
         listener = stack.enter_context(listening.listen(host, port))
-        runs_repos = explore or not url
-        local = LocalPipelines(repos if repos and runs_repos else ())
-        stack.enter_context(local.following())
+        workers = stack.enter_context(contextlib.closing(Workers(Limits(timeout, max_body, max_requests))))
+        if repos and (explore or not url):
+            if not importlib.util.find_spec("onnxruntime"):
+                raise SpecError("this installation cannot run a REPO, as in the gateway's image", "Give only --url.")
+            from gen_ensemble.tools.gateway.local import LocalPipelines
+
+            local = LocalPipelines(repos, workers)
+            stack.enter_context(local.following())
         pipelines: Pipelines
         if url:
-            pipelines = ServerPipelines(url, timeout)
+            pipelines = ServerPipelines(url, workers)
             names = ["NAME"]
             if repos and not explore:
                 terminal.note("With --url the server answers, and only --explore would use the REPO.")
         else:
             pipelines = local
             names = local.names()
-            for name in (name for one in splits.values() for name in one.weights if name not in names):
+            for name in (name for arms in splits.values() for name in arms.weights if name not in names):
                 raise SpecError(f"there is no pipeline {name}", suggest(name, names), where="--split")
         metrics = Metrics()
         served_log = ServedLog(log, metrics.lost_log_lines.inc) if log else None
         if served_log:
             stack.enter_context(served_log.running())
-        workers = stack.enter_context(contextlib.closing(Workers(Limits(timeout, max_body, max_requests))))
         api_key = os.environ.get(KEY_VARIABLE, "").strip()
-        app = create_app(Service(pipelines, splits), workers, metrics, served_log, api_key)
+        app = Gateway(Service(pipelines, splits, workers), metrics, served_log, api_key)
         if explore:
             # The page imports what `inspect` needs, which a gateway can otherwise do without.
             from gen_ensemble.tools.gateway.explore.routes import add_page, is_loopback
 
             is_private = is_loopback(listener.getsockname()[0])
-            add_page(app, local, workers, url, loopback_only=is_private and not api_key)
+            add_page(app.routes, local, workers, url, loopback_only=is_private and not api_key)
             if not (is_private or api_key):
                 terminal.note(f"Whoever reaches this port can read users' features. Set {KEY_VARIABLE} to stop that.")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import io
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from gen_ensemble.version import __version__
 PACKAGE = Path(__file__).parent.parent
 # A checkout holds the templates beside the source, and a wheel inside the package.
 TEMPLATES = PACKAGE.parent.parent / "templates" if PACKAGE.parent.name == "generator" else PACKAGE / "templates"
+# A gateway in front of Triton runs no model and reads no file, and these would double its image's packages.
+NOT_FOR_THE_GATEWAY = ("duckdb", "fsspec", "jinja2", "onnx", "onnxruntime")
 WHEEL_NAME = f"gen_ensemble-{__version__}-py3-none-any.whl"
 
 
@@ -37,10 +40,21 @@ def own_wheel() -> bytes:
     return zipped(members)
 
 
-def zipped(members: Mapping[str, bytes], compression: int = zipfile.ZIP_DEFLATED) -> bytes:
-    """The same members always give the same bytes."""
+def gateway_requirements() -> list[str]:
+    """Returns what `gateway --url` needs of the wheel's dependencies, and of those of its `gateway` extra."""
+    requirements = []
+    for line in importlib.metadata.requires("gen-ensemble") or ():
+        requirement, _, condition = line.partition(";")
+        is_wanted = "extra" not in condition or re.search(r"extra == .gateway.", condition)
+        if is_wanted and re.split(r"[^\w-]", requirement)[0] not in NOT_FOR_THE_GATEWAY:
+            requirements.append(requirement.strip())
+    return sorted(requirements)
+
+
+def zipped(members: Mapping[str, bytes]) -> bytes:
+    """The same members always give the same bytes. They are not compressed, since zlib's versions would differ."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(members):
-            archive.writestr(zipfile.ZipInfo(name), members[name], compression)
+            archive.writestr(zipfile.ZipInfo(name), members[name])
     return buffer.getvalue()

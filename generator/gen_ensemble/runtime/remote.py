@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
-import struct
 import time
 import urllib.parse
 from collections.abc import Callable
@@ -14,13 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tritonclient.grpc
-import tritonclient.http
 from tritonclient import utils
 
 from gen_ensemble.data.columns import STRING, Array
 from gen_ensemble.errors import Error, SpecError, TooManyBytes
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.repository.identity import BUILD_PARAMETER
+from gen_ensemble.runtime import wire
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.refusals import refusal_from
 from gen_ensemble.runtime.transports import GrpcApi, KeptAliveApi, VertexApi
@@ -83,6 +81,11 @@ class Remote:
         if build is not None:
             self._require(build)
 
+    @property
+    def is_plain_http(self) -> bool:
+        """Tells whether a request is a POST to `url` that needs no credentials."""
+        return not isinstance(self._api, GrpcApi | VertexApi)
+
     def __call__(self, request: Tensors) -> Tensors:
         return self.answer(request)[0]
 
@@ -91,7 +94,7 @@ class Remote:
         try:
             return self._retried(lambda: self._send(request))
         except Rejected as error:
-            raise self._failure(error) from error
+            raise self.failure(error) from error
 
     def _require(self, build: str) -> None:
         served = parameter(config, BUILD_PARAMETER) if (config := self.config()) else None
@@ -136,7 +139,8 @@ class Remote:
             f"no answer after {self._attempts} tries: {failure}", "Check that the server is running.", where=self.url
         )
 
-    def _failure(self, error: Rejected) -> Error:
+    def failure(self, error: Rejected) -> Error:
+        """Returns what the server's rejection of a prediction means to its caller."""
         message = error.message
         # The native backend quotes a failed check as the name of its node.
         if refusal := re.search(r"Bad request: (.*?)(?: *' Status Message|$)", message, re.DOTALL):
@@ -151,31 +155,27 @@ class Remote:
     def _send(self, request: Tensors) -> tuple[Tensors, str]:
         if isinstance(self._api, GrpcApi):
             return _send_grpc(self._api, self.entry, request)
-        inputs = _inputs(tritonclient.http.InferInput, request)
-        body, json_size = tritonclient.http.InferenceServerClient.generate_request_body(inputs)
+        body, json_size = wire.encode_request(request)
         if len(body) > self._limit:
             raise TooManyBytes(f"the request has {len(body):,} bytes, and the server takes {self._limit:,}")
         kind = f"{_VERTEX_TYPE}{json_size}" if isinstance(self._api, VertexApi) else "application/octet-stream"
-        headers = {"Content-Type": kind, "Inference-Header-Content-Length": str(json_size)}
+        headers = {"Content-Type": kind, wire.HEADER_LENGTH: str(json_size)}
         answer = self._api.send(self.url, body, headers)
         try:
-            return _outputs(answer)
-        except (ValueError, LookupError, TypeError, struct.error) as error:
+            return wire.decode_response(answer)
+        except wire.Malformed as error:
             raise Error("the answer is not a KServe v2 response", "Check the address.", where=self.url) from error
 
 
 def _send_grpc(api: GrpcApi, model: str, request: Tensors) -> tuple[Tensors, str]:
-    result = api.invoke("infer", model, _inputs(tritonclient.grpc.InferInput, request))
+    inputs = [
+        tritonclient.grpc.InferInput(name, list(array.shape), wire_type(array.dtype)).set_data_from_numpy(array)
+        for name, array in request.items()
+    ]
+    result = api.invoke("infer", model, inputs)
     response = result.get_response()
     tensors = {output.name: _array(result, output.name, output.datatype) for output in response.outputs}
     return tensors, response.model_version
-
-
-def _inputs(kind: Any, request: Tensors) -> list[Any]:
-    return [
-        kind(name, list(array.shape), wire_type(array.dtype)).set_data_from_numpy(array)
-        for name, array in request.items()
-    ]
 
 
 def _array(result: Any, name: str, datatype: str) -> Array:
@@ -185,20 +185,3 @@ def _array(result: Any, name: str, datatype: str) -> Array:
         return array
     texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
     return np.array(texts, STRING).reshape(array.shape)
-
-
-def _outputs(answer: bytes) -> tuple[Tensors, str]:
-    """Parses an answer, which is JSON followed by the tensors' bytes.
-
-    A proxy may drop the header that says where one ends, so it is not read.
-    """
-    head, end = json.JSONDecoder().raw_decode(answer.decode("latin-1"))  # one character for each byte
-    start = len(answer) - sum(output.get("parameters", {}).get("binary_data_size", 0) for output in head["outputs"])
-    if start < end or answer[end:start].strip():
-        raise ValueError("the tensors do not have the stated sizes")
-    result = tritonclient.http.InferenceServerClient.parse_response_body(answer, header_length=start)
-    tensors = {
-        output["name"]: _array(result, output["name"], output["datatype"])
-        for output in result.get_response()["outputs"]
-    }
-    return tensors, str(head.get("model_version", ""))

@@ -16,6 +16,13 @@ from gen_ensemble import extras
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.triton_api import Rejected, TritonApi, Unreachable, error_message
 
+_GRPC_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # After a long outage, gRPC would otherwise wait up to two minutes before it tried the server again.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
 
 class KeptAliveApi(TritonApi):
     """Keeps a connection for each thread, since opening one takes longer than a small request. It uses no proxy."""
@@ -54,7 +61,7 @@ class GrpcApi(TritonApi):
         super().__init__(address, timeout)
         self.url = f"grpc://{address}"
         # The client is dropped before Python tears its modules down, since one that closes then prints a traceback.
-        self._clients = [tritonclient.grpc.InferenceServerClient(address)]
+        self._clients = [tritonclient.grpc.InferenceServerClient(address, channel_args=_GRPC_OPTIONS)]
         weakref.finalize(self, self._clients.clear)
 
     def invoke(self, method: str, *arguments: Any, **options: Any) -> Any:

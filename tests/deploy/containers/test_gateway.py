@@ -1,5 +1,6 @@
 """The gateway's image in front of a real Triton, with the settings and the probes of a pod."""
 
+import importlib.metadata
 import io
 import json
 import subprocess
@@ -8,21 +9,37 @@ import urllib.request
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
+from gen_ensemble.deploy.wheel import gateway_requirements
 from gen_ensemble.runtime.server import Server
 from tests.support import build, cli, free_port, save_identity
 from tests.support.containers import await_health
 
-# With no network, pip installs only the wheel. Its dependencies are the test environment's, which `engine.run` mounts.
-OFFLINE = "FROM {base}\nENV PIP_NO_INDEX=1 PIP_NO_DEPS=1 PIP_COMPILE=0 PYTHONPATH=/opt/frameworks\n"
+# With no network, pip installs only the wheel. It is told that the other packages are there, and `engine.run` mounts the
+# test environment's.
+OFFLINE = """FROM {base}
+ENV PIP_NO_INDEX=1 PIP_NO_DEPS=1 PIP_COMPILE=0 PYTHONPATH=/opt/frameworks
+WORKDIR /usr/local/lib/python3.11/dist-packages
+RUN {records}
+WORKDIR /
+"""
+
+
+def record_as_installed(requirement):
+    name = Requirement(requirement).name
+    version = importlib.metadata.version(name)
+    folder = f"{name.replace('-', '_')}-{version}.dist-info"
+    metadata = rf"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    return f"mkdir -p {folder} && printf '{metadata}' >{folder}/METADATA"
 
 
 def build_gateway_image(engine, out):
     arguments = {}
     if engine.substitute:
-        base, _ = engine.client.images.build(
-            fileobj=io.BytesIO(OFFLINE.format(base=engine.substitute).encode()), rm=True
-        )
+        records = " && ".join(map(record_as_installed, gateway_requirements()))
+        offline = OFFLINE.format(base=engine.substitute, records=records)
+        base, _ = engine.client.images.build(fileobj=io.BytesIO(offline.encode()), rm=True)
         arguments = {"BASE_IMAGE": base.id}
     context = str(out / "container")
     engine.client.images.build(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pandas as pd
 import pytest
 
 from tests.support import CASES, build, cli, predict
-from tests.support.gateway import LARGE, films, gateway
+from tests.support.gateway import AS_IN_THE_IMAGE, LARGE, films, gateway
 from tests.support.releasing import wait_until
 
 pytestmark = pytest.mark.slow
@@ -73,6 +74,8 @@ def test_an_array_gets_an_array_and_pages_and_metrics_count_the_poor_results(api
     counts = {"results": 4, "empty_results": 1, "fallback_results": 2, "unknown_key_results": 2}
     assert {name: grown[f'gen_ensemble_{name}_total{{pipeline="films",release="1"}}'] for name in counts} == counts
     assert grown['gen_ensemble_requests_total{pipeline="films",release="1",status="422"}'] == 1
+    assert grown['gen_ensemble_request_seconds_bucket{le="+Inf",pipeline="films",release="1"}'] == 2
+    assert 0 < grown['gen_ensemble_request_seconds_sum{pipeline="films",release="1"}'] < 60
     assert api.post("/v1/films", json=[]).json() == []
 
 
@@ -201,3 +204,36 @@ def test_a_key_a_full_disk_a_slow_body_and_a_rebuild(tmp_path):
 def test_wrong_options_are_refused(arguments, phrase):
     result = cli("gateway", *arguments, "--port", 0)
     assert result.status and phrase in result.err
+
+
+def test_the_image_says_that_it_cannot_run_a_repository():
+    run = subprocess.run([*AS_IN_THE_IMAGE, "gateway", ".", "--port", "0"], capture_output=True, text=True)
+    assert run.returncode == 2 and "Give only --url" in run.stderr
+
+
+def test_pipelines_that_differ_never_stand_in_for_each_other(tmp_path):
+    def echo(name, **inputs):
+        return build(tmp_path / name, {"name": name, "inputs": inputs, "encoders": {"y": "n * 2"}, "keep": [*inputs]})
+
+    floats = echo("floats", n={"dtype": "float64"}, time={"dtype": "string", "default": "noon"})
+    integers = echo("integers", n={"dtype": "int64"})
+    shutil.unpack_archive(CASES / "format-1/repositories.tar.xz", tmp_path / "older")
+    older = [tmp_path / "older" / name for name in ("criteo-onnx", "t4rec")]
+    splits = ["--split", "both=floats:1,integers:1", "--by", "visitor"]
+    with gateway(floats, integers, *older, *splits, "--log", tmp_path / "log") as api:
+        rows = [{"visitor": visitor, "n": 1} for visitor in (None, *range(20))]
+        assert {result["pipeline"] for result in api.post("/v1/both", json=rows).json()} == {"floats", "integers"}
+        for padding in ("", " " * 100_000):
+            answer = api.post("/v1/both", content=json.dumps([row | {"n": 1.5} for row in rows]) + padding)
+            assert (answer.status_code, answer.json()["detail"][0]["loc"]) == (422, ["body", 0, "n"])
+
+        # Builds of the first format have no id.
+        routes = set(api.get("/openapi.json").json()["paths"]) - {"/v1/both", "/v1/floats", "/v1/integers"}
+        missing = {tuple(api.post(route, json={}).json()["detail"][0]["loc"]) for route in routes}
+        assert len(missing) == len(older)
+
+        # Only the contract differs in this build.
+        echo("floats", n={"dtype": "float64"}, time={"dtype": "string", "default": "dusk"})
+        wait_until(lambda: api.post("/v1/floats", json={"n": 1}).json()["time"] == "dusk")
+    line = json.loads(next((tmp_path / "log/floats").iterdir()).read_text().splitlines()[-1])
+    assert line["served_time__out"] == "dusk" and line["served_time"].endswith("Z")

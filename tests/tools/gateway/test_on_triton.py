@@ -1,6 +1,7 @@
 """The gateway in front of a real Triton."""
 
 import concurrent.futures
+import itertools
 import os
 import signal
 import threading
@@ -24,10 +25,10 @@ EXAMPLES = {"criteo": ROOT, "next-item": ROOT / "examples/next-item"}
 EXAMPLES |= {name: ROOT / "examples" / name for name in ("ranking", "shop") if THOROUGH}
 
 
-def assert_answers_as_predict(api, pipeline, rows):
+def assert_answers_as_predict(api, pipeline, rows, padding):
     table = rows.select([field.name for field in pipeline.manifest.contract.inputs])
     body = table.to_pandas(integer_object_nulls=True).to_json(orient="records", date_format="iso", double_precision=15)
-    answer = api.post(f"/v1/{pipeline.manifest.entry.removesuffix('_ens')}", content=body)
+    answer = api.post(f"/v1/{pipeline.manifest.entry.removesuffix('_ens')}", content=body + padding)
     assert answer.status_code == 200, answer.text
     expected = pipeline.predict(table).to_pylist()
     assert len(answer.json()) == len(expected) > 0
@@ -57,8 +58,10 @@ def test_every_example_answers_as_predict_does_and_publishes_lose_no_request(tmp
     ):
         wait_until(lambda: len(remote.get("/openapi.json").json().get("paths", ())) == len(EXAMPLES) + 1)
         for name, pipeline in pipelines.items():
-            for api in (remote, local):
-                assert_answers_as_predict(api, pipeline, pq.read_table(ROOT / "examples" / name / "rows.parquet")[:60])
+            rows = pq.read_table(ROOT / "examples" / name / "rows.parquet")
+            # A small body is converted directly, and a large one goes through the request splitter.
+            for api, padding in itertools.product((remote, local), ("", " " * 100_000)):
+                assert_answers_as_predict(api, pipeline, rows[:40], padding)
 
         stop = threading.Event()
 
@@ -92,7 +95,8 @@ def test_a_stuck_or_dead_server_gives_clear_errors_and_the_gateway_recovers(tmp_
     port = free_port(2)
     first = films(tmp_path / "first")
     other = films(tmp_path / "other", keep=["views"])
-    with gateway("--url", f"http://127.0.0.1:{port}", "--timeout", 2, "--max-requests", 3) as api:
+    split = ["--split", "test=films:1,unpublished:1", "--by", "user"]
+    with gateway("--url", f"http://127.0.0.1:{port}", "--timeout", 2, "--max-requests", 3, *split) as api:
 
         def ask(_=None):
             return api.post("/v1/films", json={"user": 1})
@@ -101,6 +105,10 @@ def test_a_stuck_or_dead_server_gives_clear_errors_and_the_gateway_recovers(tmp_
         before = set(psutil.Process().children(recursive=True))
         with Server(first, port):
             assert (ask().json()["items"][0]["price"], api.get("/healthz").status_code) == (9.5, 200)
+            answers = [api.post("/v1/test", json={"user": user, "its_own_key": 1}) for user in range(8)]
+            assert {answer.status_code for answer in answers} == {200, 503}
+            assert all("unpublished" in answer.text for answer in answers if answer.is_error)
+            assert {api.post("/v1/test", json={"user": user, "hiden": [1]}).status_code for user in range(8)} == {422}
             triton = set(psutil.Process().children(recursive=True)) - before
             try:
                 for process in triton:
@@ -112,6 +120,7 @@ def test_a_stuck_or_dead_server_gives_clear_errors_and_the_gateway_recovers(tmp_
                     process.kill()
             wait_until(lambda: "does not answer" in ask().text)
             assert ask().status_code == 503
+            assert 'requests_total{pipeline="",release="",status="503"} 3.0' in api.get("/metrics").text
         time.sleep(0.5)
         # Another build has the same release number.
         with Server(other, port):

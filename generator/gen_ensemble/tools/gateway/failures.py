@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from gen_ensemble.errors import Error, Refused
 from gen_ensemble.runtime.remote import NoAnswer
 
 JSON = "application/json"
+_log = logging.getLogger(__name__)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _TYPES = {
     401: "unauthorized",
@@ -35,15 +38,20 @@ class Failure(Exception):
             {"loc": list(location), "msg": message, "type": _TYPES.get(status, "invalid")}
         ]
 
-    @classmethod
-    def of(cls, error: Error) -> Failure:
-        """A client learns the cause, but not where the server or the repository is."""
-        causes = "; ".join(problem.cause for problem in error.shown)
-        if isinstance(error, Refused):
-            return cls(422, causes, ["body"])
-        if isinstance(error, NoAnswer):
-            return cls(503, "the model server does not answer; try again")
-        return cls(502, causes)
-
     def response(self) -> Response:
         return Response(to_json({"detail": self.details}), self.status, _HEADERS.get(self.status), JSON)
+
+
+def failure_of(error: Exception) -> Failure:
+    """A client learns the cause, but not where the server or the repository is."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, NoAnswer):
+        return Failure(503, "the model server does not answer; try again")
+    if isinstance(error, Error):
+        causes = "; ".join(problem.cause for problem in error.shown)
+        return Failure(422, causes, ["body"]) if isinstance(error, Refused) else Failure(502, causes)
+    if isinstance(error, HTTPException):
+        return Failure(error.status_code, f"{error.detail}. POST rows to /v1/NAME; /openapi.json lists the names")
+    _log.warning("A request failed unexpectedly: %s: %s", type(error).__name__, error)
+    return Failure(500, "this is a fault in gen-ensemble; the gateway's own output has more")

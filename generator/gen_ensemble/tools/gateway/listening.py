@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from gen_ensemble.errors import Error
 
@@ -21,7 +21,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise Error(cause, "Choose another with --host or --port.") from error
 
 
-def run(app: FastAPI, listener: socket.socket, timeout: float) -> None:
+def run(app: ASGIApp, listener: socket.socket, timeout: float) -> None:
     """On SIGTERM or Ctrl-C it answers the requests that it has, and then passes the signal on."""
     # Its connections inherit this. Without it, a response's body would wait for the header to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -16,37 +16,41 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from gen_ensemble.data.columns import OUT
 from gen_ensemble.data.writers import writing
 from gen_ensemble.tools.gateway.results import ID, ITEMS, SCORE, Result
-from gen_ensemble.tools.gateway.service import Part
+from gen_ensemble.tools.gateway.service import Portion
 
 FILE_BYTES = 64 << 20
 _MOST_WAITING_BYTES = 64 << 20
+# An output of one of these names would overwrite the log's own key.
+_TAKEN = ("request_id", "time", "release")
 _log = logging.getLogger(__name__)
 
 
-def lines_of(part: Part, request_id: str, offset: int) -> list[bytes]:
+def lines_of(portion: Portion, request_id: str, offset: int) -> list[bytes]:
     """Each row is one line, with the request's own columns, so that the log can be read as the input of `predict`."""
-    contract = part.release.contract
+    contract = portion.release.contract
     defaults = {field.name: field.default_cell for field in contract.inputs if field.default is not None}
     about = {
         "served_request_id": request_id,
         "served_time": datetime.datetime.now(datetime.timezone.utc),
-        "served_pipeline": part.pipeline,
-        "served_release": part.release.number,
+        "served_pipeline": portion.pipeline,
+        "served_release": portion.release.number,
         **({"served_offset": offset} if contract.top_k else {}),
     }
-    results: list[dict[str, Any]] = [_served(result, bool(contract.top_k)) for result in part.results]
-    if not part.is_row_by_row:
-        results = [{"served_results": part.results if number == 0 else []} for number in range(len(part.rows))]
+    results: list[dict[str, Any]] = [_served(result, bool(contract.top_k)) for result in portion.results]
+    if not portion.is_row_by_row:
+        results = [{"served_results": portion.results if number == 0 else []} for number in range(len(portion.rows))]
     return [
-        to_json({**about, **result, **defaults, **row}) + b"\n" for row, result in zip(part.rows, results, strict=True)
+        to_json({**about, **result, **defaults, **row}) + b"\n"
+        for row, result in zip(portion.rows, results, strict=True)
     ]
 
 
 def _served(result: Result, is_ranked: bool) -> dict[str, Any]:
     if not is_ranked:
-        return {f"served_{name}": value for name, value in result.items()}
+        return {f"served_{name}{OUT * (name in _TAKEN)}": value for name, value in result.items()}
     items = result[ITEMS]
     return {"served_ids": [item.get(ID) for item in items], "served_scores": [item[SCORE] for item in items]}
 

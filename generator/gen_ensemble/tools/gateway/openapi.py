@@ -7,10 +7,12 @@ import re
 from typing import Any
 
 from gen_ensemble.errors import Error
+from gen_ensemble.runtime.client import Release
 from gen_ensemble.tools.gateway.failures import JSON, Failure
 from gen_ensemble.tools.gateway.results import ITEMS, PIPELINE, object_schema
-from gen_ensemble.tools.gateway.rows import MOST_ROWS
+from gen_ensemble.tools.gateway.rows import MOST_ROWS, OtherKeys, RowModel
 from gen_ensemble.tools.gateway.service import Service
+from gen_ensemble.tools.gateway.split import Split
 from gen_ensemble.version import __version__
 
 Schema = dict[str, Any]
@@ -42,12 +44,12 @@ _PAGING = [
 ]
 
 
-def describe(service: Service, needs_key: bool) -> Schema:
+async def describe(service: Service, needs_key: bool) -> Schema:
     schemas = {"Failure": object_schema({"detail": {"type": "array", "items": _DETAIL}})}
     paths = {}
-    for name in sorted({*service.pipelines.names(), *service.splits}):
+    for name in sorted({*await service.workers.in_thread(service.pipelines.names), *service.splits}):
         with contextlib.suppress(Failure, Error):  # One pipeline that cannot be read must not hide the others.
-            paths[f"/v1/{name}"] = {"post": _operation(service, name, schemas)}
+            paths[f"/v1/{name}"] = {"post": _operation(service, name, await service.releases(name), schemas)}
     document: Schema = {
         "openapi": "3.1.0",
         "info": {"title": "gen-ensemble gateway", "version": __version__},
@@ -60,7 +62,7 @@ def describe(service: Service, needs_key: bool) -> Schema:
     return document
 
 
-def _operation(service: Service, name: str, schemas: dict[str, Schema]) -> Schema:
+def _operation(service: Service, name: str, releases: dict[str, Release], schemas: dict[str, Schema]) -> Schema:
     """Adds the route's own types to `schemas`."""
 
     def named(title: str, schema: Schema) -> Schema:
@@ -71,12 +73,11 @@ def _operation(service: Service, name: str, schemas: dict[str, Schema]) -> Schem
         return _reference(title)
 
     split = service.splits.get(name)
-    releases = {pipeline: served.refresh() for pipeline, served in service.served_by(name).items()}
-    row = named(f"{name.title()}Row", service.row_model(list(releases.values()), split).schema())
+    row = named(f"{name.title()}Row", _row_schema(list(releases.values()), split))
     results = []
     for pipeline, release in releases.items():
         stem = name.title() + (pipeline.title() if split else "")
-        model = service.result_model(release)
+        model = service.formats.results(release)
         properties = model.schema()["properties"]
         if item := model.item_schema():
             properties = {ITEMS: {"type": "array", "items": named(f"{stem}Item", item)}, **properties}
@@ -95,6 +96,14 @@ def _operation(service: Service, name: str, schemas: dict[str, Schema]) -> Schem
         "requestBody": {"required": True, **_json({"oneOf": [row, _array(row) | {"maxItems": MOST_ROWS}]})},
         "responses": {"200": answered | _json({"oneOf": [result, _array(result)]}), **failed},
     }
+
+
+def _row_schema(releases: list[Release], split: Split | None) -> Schema:
+    """A split takes the keys of all its pipelines, since a client cannot know which one will answer."""
+    fields = [field for release in reversed(releases) for field in release.contract.inputs]
+    required = [field for field in fields if field.default is None]
+    merged = {field.name: field for field in (*fields, *required)}
+    return RowModel(list(merged.values()), {}, OtherKeys(split.column if split else None)).schema()
 
 
 def _reference(title: str) -> Schema:

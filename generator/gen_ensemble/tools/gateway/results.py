@@ -14,12 +14,18 @@ from gen_ensemble.data.contract import COUNT, ITEM_IDS, LARGEST_SAFE_INTEGER, SC
 from gen_ensemble.tools.gateway.rows import map_leaves
 
 Result = dict[str, Any]
+# By an output's name, its cell in each result. A time is a number of nanoseconds.
+Columns = dict[str, list[Any]]
 ITEMS = "items"
 ID = "id"
 SCORE = "score"
 # The key under which a split names the pipeline that answered.
 PIPELINE = "pipeline"
 _JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "O": "string"}
+
+
+def columns_of(table: pa.Table) -> Columns:
+    return {name: table[name].cast(_without_times(table[name].type)).to_pylist() for name in table.column_names}
 
 
 class ResultModel:
@@ -31,6 +37,7 @@ class ResultModel:
         self._of_items = {self._item_key(output): output for output in ranked}
         taken = (ITEMS, PIPELINE) if contract.top_k else (PIPELINE,)
         self._of_result = {_unless_taken(output.name, taken): output for output in outputs if not output.ranked}
+        self._converters = {output.name: convert for output in outputs if (convert := self._converter(output))}
 
     @staticmethod
     def _item_key(output: Output) -> str:
@@ -38,24 +45,18 @@ class ResultModel:
             return ID if output.name == ITEM_IDS else SCORE
         return _unless_taken(output.name, (ID, SCORE))
 
-    def convert(self, table: pa.Table) -> list[Result]:
-        of_result = {key: self._values(table, output) for key, output in self._of_result.items()}
-        results = [{key: values[row] for key, values in of_result.items()} for row in range(len(table))]
-        if not self._contract.top_k:
-            return results
-        columns = [self._values(table, output) for output in self._of_items.values()]
-        return [
-            {ITEMS: [dict(zip(self._of_items, cells, strict=True)) for cells in zip(*lists, strict=True)], **result}
-            for result, *lists in zip(results, *columns, strict=True)
-        ]
-
-    def _values(self, table: pa.Table, output: Output) -> list[Any]:
-        column = table[output.name]
-        if output.type == "timestamp":
-            column = column.cast(_as_integers(column.type))
-        convert = self._converter(output)
-        values: list[Any] = column.to_pylist()
-        return map_leaves(values, convert) if convert else values
+    def convert(self, columns: Columns) -> list[Result]:
+        columns = columns | {name: map_leaves(columns[name], convert) for name, convert in self._converters.items()}
+        results = []
+        for row in range(len(next(iter(columns.values())))):
+            result: Result = {}
+            if self._contract.top_k:
+                lists = [columns[output.name][row] for output in self._of_items.values()]
+                result[ITEMS] = [dict(zip(self._of_items, cells, strict=True)) for cells in zip(*lists, strict=True)]
+            for key, output in self._of_result.items():
+                result[key] = columns[output.name][row]
+            results.append(result)
+        return results
 
     def _converter(self, output: Output) -> Callable[[Any], Any] | None:
         if output.type == "timestamp":
@@ -107,8 +108,11 @@ def _unless_taken(name: str, taken: tuple[str, ...]) -> str:
     return name + OUT if name in taken else name
 
 
-def _as_integers(kind: pa.DataType) -> pa.DataType:
-    return pa.list_(_as_integers(kind.value_type)) if pa.types.is_list(kind) else pa.int64()
+def _without_times(kind: pa.DataType) -> pa.DataType:
+    """Python's own times would lose the nanoseconds."""
+    if pa.types.is_list(kind):
+        return pa.list_(_without_times(kind.value_type))
+    return pa.int64() if pa.types.is_timestamp(kind) else kind
 
 
 def _iso_time(nanoseconds: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, V
 from typing_extensions import NotRequired, TypedDict
 
 from gen_ensemble.data.columns import Field
-from gen_ensemble.data.rows import arrow_type, conform
+from gen_ensemble.data.rows import arrow_type, conform, refuse_misspelt_defaults
 from gen_ensemble.errors import Error, Refused, suggest
 from gen_ensemble.tools.gateway.failures import Failure
 
@@ -24,34 +25,84 @@ _MOST_DETAILS = 20
 _INTEGER = r"^-?[0-9]{1,20}$"
 _FRACTION_OF_A_SECOND = re.compile(r"(?<=:\d\d)[.,](\d+)")
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
-_STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 _TIME = TypeAdapter(datetime.datetime)
 
 
+@dataclass(frozen=True)
+class OtherKeys:
+    """What a row of a split holds beside one pipeline's columns."""
+
+    # It is required even if it has a default, which would put all who leave it out in one group.
+    split_by: str | None = None
+    # The columns of the split's other pipelines, which validate them.
+    unread: tuple[str, ...] = ()
+    # Whether one of those pipelines is away, so that its columns are not known.
+    takes_any: bool = False
+
+
+def _split_value(value: object) -> object:
+    if not (value is None or type(value) in (str, int)):
+        raise ValueError("Input should be text, an integer or null")
+    return value
+
+
+_SPLIT_VALUE = Annotated[Any, AfterValidator(_split_value), WithJsonSchema({"type": ["string", "integer", "null"]})]
+_NO_OTHERS = OtherKeys()
+
+
+class _Adapters:
+    """Pydantic's validators of one row, and of an array of rows."""
+
+    def __init__(self, fields: Sequence[Field], others: OtherKeys, lenient: bool) -> None:
+        types: dict[str, Any] = dict.fromkeys(others.unread, NotRequired[Any])
+        if others.split_by:
+            types[others.split_by] = _SPLIT_VALUE
+        for field in fields:
+            cell = _cell(field, lenient)
+            types[field.name] = cell if field.default is None or field.name == others.split_by else NotRequired[cell]
+        config = ConfigDict(extra="allow" if others.takes_any else "forbid", strict=True, allow_inf_nan=False)
+        row = pydantic.with_config(config)(TypedDict("Row", types))  # type: ignore[operator]
+        rows: Any = Annotated[list[row], pydantic.Field(max_length=MOST_ROWS)]  # type: ignore[valid-type]
+        self.one: TypeAdapter[Row] = TypeAdapter(row)
+        self._several: TypeAdapter[list[Row]] = TypeAdapter(rows)
+
+    def parse(self, body: bytes, is_array: bool) -> list[Row]:
+        return self._several.validate_json(body) if is_array else [self.one.validate_json(body)]
+
+
 class RowModel:
-    def __init__(self, fields: Sequence[Field], packaged: Mapping[str, str], extra_key: str | None = None) -> None:
-        """`packaged` are the columns that tables supply. `extra_key` is required, though no pipeline reads it."""
+    def __init__(self, fields: Sequence[Field], packaged: Mapping[str, str], others: OtherKeys = _NO_OTHERS) -> None:
+        """`packaged` are the columns that tables supply."""
+        self._takes_any = others.takes_any
         self._fields = fields
         self._packaged = packaged
-        types: dict[str, Any] = {extra_key: str | int} if extra_key else {}
-        types |= {field.name: _cell(field) if field.default is None else NotRequired[_cell(field)] for field in fields}
-        row = pydantic.with_config(_STRICT)(TypedDict("Row", types))  # type: ignore[operator]
-        rows: Any = Annotated[list[row], pydantic.Field(max_length=MOST_ROWS)]  # type: ignore[valid-type]
-        self._one: TypeAdapter[Row] = TypeAdapter(row)
-        self._several: TypeAdapter[list[Row]] = TypeAdapter(rows)
+        self._plain = _Adapters(fields, others, lenient=False)
+        self._lenient = _Adapters(fields, others, lenient=True)
         self._defaults = {field.name: field.default_cell for field in fields if field.default is not None}
 
     def parse(self, body: bytes) -> tuple[list[Row], bool]:
         """Returns the rows, and whether the body was an array."""
         is_array = body.lstrip()[:1] == b"["
         try:
-            rows = self._several.validate_json(body) if is_array else [self._one.validate_json(body)]
-        except ValidationError as error:
-            raise self._failure(error) from error
+            rows = self._plain.parse(body, is_array)
+        except ValidationError:
+            try:
+                rows = self._lenient.parse(body, is_array)
+            except ValidationError as error:
+                raise self._failure(error) from error
+        if self._takes_any:
+            self._refuse_misspelt_keys(rows)
         return rows, is_array
 
+    def _refuse_misspelt_keys(self, rows: Sequence[Row]) -> None:
+        try:
+            for keys in set(map(frozenset, rows)):
+                refuse_misspelt_defaults(keys, self._fields)
+        except Error as error:
+            raise Refused.of(error.problems) from error
+
     def schema(self) -> dict[str, Any]:
-        schema = self._one.json_schema()
+        schema = self._lenient.one.json_schema()
         for name, default in self._defaults.items():
             schema["properties"][name]["description"] = f"Default: {default!r}."
         return schema
@@ -89,22 +140,19 @@ def as_table(rows: Sequence[Row], fields: Sequence[Field]) -> pa.Table:
 
 
 def _column(cells: list[Any], field: Field) -> Any:
-    if field.shape is not None:
+    """Only times are given their type here. Arrow would cut 1.5 to 1 to fit one, where `conform` refuses it."""
+    if field.type != "timestamp" or field.shape is not None:
         return cells
-    if field.type == "timestamp":
-        cells = [map_leaves(cell, _nanoseconds) for cell in cells]
-    elif field.separator and any(isinstance(cell, str) for cell in cells):  # A default may be written so.
-        return cells
-    return pa.array(cells, pa.list_(arrow_type(field)) if field.is_list else arrow_type(field))
+    return pa.array(map_leaves(cells, nanoseconds), pa.list_(arrow_type(field)) if field.is_list else arrow_type(field))
 
 
-def map_leaves(cell: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(cell, list):
-        return [map_leaves(element, convert) for element in cell]
-    return None if cell is None else convert(cell)
+def map_leaves(cells: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    return [
+        map_leaves(cell, convert) if type(cell) is list else None if cell is None else convert(cell) for cell in cells
+    ]
 
 
-def _nanoseconds(text: str) -> int:
+def nanoseconds(text: str) -> int:
     """A time without a zone is in UTC. Python's own times would lose the digits after the microseconds."""
     if not re.match(r"\d{4}-\d\d-\d\d", text):
         raise ValueError("Input should be a time in ISO 8601, such as 2024-03-15T09:30:00Z")
@@ -112,14 +160,14 @@ def _nanoseconds(text: str) -> int:
     time = _TIME.validate_python(_FRACTION_OF_A_SECOND.sub("", text))
     since_epoch = time.replace(tzinfo=time.tzinfo or datetime.timezone.utc) - _EPOCH
     seconds = since_epoch.days * 86_400 + since_epoch.seconds
-    nanoseconds = seconds * 10**9 + (int(fraction[1][:9].ljust(9, "0")) if fraction else 0)
-    if abs(nanoseconds) >= 2**63:
+    total = seconds * 10**9 + (int(fraction[1][:9].ljust(9, "0")) if fraction else 0)
+    if abs(total) >= 2**63:
         raise ValueError("A time must lie between September 1677 and April 2262")
-    return nanoseconds
+    return total
 
 
-def _cell(field: Field) -> Any:
-    kind = _scalar(field)
+def _cell(field: Field, lenient: bool) -> Any:
+    kind = _scalar(field, lenient)
     if field.null is not None or field.dtype.kind == "f":
         kind = kind | None
     if field.is_list:
@@ -130,7 +178,8 @@ def _cell(field: Field) -> Any:
     return kind
 
 
-def _scalar(field: Field) -> Any:
+def _scalar(field: Field, lenient: bool) -> Any:
+    """A lenient type also takes the other spellings of a number, at the cost of a Python call for each value."""
     if field.type == "timestamp":
         return Annotated[str, AfterValidator(_checked_time), WithJsonSchema({"type": "string", "format": "date-time"})]
     if field.type in ("string", "bool"):
@@ -138,11 +187,13 @@ def _scalar(field: Field) -> Any:
     if field.dtype.kind == "f":
         largest = float(np.finfo(field.dtype).max)
         in_range = pydantic.Field(ge=-largest, le=largest)
-        return Annotated[float, in_range, BeforeValidator(_number), WithJsonSchema({"type": "number"})]
+        schema = WithJsonSchema({"type": "number"})
+        return Annotated[float, in_range, BeforeValidator(_number), schema] if lenient else Annotated[float, in_range]
     limits = np.iinfo(field.dtype)
     number = {"type": "integer", "format": "int64" if field.dtype.itemsize >= 4 else "int32"}
     schema = WithJsonSchema({"anyOf": [number, {"type": "string", "pattern": _INTEGER}]})
-    return Annotated[int, pydantic.Field(ge=int(limits.min), le=int(limits.max)), BeforeValidator(_integer), schema]
+    in_range = pydantic.Field(ge=int(limits.min), le=int(limits.max))
+    return Annotated[int, in_range, BeforeValidator(_integer), schema] if lenient else Annotated[int, in_range]
 
 
 def _number(value: object) -> object:
@@ -159,7 +210,7 @@ def _integer(value: object) -> object:
 
 def _checked_time(text: str) -> str:
     try:
-        _nanoseconds(text)
+        nanoseconds(text)
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"]) from error
     return text

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gen_ensemble.errors import SpecError
-from gen_ensemble.tools.gateway.pipelines import NAME
+from gen_ensemble.spec.schema import PIPELINE_NAME
 
-_ARM = rf"({NAME.pattern}):([0-9]{{1,6}})"
+_ARM = rf"({PIPELINE_NAME}):([0-9]{{1,6}})"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def parse_splits(texts: Sequence[str], column: str | None) -> dict[str, Split]:
     splits: dict[str, Split] = {}
     for text in texts:
         name, _, arms = text.replace(" ", "").partition("=")
-        if not (NAME.fullmatch(name) and re.fullmatch(rf"{_ARM}(,{_ARM})*", arms)):
+        if not (re.fullmatch(PIPELINE_NAME, name) and re.fullmatch(rf"{_ARM}(,{_ARM})*", arms)):
             raise SpecError(f"{text!r} is no split", "Write NAME=A:90,B:10, with whole numbers.", where="--split")
         pairs = re.findall(_ARM, arms)
         weights = {pipeline: int(weight) for pipeline, weight in pairs}

@@ -17,7 +17,7 @@ _NAMES_IN_A_BOX = 4
 
 
 @dataclass
-class Node:
+class DiagramNode:
     # A bend is where an edge passes through a row, and keeps a lane free of boxes.
     kind: Literal["work", "data", "bend"]
     title: str = ""
@@ -31,7 +31,7 @@ def diagrams(repository: Path) -> list[dict[str, Any]]:
     found = overview.of_repository(repository, str(repository))
     if not (retrieve := found.get("retrieve")):
         return [_steps("Pipeline", found)]
-    nodes = {name: Node("work", name, text) for name, text in recommender.stages(retrieve).items()}
+    nodes = {name: DiagramNode("work", name, text) for name, text in recommender.stages(retrieve).items()}
     return [_laid_out("Pipeline", nodes, recommender.edges(retrieve)), _steps("Tables and steps", found)]
 
 
@@ -47,15 +47,15 @@ def _steps(title: str, found: overview.Overview) -> dict[str, Any]:
         if part["kind"] == "table" and any(REQUEST in key["origins"] for key in part["columns"].values()):
             edges.append((REQUEST, part["name"], ""))
     nodes = {
-        name: Node("work", name, label.removeprefix(name).strip())
+        name: DiagramNode("work", name, label.removeprefix(name).strip())
         if name in steps
-        else Node("data", name, listing(dict.fromkeys(carried[name]), _NAMES_IN_A_BOX))
+        else DiagramNode("data", name, listing(dict.fromkeys(carried[name]), _NAMES_IN_A_BOX))
         for name, label in found["nodes"].items()
     }
     return _laid_out(title, nodes, edges)
 
 
-def _laid_out(title: str, named: Mapping[str, Node], edges: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
+def _laid_out(title: str, named: Mapping[str, DiagramNode], edges: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
     """The rows and the edges' paths hold indexes of nodes. An edge with a label is dashed, as in `inspect`."""
     nodes = list(named.values())
     indexes = {name: index for index, name in enumerate(named)}
@@ -67,7 +67,7 @@ def _laid_out(title: str, named: Mapping[str, Node], edges: Iterable[tuple[str, 
         path = [source]
         for height in range(heights[source] - 1, heights[target], -1):
             heights[len(nodes)] = height
-            nodes.append(Node("bend", text=label if len(path) == 1 else ""))
+            nodes.append(DiagramNode("bend", text=label if len(path) == 1 else ""))
             path.append(len(nodes) - 1)
         paths.append([*path, target])
     return {

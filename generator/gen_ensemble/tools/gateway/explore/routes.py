@@ -15,10 +15,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from gen_ensemble.repository.manifest import MANIFEST
-from gen_ensemble.tools.gateway.app import failure_of
 from gen_ensemble.tools.gateway.explore import answers, form
 from gen_ensemble.tools.gateway.explore.diagrams import diagrams
-from gen_ensemble.tools.gateway.failures import JSON, Failure
+from gen_ensemble.tools.gateway.failures import JSON, Failure, failure_of
 from gen_ensemble.tools.gateway.local import Loaded, LocalPipelines
 from gen_ensemble.tools.gateway.rows import RowModel, as_table
 from gen_ensemble.tools.gateway.workers import Workers
@@ -72,8 +71,8 @@ def add_page(app: FastAPI, pipelines: LocalPipelines, workers: Workers, url: str
 
     async def pipeline(request: Request) -> Response:
         name = request.path_params["name"]
-        loaded = pipelines.get(name)
-        body = await workers.read_body(request) if request.method == "POST" else None
+        loaded = await pipelines.get(name)
+        body = await workers.read_body(request.scope, request.receive) if request.method == "POST" else None
 
         def work() -> bytes:
             with _unchanged(loaded):
@@ -82,7 +81,7 @@ def add_page(app: FastAPI, pipelines: LocalPipelines, workers: Workers, url: str
                 )
             return to_json({"name": name, "origin": origin(loaded), **found})
 
-        return Response(await workers.run(work), media_type=JSON)
+        return Response(await workers.admit(lambda: workers.in_thread(work)), media_type=JSON)
 
     app.add_route("/", _guarded(to_page, loopback_only))
     app.add_route(PAGE.rstrip("/"), _guarded(to_page, loopback_only))
