@@ -169,6 +169,14 @@ def test_a_destination_stands_for_its_present_release(tmp_path, nights, storage,
     assert (predicted("staging/mail_ens/"), predicted("staging/shop_ens")) == (expected, nights[1][1])
 
 
+def test_a_build_that_differs_only_in_a_default_is_a_new_release(tmp_path):
+    for default in (1, 2):
+        inputs = {"a": {"dtype": "int64", "default": default}, "z": {"dtype": "int64"}}
+        spec = {"name": "added", "inputs": inputs, "encoders": {"y": "a + z"}}
+        cli("publish", build(tmp_path / f"build{default}", spec), tmp_path / "models").passes()
+    assert gen_ensemble.load(tmp_path / "models").predict([{"z": 10}])["y"].to_pylist() == [12]
+
+
 def test_a_breaking_change_needs_force(tmp_path, nights):
     renamed, _ = train(tmp_path / "renamed", 1, column="article")
     cli("publish", nights[0][0], tmp_path / "models").passes()

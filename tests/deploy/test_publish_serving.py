@@ -116,6 +116,19 @@ def test_quick_switches_without_a_url_fail_no_request(site):
         assert site.ask() == (earliest, 0)
 
 
+def test_steps_whose_folders_went_while_the_server_was_not_told_are_unloaded_once_it_is(tmp_path, nights):
+    folder = shutil.copytree(nights[0][0], tmp_path / "models")
+    with Server(folder, control="explicit") as server:
+        site = DirectSite(server, folder, nights, "explicit")
+        first = set(site.loaded())
+        for night in (1, 2):
+            site.publish(night, "--poll-seconds", 0).passes()
+        assert not first <= {path.name for path in folder.iterdir()}
+        site.publish(2, *site.asked).passes()
+        assert site.ask()[1] == 2
+        assert first.intersection(site.loaded()) == {"shop_ens"}
+
+
 @pytest.mark.ci_cases(1)
 def test_a_publish_that_is_killed_at_each_write_harms_no_request(site):
     def visible():

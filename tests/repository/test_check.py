@@ -110,6 +110,7 @@ def test_all_findings_come_at_once(tmp_path):
         ("onnx", "deepfm/config.pbtxt", "dims: [1]", "dims: [-1]", "but [-1, 1] in the model"),
     ],
 )
+@pytest.mark.slow
 def test_contracts_of_the_native_backends(tmp_path, runtime, file, old, new, phrase):
     repository = build(tmp_path, criteo_spec(runtime=runtime, serving={"fuse": False}))
     cli("check", repository).passes()

@@ -6,14 +6,13 @@ import functools
 import json
 import re
 import shlex
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import jinja2
 
-from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, WHEEL_NAME, own_wheel, zipped
+from gen_ensemble.deploy.wheel import PACKAGE, TEMPLATES, WHEEL_NAME, gateway_requirements, own_wheel, zipped
 from gen_ensemble.repository.manifest import Manifest
 from gen_ensemble.repository.steps import Content, StepPlan
 from gen_ensemble.runtime.runners.feast_client import variables
@@ -72,6 +71,7 @@ def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe, gateway:
         "live": variables([table.name for table in manifest.contract.live]),
         "gateway": gateway,
         "wheel": WHEEL_NAME,
+        "gateway_requirements": gateway_requirements() if gateway else [],
     }
 
     def render(name: str) -> bytes:
@@ -88,13 +88,13 @@ def container_files(plan: StepPlan, manifest: Manifest, recipe: Recipe, gateway:
 
 @functools.cache
 def _entrypoint_program() -> bytes:
-    """Returns a zip file that Python runs as it is. It is not compressed, since zlib's versions give other bytes."""
+    """Returns a zip file that Python runs as it is."""
     members = {"__main__.py": _MAIN}
     for module in _ENTRYPOINT_MODULES:
         path = PurePosixPath("gen_ensemble", f"{module}.py")
         members[str(path)] = (PACKAGE / f"{module}.py").read_bytes()
         members |= {f"{package}/__init__.py": b"" for package in path.parents if package.name}
-    return zipped(members, zipfile.ZIP_STORED)
+    return zipped(members)
 
 
 def _shell(text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +36,10 @@ _REMEDIES = {
 
 def sdk() -> Any:
     try:
-        return importlib.import_module("google.cloud.aiplatform_v1")
+        with warnings.catch_warnings():
+            # Google's packages announce, as they load, when they will drop this version of Python.
+            warnings.simplefilter("ignore", FutureWarning)
+            return importlib.import_module("google.cloud.aiplatform_v1")
     except ModuleNotFoundError as error:
         raise Error(
             "google-cloud-aiplatform is not installed. In the gen-ensemble checkout, run: pip install '.[gcp]'"

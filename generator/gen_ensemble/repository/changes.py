@@ -26,15 +26,20 @@ def harmless_changes(old: Contract, new: Contract) -> list[str]:
 
 def _changes(old: Contract, new: Contract) -> Iterator[_Change]:
     yield from _inputs(old, new)
-    if old.max_rows != new.max_rows:
-        sentence = f"A request holds at most {new.max_rows:,} rows, where it held {old.max_rows:,}."
-        yield _Change(new.max_rows < old.max_rows, sentence)
+    yield from _limit("A request", "rows", old.max_rows, new.max_rows)
+    yield from _limit("A text", "characters", old.max_text_length, new.max_text_length)
+    yield from _limit("A list", "elements", old.max_list_length, new.max_list_length)
     yield from _batching(old.cohesion, new.cohesion, min(old.max_rows, new.max_rows))
     yield from _outputs(old, new)
     yield from _ranking(old, new)
     before, after = ({table.name for table in contract.live} for contract in (old, new))
     for name in sorted(before ^ after):
         yield _Change(False, f"The table {name} is {'now' if name in after else 'no longer'} read from a store.")
+
+
+def _limit(subject: str, unit: str, old: int | None, new: int | None) -> Iterator[_Change]:
+    if old and new and old != new:
+        yield _Change(new < old, f"{subject} holds at most {new:,} {unit}, where it held {old:,}.")
 
 
 def _inputs(old: Contract, new: Contract) -> Iterator[_Change]:

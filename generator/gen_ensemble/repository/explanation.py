@@ -34,7 +34,7 @@ COLUMNS = "columns"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExplainLayout:
     # By input: where the served steps show it.
     inputs: dict[str, Probe]
     # By section, column and part (`values`, `null` or `offsets`): the name of an output.

@@ -19,11 +19,13 @@ CONTRACT_PARAMETER = "gen_ensemble_contract"
 def seal(repository: Path, manifest: Manifest) -> Manifest:
     """Names a finished build after its content, in the ensemble's config and in the manifest that is returned."""
     files = {name: file_hash(repository / name) for name in files_in(repository)}
-    build = digest(files | _settings(repository, manifest.root))
+    # Some settings, such as an input's default, change the answers and yet no file.
+    contract = contract_text(manifest.contract)
+    build = digest(files | _settings(repository, manifest.root) | {CONTRACT_PARAMETER: contract})
     entry = repository / manifest.entry
     config = read_config(entry)
     config.parameters[BUILD_PARAMETER].string_value = build
-    config.parameters[CONTRACT_PARAMETER].string_value = contract_text(manifest.contract)
+    config.parameters[CONTRACT_PARAMETER].string_value = contract
     write_config(config, entry)
     return replace(manifest, build=build, files=files | {f"{manifest.entry}/{CONFIG}": file_hash(entry / CONFIG)})
 

@@ -1,4 +1,4 @@
-"""One pipeline's files in a published folder: its switch, its archives and its steps. `layout` describes them."""
+"""One pipeline's files in a published folder: its config, its archives and its steps. `layout` describes them."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def build_of(manifest: Manifest) -> str:
 
 
 def published_pipelines(place: WritableStore) -> list[str]:
-    return [entry for entry in sorted(layout.switches(place)) if Destination(place, entry).history()]
+    return [entry for entry in sorted(layout.ensemble_configs(place)) if Destination(place, entry).history()]
 
 
 def choose_pipeline(place: WritableStore, found: list[str], name: str | None) -> str:
@@ -85,26 +85,26 @@ class Destination:
     def __init__(self, place: WritableStore, entry: str) -> None:
         self.place = place
         self.entry = entry
-        self._switch = f"{entry}/{CONFIG}"
+        self._config_path = f"{entry}/{CONFIG}"
         self._scratch = f"{entry}/.incoming"
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         # The lock is a file, since Triton would take a folder for a model.
         return self.place.locked(f".{self.entry}.lock")
 
-    def read_switch(self) -> str:
+    def read_ensemble_config(self) -> str:
         """Returns the ensemble's config, or the empty text if there is none."""
-        return (read(self.place, self._switch) or b"").decode(errors="replace")
+        return (read(self.place, self._config_path) or b"").decode(errors="replace")
 
-    def write_switch(self, config: str, history: History) -> None:
-        self.place.write(self._switch, history.written_into(config).encode())
+    def write_ensemble_config(self, config: str, history: History) -> None:
+        self.place.write(self._config_path, history.written_into(config).encode())
 
-    def remove_switch(self) -> None:
-        self.place.remove(self._switch)
+    def remove_ensemble_config(self) -> None:
+        self.place.remove(self._config_path)
 
     def history(self) -> History | None:
         """Returns None unless something was published under this name."""
-        return layout.read_history(self.read_switch(), f"{self.place.location}/{self._switch}")
+        return layout.read_history(self.read_ensemble_config(), f"{self.place.location}/{self._config_path}")
 
     def archives(self) -> dict[int, str]:
         return layout.archives(self.place, self.entry)

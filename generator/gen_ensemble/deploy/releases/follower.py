@@ -40,7 +40,7 @@ _LONGEST_PAUSE_SECONDS = 300
 
 @dataclass(frozen=True)
 class ReleaseRefusal:
-    """Why a follower does not serve the release that a switch names."""
+    """Why a follower does not serve the release that the published config names."""
 
     serial: int
     release: int | None
@@ -87,16 +87,16 @@ class Follower:
 
     def _cycle(self) -> None:
         try:
-            switches = layout.switches(self._store)
-            for entry, version in switches.items():
+            configs = layout.ensemble_configs(self._store)
+            for entry, version in configs.items():
                 if entry not in self._pipelines:
                     self._pipelines[entry] = _Pipeline(entry, self._store, self.models, self._incoming, self._triton)
                 self._pipelines[entry].update(version, self._api, self._cycle_seconds)
-            absent = [entry for entry in self._pipelines if entry not in switches]
+            absent = [entry for entry in self._pipelines if entry not in configs]
             if absent:
                 self._complain(f"{self._store.location} no longer holds {', '.join(absent)}. What is loaded serves on.")
             else:
-                self._complain("" if switches else f"Waiting for the first release in {self._store.location}.")
+                self._complain("" if configs else f"Waiting for the first release in {self._store.location}.")
         except Exception as error:  # Nothing may end the follower, or the server would silently stay behind.
             self._complain(f"Cannot read {self._store.location}. What is loaded serves on. {_reason(error)}")
         try:
@@ -142,13 +142,13 @@ class _Pipeline:
         self._triton = triton
         self._served: _Served | None = None
         self.refusal: ReleaseRefusal | None = None
-        self._switch_version = ""
+        self._config_version = ""
         self._failures = 0
         self._next_try = 0.0
 
-    def update(self, switch_version: str, api: TritonApi | None, cycle_seconds: float) -> None:
-        if switch_version != self._switch_version:
-            self._switch_version = switch_version
+    def update(self, config_version: str, api: TritonApi | None, cycle_seconds: float) -> None:
+        if config_version != self._config_version:
+            self._config_version = config_version
             self._failures = 0
         elif self.refusal is None or time.monotonic() < self._next_try:
             return
@@ -165,13 +165,13 @@ class _Pipeline:
         history = layout.History()
         try:
             name = f"{self._entry}/{CONFIG}"
-            switch = (read(self._store, name) or b"").decode()
-            published = layout.read_history(switch, f"{self._store.location}/{name}")
+            published_config = (read(self._store, name) or b"").decode()
+            published = layout.read_history(published_config, f"{self._store.location}/{name}")
             if published is None:  # This is a plain build, which lies at the top.
                 self._serve(None, "", {}, api)
             else:
                 history = published
-                self._serve_release(history.numbers[0], history, config_text.parameters(switch), api)
+                self._serve_release(history.numbers[0], history, config_text.parameters(published_config), api)
             return None
         except Exception as error:
             refusal = self._refused(history, history.current, error)

@@ -1,6 +1,6 @@
 """What a published folder holds, and how to read it.
 
-    NAME_ens/config.pbtxt       The switch. It names the current release's steps, and holds the `History`.
+    NAME_ens/config.pbtxt       The ensemble's config. It names the current release's steps, and holds the `History`.
     NAME_ens/N/request.json     The version folder that Triton needs, for the current release and the one before.
     NAME_ens.N.BUILD.tar        Release N as it was built. Triton does not look into a file, as it would into a folder.
     STEP_BUILD/                 A step of a release, for a Triton that reads this folder itself. It never changes.
@@ -37,17 +37,18 @@ class History:
     numbers: list[int] = field(default_factory=list)
     # The releases that a rollback left, latest first.
     withdrawn: list[int] = field(default_factory=list)
-    # Whether the last switch went back. A plain `rollback` then has nothing more to do.
+    # Whether the last change of release was a rollback. A plain `rollback` then has nothing more to do.
     rolled_back: bool = False
     # The highest number that was ever given out.
     highest: int = 0
-    # When each release was first switched to, by number.
+    # When each release was first served, by number.
     times: dict[str, str] = field(default_factory=dict)
-    # Counts the writes of the switch, so that a server's report can say which one it is about.
+    # Counts the writes of the ensemble's config, so that a server's report can say which one it is about.
     serial: int = 0
     # The steps of earlier releases, which a polling Triton may still be answering with.
     draining: list[str] = field(default_factory=list)
-    # The steps of a build that lay here before anything was published. Their names have no suffix to know them by.
+    # The first publish to a folder that holds a plain build adopts that build as a release. These are its steps,
+    # whose names have no suffix to know them by.
     adopted_steps: list[str] = field(default_factory=list)
     layout: int = LAYOUT
 
@@ -55,14 +56,14 @@ class History:
     def current(self) -> int | None:
         return self.numbers[0] if self.numbers else None
 
-    def written_into(self, switch: str) -> str:
-        return config_text.with_parameters(switch, {HISTORY_PARAMETER: json.dumps(asdict(self))})
+    def written_into(self, config: str) -> str:
+        return config_text.with_parameters(config, {HISTORY_PARAMETER: json.dumps(asdict(self))})
 
 
-def read_history(switch: str, where: str) -> History | None:
+def read_history(config: str, where: str) -> History | None:
     """Returns None for the config of an ensemble that was not published."""
     try:
-        text = config_text.parameters(switch).get(HISTORY_PARAMETER)
+        text = config_text.parameters(config).get(HISTORY_PARAMETER)
         if text is None:
             return None
         values = {"layout": 1, **json.loads(text)}
@@ -73,7 +74,7 @@ def read_history(switch: str, where: str) -> History | None:
         raise Error("the list of releases in this file is damaged", "Restore the file.", where=where) from error
 
 
-def switches(store: ReadableStore) -> dict[str, str]:
+def ensemble_configs(store: ReadableStore) -> dict[str, str]:
     """Returns the name of each ensemble, with a text that changes whenever its config does. This is one listing."""
     return {name.partition("/")[0]: version for name, version in store.find(f"*_ens/{CONFIG}").items()}
 

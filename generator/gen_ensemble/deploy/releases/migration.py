@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 
 def migrate(destination: Destination) -> History:
     """Returns the pipeline's history, which is empty if nothing of that name is there."""
-    switch = destination.read_switch()
-    if not switch:
+    config = destination.read_ensemble_config()
+    if not config:
         return History()
     history = destination.history()
     if history is None:
-        return _adopt_plain_build(destination, switch)
-    return history if history.layout == LAYOUT else _archive_first_layout(destination, switch, history)
+        return _adopt_plain_build(destination, config)
+    return history if history.layout == LAYOUT else _archive_first_layout(destination, config, history)
 
 
 def remove_adopted_files(destination: Destination) -> None:
@@ -44,7 +44,7 @@ def _has_plain_build(destination: Destination) -> bool:
         return False
 
 
-def _adopt_plain_build(destination: Destination, switch: str) -> History:
+def _adopt_plain_build(destination: Destination, config: str) -> History:
     """A build that was copied here becomes the first release, under the names that its steps have."""
     if not _has_plain_build(destination):
         raise Error(
@@ -54,13 +54,13 @@ def _adopt_plain_build(destination: Destination, switch: str) -> History:
         )
     number = layout.built_version(destination.entry, destination.manifest_at("").files)
     _archive(destination, number, "")
-    history = History([number], highest=number, adopted_steps=config_text.step_names(switch))
+    history = History([number], highest=number, adopted_steps=config_text.step_names(config))
     # From here on its version is pinned. Otherwise Triton would move to the next release's folder as it appears.
-    destination.write_switch(config_text.with_version(switch, number), history)
+    destination.write_ensemble_config(config_text.with_version(config, number), history)
     return history
 
 
-def _archive_first_layout(destination: Destination, switch: str, history: History) -> History:
+def _archive_first_layout(destination: Destination, config: str, history: History) -> History:
     """The folders stay until the next switch clears them away, so a server that is reading one can finish."""
     place = destination.place
     present = set(place.children(""))
@@ -75,7 +75,7 @@ def _archive_first_layout(destination: Destination, switch: str, history: Histor
         if not _archive(destination, number, path) or not suffix:
             adopted += steps
     history = replace(history, draining=draining, adopted_steps=adopted, layout=LAYOUT)
-    destination.write_switch(switch, history)
+    destination.write_ensemble_config(config, history)
     return history
 
 

@@ -35,13 +35,16 @@ class ControlledServer:
         self.api = api
 
     def switch(self, entry: str, number: int, steps: Collection[str], serial: int) -> None:
-        """Returns once requests that name no version go to the release that the switch of this `serial` names."""
+        """Returns once requests that name no version go to the release that the config of this `serial` names."""
         raise NotImplementedError
 
     def _answers_with(self, entry: str, number: int, steps: Collection[str]) -> bool:
-        config = self.api.config(entry) or {}
-        served = {step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", ())}
+        served = self._served_steps(entry)
         return self.api.versions(entry) == [str(number)] and served.issuperset(steps)
+
+    def _served_steps(self, entry: str) -> set[str]:
+        config = self.api.config(entry) or {}
+        return {step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", ())}
 
     def _wait(self, condition: Callable[[], bool], failure: str) -> None:
         if not wait_until(condition, self.api.timeout):
@@ -72,6 +75,12 @@ class FollowingServer(ControlledServer):
 class DirectServer(ControlledServer):
     """A Triton that reads the published folder itself. In explicit mode it takes orders, and in poll mode it looks."""
 
+    def __init__(self, api: TritonApi) -> None:
+        super().__init__(api)
+        # Those of the releases that it was switched away from. A publish that was not told of this server may have
+        # removed their folders, and then nothing else shows that they are still loaded.
+        self.replaced_steps: set[str] = set()
+
     def load(self, models: Collection[str]) -> None:
         with contextlib.suppress(ControlDisabled):
             self.api.load(models)
@@ -90,10 +99,12 @@ class DirectServer(ControlledServer):
         return self.api.try_request(trial, request)
 
     def switch(self, entry: str, number: int, steps: Collection[str], serial: int) -> None:
+        served_before = self._served_steps(entry)
         with contextlib.suppress(ControlDisabled):
             self.api.load([entry])
         failure = f"the server does not answer with release {number}"
         self._wait(lambda: self._answers_with(entry, number, steps), failure)
+        self.replaced_steps |= served_before
 
     def failed_versions(self, models: Collection[str]) -> dict[str, str]:
         """Returns the version of each model that did not load. It waits for those that are still loading."""
@@ -114,7 +125,8 @@ class DirectServer(ControlledServer):
 
     def unload(self, models: Collection[str]) -> None:
         with contextlib.suppress(ControlDisabled):
-            self.api.unload({model.name for model in self._states(models) if model.state})
+            listed = {model.name for model in self._states(models) if model.state}
+            self.api.unload(listed | self.replaced_steps.intersection(models))
 
     def await_unloaded(self, models: Collection[str]) -> None:
         """The index leaves out a model whose folder is gone, so only the server's readiness tells that it has ended."""

@@ -27,7 +27,7 @@ class Switch:
     ) -> None:
         self._destination = destination
         self._before = before
-        self._old_config = destination.read_switch()
+        self._old_config = destination.read_ensemble_config()
         self._servers = servers
         self._direct = [server for server in servers if isinstance(server, DirectServer)]
         self._poll_seconds = poll_seconds
@@ -44,10 +44,10 @@ class Switch:
             destination.add_version(release.number, release.request)
             self._try_on_direct_servers(release, vet)
             after = self._completed(planned, release, steps_are_new)
-            # A server that follows tries again at once when the switch is written anew.
+            # A server that follows tries again at once when the ensemble's config is written anew.
             if after != self._before or repaired or self._servers:
                 written = after = replace(after, serial=after.serial + 1)
-                destination.write_switch(release.ensemble_config, after)
+                destination.write_ensemble_config(release.ensemble_config, after)
             for server in self._servers:
                 log.info("Waiting for %s to answer with release %d", server.api.url, release.number)
                 server.switch(entry, release.number, release.steps, after.serial)
@@ -73,7 +73,7 @@ class Switch:
                 vet(answer)
 
     def _completed(self, planned: History, release: LocalRelease, steps_are_new: bool) -> History:
-        """Waits as long as a polling Triton needs, and returns the history that the switch is to hold."""
+        """Waits as long as a polling Triton needs, and returns the history that the new config is to hold."""
         before = self._before
         old_steps = config_text.step_names(self._old_config)
         in_use = [*old_steps, *before.draining]
@@ -115,11 +115,11 @@ class Switch:
         try:
             if written and before.current:
                 restored = replace(before, highest=written.highest, serial=written.serial + 1)
-                destination.write_switch(self._old_config, restored)
+                destination.write_ensemble_config(self._old_config, restored)
                 for server in self._servers:
                     server.switch(destination.entry, before.current, (), restored.serial)
             elif written:
-                destination.remove_switch()
+                destination.remove_ensemble_config()
                 for server in self._direct:
                     server.unload([destination.entry])
         except Error as error:
@@ -138,15 +138,16 @@ class Switch:
             log.warning("Its steps are left for the next publish to load or remove. %s", error)
 
     def _retire_all_except(self, kept: Collection[str], history: History) -> None:
-        models = self._destination.models(history).difference(kept)
-        self._forget_failures(models)
+        in_folder = self._destination.models(history).difference(kept)
+        self._forget_failures(in_folder)
+        models = in_folder.union(*(server.replaced_steps for server in self._direct)).difference(kept)
         if models and self._direct:
             time.sleep(HANDOVER_SECONDS)
         # A trial goes first, since Triton logs an error for an ensemble that loses a step.
         ordered = sorted(models, key=lambda name: not name.startswith(f"{self._destination.entry}_trial"))
         for server in self._direct:
             server.unload(ordered)
-        for model in ordered:
+        for model in filter(in_folder.__contains__, ordered):
             self._destination.remove_model(model)
         for server in self._direct:
             try:
