@@ -6,8 +6,10 @@ ids or list lengths for example, and see how the model answers.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +22,8 @@ from gen_ensemble.models.binding import Binding
 from gen_ensemble.models.glue import Glue, Guess
 from gen_ensemble.models.signature import TensorModel, Tensors
 from gen_ensemble.models.worker import Failed, ModelCrashed
+
+T = TypeVar("T")
 
 MOST_ROWS = 16
 
@@ -82,6 +86,8 @@ class Trial:
     guess: Guess
     # Whether flat lists are padded to their limit.
     padded: bool = False
+    # What the checks marked `once_per_trial` have found. A variant of this trial starts without them.
+    findings: dict[object, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def columns(self) -> dict[str, Column]:
@@ -144,3 +150,17 @@ class Trial:
         except Failed:
             return False
         return True
+
+
+def once_per_trial(check: Callable[..., T]) -> Callable[..., T]:
+    """Remember a check's result. Several stages ask for it, and a model of a whole catalogue is slow to run."""
+
+    @functools.wraps(check)
+    def remembering(trial: Trial, *arguments: object) -> T:
+        key = (check, repr(arguments))
+        if key not in trial.findings:
+            trial.findings[key] = check(trial, *arguments)
+        found: T = trial.findings[key]
+        return found
+
+    return remembering

@@ -33,7 +33,9 @@ class Rebatched(TensorModel):
         }
         # Beside inputs that have rows, one of a fixed shape serves them all, and goes whole into each call.
         self._shared = [
-            name for name, one in self.arguments.items() if one.shape is not None and one.shape[:1] != (-1,)
+            name
+            for name, argument in self.arguments.items()
+            if argument.shape is not None and argument.shape[:1] != (-1,)
         ]
         # The outputs that lack an axis for the rows, as after `squeeze()` in a model that takes one row.
         self._squeezed: set[str] = set()
@@ -90,7 +92,9 @@ class Rebatched(TensorModel):
         ]
         own_checks = [(call, self._model.run(call)) for given, _ in checks for call in self._calls(given)[1]]
         packaged = self._model.package(name, list(map(own, inputs)), own_outputs, own_checks)
-        fed = [replace(one, name=packaged.inputs[one.name]) for one in inputs if one.name in packaged.inputs]
+        fed = [
+            replace(tensor, name=packaged.inputs[tensor.name]) for tensor in inputs if tensor.name in packaged.inputs
+        ]
         step = replace(
             packaged.step,
             inputs=tuple(fed),

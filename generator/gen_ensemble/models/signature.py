@@ -37,7 +37,7 @@ class Packaged:
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     # Whether the backend gives each request of a batch its own answers.
-    joins: bool = True
+    can_batch_requests: bool = True
     # Whether the step is a conversion to ONNX.
     converted: bool = False
 

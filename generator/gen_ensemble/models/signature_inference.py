@@ -8,12 +8,13 @@ from dataclasses import replace
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.models.glue import GUESSES
-from gen_ensemble.models.probe import Trial
+from gen_ensemble.models.probe import Trial, once_per_trial
 from gen_ensemble.models.signature import Tensors
 from gen_ensemble.models.worker import Failed
 from gen_ensemble.repository.steps import Tensor
 
 
+@once_per_trial
 def output_shapes(trial: Trial) -> dict[str, Tensor]:
     """Return the type and shape of each output that has one entry for each row."""
     first, second = (trial.run(rows) for rows in trial.batches)

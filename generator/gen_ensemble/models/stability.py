@@ -14,7 +14,7 @@ import numpy as np
 
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import SpecError
-from gen_ensemble.models.probe import Trial
+from gen_ensemble.models.probe import Trial, once_per_trial
 from gen_ensemble.models.worker import Failed
 
 _PATH = ("model", "path")
@@ -61,6 +61,7 @@ def needs_padding(trials: Sequence[Trial], names: Sequence[str]) -> bool:
     return unstable is not None
 
 
+@once_per_trial
 def output_affected_by_batch(trial: Trial, names: Sequence[str]) -> str | None:
     """Return the first output in which some row gets another answer alone than among the others."""
     together = trial.run(trial.rows)

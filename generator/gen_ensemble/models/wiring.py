@@ -80,7 +80,8 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
     unchecked_ids = _unchecked_id_columns(trial, feeds)
     step = packaged.step
     takes_any_rows = all(tensor.shape[:1] == (-1,) for tensor in (*step.inputs, *step.outputs))
-    if takes_any_rows and packaged.joins and all(feed.batches for feed in feeds.values()) and not keys.rows_interact:
+    can_batch = packaged.can_batch_requests and all(feed.batches for feed in feeds.values())
+    if takes_any_rows and can_batch and not keys.rows_interact:
         step = replace(step, max_batch_size=context.serving.max_rows, dynamic_batching=not unchecked_ids)
     return Connected(
         step,

@@ -5,13 +5,14 @@ from __future__ import annotations
 import faulthandler
 import gc
 import os
+import pickle
 import resource
 import signal
+import socket
 import warnings
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from gen_ensemble.errors import Error
 
@@ -38,21 +39,21 @@ class Worker(Generic[Result]):
 
     def __init__(self, job: Callable[..., Result]) -> None:
         self._job = job
-        self._child: tuple[Connection, Callable[[], int | None]] | None = None
+        self._child: tuple[socket.socket, Callable[[], int | None]] | None = None
 
     def __call__(self, *arguments: object) -> Result:
         connection, _ = self._child or self._start()
         try:
-            connection.send(arguments)
-            if not connection.poll(_TIMEOUT_SECONDS):
-                self.stop()
-                raise ModelCrashed(f"it gave no answer in {_TIMEOUT_SECONDS} seconds")
-            failure, result = connection.recv()
-        except (EOFError, OSError):
+            _send(connection, arguments)
+            failure, result = _receive(connection)
+        except TimeoutError:
+            self.stop()
+            raise ModelCrashed(f"it gave no answer in {_TIMEOUT_SECONDS} seconds") from None
+        except (EOFError, OSError, pickle.UnpicklingError):
             raise ModelCrashed(f"its library crashed ({_describe(self.stop())})") from None
         if failure is not None:
             raise Failed(failure)
-        return result
+        return cast(Result, result)
 
     def stop(self) -> int | None:
         """End the child, if there is one, and return its exit code."""
@@ -64,8 +65,9 @@ class Worker(Generic[Result]):
         connection.close()
         return exit_code
 
-    def _start(self) -> tuple[Connection, Callable[[], int | None]]:
-        parent_end, child_end = Pipe()
+    def _start(self) -> tuple[socket.socket, Callable[[], int | None]]:
+        parent_end, child_end = socket.socketpair()
+        parent_end.settimeout(_TIMEOUT_SECONDS)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which the job does not use
@@ -79,6 +81,17 @@ class Worker(Generic[Result]):
         return self._child
 
 
+def _send(connection: socket.socket, message: object) -> None:
+    """The message is streamed, since a model's scores for a whole catalogue are too large to copy several times."""
+    with connection.makefile("wb") as stream:
+        pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+
+
+def _receive(connection: socket.socket) -> Any:
+    with connection.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
 def _end(pid: int) -> int:
     os.kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -90,18 +103,18 @@ def _describe(exit_code: int | None) -> str:
     return f"exit status {exit_code}"
 
 
-def _serve(job: Callable[..., Any], connection: Connection) -> NoReturn:
+def _serve(job: Callable[..., Any], connection: socket.socket) -> NoReturn:
     """Answer calls until the parent goes away."""
     try:
         _detach(connection.fileno())
         reply: tuple[str | None, Any]
         while True:
-            arguments = connection.recv()
+            arguments = _receive(connection)
             try:
                 reply = (None, job(*arguments))
             except Exception as error:  # from the user's model
                 reply = (str(error).strip() or repr(error), None)
-            connection.send(reply)
+            _send(connection, reply)
     finally:
         os._exit(1)
 

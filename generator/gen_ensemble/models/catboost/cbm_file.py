@@ -14,17 +14,17 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from gen_ensemble.data.columns import Array
-from gen_ensemble.models.catboost.flatbuffer import Table
+from gen_ensemble.models.catboost.flatbuffer import FlatTable
 from gen_ensemble.models.catboost.model import (
     COUNTER_CTRS,
     MEAN_CTRS,
     NO_KEY,
     Branch,
+    CatBoostFeature,
+    CatBoostModel,
     Combination,
     Ctr,
     CtrTable,
-    Feature,
-    Model,
     NumberSplit,
     OneHotSplit,
     SymmetricTree,
@@ -75,35 +75,37 @@ class _Parts:
         size = int.from_bytes(self._stream.read(4), "little")
         return int.from_bytes(self._stream.read(8), "little") if size == 2**32 - 1 else size
 
-    def next_table(self) -> Table:
+    def next_table(self) -> FlatTable:
         size = self.size()
         end = self._stream.seek(size, io.SEEK_CUR)
         if end > len(self._content):
             raise ValueError("the file is cut off")
-        return Table.root(self._content[end - size : end])
+        return FlatTable.root(self._content[end - size : end])
 
 
-def read_cbm(content: bytes) -> Model:
+def read_cbm(content: bytes) -> CatBoostModel:
     parts = _Parts(content)
     core = parts.next_table()
     if core.text(0) != _FORMAT:
         raise ValueError("the format is unknown")
     trees = core.table(1)
     for kind, field in (("text", _Trees.TEXTS), ("embedding", _Trees.EMBEDDINGS)):
-        refuse_features(kind, [one.text(2) or f"feature {one.number(1, 'i', -1)}" for one in trees.tables(field)])
+        refuse_features(kind, [entry.text(2) or f"feature {entry.number(1, 'i', -1)}" for entry in trees.tables(field)])
     ctr_features = trees.tables(_Trees.CTRS)
     tables = dict(_ctr_table(parts.next_table()) for _ in range(parts.size())) if ctr_features else {}
     ctrs = [_ctr(feature, tables) for feature in ctr_features]
     numeric = trees.tables(_Trees.NUMERIC)
-    one_hot = [(one.number(0, "i", -1), one.array(1, "<i4").tolist()) for one in trees.tables(_Trees.ONE_HOT)]
+    one_hot = [(entry.number(0, "i", -1), entry.array(1, "<i4").tolist()) for entry in trees.tables(_Trees.ONE_HOT)]
     outputs = trees.number(_Trees.OUTPUTS, "i")
     leaves = trees.array(_Trees.LEAF_VALUES, "<f8").reshape(-1, outputs)
     biases = trees.array(_Trees.BIASES, "<f8")
     is_symmetric = not len(trees.array(_Trees.STEPS, "<u4"))
     records = {record.text(0): record.text(1) for record in core.tables(2)}
-    return Model(
+    return CatBoostModel(
         numeric=[_numeric_feature(feature) for feature in numeric],
-        categorical=[Feature(one.text(2), one.number(1, "i", -1)) for one in trees.tables(_Trees.CATEGORICAL)],
+        categorical=[
+            CatBoostFeature(entry.text(2), entry.number(1, "i", -1)) for entry in trees.tables(_Trees.CATEGORICAL)
+        ],
         ctrs=ctrs,
         splits=numbered_splits((feature.array(3, "<f4").tolist() for feature in numeric), one_hot, ctrs),
         symmetric_trees=list(_symmetric_trees(trees, leaves)) if is_symmetric else [],
@@ -114,13 +116,13 @@ def read_cbm(content: bytes) -> Model:
     )
 
 
-def _numeric_feature(feature: Table) -> Feature:
+def _numeric_feature(feature: FlatTable) -> CatBoostFeature:
     has_nans = feature.number(0, "?")
     nan_is_largest = bool(has_nans) and feature.number(5, "b") == _NAN_AS_TRUE
-    return Feature(feature.text(4), feature.number(2, "i", -1), nan_is_largest)
+    return CatBoostFeature(feature.text(4), feature.number(2, "i", -1), nan_is_largest)
 
 
-def _table_name(base: Table) -> _TableName:
+def _table_name(base: FlatTable) -> _TableName:
     parts = base.table(0)
     splits: tuple[NumberSplit | OneHotSplit, ...] = (
         *(NumberSplit(*split) for split in parts.array(1, "<i4,<f4").tolist()),
@@ -133,7 +135,7 @@ def _table_name(base: Table) -> _TableName:
     return combination, _CTR_KINDS[kind], base.number(2, "i")
 
 
-def _ctr_table(table: Table) -> tuple[_TableName, CtrTable]:
+def _ctr_table(table: FlatTable) -> tuple[_TableName, CtrTable]:
     name = _table_name(table.table(0))
     _, kind, _ = name
     cells = table.array(1, np.uint8).view([("key", "<i8"), ("row", "<u4")])
@@ -147,7 +149,7 @@ def _ctr_table(table: Table) -> tuple[_TableName, CtrTable]:
     return name, CtrTable(cells["key"], counts[cells["row"]], table.number(3, "i"))
 
 
-def _ctr(feature: Table, tables: Mapping[_TableName, CtrTable]) -> Ctr:
+def _ctr(feature: FlatTable, tables: Mapping[_TableName, CtrTable]) -> Ctr:
     settings = feature.table(0)
     name = _table_name(settings.table(0))
     combination, kind, _ = name
@@ -164,7 +166,7 @@ def _ctr(feature: Table, tables: Mapping[_TableName, CtrTable]) -> Ctr:
     )
 
 
-def _symmetric_trees(trees: Table, leaves: Array) -> Iterator[SymmetricTree]:
+def _symmetric_trees(trees: FlatTable, leaves: Array) -> Iterator[SymmetricTree]:
     splits = trees.array(_Trees.SPLITS, "<u4").tolist()
     starts = trees.array(_Trees.STARTS, "<u4").tolist()
     first_leaf = 0
@@ -177,7 +179,7 @@ def _symmetric_trees(trees: Table, leaves: Array) -> Iterator[SymmetricTree]:
         raise ValueError("the trees do not fit their leaves")
 
 
-def _other_trees(trees: Table, leaves: Array) -> list[Branch | Array]:
+def _other_trees(trees: FlatTable, leaves: Array) -> list[Branch | Array]:
     splits = trees.array(_Trees.SPLITS, "<u4").tolist()
     first_values = trees.array(_Trees.LEAF_OF_NODE, "<u4").tolist()
     # A node has the distance to each child. With a distance of 0, that child is a leaf whose values the node holds.

@@ -16,7 +16,7 @@ from gen_ensemble.models.catboost.cbm_file import MARK
 from gen_ensemble.models.catboost.convert import HASHES, NUMBERS
 from gen_ensemble.models.catboost.features import hashes_of
 from gen_ensemble.models.catboost.links import prediction_type
-from gen_ensemble.models.catboost.model import MEAN_CTRS, Model, NumberSplit
+from gen_ensemble.models.catboost.model import MEAN_CTRS, CatBoostModel, NumberSplit
 from gen_ensemble.models.trees.convert import PREDICTION
 
 _ROWS = 256
@@ -24,7 +24,7 @@ _ROWS = 256
 _CATEGORIES = np.array([*map(str, range(32)), *"abcABCFM", "nan", "", "東京"], STRING)
 
 
-def check_against_library(model: Model, graph: Graph, path: Path) -> bool:
+def check_against_library(model: CatBoostModel, graph: Graph, path: Path) -> bool:
     """Return whether the library could judge the conversion. A difference is an error."""
     rng = np.random.default_rng(0)
     numbers = _numbers_at_borders(model, rng)
@@ -46,7 +46,7 @@ def check_against_library(model: Model, graph: Graph, path: Path) -> bool:
     return True
 
 
-def _predict(model: Model, path: Path, rows: Array) -> Array | None:
+def _predict(model: CatBoostModel, path: Path, rows: Array) -> Array | None:
     """Return the library's predictions, or None if it is no judge of this file."""
     with path.open("rb") as file:
         is_binary = file.read(len(MARK)) == MARK
@@ -60,10 +60,11 @@ def _predict(model: Model, path: Path, rows: Array) -> Array | None:
     return predictions[:, -1:] if is_binary_classifier else predictions
 
 
-def _numbers_at_borders(model: Model, rng: np.random.Generator) -> Array:
+def _numbers_at_borders(model: CatBoostModel, rng: np.random.Generator) -> Array:
     """Return rows whose values lie at and just above the borders, where a wrong conversion would show."""
     pools = [[np.nan, 0.0] for _ in model.numeric]
     for split in model.splits:
         if isinstance(split, NumberSplit):
-            pools[split.feature] += [split.border, float(np.nextafter(np.float32(split.border), np.float32(np.inf)))]
+            just_above = np.nextafter(np.float32(split.border), np.finfo(FLOAT32).max)
+            pools[split.feature] += [split.border, float(just_above)]
     return np.array([rng.choice(pool, _ROWS) for pool in pools], FLOAT32).reshape(-1, _ROWS).T.copy()

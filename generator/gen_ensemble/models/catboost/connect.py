@@ -17,13 +17,13 @@ from gen_ensemble.models.catboost.cbm_file import MARK, read_cbm
 from gen_ensemble.models.catboost.check import check_against_library
 from gen_ensemble.models.catboost.city_hash import category_hashes
 from gen_ensemble.models.catboost.convert import HASHES, NUMBERS, convert
-from gen_ensemble.models.catboost.features import Features
+from gen_ensemble.models.catboost.features import CatBoostInputs
 from gen_ensemble.models.catboost.json_file import read_json
-from gen_ensemble.models.catboost.model import Model, Unsupported
+from gen_ensemble.models.catboost.model import CatBoostModel, Unsupported
 from gen_ensemble.models.other_formats import refuse_other_format
 
 if TYPE_CHECKING:
-    from gen_ensemble.models.catboost.framework import CatBoostKeys
+    from gen_ensemble.models.catboost.keys import CatBoostKeys
 
 _SAVE = 'model.save_model("model.cbm")'
 
@@ -41,7 +41,7 @@ def _reporting(path: Path) -> Iterator[None]:
         raise Error(cause, f"Save it again, with `{_SAVE}`.", where=path) from error
 
 
-def read_model(path: Path) -> Model:
+def read_model(path: Path) -> CatBoostModel:
     if not path.is_file():
         raise Error("this is a folder", f"Give the file that `{_SAVE}` wrote.", where=path)
     content = path.read_bytes()
@@ -58,7 +58,7 @@ def read_model(path: Path) -> Model:
 
 def connect(context: Context, keys: CatBoostKeys) -> Connected:
     model = read_model(context.path)
-    features = Features(context, keys.inputs, model)
+    features = CatBoostInputs(context, keys.inputs, model)
     with _reporting(context.path):
         graph = convert(model)
     matches_library = check_against_library(model, graph, context.path)

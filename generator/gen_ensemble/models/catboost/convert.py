@@ -11,7 +11,7 @@ from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT32, INT64
 from gen_ensemble.models.catboost.ctrs import ctr_bins
 from gen_ensemble.models.catboost.links import apply_link, output_of_each_column
-from gen_ensemble.models.catboost.model import Model, NumberSplit, OneHotSplit
+from gen_ensemble.models.catboost.model import CatBoostModel, NumberSplit, OneHotSplit
 from gen_ensemble.models.catboost.trees import Tests, other_sum, symmetric_sum
 from gen_ensemble.models.trees.convert import PREDICTION
 
@@ -23,7 +23,7 @@ _BLOCK_CELLS = 1 << 16
 _LEAST_BLOCK_ROWS = 32
 
 
-def convert(model: Model) -> Graph:
+def convert(model: CatBoostModel) -> Graph:
     """Return a graph that gives `PREDICTION`. It takes `NUMBERS` and `HASHES`, if the model has such features."""
     graph = Graph()
     inputs = {}
@@ -36,7 +36,7 @@ def convert(model: Model) -> Graph:
     return graph
 
 
-def raw_scores(model: Model, inputs: dict[str, Value]) -> Value:
+def raw_scores(model: CatBoostModel, inputs: dict[str, Value]) -> Value:
     """Return the scores before the link function, `[rows, outputs]`."""
     outputs = len(model.bias)
     cells_per_row = max(len(model.symmetric_trees) * outputs, len(model.ctrs), model.width)
@@ -59,7 +59,7 @@ def raw_scores(model: Model, inputs: dict[str, Value]) -> Value:
 class _Block:
     """The features of some rows, as matrices of `[features, rows]`."""
 
-    def __init__(self, model: Model, matrices: dict[str, Value]) -> None:
+    def __init__(self, model: CatBoostModel, matrices: dict[str, Value]) -> None:
         self._model = model
         self._matrices = matrices
 
@@ -91,14 +91,14 @@ class _Block:
         return Value.append(*parts).take([row_of_split[split] for split in splits])
 
 
-def _sum_of_trees(model: Model, block: _Block) -> Value:
+def _sum_of_trees(model: CatBoostModel, block: _Block) -> Value:
     tests = _tests(model, block)
     if model.other_trees:
         return other_sum(model.other_trees, tests, len(model.bias))
     return symmetric_sum(model.symmetric_trees, tests)
 
 
-def _tests(model: Model, block: _Block) -> Tests:
+def _tests(model: CatBoostModel, block: _Block) -> Tests:
     """Express each split as a test of one matrix, which has the numbers, the CTRs' bins, and the one-hot features."""
     one_hot = [split for split in model.splits if isinstance(split, OneHotSplit)]
     parts = [block.numbers] if model.numeric else []

@@ -17,7 +17,7 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels.words import signed
 from gen_ensemble.data.columns import FLOAT32, INT64, Array
 from gen_ensemble.models.catboost.groups import GroupTables, read_table
-from gen_ensemble.models.catboost.model import Combination, Ctr, Model, NumberSplit, OneHotSplit
+from gen_ensemble.models.catboost.model import CatBoostModel, Combination, Ctr, NumberSplit, OneHotSplit
 
 # CatBoost adds each part of a combination to its key as `key = M * (key + M * part)`.
 _MULTIPLIER = 0x4906BA494954CB65
@@ -30,7 +30,7 @@ def _factors(count: int) -> list[int]:
     return [signed(pow(_MULTIPLIER, count + 1 - place, 2**64)) for place in range(count)]
 
 
-def known_hashes(model: Model, feature: int) -> Array:
+def known_hashes(model: CatBoostModel, feature: int) -> Array:
     """Return those of a feature's hashes that the model shows to have seen. Its combinations with others show none."""
     one_hot = [split.hash for split in model.splits if isinstance(split, OneHotSplit) and split.feature == feature]
     tables = {ctr.table for ctr in model.ctrs if ctr.combination == Combination((feature,))}
@@ -39,7 +39,7 @@ def known_hashes(model: Model, feature: int) -> Array:
     return np.unique(np.concatenate([np.array(one_hot, INT64), *(table.keys * inverse for table in tables)]))
 
 
-def ctr_bins(model: Model, hashes: Value, outcomes: Outcomes) -> Value:
+def ctr_bins(model: CatBoostModel, hashes: Value, outcomes: Outcomes) -> Value:
     """Return how many borders lie below each CTR, as float32 `[CTRs, rows]`. `hashes` is int64 `[features, rows]`."""
     numbers_by_combination = defaultdict(list)
     for number, ctr in sorted(enumerate(model.ctrs), key=lambda numbered: _length(numbered[1].combination)):
@@ -82,14 +82,14 @@ def _length(combination: Combination) -> int:
     return len(combination.features) + len(combination.splits)
 
 
-def _keys(model: Model, combinations: Sequence[Combination], hashes: Value, outcomes: Outcomes) -> Value:
+def _keys(model: CatBoostModel, combinations: Sequence[Combination], hashes: Value, outcomes: Outcomes) -> Value:
     """Return the key of each combination, `[combinations, rows]`. Neighbours of one length are computed together."""
     splits = list(dict.fromkeys(split for combination in combinations for split in combination.splits))
     parts = hashes.append(outcomes(splits)) if splits else hashes
     row_of_split = {split: len(model.categorical) + number for number, split in enumerate(splits)}
     keys = []
     for length, alike in itertools.groupby(combinations, _length):
-        part_rows = np.array([[*one.features, *(row_of_split[split] for split in one.splits)] for one in alike])
+        part_rows = np.array([[*ctr.features, *(row_of_split[split] for split in ctr.splits)] for ctr in alike])
         first, *others = (parts.take(rows) * factor for rows, factor in zip(part_rows.T, _factors(length), strict=True))
         keys.append(sum(others, first))
     return Value.append(*keys)

@@ -17,8 +17,9 @@ from gen_ensemble.data.columns import BOOL, FLOAT32, INT64, STRING, Array, TypeH
 from gen_ensemble.errors import Problems, SpecError, listing
 from gen_ensemble.models.catboost.city_hash import category_hashes
 from gen_ensemble.models.catboost.ctrs import known_hashes
-from gen_ensemble.models.catboost.model import Model
+from gen_ensemble.models.catboost.model import CatBoostModel, NumberSplit
 from gen_ensemble.models.trees.columns import column_names, feature_column, naming_key
+from gen_ensemble.models.trees.raw_training import NumericSplits, refuse_encoded_for_raw
 from gen_ensemble.sections import ModelInputs
 
 # CatBoost takes no null as a category. These are the texts that pandas' `astype(str)` makes of one.
@@ -40,10 +41,10 @@ def hashes_of(texts: Sequence[str] | Array) -> Array:
     return _hasher()({"texts": array.ravel()})[0].reshape(array.shape)
 
 
-class Features:
+class CatBoostInputs:
     """The model's features, each `[rows, 1]`: `numbers` as float32, and `categories` as text."""
 
-    def __init__(self, context: Context, inputs: ModelInputs, model: Model) -> None:
+    def __init__(self, context: Context, inputs: ModelInputs, model: CatBoostModel) -> None:
         self._context = context
         self._key = naming_key(inputs)
         self._null_texts: dict[str, str] = {}
@@ -61,6 +62,12 @@ class Features:
                 else:
                     self.numbers.append(self._number(name))
         problems.raise_any()
+        borders: dict[str, list[float]] = {}
+        for split in model.splits:
+            if isinstance(split, NumberSplit):
+                borders.setdefault(names[model.numeric[split.feature].position], []).append(split.border)
+        splits = {name: NumericSplits(np.array(own)) for name, own in borders.items()}
+        refuse_encoded_for_raw(context, inputs, self.columns, splits)
 
     @property
     def notes(self) -> tuple[str, ...]:

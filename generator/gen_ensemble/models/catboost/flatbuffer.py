@@ -13,14 +13,14 @@ from gen_ensemble.data.columns import Array
 
 
 @dataclass(frozen=True)
-class Table:
+class FlatTable:
     """A read beyond the buffer raises ValueError or `struct.error`."""
 
     buffer: memoryview
     start: int
 
     @classmethod
-    def root(cls, buffer: memoryview) -> Table:
+    def root(cls, buffer: memoryview) -> FlatTable:
         return cls(buffer, struct.unpack_from("<I", buffer)[0])
 
     def _unpack(self, code: str, position: int) -> Any:
@@ -57,13 +57,13 @@ class Table:
     def text(self, field: int) -> str:
         return self.array(field, np.uint8).tobytes().decode(errors="replace")
 
-    def table(self, field: int) -> Table:
+    def table(self, field: int) -> FlatTable:
         position = self._position(field)
         if position is None:
             raise ValueError("a table is missing")
-        return Table(self.buffer, self._follow(position))
+        return FlatTable(self.buffer, self._follow(position))
 
-    def tables(self, field: int) -> list[Table]:
+    def tables(self, field: int) -> list[FlatTable]:
         start, _ = self._vector(field)
         offsets = self.array(field, "<u4").tolist()
-        return [Table(self.buffer, start + 4 * number + offset) for number, offset in enumerate(offsets)]
+        return [FlatTable(self.buffer, start + 4 * number + offset) for number, offset in enumerate(offsets)]

@@ -7,21 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gen_ensemble.errors import Error
-from gen_ensemble.models.framework import Drafting, Framework, ModelKeys, Signs
+from gen_ensemble.models.catboost.keys import CatBoostKeys
+from gen_ensemble.models.framework import Drafting, Framework, Signs
 from gen_ensemble.models.trees.framework import tree_rules
-from gen_ensemble.sections import ModelInputs
 
 if TYPE_CHECKING:
     from gen_ensemble.codegen.model_interface import Connected, Context
-    from gen_ensemble.models.catboost.model import Model
+    from gen_ensemble.models.catboost.model import CatBoostModel
 
 # The binary format has a mark, and the JSON has its keys in alphabetical order.
 START = rb'CBM1|\s*\{\s*"(ctr_data|features_info)"'
-
-
-class CatBoostKeys(ModelKeys):
-    inputs: ModelInputs = {}  # noqa: RUF012  (Pydantic copies it)
-    """Which columns feed a tensor, where its name is not a column's."""
 
 
 def _connect(context: Context, keys: CatBoostKeys) -> Connected:
@@ -30,7 +25,7 @@ def _connect(context: Context, keys: CatBoostKeys) -> Connected:
     return connect(context, keys)
 
 
-def _read(path: Path) -> Model | None:
+def _read(path: Path) -> CatBoostModel | None:
     from gen_ensemble.models.catboost.connect import read_model
 
     try:

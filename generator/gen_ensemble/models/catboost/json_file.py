@@ -12,11 +12,11 @@ from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64, Array
 from gen_ensemble.models.catboost.model import (
     NO_KEY,
     Branch,
+    CatBoostFeature,
+    CatBoostModel,
     Combination,
     Ctr,
     CtrTable,
-    Feature,
-    Model,
     NumberSplit,
     OneHotSplit,
     SymmetricTree,
@@ -28,7 +28,7 @@ from gen_ensemble.models.catboost.model import (
 _Json = Mapping[str, Any]
 
 
-def read_json(content: bytes) -> Model:
+def read_json(content: bytes) -> CatBoostModel:
     document = json.loads(content)
     features = document["features_info"]
     for kind in ("text", "embedding"):
@@ -48,7 +48,7 @@ def read_json(content: bytes) -> Model:
     while isinstance(first_leaf, Branch):
         first_leaf = first_leaf.if_false
     scale, bias = document.get("scale_and_bias", (1, 0))
-    return Model(
+    return CatBoostModel(
         numeric=[_feature(feature) for feature in numeric],
         categorical=[_feature(feature) for feature in categorical],
         ctrs=ctrs,
@@ -61,10 +61,10 @@ def read_json(content: bytes) -> Model:
     )
 
 
-def _feature(feature: _Json) -> Feature:
+def _feature(feature: _Json) -> CatBoostFeature:
     name = feature.get("feature_id") or feature.get("feature_name", "")
     nan_is_largest = feature.get("has_nans", False) and feature["nan_value_treatment"] == "AsTrue"
-    return Feature(name, feature["flat_feature_index"], nan_is_largest)
+    return CatBoostFeature(name, feature["flat_feature_index"], nan_is_largest)
 
 
 def _borders(feature: _Json) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import Array
-from gen_ensemble.models.catboost.model import Model
+from gen_ensemble.models.catboost.model import CatBoostModel
 from gen_ensemble.models.trees.convert import LINKS
 
 # Under these losses, each output is a probability of its own.
@@ -17,16 +17,16 @@ _SIGMOID_LOSSES = ("Logloss", "CrossEntropy", "Focal", "MultiClassOneVsAll", "Mu
 _MULTILABEL_LOSSES = ("MultiLogloss", "MultiCrossEntropy")
 
 
-def _loss(model: Model) -> str:
+def _loss(model: CatBoostModel) -> str:
     loss = model.info.get("params", {}).get("loss_function", "")
     return loss.partition(":")[0] if isinstance(loss, str) else loss["type"]
 
 
-def _classes(model: Model) -> Mapping[str, Any]:
+def _classes(model: CatBoostModel) -> Mapping[str, Any]:
     return model.info.get("class_params") or model.info.get("multiclass_params") or {}
 
 
-def prediction_type(model: Model) -> str:
+def prediction_type(model: CatBoostModel) -> str:
     """Return CatBoost's name for what is served."""
     loss = _loss(model)
     if loss in ("Poisson", "Tweedie"):
@@ -37,7 +37,7 @@ def prediction_type(model: Model) -> str:
     return "Probability" if is_classifier else "RawFormulaVal"
 
 
-def output_of_each_column(model: Model) -> Array:
+def output_of_each_column(model: CatBoostModel) -> Array:
     """Return which output each column of the prediction holds, or -1 for a declared class that no training row had."""
     outputs = len(model.bias)
     classes = _classes(model)
@@ -50,7 +50,7 @@ def output_of_each_column(model: Model) -> Array:
     return columns
 
 
-def apply_link(model: Model, scores: Value) -> Value:
+def apply_link(model: CatBoostModel, scores: Value) -> Value:
     """Return the prediction for the raw scores, which are `[rows, outputs]`."""
     kind = prediction_type(model)
     if kind == "Exponent":

@@ -1,4 +1,4 @@
-"""Describes a CatBoost model. The readers of both its formats produce a `Model`.
+"""Describes a CatBoost model. The readers of both its formats produce a `CatBoostModel`.
 
 CatBoost knows a category only by a 32-bit hash of its text. A tree tests that hash itself (a one-hot feature), or a
 CTR: a statistic of the training rows that had the same category, or the same combination of categories.
@@ -25,7 +25,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Feature:
+class CatBoostFeature:
     name: str
     # Its place among all the model's features. Elsewhere, a feature is numbered among those of its own kind.
     position: int
@@ -134,11 +134,11 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Model:
+class CatBoostModel:
     """A model whose raw scores are `scale * (the sum of its trees) + bias`."""
 
-    numeric: Sequence[Feature]
-    categorical: Sequence[Feature]
+    numeric: Sequence[CatBoostFeature]
+    categorical: Sequence[CatBoostFeature]
     ctrs: Sequence[Ctr]
     # The trees refer to these by number.
     splits: Sequence[Split]

@@ -56,7 +56,7 @@ def symmetric_sum(trees: Sequence[SymmetricTree], tests: Tests) -> Value:
 
 def other_sum(trees: Sequence[Branch | Array], tests: Tests, outputs: int) -> Value:
     """Return float64 `[rows, outputs]`, for trees that are not symmetric. They are walked as LightGBM's are."""
-    decision_trees = [one for root in trees for one in _decision_trees(root, tests, outputs)]
+    decision_trees = [tree for root in trees for tree in _decision_trees(root, tests, outputs)]
     width = int(tests.rows.max(initial=0)) + 1
     forest = Forest(decision_trees, [], width, FLOAT64, np.zeros(outputs), "identity")
     return predict(forest, tests.values.op("Transpose").cast(FLOAT64))

@@ -230,7 +230,8 @@ class Script(TorchModel):
         parameters = {**_PARAMETERS, "ENABLE_WEIGHT_SHARING": str(not writes_to_itself(self._module)).lower()}
         step = Step(name, "pytorch", step_inputs, step_outputs, {"model.pt": path}, parameters=parameters)
         # The backend copies every request's strings from the start of the batch.
-        return Packaged(step, input_names, output_names, joins=all(tensor.dtype != STRING for tensor in outputs))
+        gives_text = any(tensor.dtype == STRING for tensor in outputs)
+        return Packaged(step, input_names, output_names, can_batch_requests=not gives_text)
 
     def looped(self, step: Step, loop: BatchLoop) -> Step:
         return batch_loop.looped(self._flat_module, step, loop, self._scratch / "looped.pt")

@@ -28,7 +28,9 @@ def job(source: str, signature: str, target: str, settings: str) -> None:
 
         def call(positions: Any) -> dict[str, Any]:
             index = positions % rows
-            batch = {name: one if name in loop["shared"] else tf.gather(one, index) for name, one in inputs.items()}
+            batch = {
+                name: tensor if name in loop["shared"] else tf.gather(tensor, index) for name, tensor in inputs.items()
+            }
             answers = function(**batch)
             return {name: answers[name] for name in loop["outputs"]}
 
@@ -40,7 +42,7 @@ def job(source: str, signature: str, target: str, settings: str) -> None:
             positions = tf.reshape(tf.range(calls * loop["rows"]), [-1, loop["rows"]])
             stacks = tf.map_fn(call, positions, fn_output_signature=types)
             results = {
-                name: one if name in loop["squeezed"] else _merge_first_axes(one) for name, one in stacks.items()
+                name: stack if name in loop["squeezed"] else _merge_first_axes(stack) for name, stack in stacks.items()
             }
         return {name: tf.ensure_shape(results[name][:rows], [None, *sizes]) for name, sizes in loop["outputs"].items()}
 

@@ -38,7 +38,7 @@ def _entries(op: TensorFlowOp, limit: Value | None) -> _Entries:
         height = op.inputs[0].size() if op.rank(0) == 2 and op.kind != "Bincount" else None
     if height is None:
         rows = rows * 0
-    bins = bins.cast(INT64).unless(bins < 0, f"{op.layer} cannot count a negative value")
+    bins = bins.cast(INT64).unless(bins < 0, f"{op.layer} does not accept a value that is negative or unknown")
     weights = op.weights(-1) or ix.filled(bins.size(), 1, op.inputs[-1].dtype)
     if limit is None:
         return _Entries(rows, bins, weights, height)

@@ -19,7 +19,7 @@ from gen_ensemble.errors import Error
 from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.other_formats import refuse_other_format
 from gen_ensemble.models.trees.convert import FEATURES, PREDICTION, convert
-from gen_ensemble.models.trees.features import Features
+from gen_ensemble.models.trees.features import ForestFeatures
 from gen_ensemble.models.trees.forest import Forest
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _damaged(path: Path, save_call: str) -> Error:
 
 def connect(context: Context, keys: TreeKeys, read: Reader, save_call: str) -> Connected:
     forest = read_forest(context.path, read, save_call, keys.iterations)
-    features = Features(context, keys, forest)
+    features = ForestFeatures(context, keys, forest)
     try:
         graph = convert(forest)
     except (ValueError, LookupError) as error:

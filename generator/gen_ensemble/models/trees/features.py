@@ -19,6 +19,7 @@ from gen_ensemble.errors import Key, Problems, SpecError, listing, suggest
 from gen_ensemble.models.binding import spelled_like
 from gen_ensemble.models.trees.columns import column_names, feature_column, naming_key
 from gen_ensemble.models.trees.forest import Categories, Forest, TruncatedCategory
+from gen_ensemble.models.trees.raw_training import CategoricalSplits, NumericSplits, Splits, refuse_encoded_for_raw
 
 if TYPE_CHECKING:
     from gen_ensemble.models.trees.keys import TreeKeys
@@ -27,7 +28,7 @@ _CATEGORIES_KEY: Key = ("model", "categories")
 _ORDER = "in the order of `df[COLUMN].cat.categories` in training"
 
 
-class Features:
+class ForestFeatures:
     """The features of a forest, in its order. `values` has one float64 value for each, made from `columns`."""
 
     def __init__(self, context: Context, keys: TreeKeys, forest: Forest) -> None:
@@ -51,6 +52,22 @@ class Features:
             looked_up = listing(self.names[index] for index in sorted(categories))
             self.notes.append(f"The server looks up the categories of {looked_up}. An unknown one counts as missing.")
         self._refuse_unknown_codes(keys, categories)
+        refuse_encoded_for_raw(context, keys.inputs, self.columns, self._splits(categories))
+
+    def _splits(self, categories: Mapping[int, Categories]) -> dict[str, Splits]:
+        """Return, for each feature that takes numbers, which of them the trees tell apart."""
+        trees = self._forest.trees
+        features = np.concatenate([[], *(tree.feature[tree.left > 0] for tree in trees)])
+        thresholds = np.concatenate([[], *(tree.threshold[tree.left > 0] for tree in trees)])
+        splits: dict[str, Splits] = {}
+        for index, name in enumerate(self.names):
+            if name not in self._context.encoded or self.columns[name].dtype == STRING:
+                continue
+            if index in categories:
+                splits[name] = CategoricalSplits(np.array(categories[index]))
+            elif index not in self._forest.categorical:
+                splits[name] = NumericSplits(thresholds[features == index])
+        return splits
 
     def _refuse_unknown_codes(self, keys: TreeKeys, categories: Mapping[int, Categories]) -> None:
         """Refuse a categorical feature if nothing tells how training turned its values into codes.

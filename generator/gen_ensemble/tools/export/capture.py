@@ -9,7 +9,7 @@ from typing import Any
 from gen_ensemble.errors import Error, suggest
 from gen_ensemble.models.signature import Tensors
 from gen_ensemble.tools.export.capture_choice import Captured
-from gen_ensemble.tools.export.capture_inputs import Layout
+from gen_ensemble.tools.export.capture_inputs import InputLayout
 
 __all__ = ["Captured", "capture", "flatten_inputs"]
 
@@ -21,7 +21,7 @@ def flatten_inputs(inputs: Any) -> Tensors:
     A jagged feature gives `KEY__values` and `KEY__lengths`, and `KEY_weights__values` if it is weighted. If it has one
     value in every row, it gives just `KEY`, and `KEY_weights`.
     """
-    return Layout(inputs).arrays
+    return InputLayout(inputs).arrays
 
 
 def capture(model: Any, method: str | None, batches: Sequence[Any], folder: Path) -> Captured:
@@ -33,8 +33,8 @@ def capture(model: Any, method: str | None, batches: Sequence[Any], folder: Path
     if method is not None and not callable(getattr(model, method, None)):
         methods = [name for name in dir(type(model)) if not name.startswith("_")]
         raise Error(f"the model has no method {method}", suggest(method, methods))
-    layout = Layout(batches[0])
-    arrays = [layout.arrays, *(Layout(batch, like=layout).arrays for batch in batches[1:])]
+    layout = InputLayout(batches[0])
+    arrays = [layout.arrays, *(InputLayout(batch, like=layout).arrays for batch in batches[1:])]
     libraries = {base.__module__.partition(".")[0] for base in type(model).__mro__}
     if "torch" in libraries:
         from gen_ensemble.tools.export.capture_torch import capture_torch

@@ -87,7 +87,7 @@ def _are_lengths(name: str, divider: Array, offsets: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class Reference:
+class LiveAnswers:
     """What a live model answers."""
 
     # The user's own batch, and the answers to it.
@@ -103,7 +103,7 @@ class Reference:
         return self.batch.take(np.resize(self.batch.by_length()[::-1], rows).tolist())
 
 
-def record(answer: Callable[[Tensors], Tensors], batches: Sequence[Tensors]) -> Reference:
+def record(answer: Callable[[Tensors], Tensors], batches: Sequence[Tensors]) -> LiveAnswers:
     """Run the live model, and refuse it unless each row's answer depends on that row alone.
 
     `answer` raises `Failed` if the model does.
@@ -129,7 +129,7 @@ def record(answer: Callable[[Tensors], Tensors], batches: Sequence[Tensors]) -> 
             continue  # There is nothing to reproduce where the model itself fails.
     has_rows = {name for name in first.arrays if first.take([0])[name].shape != first.take([0, 0])[name].shape}
     input_shapes = _shapes([inputs for inputs, _ in checks], has_rows | set(first.flat_lists()))
-    return Reference(first, outputs, checks, input_shapes, _shapes([answers for _, answers in checks], set(outputs)))
+    return LiveAnswers(first, outputs, checks, input_shapes, _shapes([answers for _, answers in checks], set(outputs)))
 
 
 def _answer_all(answer: Callable[[Tensors], Tensors], arrays: Tensors) -> tuple[Batch, Tensors]:

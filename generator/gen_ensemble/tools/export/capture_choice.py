@@ -16,7 +16,7 @@ from gen_ensemble.models.rebatched import Rebatched, declared_batch_size
 from gen_ensemble.models.signature import Checks, TensorModel, Tensors
 from gen_ensemble.models.worker import Failed
 from gen_ensemble.repository.steps import Tensor
-from gen_ensemble.tools.export.capture_checks import Reference, size_of
+from gen_ensemble.tools.export.capture_checks import LiveAnswers, size_of
 
 _LONGEST_REASON = 240
 
@@ -45,7 +45,7 @@ class Exporter:
     runs_natively: bool = True
 
 
-def choose(framework: str, tiers: Sequence[Sequence[Exporter]], reference: Reference, folder: Path) -> Captured:
+def choose(framework: str, tiers: Sequence[Sequence[Exporter]], reference: LiveAnswers, folder: Path) -> Captured:
     """Save the model in `folder` by an exporter of the first tier that has one which works.
 
     Within a tier, the first file that converts to ONNX wins over any that only its own framework runs.
@@ -73,7 +73,7 @@ def choose(framework: str, tiers: Sequence[Sequence[Exporter]], reference: Refer
     raise Error("no exporter saves a model that answers as this one does", "\n".join([*reasons, remedy]))
 
 
-def _try(exporter: Exporter, path: Path, reference: Reference) -> tuple[tuple[str, ...], str]:
+def _try(exporter: Exporter, path: Path, reference: LiveAnswers) -> tuple[tuple[str, ...], str]:
     """Return the inputs that the exporter's file takes, and the runtime that can serve it."""
     exporter.save(path)
     scratch = path.parent / "scratch"

@@ -22,10 +22,10 @@ Maker = Callable[[Mapping[str, Any]], Any]
 _UNNAMED = "input"
 
 
-class Layout:
+class InputLayout:
     """The form of a model's inputs, with the arrays of the batch that it was read from."""
 
-    def __init__(self, inputs: Any, like: Layout | None = None) -> None:
+    def __init__(self, inputs: Any, like: InputLayout | None = None) -> None:
         """`like` is the layout of an earlier batch, whose names this one must have too."""
         self.arrays: Tensors = {}
         self._like = like

@@ -22,9 +22,9 @@ from gen_ensemble.models.tensorflow.connect import SavedModel
 from gen_ensemble.models.tensorflow.keys import TensorFlowKeys
 from gen_ensemble.models.worker import Failed
 from gen_ensemble.runtime.runners.tensorflow_runner import reason, tf
-from gen_ensemble.tools.export.capture_checks import Reference, record
+from gen_ensemble.tools.export.capture_checks import LiveAnswers, record
 from gen_ensemble.tools.export.capture_choice import Captured, Exporter, choose
-from gen_ensemble.tools.export.capture_inputs import Layout, as_array, call_with
+from gen_ensemble.tools.export.capture_inputs import InputLayout, as_array, call_with
 
 _DRAWS = re.compile(r"Random|Multinomial|TruncatedNormal|CandidateSampler|^Rng")
 _WRITES = re.compile(r"^Assign\w*VariableOp$|^Resource(Scatter|StridedSliceAssign)|^LookupTable(Insert|Remove)")
@@ -32,7 +32,9 @@ _WRITES = re.compile(r"^Assign\w*VariableOp$|^Resource(Scatter|StridedSliceAssig
 _PLAIN_CALLS = (None, "predict", "predict_on_batch", "call", "__call__")
 
 
-def capture_keras(model: Any, method: str | None, layout: Layout, batches: Sequence[Tensors], folder: Path) -> Captured:
+def capture_keras(
+    model: Any, method: str | None, layout: InputLayout, batches: Sequence[Tensors], folder: Path
+) -> Captured:
     if hasattr(model, "layers") and not getattr(model, "built", True) and not model.weights:
         raise Error("the model has no weights yet", "Train it, or load its weights, before you export it.")
     if _is_of_keras_3(model) and (backend := sys.modules["keras"].backend.backend()) != "tensorflow":
@@ -54,7 +56,7 @@ def _is_of_keras_3(model: Any) -> bool:
     return any(base.__module__.startswith("keras.src.") for base in type(model).__mro__)
 
 
-def _flat_call(model: Any, method: str | None, layout: Layout) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+def _flat_call(model: Any, method: str | None, layout: InputLayout) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
     """Return a function from the flattened inputs to the named outputs."""
     is_keras = hasattr(model, "layers") and hasattr(model, "call")
     is_own_method = method is not None and not getattr(model, method).__module__.startswith(("keras.", "tf_keras."))
@@ -63,7 +65,11 @@ def _flat_call(model: Any, method: str | None, layout: Layout) -> Callable[[Mapp
         function = functools.partial(model, training=False) if _takes_training(model.call) else model
         declared = inspect.signature(model.call)
         # Keras fills these in, so the items of a tuple must not be taken for them.
-        own = [one for one in declared.parameters.values() if one.name not in ("training", "mask", "kwargs")]
+        own = [
+            parameter
+            for parameter in declared.parameters.values()
+            if parameter.name not in ("training", "mask", "kwargs")
+        ]
         signature = declared.replace(parameters=own)
     else:
         function = model if method is None else getattr(model, method)
@@ -140,7 +146,7 @@ def _as_failure() -> Iterator[None]:
         raise Failed(reason(error)) from error
 
 
-def _save(call: Callable[..., Any], reference: Reference, rows: int | None, path: Path) -> None:
+def _save(call: Callable[..., Any], reference: LiveAnswers, rows: int | None, path: Path) -> None:
     """`rows` is the only size of batch that the file takes, or None if it takes any."""
     arrays = reference.batch.arrays
     shapes = {
@@ -193,7 +199,11 @@ def _holder_of(function: Any) -> Any:
 
 def _live_tables() -> list[Any]:
     """A graph does not tell which tables it reads, and Keras does not track all of a model's."""
-    return [one for one in gc.get_objects() if issubclass(type(one), tf.saved_model.experimental.TrackableResource)]
+    return [
+        resource
+        for resource in gc.get_objects()
+        if issubclass(type(resource), tf.saved_model.experimental.TrackableResource)
+    ]
 
 
 def _open(path: Path, scratch: Path) -> TensorModel:

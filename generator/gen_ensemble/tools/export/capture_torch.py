@@ -29,9 +29,9 @@ from gen_ensemble.models.pytorch.script import Script
 from gen_ensemble.models.signature import TensorModel, Tensors
 from gen_ensemble.models.worker import Worker
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
-from gen_ensemble.tools.export.capture_checks import Reference, record
+from gen_ensemble.tools.export.capture_checks import LiveAnswers, record
 from gen_ensemble.tools.export.capture_choice import Captured, Exporter, choose
-from gen_ensemble.tools.export.capture_inputs import Layout, call_with
+from gen_ensemble.tools.export.capture_inputs import InputLayout, call_with
 from gen_ensemble.tools.export.capture_sparse import DenseProducts, sparse_matrices
 from gen_ensemble.tools.export.capture_trace import PythonReads
 
@@ -39,7 +39,9 @@ from gen_ensemble.tools.export.capture_trace import PythonReads
 _EXAMPLE_ROWS = 7
 
 
-def capture_torch(model: Any, method: str | None, layout: Layout, batches: Sequence[Tensors], folder: Path) -> Captured:
+def capture_torch(
+    model: Any, method: str | None, layout: InputLayout, batches: Sequence[Tensors], folder: Path
+) -> Captured:
     _refuse_unservable(model, layout)
     live = _Live(model, method, layout)
     try:
@@ -64,7 +66,7 @@ def capture_torch(model: Any, method: str | None, layout: Layout, batches: Seque
     return choose("pytorch", tiers, reference, folder)
 
 
-def _refuse_unservable(model: Any, layout: Layout) -> None:
+def _refuse_unservable(model: Any, layout: InputLayout) -> None:
     if devices := {str(tensor.device) for tensor in (*model.parameters(), *model.buffers())} - {"cpu"}:
         remedy = "Call `model.cpu()` first, and set any `device` attribute of its own to the CPU too."
         raise Error(f"the model is on {listing(sorted(devices))}, and is exported on the CPU", remedy)
@@ -89,7 +91,7 @@ def _signature(function: Any) -> inspect.Signature:
 class _Live:
     """Calls and saves the user's model in a worker."""
 
-    def __init__(self, model: Any, method: str | None, layout: Layout) -> None:
+    def __init__(self, model: Any, method: str | None, layout: InputLayout) -> None:
         self._flat = _Flat(model, method, layout)
         self.worker: Worker[Any] = Worker(self._work)
         # Whether Python code of the model has read the values of a tensor.
@@ -105,7 +107,7 @@ class _Live:
         self.reads_values |= has_read
         return dict(outputs)
 
-    def save(self, save: Callable[..., None], reference: Reference, rows: int | None, path: Path) -> None:
+    def save(self, save: Callable[..., None], reference: LiveAnswers, rows: int | None, path: Path) -> None:
         """Each exporter gets a process of its own, since one that fails may leave the model half changed."""
         try:
             self.worker(_save, save, reference, rows, path)
@@ -124,7 +126,7 @@ class _Live:
 class _Flat(torch.nn.Module):  # type: ignore[misc]  # PyTorch is not type-checked
     """The model as it is saved: it takes one dict of tensors, and returns another."""
 
-    def __init__(self, model: Any, method: str | None, layout: Layout) -> None:
+    def __init__(self, model: Any, method: str | None, layout: InputLayout) -> None:
         super().__init__()
         self.model = model
         self.method = method
@@ -174,7 +176,7 @@ def _answer(flat: _Flat, inputs: Tensors) -> tuple[Tensors, bool, bool]:
     return outputs, has_drawn, bool(reads.conditions)
 
 
-def _save(flat: _Flat, save: Callable[..., None], reference: Reference, rows: int | None, path: Path) -> None:
+def _save(flat: _Flat, save: Callable[..., None], reference: LiveAnswers, rows: int | None, path: Path) -> None:
     """`rows` is the only size of batch that the file takes, or None if it takes any."""
     flat.output_shapes = reference.output_shapes
     example = reference.example(rows or _EXAMPLE_ROWS)

@@ -14,7 +14,7 @@ from gen_ensemble.data.columns import FLOAT32, Array
 from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.tools.export.draft import Draft, Trained
-from gen_ensemble.tools.export.given_encoders import Vocabulary, read_encoder
+from gen_ensemble.tools.export.given_encoders import GivenVocabulary, read_encoder
 
 # As many as `recommend` returns by default.
 _K = 10
@@ -110,7 +110,7 @@ def _users_and_items(trained: Trained, model: Any) -> tuple[_Ids, _Ids]:
 def _ids(column: Any, encoder: Any) -> _Ids:
     is_one_column = isinstance(column, str)
     vocabulary = read_encoder([column], list(encoder) if isinstance(encoder, range) else encoder).get(column)
-    if not is_one_column or not isinstance(vocabulary, Vocabulary) or not vocabulary.codes:
+    if not is_one_column or not isinstance(vocabulary, GivenVocabulary) or not vocabulary.codes:
         raise Error(f"the encoder of {column} is no vocabulary", _GIVE_ENCODERS, where="encoders")
     if len({isinstance(value, str) for value in vocabulary.codes}) > 1:
         raise Error(f"the ids of {column} mix text and numbers", "Make them all text.", where="encoders")

@@ -13,17 +13,17 @@ import pyarrow.compute as pc
 
 from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Error, Problems, SpecError, listing, suggest
-from gen_ensemble.tools.export.given_encoders import Encoding, Vocabulary, read_encoder
+from gen_ensemble.tools.export.given_encoders import Encoding, GivenVocabulary, read_encoder
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Formula, Unchecked
 
 
 @dataclass(frozen=True, eq=False)
-class Feature:
+class EncodedColumn:
     name: str
     cells: Cells
     # A raw column has none.
-    encoding: str | Vocabulary | None = None
+    encoding: str | GivenVocabulary | None = None
     # Whether its name is only a suggestion, since it is one of several that are made from one column.
     is_derived: bool = False
 
@@ -37,17 +37,17 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Features:
-    single: list[Feature] = field(default_factory=list)
+class EncodedColumns:
+    single: list[EncodedColumn] = field(default_factory=list)
     # Columns that stand side by side in a known order, such as those of a one-hot encoder.
-    blocks: list[list[Feature]] = field(default_factory=list)
+    blocks: list[list[EncodedColumn]] = field(default_factory=list)
     # The vocabularies of columns that the rows lack. A ranking may still need one to name its items.
-    absent: dict[str, Vocabulary] = field(default_factory=dict)
+    absent: dict[str, GivenVocabulary] = field(default_factory=dict)
 
 
-def read_features(table: pa.Table, encoders: Mapping[Any, Any]) -> Features:
+def read_features(table: pa.Table, encoders: Mapping[Any, Any]) -> EncodedColumns:
     raw = {name: cells for name in table.column_names if (cells := _cells(table[name])) is not None}
-    features = Features()
+    features = EncodedColumns()
     encodings: dict[str, Encoding] = {}
     problems = Problems()
     for key, encoder in encoders.items():
@@ -62,12 +62,14 @@ def read_features(table: pa.Table, encoders: Mapping[Any, Any]) -> Features:
             for name, encoding in own.items():
                 _add(features, name, encoding, raw)
     problems.raise_any()
-    features.single.extend(Feature(name, cells) for name, cells in raw.items() if name not in encodings)
+    features.single.extend(EncodedColumn(name, cells) for name, cells in raw.items() if name not in encodings)
     return features
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:
-    return next(one for one in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if one not in taken)
+    return next(
+        candidate for candidate in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if candidate not in taken
+    )
 
 
 @contextlib.contextmanager
@@ -78,31 +80,31 @@ def _located(key: object) -> Iterator[None]:
         raise SpecError.of(replace(problem, where=f"encoders[{key!r}]") for problem in error.problems) from error
 
 
-def _add(features: Features, name: str, encoding: Encoding, raw: Mapping[str, Cells]) -> None:
+def _add(features: EncodedColumns, name: str, encoding: Encoding, raw: Mapping[str, Cells]) -> None:
     """An encoder of a column that the rows lack is no fault, so that towers can be given the same ones."""
-    if isinstance(encoding, Vocabulary):
+    if isinstance(encoding, GivenVocabulary):
         if name in raw:
             features.single.append(_looked_up(name, raw[name], encoding))
         else:
             features.absent[name] = encoding
     elif isinstance(encoding, list):
         if name in raw:
-            block = [_computed(f"{name}_{place}", one, raw) for place, one in enumerate(encoding)]
+            block = [_computed(f"{name}_{place}", expression, raw) for place, expression in enumerate(encoding)]
             features.blocks.append([replace(feature, is_derived=True) for feature in block])
     elif name in raw or name not in Formula.parse(encoding).names:
         features.single.append(_computed(name, encoding, raw))
 
 
-def _computed(name: str, expression: str, raw: Mapping[str, Cells]) -> Feature:
+def _computed(name: str, expression: str, raw: Mapping[str, Cells]) -> EncodedColumn:
     formula = Formula.parse(expression)
     try:
-        return Feature(name, formula(raw.get), expression)
+        return EncodedColumn(name, formula(raw.get), expression)
     except Unchecked as error:
         remedy = "" if formula.can_read(raw.get) else suggest(min(formula.names - set(raw)), raw)
         raise SpecError(f"{expression} cannot be computed for the rows: {error}", remedy) from error
 
 
-def _looked_up(name: str, cells: Cells, vocabulary: Vocabulary) -> Feature:
+def _looked_up(name: str, cells: Cells, vocabulary: GivenVocabulary) -> EncodedColumn:
     values = [None if null else value for value, null in zip(cells.values.tolist(), cells.null.tolist(), strict=True)]
     # A key of the other kind, such as "pad" among numbers, can never be sent.
     is_text = cells.kind == "O"
@@ -120,7 +122,7 @@ def _looked_up(name: str, cells: Cells, vocabulary: Vocabulary) -> Feature:
             'one code of their own, say so, as in `{**codes, "<unk>": 0}`.',
         )
     encoded = np.array([codes.get(value, unknown) for value in values], np.int64)
-    return Feature(name, Cells.of(encoded, False, cells.offsets), Vocabulary(codes, unknown))
+    return EncodedColumn(name, Cells.of(encoded, False, cells.offsets), GivenVocabulary(codes, unknown))
 
 
 def _cells(column: pa.ChunkedArray) -> Cells | None:

@@ -25,14 +25,14 @@ _OBSOLETE = "obsolete.json"
 
 
 @dataclass(frozen=True)
-class Record:
+class ExportRecord:
     """What the last export into a folder wrote: its spec's text, and the hash of each other file."""
 
     spec: str = ""
     files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, folder: Path) -> Record | None:
+    def of(cls, folder: Path) -> ExportRecord | None:
         try:
             values = json.loads((folder / _RECORD).read_bytes())
             return cls(str(values["spec"]), dict(values["files"]))
@@ -64,9 +64,9 @@ def staged(folder: Path) -> Iterator[Path]:
 def _seal(stage: Path, folder: Path) -> None:
     """Checks that nothing of the user's would be lost, and marks the stage as complete."""
     new = stage / _FILES
-    previous = Record.of(folder)
+    previous = ExportRecord.of(folder)
     hashes = {name: file_hash(new / name) for name in files_in(new) if name != SPEC}
-    record = Record((new / SPEC).read_text(encoding="utf-8"), hashes)
+    record = ExportRecord((new / SPEC).read_text(encoding="utf-8"), hashes)
     foreign = [name for entry in os.listdir(new) if entry != SPEC for name in _foreign(folder, entry, previous)]
     foreign += [name for name in (SPEC, _RECORD) if previous is None and os.path.lexists(folder / name)]
     if foreign:
@@ -84,7 +84,7 @@ def _seal(stage: Path, folder: Path) -> None:
     (stage / "list").rename(stage / _OBSOLETE)
 
 
-def _foreign(folder: Path, entry: str, previous: Record | None) -> list[str]:
+def _foreign(folder: Path, entry: str, previous: ExportRecord | None) -> list[str]:
     """Returns the files at or below this entry of the folder that are not as the last export left them."""
     path = folder / entry
     if path.is_symlink():

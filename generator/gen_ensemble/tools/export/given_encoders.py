@@ -12,7 +12,8 @@ import numpy as np
 
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir.expressions.parse import parse
-from gen_ensemble.ir.expressions.tree import OWN, Constant, Reference, Tree
+from gen_ensemble.ir.expressions.steps import with_own_column
+from gen_ensemble.ir.expressions.tree import Constant, Reference
 
 # Tokens that stand for no id. A client must not send the first kind, and `top_k` must return neither.
 _PLACEHOLDER = re.compile(r"[\[<](pad|mask)[\]>]", re.IGNORECASE)
@@ -20,7 +21,7 @@ _UNKNOWN = re.compile(r"[\[<](unk|oov)[\]>]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class GivenVocabulary:
     # None is a key if nulls have a code of their own.
     codes: dict[Any, int]
     # The encoder's own code for other values and for nulls, if it has one.
@@ -30,13 +31,13 @@ class Vocabulary:
 
 
 # An expression, a vocabulary, or the expressions of columns that stand side by side, as after one-hot encoding.
-Encoding = str | Vocabulary | list[str]
+Encoding = str | GivenVocabulary | list[str]
 
 
 def read_encoder(names: Sequence[str], encoder: Any) -> dict[str, Encoding]:
     """Returns the encoding of each of these columns. An encoder of one column serves each of them alike."""
     if isinstance(encoder, str):
-        return {name: str(_with_own_column(parse(encoder), name)) for name in names}
+        return {name: str(with_own_column(parse(encoder), name)) for name in names}
     if not type(encoder).__module__.startswith("sklearn."):
         return dict.fromkeys(names, _plain_vocabulary(encoder))
     if not any(attribute.endswith("_") for attribute in vars(getattr(encoder, "steps", [(0, encoder)])[-1][1])):
@@ -51,19 +52,14 @@ def read_encoder(names: Sequence[str], encoder: Any) -> dict[str, Encoding]:
     return {name: _scikit_learn(encoder, place, str(Reference(name))) for place, name in enumerate(ordered)}
 
 
-def _with_own_column(tree: Tree, name: str) -> Tree:
-    """Spells out `x`, so that the expression means the same under any name."""
-    return (
-        Reference(name) if tree == OWN else tree.with_children([_with_own_column(one, name) for one in tree.children])
-    )
-
-
-def _plain_vocabulary(encoder: Any) -> Vocabulary:
+def _plain_vocabulary(encoder: Any) -> GivenVocabulary:
     categories = getattr(getattr(encoder, "dtype", encoder), "categories", None)
     if categories is not None:
         return _vocabulary(categories.tolist(), range(len(categories)), unknown=-1, needs_proof=True)
     if isinstance(encoder, Mapping):
-        return _vocabulary(list(encoder), list(encoder.values()), _constant_default(encoder))
+        default = _constant_default(encoder)
+        codes = _without_looked_up_keys(encoder, default)
+        return _vocabulary(list(codes), list(codes.values()), default)
     if isinstance(encoder, list | tuple) or (getattr(encoder, "ndim", 0) == 1 and not hasattr(encoder, "iloc")):
         return _vocabulary(list(encoder), range(len(encoder)))
     raise SpecError(
@@ -80,9 +76,17 @@ def _constant_default(mapping: Mapping[Any, Any]) -> Any:
     return factory() if factory is int or (code and not code.co_names and not code.co_freevars) else None
 
 
+def _without_looked_up_keys(mapping: Mapping[Any, Any], default: Any) -> Mapping[Any, Any]:
+    """A defaultdict appends each unknown value that it is asked for, with the default as its code."""
+    entries = list(mapping.items())
+    while default is not None and entries and entries[-1][1] == default:
+        entries.pop()
+    return dict(entries) if entries and all(code != default for _, code in entries) else mapping
+
+
 def _vocabulary(
     values: Sequence[Any], codes: Sequence[Any], unknown: Any = None, needs_proof: bool = False
-) -> Vocabulary:
+) -> GivenVocabulary:
     known: dict[Any, int] = {}
     null_code: Any = None
     for value, code in zip(values, codes, strict=True):
@@ -107,7 +111,7 @@ def _vocabulary(
         known[None] = int(null_code)
     # The server takes any other null for an unknown value, so it must refuse both if the encoder tells them apart.
     is_usable = _is_whole(unknown) and (None in known or null_code in (None, unknown)) and unknown not in known.values()
-    return Vocabulary(known, int(unknown) if is_usable else None, needs_proof)
+    return GivenVocabulary(known, int(unknown) if is_usable else None, needs_proof)
 
 
 def _is_whole(code: Any) -> bool:
@@ -153,7 +157,8 @@ def _each_category(encoder: Any, place: int) -> Any:
 
 def _one_hot(encoder: Any, place: int, column: str) -> list[str]:
     def is_any(values: Any) -> str:
-        return f"{column}.isin([{', '.join(str(Constant(value)) for value in values.tolist())}])"
+        rounded = f"float32({column})" if values.dtype == np.float32 else column
+        return f"{rounded}.isin([{', '.join(str(Constant(value)) for value in values.tolist())}])"
 
     categories = encoder.categories_[place]
     hot = _each_category(encoder, place).T != 0
@@ -182,7 +187,9 @@ def _clipped(scaler: Any, scaled: str, low: float, high: float) -> str:
 def _binned(binner: Any, place: int, column: str) -> str:
     if binner.encode != "ordinal":
         raise SpecError("its bins are one-hot", 'Train with `encode="ordinal"`, or give an expression for each bin.')
-    return f"digitize({column}, [{', '.join(map(_number, binner.bin_edges_[place][1:-1]))}])"
+    edges = ", ".join(map(_number, binner.bin_edges_[place][1:-1]))
+    # scikit-learn has no bin for a null, which NumPy would put in the last one.
+    return f"mask(digitize({column}, [{edges}]), isna({column}))"
 
 
 def _imputed(imputer: Any, place: int, column: str) -> str:

@@ -11,21 +11,21 @@ import numpy as np
 from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.models.binding import spelled_like
-from gen_ensemble.tools.export.features import Feature, Features
-from gen_ensemble.tools.export.given_encoders import Vocabulary
-from gen_ensemble.tools.export.pieces import Matrix, Piece, equal_cells, flat_pieces, is_comparable, spread_of
+from gen_ensemble.tools.export.features import EncodedColumn, EncodedColumns
+from gen_ensemble.tools.export.given_encoders import GivenVocabulary
+from gen_ensemble.tools.export.pieces import ColumnRun, InputMatrix, equal_cells, flat_pieces, is_comparable, spread_of
 
-Reading = tuple[Piece, ...]
+Reading = tuple[ColumnRun, ...]
 # These parts are the same for all lists that are as long as each other.
 SHAPE_PARTS = ("lengths", "mask", "padding", "offsets", "starts")
 _PART_SUFFIX = re.compile(r"__(values|offsets|lengths)$")
 
 
-def match_tensor(name: str, tensor: Array, features: Features, rows: int) -> Reading:
+def match_tensor(name: str, tensor: Array, features: EncodedColumns, rows: int) -> Reading:
     """Returns the pieces of one input, from left to right."""
     # The name settles what the values cannot, as it does when a build wires a model.
     own_name = spelled_like(_PART_SUFFIX.sub("", name), [feature.name for feature in features.single])
-    named = Features([feature for feature in features.single if feature.name == own_name])
+    named = EncodedColumns([feature for feature in features.single if feature.name == own_name])
     readings, reached = _readings(name, tensor, named, rows, is_named=True)
     if not readings:
         readings, reached = _readings(name, tensor, features, rows, is_named=False)
@@ -40,12 +40,14 @@ def match_tensor(name: str, tensor: Array, features: Features, rows: int) -> Rea
     return readings[0]
 
 
-def _readings(name: str, tensor: Array, features: Features, rows: int, is_named: bool) -> tuple[list[Reading], int]:
+def _readings(
+    name: str, tensor: Array, features: EncodedColumns, rows: int, is_named: bool
+) -> tuple[list[Reading], int]:
     """Returns two or more readings if there are several, and how many columns could be explained."""
     flat = [(replace(piece, is_named=is_named),) for piece in flat_pieces(tensor, features)]
     if tensor.shape[:1] != (rows,) or (flat and name.endswith("__values")):
         return list(_distinct(flat)), 0
-    matrix = Matrix(tensor, features)
+    matrix = InputMatrix(tensor, features)
     # By the number of columns that they explain. Two are enough to show that the rows do not decide.
     readings: dict[int, list[Reading]] = {0: [()]}
     for start in range(matrix.width):
@@ -60,17 +62,17 @@ def _readings(name: str, tensor: Array, features: Features, rows: int, is_named:
     return [*readings.get(matrix.width, []), *_distinct(flat)], max(readings)
 
 
-def _may_be_constant(piece: Piece, is_named: bool) -> bool:
+def _may_be_constant(piece: ColumnRun, is_named: bool) -> bool:
     """A constant equals any code after a shift, so only the tensor's name can speak for one.
 
     Without a shift it counts, or a column of zeros beside a list would be taken for more of its padding.
     """
     if is_named:
-        return not piece.shift or isinstance(piece.feature.encoding, Vocabulary)
+        return not piece.shift or isinstance(piece.feature.encoding, GivenVocabulary)
     return not piece.shift and piece.width == 1
 
 
-def _distinct(runs: Iterator[Sequence[Piece]] | Sequence[Sequence[Piece]]) -> Iterator[Reading]:
+def _distinct(runs: Iterator[Sequence[ColumnRun]] | Sequence[Sequence[ColumnRun]]) -> Iterator[Reading]:
     """Keeps one of the lengths, masks or offsets of lists that are as long as each other in every row."""
     seen = set()
     for first, *others in runs:
@@ -86,7 +88,7 @@ def _place(name: str, tensor: Array, column: int) -> str:
 
 
 def _ambiguous(name: str, tensor: Array, first: Reading, second: Reading) -> SpecError:
-    same = next(place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    same = next(place for place, (mine, other) in enumerate(zip(first, second, strict=False)) if mine != other)
     one, other = first[same], second[same]
     remedy = "Give rows in which they differ, or leave out of `rows` the column that the model does not read."
     if one.feature is other.feature:
@@ -95,7 +97,7 @@ def _ambiguous(name: str, tensor: Array, first: Reading, second: Reading) -> Spe
     return SpecError(f"the rows do not settle whether this is {one} or {other}", remedy, where=where)
 
 
-def _constant(name: str, tensor: Array, column: int, alike: Piece | None = None) -> SpecError:
+def _constant(name: str, tensor: Array, column: int, alike: ColumnRun | None = None) -> SpecError:
     value = tensor[:1].ravel().tolist()[column]
     cause = f"it is {value!r} in every row, so the rows do not settle which column it is"
     remedy = "Give rows in which it varies. If it never does, leave it out of `inputs`, or name it as its column."
@@ -104,7 +106,7 @@ def _constant(name: str, tensor: Array, column: int, alike: Piece | None = None)
     return SpecError(cause, remedy, where=_place(name, tensor, column))
 
 
-def _unexplained(name: str, tensor: Array, features: Features, rows: int, column: int) -> SpecError:
+def _unexplained(name: str, tensor: Array, features: EncodedColumns, rows: int, column: int) -> SpecError:
     if tensor.shape[:1] != (rows,) or not tensor.size:
         cause = f"its shape is {list(tensor.shape)}, but there are {rows:,} rows, and it is no flat list of theirs"
         return SpecError(cause, "Give the batch for just these rows, in their order.", where=f"inputs: {name}")
@@ -124,11 +126,11 @@ def _unexplained(name: str, tensor: Array, features: Features, rows: int, column
     return SpecError(f"no column of the rows explains it. It begins {shown}", "\n".join(remedy), where=where)
 
 
-def _has_lists(features: Features) -> bool:
+def _has_lists(features: EncodedColumns) -> bool:
     return any(feature.is_list for feature in features.single)
 
 
-def _near_misses(observed: Array, features: Features) -> Iterator[str]:
+def _near_misses(observed: Array, features: EncodedColumns) -> Iterator[str]:
     for feature in features.single:
         if feature.is_list:
             if feature.cells.kind == "O" and observed.dtype.kind != "O":
@@ -137,13 +139,13 @@ def _near_misses(observed: Array, features: Features) -> Iterator[str]:
             given = None if feature.cells.null[row - 1] else feature.cells.values.tolist()[row - 1]
             yield f"It is mostly {feature.name}, but row {row} has {observed.tolist()[row - 1]!r} for {given!r}."
         elif _is_function_of(observed, feature):
-            has_encoder = isinstance(feature.encoding, str | Vocabulary)
+            has_encoder = isinstance(feature.encoding, str | GivenVocabulary)
             yield f"It follows {feature.name}, " + (
                 "but not as its encoder says." if has_encoder else "which has no encoder."
             )
 
 
-def _only_difference(observed: Array, feature: Feature) -> int | None:
+def _only_difference(observed: Array, feature: EncodedColumn) -> int | None:
     """Returns the first row, from 1, that differs from a feature which nine in ten rows equal."""
     if not is_comparable(observed, feature):
         return None
@@ -151,7 +153,7 @@ def _only_difference(observed: Array, feature: Feature) -> int | None:
     return int(equal.argmin()) + 1 if 0.9 <= equal.mean() < 1 else None
 
 
-def _is_function_of(observed: Array, feature: Feature) -> bool:
+def _is_function_of(observed: Array, feature: EncodedColumn) -> bool:
     """Returns whether values that repeat correspond one to one, or else whether both rise together."""
     values = feature.cells.values
     pairs = set(zip(values.tolist(), observed.tolist(), strict=True))

@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gen_ensemble.data.columns import Array, Scalar
-from gen_ensemble.tools.export.features import Feature, Features
+from gen_ensemble.tools.export.features import EncodedColumn, EncodedColumns
 
 # A layout is tried on this many rows first, since nearly all fail there.
 _FIRST_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Piece:
+class ColumnRun:
     """Adjacent columns of a tensor, or a whole flat one, and the feature that explains them."""
 
-    feature: Feature
+    feature: EncodedColumn
     width: int = 1
     # The part of a list, as the spec names it. It is empty for a column's own values.
     part: str = ""
@@ -53,21 +53,21 @@ def equal_cells(observed: Array, values: Array, spread: float = 0.0) -> Array:
     return np.isclose(observed, values, rtol=rounding, atol=1e-4 * spread, equal_nan=True)
 
 
-def spread_of(feature: Feature) -> float:
+def spread_of(feature: EncodedColumn) -> float:
     values = feature.cells.values
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values[:0]
     # The median is used because one outlier must not make everything else count as equal.
     return float(np.median(np.abs(finite - np.median(finite)))) if len(finite) else 0.0
 
 
-def is_comparable(observed: Array, feature: Feature) -> bool:
+def is_comparable(observed: Array, feature: EncodedColumn) -> bool:
     return feature.cells.kind in ("O" if observed.dtype.kind == "O" else "biuf")
 
 
 class _Values:
     """A feature's values, to be compared with a tensor's."""
 
-    def __init__(self, feature: Feature) -> None:
+    def __init__(self, feature: EncodedColumn) -> None:
         cells = feature.cells
         self.feature = feature
         self._spread = spread_of(feature)
@@ -88,7 +88,7 @@ class _Values:
         return shift if (observed == values.astype(np.int64) + shift).all() else None
 
 
-def flat_pieces(tensor: Array, features: Features) -> Iterator[Piece]:
+def flat_pieces(tensor: Array, features: EncodedColumns) -> Iterator[ColumnRun]:
     """Yields the parts of ragged lists that this whole tensor could be."""
     observed = tensor.ravel()
     if tensor.shape[:1] != observed.shape:
@@ -97,22 +97,22 @@ def flat_pieces(tensor: Array, features: Features) -> Iterator[Piece]:
         if (offsets := feature.cells.offsets) is None:
             continue
         if (shift := _Values(feature).shift(observed)) is not None:
-            yield Piece(feature, part="values", shift=shift)
+            yield ColumnRun(feature, part="values", shift=shift)
         for part, values in (("offsets", offsets), ("starts", offsets[:-1])):
             if np.array_equal(observed, values):
-                yield Piece(feature, part=part)
+                yield ColumnRun(feature, part=part)
 
 
-class Matrix:
+class InputMatrix:
     """A tensor with a row for each of the rows, and the pieces that can start at each of its columns."""
 
-    def __init__(self, tensor: Array, features: Features) -> None:
+    def __init__(self, tensor: Array, features: EncodedColumns) -> None:
         self.cells = tensor.reshape(len(tensor), -1)
         self.width = self.cells.shape[1]
         self.is_constant = np.all((self.cells == self.cells[:1]) | (self.cells != self.cells), axis=0)
         self._blocks = [list(map(_Values, block)) for block in features.blocks]
         self._lists = [_Values(feature) for feature in features.single if feature.is_list]
-        self._scalars: dict[int, list[Piece]] = defaultdict(list)
+        self._scalars: dict[int, list[ColumnRun]] = defaultdict(list)
         for feature in features.single:
             if not feature.is_list and is_comparable(self.cells, feature):
                 self._find_scalar(_Values(feature))
@@ -121,17 +121,17 @@ class Matrix:
         head = slice(_FIRST_ROWS)
         for place, observed in enumerate(self.cells.T):
             if values.shift(observed[head], head) is not None and (shift := values.shift(observed)) is not None:
-                self._scalars[place].append(Piece(values.feature, shift=shift))
+                self._scalars[place].append(ColumnRun(values.feature, shift=shift))
 
-    def runs_at(self, start: int) -> Iterator[Sequence[Piece]]:
+    def runs_at(self, start: int) -> Iterator[Sequence[ColumnRun]]:
         """Yields each explanation of the columns from `start` on. Only a block has several pieces."""
         yield from ([piece] for piece in self._scalars[start])
         for block in self._blocks:
             columns = self.cells.T[start : start + len(block)]
             if len(columns) == len(block) and all(
-                one.shift(cells) == 0 for one, cells in zip(block, columns, strict=True)
+                candidate.shift(cells) == 0 for candidate, cells in zip(block, columns, strict=True)
             ):
-                yield [Piece(one.feature) for one in block]
+                yield [ColumnRun(candidate.feature) for candidate in block]
         for values in self._lists:
             yield from ([piece] for piece in self._lengths(values.feature, start))
         # Two columns that vary and are each some feature do not begin a list. Skipping them keeps a wide matrix quick.
@@ -139,30 +139,30 @@ class Matrix:
             for values in self._lists:
                 yield from ([piece] for piece in self._padded_lists(values, start))
 
-    def _lengths(self, feature: Feature, start: int) -> Iterator[Piece]:
+    def _lengths(self, feature: EncodedColumn, start: int) -> Iterator[ColumnRun]:
         observed = self.cells[:, start]
         lengths = feature.lengths
         # Any small constant, such as padding, equals the lengths once they are limited to it.
         if self.is_constant[start] and not np.array_equal(observed, lengths):
             return
         if observed.dtype.kind in "iuf" and (observed == np.minimum(lengths, observed.max())).all():
-            yield Piece(
+            yield ColumnRun(
                 feature, part="lengths", longest=int(observed.max()) if observed.max() < lengths.max() else None
             )
 
-    def _padded_lists(self, values: _Values, start: int) -> Iterator[Piece]:
+    def _padded_lists(self, values: _Values, start: int) -> Iterator[ColumnRun]:
         lengths = values.feature.lengths
         longest = int(lengths.max())
         varying = np.flatnonzero(~self.is_constant[start:])
         # A list of one element would be any column that happens to equal its first or last.
         narrowest = max(varying[0] + 1 if len(varying) else self.width - start, 1 if longest == 1 else 2)
-        found: list[Piece] = []
+        found: list[ColumnRun] = []
         for width in range(narrowest, self.width - start + 1):
             sides = ("right", "left") if lengths.min() < width else (None,)
             cuts = ("keep_last", "keep_first") if longest > width else (None,)
             block = self.cells[:, start : start + width]
             for side, truncate in itertools.product(sides, cuts):
-                layout = Piece(values.feature, width, side=side, truncate=truncate)
+                layout = ColumnRun(values.feature, width, side=side, truncate=truncate)
                 if any(_laid_out(values, layout, block[:_FIRST_ROWS])):
                     found += _laid_out(values, layout, block)
         # The first columns of a list look like a shorter list, so only the widest of those counts.
@@ -170,7 +170,7 @@ class Matrix:
         yield from (piece for piece in dict.fromkeys(found) if piece.width >= min(longest, widest[piece.part]))
 
 
-def _laid_out(values: _Values, layout: Piece, block: Array) -> Iterator[Piece]:
+def _laid_out(values: _Values, layout: ColumnRun, block: Array) -> Iterator[ColumnRun]:
     """Yields what the block is if its first rows' lists are laid out so: their elements, or a mask of them."""
     offsets = np.asarray(values.feature.cells.offsets)[: len(block) + 1, None]
     kept = np.minimum(np.diff(offsets, axis=0), layout.width)

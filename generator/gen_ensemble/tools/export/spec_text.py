@@ -40,7 +40,7 @@ def keep_edits(spec: Path, exported: str, new: str) -> str:
         text = spec.read_text(encoding="utf-8")
         if text == exported:
             return new
-        before, edited, after = (dict(yaml.safe_load(one)) for one in (exported, text, new))
+        before, edited, after = (dict(yaml.safe_load(document)) for document in (exported, text, new))
         changed = [key for key in {**before, **after} if after.get(key) not in (before.get(key), edited.get(key))]
         if clashing := [key for key in changed if edited.get(key) != before.get(key)]:
             raise Error(f"you edited {listing(clashing)}, which this export would change", _REMEDY, where=spec)

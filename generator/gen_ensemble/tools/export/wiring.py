@@ -13,10 +13,10 @@ import numpy as np
 from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Problems, SpecError, suggest
 from gen_ensemble.ir.expressions.tree import Reference
-from gen_ensemble.tools.export.features import Feature, Features, unused_name
-from gen_ensemble.tools.export.given_encoders import Vocabulary
+from gen_ensemble.tools.export.features import EncodedColumn, EncodedColumns, unused_name
+from gen_ensemble.tools.export.given_encoders import GivenVocabulary
 from gen_ensemble.tools.export.matching import SHAPE_PARTS, Reading
-from gen_ensemble.tools.export.pieces import Piece
+from gen_ensemble.tools.export.pieces import ColumnRun
 
 _VOCABULARIES = "vocabularies"
 _TRUNCATIONS = ("keep_last", "keep_first", "refuse", "never")
@@ -25,21 +25,23 @@ _TRUNCATIONS = ("keep_last", "keep_first", "refuse", "never")
 class Encoders:
     """The spec's `encoders`, which grow as the model's inputs ask for columns."""
 
-    def __init__(self, folder: Path, raw_names: Collection[str]) -> None:
+    def __init__(self, folder: Path, raw_names: Collection[str], takes_negative_codes: bool = False) -> None:
+        """Trees and linear models take a code as a number, where a neural model takes it as a row of a table."""
+        self._takes_negative_codes = takes_negative_codes
         self.section: dict[str, Any] = {}
         self._folder = folder
         self._raw_names = set(raw_names)
-        self._names: dict[tuple[Feature, int], str] = {}
-        self._written: list[tuple[Vocabulary, int, str]] = []
+        self._names: dict[tuple[EncodedColumn, int], str] = {}
+        self._written: list[tuple[GivenVocabulary, int, str]] = []
 
-    def column(self, feature: Feature, shift: int) -> str:
+    def column(self, feature: EncodedColumn, shift: int) -> str:
         """Returns the name of a column that holds the feature with this added to it."""
         if (feature, shift) not in self._names:
             is_first = all(feature is not other for other, _ in self._names)
             is_own = is_first and not feature.is_derived
             name = feature.name if is_own else self._new_name(feature.name)
             self._names[feature, shift] = name
-            if isinstance(feature.encoding, Vocabulary):
+            if isinstance(feature.encoding, GivenVocabulary):
                 self.add_vocabulary(name, feature.name, feature.encoding, shift)
             elif feature.encoding or shift or not is_own:
                 self.section[name] = _shifted(feature, shift)
@@ -53,7 +55,7 @@ class Encoders:
     def _new_name(self, name: str) -> str:
         return unused_name(name, self._raw_names | set(self.section))
 
-    def add_vocabulary(self, name: str, column: str, vocabulary: Vocabulary, shift: int) -> None:
+    def add_vocabulary(self, name: str, column: str, vocabulary: GivenVocabulary, shift: int) -> None:
         alike = [other for known, moved, other in self._written if (known, moved) == (vocabulary, shift)]
         if alike and name == column:
             self.section[name] = {"same_as": alike[0]}
@@ -72,10 +74,11 @@ class Encoders:
         if is_run and codes[0]:
             keys["first"] = codes[0]
         # A negative code would index a table from its end. One that is shifted past 0 may be another column's id.
-        if vocabulary.unknown is not None and (
-            vocabulary.unknown + shift == 0 or min(vocabulary.unknown, vocabulary.unknown + shift) >= 0
+        unknown = vocabulary.unknown
+        if unknown is not None and (
+            self._takes_negative_codes or unknown + shift == 0 or min(unknown, unknown + shift) >= 0
         ):
-            keys["unknown"] = vocabulary.unknown + shift
+            keys["unknown"] = unknown + shift
         self.section[name] = keys if name == column else {**keys, "column": column}
         self._written.append((vocabulary, shift, name))
 
@@ -84,7 +87,7 @@ class Encoders:
         return unused_name(re.sub(r"[^a-z0-9]+", "_", name.lower())[:100], taken)
 
 
-def _shifted(feature: Feature, shift: int) -> str:
+def _shifted(feature: EncodedColumn, shift: int) -> str:
     expression = str(feature.encoding or Reference(feature.name))
     if not shift:
         return expression
@@ -113,7 +116,7 @@ class Wiring:
         problems.raise_any()
         return inputs
 
-    def _entry(self, piece: Piece) -> dict[str, Any]:
+    def _entry(self, piece: ColumnRun) -> dict[str, Any]:
         if piece.part in SHAPE_PARTS:
             return self._description(piece)
         entry = {"column": self._encoders.column(piece.feature, piece.shift)}
@@ -121,7 +124,7 @@ class Wiring:
             return {**entry, "part": piece.part}
         return entry | self._layout(piece) if piece.feature.is_list else entry
 
-    def _layout(self, piece: Piece) -> dict[str, Any]:
+    def _layout(self, piece: ColumnRun) -> dict[str, Any]:
         name = piece.feature.name
         stated = self._truncate.get(name) if isinstance(self._truncate, Mapping) else self._truncate
         if stated not in (None, *_TRUNCATIONS):
@@ -154,7 +157,7 @@ class Wiring:
             layout["pad_value"] = piece.pad_value
         return {**layout, "truncate": truncate} if truncate.startswith("keep") else layout
 
-    def _description(self, piece: Piece) -> dict[str, Any]:
+    def _description(self, piece: ColumnRun) -> dict[str, Any]:
         """Returns the entry of a list's lengths, offsets or mask, which follows the input that holds its elements."""
         lengths = piece.feature.lengths
         described = [fed for fed in self._lists if np.array_equal(fed.feature.lengths, lengths) and _fits(piece, fed)]
@@ -171,7 +174,7 @@ class Wiring:
             entry |= self._layout(first)
         return {**entry, "as_long_as": others} if others and not piece.is_named else entry
 
-    def _lone_description(self, piece: Piece) -> dict[str, Any]:
+    def _lone_description(self, piece: ColumnRun) -> dict[str, Any]:
         """Returns the entry of a length or a mask that is not that of the elements as the model gets them."""
         name = piece.feature.name
         if piece.part != "lengths":
@@ -182,7 +185,7 @@ class Wiring:
         return {"column": self._encoders.derived(f"{name}_length", expression)}
 
 
-def _fits(description: Piece, fed: Piece) -> bool:
+def _fits(description: ColumnRun, fed: ColumnRun) -> bool:
     """Returns whether these lengths, offsets or mask are those of a list in the layout in which it is fed."""
     if description.part == "lengths":
         return description.longest == (fed.width if fed.truncate else None)
@@ -192,28 +195,34 @@ def _fits(description: Piece, fed: Piece) -> bool:
 
 
 def add_item_vocabularies(
-    encoders: Encoders, features: Features, readings: Mapping[str, Reading], outputs: Mapping[str, Array]
+    encoders: Encoders, features: EncodedColumns, readings: Mapping[str, Reading], outputs: Mapping[str, Array]
 ) -> None:
     """Adds the vocabularies of columns that the model does not read, with which `top_k` can name what it scores.
 
     No row shows what training added to their codes, so each is added only if something else does.
     """
     fed = [piece for reading in readings.values() for piece in reading if piece.part not in SHAPE_PARTS]
-    coded = [(piece.feature.encoding, piece.shift) for piece in fed if isinstance(piece.feature.encoding, Vocabulary)]
+    coded = [
+        (piece.feature.encoding, piece.shift) for piece in fed if isinstance(piece.feature.encoding, GivenVocabulary)
+    ]
     widths = {values.shape[-1] for values in outputs.values() if values.ndim > 1}
-    unread = {one.name: one.encoding for one in features.single if isinstance(one.encoding, Vocabulary)}
+    unread = {
+        column.name: column.encoding for column in features.single if isinstance(column.encoding, GivenVocabulary)
+    }
     for name, vocabulary in (unread | features.absent).items():
         if name in encoders.section or not vocabulary.codes:
             continue
         shared = {shift: known for known, shift in coded if known.codes == vocabulary.codes}
         size = max(vocabulary.codes.values()) + 1
         leaves_room_for_padding = 0 not in vocabulary.codes.values() and not any(shift for _, shift in coded)
-        if len(shared) == 1:
+        # A model whose inputs leave room for padding may still give just one score for each code.
+        has_room_for_shift = size not in widths or any(size + shift in widths for shift in shared)
+        if len(shared) == 1 and has_room_for_shift:
             shift, known = shared.popitem()
             encoders.add_vocabulary(name, name, known, shift)
         elif size in widths or leaves_room_for_padding:
             unknown = None if vocabulary.unknown_needs_proof else vocabulary.unknown
-            encoders.add_vocabulary(name, name, Vocabulary(vocabulary.codes, unknown), 0)
+            encoders.add_vocabulary(name, name, GivenVocabulary(vocabulary.codes, unknown), 0)
         elif size + 1 in widths:
             raise SpecError(
                 f"it has {size:,} codes and the model gives {size + 1:,} scores, and no input shows which is whose",

@@ -22,7 +22,7 @@ from gen_ensemble.repository.manifest import files_in
 from gen_ensemble.spec.schema import json_schema
 from gen_ensemble.tools.export.spec_text import spec_text
 from gen_ensemble.tools.init.artifacts import framework_of
-from gen_ensemble.tools.init.exported import Exported
+from gen_ensemble.tools.init.exported import ExportedParts
 from gen_ensemble.tools.init.keys import Drafted, draft_tables
 from gen_ensemble.tools.init.source_lines import IDS_QUESTION, POPULAR, drafted_sources, fallback_lines, popular_source
 from gen_ensemble.tools.init.sources import PlainSources, find_popularity
@@ -62,7 +62,7 @@ def draft(
     tables: Sequence[Drafted],
     slot_sizes: Callable[[], str],
     retrieval: Retrieving | None = None,
-    exported: Exported | None = None,
+    exported: ExportedParts | None = None,
 ) -> str:
     relative = functools.partial(_relative, path)
 

@@ -21,14 +21,14 @@ from gen_ensemble.repository.manifest import file_hash
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.tools.export.draft import ROLES
 from gen_ensemble.tools.export.features import unused_name
-from gen_ensemble.tools.export.folder import SPEC, Record
+from gen_ensemble.tools.export.folder import SPEC, ExportRecord
 from gen_ensemble.tools.init.stages import StageArtifacts
 
 _COLUMN_KEYS = ("column", "stack", "as_long_as")
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedParts:
     # By each model's file: its keys, with paths that start at the new spec.
     models: dict[Path, dict[str, Any]] = field(default_factory=dict)
     # By role: the model's file.
@@ -44,15 +44,15 @@ class Exported:
         return replace(given, reads=self.reads, **models)
 
 
-def find_exported(folder: Path, spec: Path) -> Exported | None:
+def find_exported(folder: Path, spec: Path) -> ExportedParts | None:
     """`spec` is where the draft will lie."""
-    roles = [role for role in ROLES if Record.of(folder / role)]
-    if not roles and Record.of(folder):
+    roles = [role for role in ROLES if ExportRecord.of(folder / role)]
+    if not roles and ExportRecord.of(folder):
         remedy = f"Build {folder / SPEC}. To combine towers and a ranker, export each with a `role`."
         raise SpecError("export wrote this folder, and its spec with it", remedy, where=folder)
     if not roles:
         return None
-    exported = Exported()
+    exported = ExportedParts()
     # What each name stands for so far: an encoder, or None for the raw column.
     meanings: dict[str, Any] = {}
     for role in roles:
@@ -60,7 +60,7 @@ def find_exported(folder: Path, spec: Path) -> Exported | None:
     return exported
 
 
-def _add(exported: Exported, meanings: dict[str, Any], role: str, folder: Path, base: Path) -> None:
+def _add(exported: ExportedParts, meanings: dict[str, Any], role: str, folder: Path, base: Path) -> None:
     """Models that were trained apart may encode one column differently. The later one's then gets another name."""
     document = load_spec(folder / SPEC)[1].values
     model = document.get("model")
@@ -124,7 +124,7 @@ def _input_keys(kind: pa.DataType) -> dict[str, Any]:
 def _renamed(entry: Any, rename: Callable[[str], str]) -> Any:
     """Returns an entry of `model.inputs` with another name for each of its columns."""
     if isinstance(entry, list):
-        return [_renamed(one, rename) for one in entry]
+        return [_renamed(element, rename) for element in entry]
     if isinstance(entry, dict):
         return {key: _renamed(value, rename) if key in _COLUMN_KEYS else value for key, value in entry.items()}
     return rename(entry)

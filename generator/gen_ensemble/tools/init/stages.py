@@ -76,7 +76,9 @@ def find_models(folder: Path, given: StageArtifacts) -> StageArtifacts:
 def id_of_vectors(path: Path) -> str | None:
     """Returns the one column beside a list of floats, or beside several floats."""
     try:
-        types = {one.name: one.type for one in pq.ParquetDataset(path).schema if not UNNAMED.fullmatch(one.name)}
+        types = {
+            field.name: field.type for field in pq.ParquetDataset(path).schema if not UNNAMED.fullmatch(field.name)
+        }
     except (OSError, pa.ArrowException):
         return None
     ids = [name for name, kind in types.items() if not pa.types.is_floating(getattr(kind, "value_type", kind))]

@@ -19,10 +19,10 @@ from gen_ensemble.models.trees.xgboost_file import read_xgboost
 from gen_ensemble.tools.export.tabular.answers import Answers, class_probabilities, classified
 from gen_ensemble.tools.export.tabular.features import Block, Computed, Matrix, Raw, is_null, map_columns
 from gen_ensemble.tools.export.tabular.forests import sums_of
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 
 
-def xgboost(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def xgboost(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     # After early stopping an estimator predicts with the best rounds, and a Booster with all that it has.
     is_estimator = hasattr(model, "get_booster")
     booster = model.get_booster() if is_estimator else model
@@ -55,7 +55,7 @@ def _whole_categories(stored: Sequence[Any], given: Sequence[Any], column: str) 
     return given
 
 
-def lightgbm(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def lightgbm(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     # Both `predict` and this text stop at the best round.
     booster = getattr(model, "booster_", model)
     forest = read_lightgbm(Path(type(model).__name__), booster.model_to_string().encode(), None)
@@ -77,7 +77,7 @@ def _pandas_categories(matrix: Matrix) -> dict[int, list[Any]]:
     return {position: kind.categories.tolist() for position, kind in types if kind.name == "category"}
 
 
-def _coded(matrix: Matrix, categories: Mapping[int, Sequence[Any]], inputs: Inputs) -> list[Computed]:
+def _coded(matrix: Matrix, categories: Mapping[int, Sequence[Any]], inputs: GraphInputs) -> list[Computed]:
     """Returns the features as numbers. An unknown category is a missing value, as it is to pandas."""
     features = list(matrix.features)
     for position, values in categories.items():

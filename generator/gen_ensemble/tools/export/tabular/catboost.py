@@ -16,10 +16,10 @@ from gen_ensemble.models.catboost.links import apply_link
 from gen_ensemble.models.trees.convert import LINKS
 from gen_ensemble.tools.export.tabular.answers import Answers, class_probabilities, classified
 from gen_ensemble.tools.export.tabular.features import Matrix, stacked
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 
 
-def catboost(estimator: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def catboost(estimator: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.cbm")
         estimator.save_model(str(path))

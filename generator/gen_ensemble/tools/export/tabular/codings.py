@@ -16,7 +16,7 @@ _NULL_TEXT = "nan"
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class CategoryCodes:
     """A value's code is its position. The next code is that of a null, and the one after that an unknown value's."""
 
     column: str
@@ -39,7 +39,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class CategoryText:
     """A category as the text that CatBoost hashes. That of an integer is its digits."""
 
     raw: Raw

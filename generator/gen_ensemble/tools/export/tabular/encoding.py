@@ -21,10 +21,10 @@ from gen_ensemble.tools.export.tabular.features import (
     is_null,
     map_columns,
 )
-from gen_ensemble.tools.export.tabular.inputs import Inputs, is_missing
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs, is_missing
 
 
-def imputed(imputer: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def imputed(imputer: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     missing = imputer.missing_values
     # The fills are cast to the type that the imputer was fitted on.
     fill_type = getattr(imputer, "_fill_dtype", None)
@@ -52,7 +52,7 @@ def _filled(feature: Feature, missing: Any, fill: Any) -> Feature:
     return map_columns([feature], lambda values, _: values.replace(is_missing(values, missing), float(fill)))[0]
 
 
-def one_hot(encoder: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def one_hot(encoder: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     features: list[Feature] = []
     for number, (feature, categories) in enumerate(zip(matrix.features, encoder.categories_, strict=True)):
         position = inputs.position_among(feature, categories, encoder.handle_unknown != "error")
@@ -79,7 +79,7 @@ def _one_hot_codes(encoder: Any, number: int) -> Array:
     return np.append(np.where(is_frequent, np.cumsum(is_frequent) - 1, shared), unknown).astype(INT64)
 
 
-def tabulated(encoder: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def tabulated(encoder: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     """Follows an encoder that gives a few numbers for each category, by asking it about every one."""
     takes_unknown = getattr(encoder, "handle_unknown", None) != "error"
     features: list[Feature] = []

@@ -18,13 +18,13 @@ from gen_ensemble.tools.export.draft import Draft, Trained
 from gen_ensemble.tools.export.tabular import boosters, catboost, forests, linear
 from gen_ensemble.tools.export.tabular.answers import Answers
 from gen_ensemble.tools.export.tabular.features import Matrix, Raw
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 from gen_ensemble.tools.export.tabular.proof import prove
 from gen_ensemble.tools.export.tabular.rows import fed_rows, sections_of
 from gen_ensemble.tools.export.tabular.steps import library_of, name_of, run, transformed
 
 _FILE = "model.onnx"
-_ESTIMATORS: dict[str, Callable[[Any, Matrix, Inputs], Answers]] = {
+_ESTIMATORS: dict[str, Callable[[Any, Matrix, GraphInputs], Answers]] = {
     **dict.fromkeys(linear.REGRESSORS, linear.regressor),
     **dict.fromkeys(linear.CLASSIFIERS, linear.classifier),
     **dict.fromkeys(forests.AVERAGED, forests.averaged),

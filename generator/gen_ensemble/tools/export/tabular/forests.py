@@ -16,7 +16,7 @@ from gen_ensemble.models.trees.convert import LINKS, predict
 from gen_ensemble.models.trees.forest import DecisionTree, Forest
 from gen_ensemble.tools.export.tabular.answers import Answers, class_probabilities, classified
 from gen_ensemble.tools.export.tabular.features import Computed, Matrix, has_nan, stacked
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 from gen_ensemble.tools.export.tabular.steps import transformed
 
 AVERAGED = tuple(
@@ -37,7 +37,7 @@ def sums_of(forest: Forest, features: Sequence[Computed], compared_as: DType) ->
     return predict(replace(forest, trees=trees, width=len(used), link="identity"), matrix).cast(FLOAT64)
 
 
-def averaged(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def averaged(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     """Emits one tree, or a forest that takes the mean of its trees."""
     classes = getattr(model, "classes_", None)
     if classes is not None and model.n_outputs_ > 1:
@@ -60,7 +60,7 @@ def averaged(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
     return {"predict_proba": class_probabilities(means, classes), "predict": classified(means, classes, threshold=0.5)}
 
 
-def gradient_boosting(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def gradient_boosting(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     if model.init not in (None, "zero"):
         raise Error(f"a {type(model).__name__} with an `init` estimator cannot be exported", "Train without it.")
     trees = [
@@ -71,7 +71,7 @@ def gradient_boosting(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
     return _boosted(model, _exact_sums(model, trees, base, matrix, inputs))
 
 
-def histogram_boosting(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def histogram_boosting(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     if model.is_categorical_ is not None:
         if not hasattr(model, "_preprocessor"):
             raise Error("categorical features need scikit-learn 1.4 or later", "Train with a later release.")
@@ -104,7 +104,7 @@ def _boosted(model: Any, sums: Value) -> Answers:
     }
 
 
-def _exact_sums(model: Any, trees: list[DecisionTree], base: Array, matrix: Matrix, inputs: Inputs) -> Value:
+def _exact_sums(model: Any, trees: list[DecisionTree], base: Array, matrix: Matrix, inputs: GraphInputs) -> Value:
     """These trees round a feature to float32, and compare that with a float64 threshold."""
     features = inputs.numbers(matrix.features)
     sums = sums_of(Forest(trees, [], len(features), FLOAT64, base, "identity"), features, FLOAT32)

@@ -15,7 +15,7 @@ from gen_ensemble.codegen.kernels.lookup import lookup
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64, STRING, Array
 from gen_ensemble.errors import Error, listing, suggest
 from gen_ensemble.tools.export.features import unused_name
-from gen_ensemble.tools.export.tabular.codings import Spelling, Vocabulary
+from gen_ensemble.tools.export.tabular.codings import CategoryCodes, CategoryText
 from gen_ensemble.tools.export.tabular.features import Block, Computed, Feature, Raw, category_key, is_null, stacked
 
 NUMBERS = "numbers"
@@ -23,15 +23,15 @@ _CODES = "codes"
 _TEXTS = "texts"
 
 
-class Inputs:
+class GraphInputs:
     """Adds a column to the model's inputs when a step first reads it."""
 
     def __init__(self, schema: pa.Schema, numbers_are_raw: bool) -> None:
         """If the user has encoded the numbers, no vocabulary of the spec can read them."""
         self.graph = Graph()
         self.number_columns: list[str] = []
-        self.vocabularies: list[Vocabulary] = []
-        self.spellings: list[Spelling] = []
+        self.vocabularies: list[CategoryCodes] = []
+        self.spellings: list[CategoryText] = []
         # In these pandas makes a null of an unknown value, so the library is no judge of what such a value gets.
         self.pandas_categories: set[str] = set()
         self._schema = schema
@@ -96,7 +96,7 @@ class Inputs:
                 f"{self.type_of(feature)}",
                 "Give it the type that it had in training. A category is text or a number.",
             )
-        vocabulary = Vocabulary(feature.name, tuple(values), takes_unknown, takes_unknown or null != unknown)
+        vocabulary = CategoryCodes(feature.name, tuple(values), takes_unknown, takes_unknown or null != unknown)
         if vocabulary not in self.vocabularies:
             self.vocabularies.append(vocabulary)
         codes = self._codes.take([self.vocabularies.index(vocabulary)], axis=1)
@@ -128,7 +128,7 @@ class Inputs:
         """Returns a category as text, `[rows, 1]`."""
         if not self._is_coded_by_spec(feature):
             return stacked(self.numbers([feature])).cast(INT64).cast(STRING)
-        self.spellings.append(Spelling(feature, self.is_text(feature)))
+        self.spellings.append(CategoryText(feature, self.is_text(feature)))
         return self._texts.take([len(self.spellings) - 1], axis=1)
 
     def tensors(self, frame: Any) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from gen_ensemble.data.columns import FLOAT64, Array
 from gen_ensemble.models.trees.convert import LINKS
 from gen_ensemble.tools.export.tabular.answers import Answers, class_probabilities, classified
 from gen_ensemble.tools.export.tabular.features import Block, Computed, Matrix, blocks_of
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 
 REGRESSORS = (
     *("LinearRegression", "Ridge", "RidgeCV", "Lasso", "LassoCV", "ElasticNet", "ElasticNetCV", "BayesianRidge"),
@@ -26,13 +26,13 @@ CLASSIFIERS = (
 )
 
 
-def regressor(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def regressor(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     sums = _weighted_sums(model, inputs.numbers(matrix.features))
     link = getattr(getattr(model, "_base_loss", None), "link", None)
     return {"predict": LINKS["exp"](sums) if type(link).__name__ == "LogLink" else sums}
 
 
-def classifier(model: Any, matrix: Matrix, inputs: Inputs) -> Answers:
+def classifier(model: Any, matrix: Matrix, inputs: GraphInputs) -> Answers:
     margins = _weighted_sums(model, inputs.numbers(matrix.features))
     classes = model.classes_
     answers = {"decision_function": margins, "predict": classified(margins, classes, threshold=0)}

@@ -15,13 +15,13 @@ from gen_ensemble.data.tolerance import differ
 from gen_ensemble.errors import Error
 from gen_ensemble.tools.export.tabular.encoding import stranger
 from gen_ensemble.tools.export.tabular.features import is_null
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 
 _ROWS = 16
 _REPORT = "It may use a setting or a release that `export` does not know. Please report it."
 
 
-def prove(answer: Value, inputs: Inputs, rows: Any, original: Callable[[Any], Array]) -> None:
+def prove(answer: Value, inputs: GraphInputs, rows: Any, original: Callable[[Any], Array]) -> None:
     """`original` gives the live model's answers for a DataFrame such as `rows`."""
     compute = Computation([answer], inputs.tensors(rows))
 
@@ -36,7 +36,7 @@ def prove(answer: Value, inputs: Inputs, rows: Any, original: Callable[[Any], Ar
             raise Error(f"the exported model does not give the model's own answers where {what}", _REPORT)
 
 
-def _unusual_rows(inputs: Inputs, rows: Any) -> Iterator[tuple[str, list[Any]]]:
+def _unusual_rows(inputs: GraphInputs, rows: Any) -> Iterator[tuple[str, list[Any]]]:
     """Yields a description, and frames of which one must match. A request's null may stand for None or for NaN."""
     for column in inputs.number_columns:
         yield f"{column} is null", [_with_value(rows, column, math.nan)]
@@ -66,7 +66,7 @@ def _tried(original: Callable[[Any], Array], frame: Any) -> Array | None:
         return None
 
 
-def _hint(inputs: Inputs, rows: Any) -> str:
+def _hint(inputs: GraphInputs, rows: Any) -> str:
     for vocabulary in inputs.vocabularies:
         if rows[vocabulary.column].dtype == object and rows[vocabulary.column].isna().any():
             return (

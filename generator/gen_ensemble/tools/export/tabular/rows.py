@@ -11,12 +11,12 @@ from gen_ensemble.errors import Error, listing
 from gen_ensemble.tools.export.draft import Trained
 from gen_ensemble.tools.export.features import read_features
 from gen_ensemble.tools.export.matching import match_tensor
-from gen_ensemble.tools.export.tabular.inputs import NUMBERS, Inputs
+from gen_ensemble.tools.export.tabular.inputs import NUMBERS, GraphInputs
 from gen_ensemble.tools.export.tabular.steps import library_of, name_of
 from gen_ensemble.tools.export.wiring import Encoders, Wiring
 
 
-def fed_rows(trained: Trained, first_step: Any) -> tuple[Any, Inputs]:
+def fed_rows(trained: Trained, first_step: Any) -> tuple[Any, GraphInputs]:
     """Returns a DataFrame of the columns that the model was fitted on, in their order, and their place in a graph."""
     import pandas as pd
 
@@ -31,7 +31,7 @@ def fed_rows(trained: Trained, first_step: Any) -> tuple[Any, Inputs]:
         remedy = "Give one with a row for each of `rows`. For a sparse matrix, export the Pipeline that makes it."
         raise Error("this is no DataFrame or dense matrix of these rows", remedy, where="inputs")
     rows = rows.rename(columns=str).reset_index(drop=True)
-    inputs = Inputs(pa.Schema.from_pandas(rows, preserve_index=False), numbers_are_raw=_numbers_are_raw(trained))
+    inputs = GraphInputs(pa.Schema.from_pandas(rows, preserve_index=False), numbers_are_raw=_numbers_are_raw(trained))
     names, width = _fitted_columns(first_step)
     if names and not isinstance(trained.inputs, np.ndarray):
         # LightGBM writes a space as `_`.
@@ -66,9 +66,9 @@ def _fitted_columns(step: Any) -> tuple[list[str], int]:
     return list(getattr(step, "feature_names_in_", ())), getattr(step, "n_features_in_", 0)
 
 
-def sections_of(trained: Trained, rows: Any, inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
+def sections_of(trained: Trained, rows: Any, inputs: GraphInputs) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the spec's `encoders` and `model.inputs`. Encoded numbers are traced back to the rows by their values."""
-    encoders = Encoders(trained.folder, trained.table.column_names)
+    encoders = Encoders(trained.folder, trained.table.column_names, takes_negative_codes=True)
     wired = {}
     if inputs.number_columns and not _numbers_are_raw(trained):
         features = read_features(trained.table, trained.encoders)

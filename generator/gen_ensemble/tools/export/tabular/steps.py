@@ -10,7 +10,7 @@ import numpy as np
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.tools.export.tabular import encoding, scaling
 from gen_ensemble.tools.export.tabular.features import Feature, Matrix
-from gen_ensemble.tools.export.tabular.inputs import Inputs
+from gen_ensemble.tools.export.tabular.inputs import GraphInputs
 
 _SELECTORS = ("VarianceThreshold", "SelectKBest", "SelectPercentile", "SelectFromModel", "RFE", "RFECV")
 
@@ -26,7 +26,7 @@ def name_of(step: Any) -> str:
     return kind.__name__ if is_known else f"{kind.__module__}.{kind.__qualname__}"
 
 
-def transformed(step: Any, matrix: Matrix, inputs: Inputs) -> Matrix:
+def transformed(step: Any, matrix: Matrix, inputs: GraphInputs) -> Matrix:
     if step is None or step == "passthrough":
         return matrix
     features = _features(step, matrix, inputs)
@@ -42,7 +42,7 @@ def run(step: Any, method: str, data: Any) -> Any:
         raise Error(cause, "Give rows that the fitted model takes, or what training fed it as `inputs`.") from error
 
 
-def _features(step: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _features(step: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     if step == "passthrough":
         return matrix.features
     if name_of(step) not in _STEPS:
@@ -53,13 +53,13 @@ def _features(step: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
     return _STEPS[name_of(step)](step, matrix, inputs)
 
 
-def _pipeline(pipeline: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _pipeline(pipeline: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     for _, step in pipeline.steps:
         matrix = transformed(step, matrix, inputs)
     return matrix.features
 
 
-def _column_transformer(transformer: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _column_transformer(transformer: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     import pandas as pd
     from sklearn.utils import _safe_indexing as select  # It is documented, despite its name.
 
@@ -75,7 +75,7 @@ def _column_transformer(transformer: Any, matrix: Matrix, inputs: Inputs) -> Seq
     return features
 
 
-def _feature_union(union: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _feature_union(union: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     _refuse_weights(union)
     steps = [step for _, step in union.transformer_list if step != "drop"]
     return [feature for step in steps for feature in _features(step, matrix, inputs)]
@@ -86,7 +86,7 @@ def _refuse_weights(step: Any) -> None:
         raise Error(f"the `transformer_weights` of a {name_of(step)} cannot be exported", "Train without them.")
 
 
-def _function_transformer(step: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _function_transformer(step: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     """A fitted ColumnTransformer keeps `passthrough` as one that has no function, and boosting as a type check."""
     from sklearn.utils import check_array
 
@@ -100,16 +100,16 @@ def _function_transformer(step: Any, matrix: Matrix, inputs: Inputs) -> Sequence
     )
 
 
-def _selector(selector: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _selector(selector: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     return [matrix.features[position] for position in selector.get_support(indices=True)]
 
 
-def _scaler(scaler: Any, matrix: Matrix, inputs: Inputs) -> Sequence[Feature]:
+def _scaler(scaler: Any, matrix: Matrix, inputs: GraphInputs) -> Sequence[Feature]:
     numbers = inputs.numbers(matrix.features)
     return scaling.scaled(scaler, numbers, matrix, run(scaler, "transform", matrix.data))
 
 
-_STEPS: dict[str, Callable[[Any, Matrix, Inputs], Sequence[Feature]]] = {
+_STEPS: dict[str, Callable[[Any, Matrix, GraphInputs], Sequence[Feature]]] = {
     "Pipeline": _pipeline,
     "ColumnTransformer": _column_transformer,
     "FeatureUnion": _feature_union,
