@@ -4,6 +4,7 @@ Expected values come from Python's own string methods.
 """
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -199,7 +200,9 @@ def test_a_server_takes_memory_in_proportion_and_refuses_the_rest(tmp_path, work
         assert peak_megabytes(server) - before < 20
         assert codes("X" * 150_000) == usual
         assert peak_megabytes(server) - before < 100
-        with pytest.raises(Exception, match=r"\[400\].*title holds at most 250000 characters"):
+        # Triton's own backend gives every failed graph the status 500.
+        status = 500 if os.environ.get("GEN_ENSEMBLE_BACKENDS") else 400
+        with pytest.raises(Exception, match=rf"\[{status}\].*title holds at most 250000 characters"):
             codes("X" * 5_000_000)
         assert peak_megabytes(server) - before < 200
         assert codes("unknown") == usual

@@ -109,6 +109,7 @@ def test_as_a_table_and_as_embeddings(tmp_path, form, seed):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.slow
 def test_as_a_sample_with_its_scores_and_as_input(tmp_path, form, seed):
     table = random_table(seed)
     kept = [name for name in table if name not in ("x", "label")]

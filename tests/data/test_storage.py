@@ -104,6 +104,7 @@ def test_unknown_and_uninstalled_protocols(tmp_path, monkeypatch):
     try_build(tmp_path, SMALL, "--out", OUT).fails(1, "pip install '.[gcp]'")
 
 
+@pytest.mark.slow
 def test_output_replaces_the_previous_build(gcs, tmp_path):
     gcs.objects["bucket/out/notes.txt"] = b"mine"
     gcs.fail_next = 1
@@ -117,6 +118,7 @@ def test_output_replaces_the_previous_build(gcs, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["request.json", "manifest.json", "added.txt"])
+@pytest.mark.slow
 def test_edited_and_foreign_files_need_force(gcs, tmp_path, name):
     try_build(tmp_path, SMALL, "--out", OUT).passes()
     built = output(gcs)

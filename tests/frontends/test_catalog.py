@@ -140,6 +140,7 @@ def shop_with_tables(folder, ranked):
     ("score", "caps"), [("logits * margin", {}), (None, {"maker": 1}), ("logits + margin", {"maker": 2})]
 )
 @pytest.mark.ci_cases(3, older=1)
+@pytest.mark.slow
 def test_formulas_and_caps_apply_to_every_item(tmp_path, ranked, score, caps):
     items, scores = shop_with_tables(tmp_path, ranked)
     spec = table_spec(tmp_path, "item", k=4, score=score, max_per=caps, exclude_seen=True)

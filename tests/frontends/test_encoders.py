@@ -73,6 +73,7 @@ def test_a_vocabulary_meets_the_type_of_the_sample(tmp_path, saved, sent, expect
     assert predict(build(tmp_path, spec), rows)["film"].to_pylist() == expected
 
 
+@pytest.mark.slow
 def test_a_model_gets_encoded_lists_expressions_and_raw_columns_and_rules_see_raw_ones(tmp_path):
     signature = "(int64[rows, 1] film, int64[rows, 3] history, float[rows, 1] price, float[rows, 1] hour)"
     body = f"""{TABLE} one = Constant <value_ints = [1]> ()
@@ -128,6 +129,7 @@ def test_the_vocabulary_turns_positions_into_ids(tmp_path):
 
 @pytest.mark.parametrize("items", ["item_model", "embeddings"])
 @pytest.mark.ci_cases(1)
+@pytest.mark.slow
 def test_towers_take_codes_and_a_stranger_gets_the_fallback(tmp_path, items):
     pd.DataFrame({"film": [*FILMS, "new"], "views": [1, 2, 3, 4, 5]}).to_parquet(tmp_path / "films.parquet")
     np.save(tmp_path / "vectors.npy", WEIGHTS[:4, None])

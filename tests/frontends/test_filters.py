@@ -114,6 +114,7 @@ def small_shop(users):
 
 @pytest.mark.parametrize("source", ["search", "search by kinds", "column"])
 @pytest.mark.ci_cases(3, older=1)
+@pytest.mark.slow
 def test_where_matches_text_and_lists_on_either_side(tmp_path, monkeypatch, source):
     """Each user picks one condition, so that one build serves them all."""
     conditions = list(CONDITIONS)

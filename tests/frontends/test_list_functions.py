@@ -144,6 +144,7 @@ def by_item(results):
     return scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tight", [False, True], ids=["at once", "sliced and sorted"])
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.ci_cases(5, older=1)
@@ -178,6 +179,7 @@ def test_scores_and_filters_agree_with_python(tmp_path, monkeypatch, group, tigh
         assert "`top_k.score` against NumPy" in report.out + report.err
 
 
+@pytest.mark.slow
 def test_rows_are_scored_by_their_own_lists(tmp_path):
     films = Films(tmp_path)
     formulas = ["jaccard(genres, liked)", "cosine(taste, look)", "list_index(history, item)", "len(genres)"]
@@ -193,6 +195,7 @@ def test_rows_are_scored_by_their_own_lists(tmp_path):
 
 
 @pytest.mark.parametrize("width", [3, 37])
+@pytest.mark.slow
 def test_a_dot_product_does_not_depend_on_the_other_pairs(tmp_path, width):
     films = Films(tmp_path, width=width)
     spec = films.spec("dot(taste, look)", exclude=["skipped"])
@@ -206,6 +209,7 @@ def test_a_dot_product_does_not_depend_on_the_other_pairs(tmp_path, width):
 
 
 @pytest.mark.parametrize("odd", ["users", "items"])
+@pytest.mark.slow
 def test_vectors_of_unequal_lengths_refuse_the_request(tmp_path, odd):
     films = Films(tmp_path)
     table = getattr(films, odd)

@@ -70,6 +70,7 @@ def shop_spec(folder, items, k, caps):
 
 @pytest.mark.parametrize("seed", seeds(4, older=[1, 2]))
 @pytest.mark.ci_cases(2, older=1)
+@pytest.mark.slow
 def test_rows_are_capped_alike_in_one_request_and_in_many(tmp_path, seed):
     rng = np.random.default_rng(seed)
     rows = random_items(rng, 150).append_column("user", pa.array(rng.integers(0, 3, 150)))

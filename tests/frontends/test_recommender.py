@@ -28,6 +28,7 @@ def assert_follows_the_rules(cinema, spec, results):
             assert served.where(served.notna(), "null").tolist() == expected[name].fillna("null").tolist(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(16, older=range(3)))
 @pytest.mark.ci_cases(8, older=3)
 def test_a_random_spec_follows_the_rules(tmp_path, seed):

@@ -90,6 +90,7 @@ def test_without_a_table_or_a_ranker_the_embeddings_are_the_catalogue(tmp_path, 
 
 @pytest.mark.parametrize(("fixed", "size", "users"), [("tower", 1, 1024), ("tower", 3, 1024), ("ranker", 1, 1)])
 @pytest.mark.ci_cases(-2, older=1)
+@pytest.mark.slow
 def test_a_fixed_tower_loops_and_a_ranker_of_one_user_makes_each_a_request(tmp_path, shop, fixed, size, users):
     def answers(rows):
         near = {

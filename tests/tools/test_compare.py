@@ -211,3 +211,37 @@ def test_a_changed_separator_breaks_rows_that_were_written_with_the_old_one():
     assert breaking_changes(bars, plain) == ["The input genres has no separator, where it had the separator '|'."]
     assert breaking_changes(plain, bars) == []
     assert harmless_changes(plain, bars) == ["The input genres has the separator '|', where it had no separator."]
+
+
+def test_kept_columns_of_ranked_rows_are_compared(tmp_path, rows):
+    sides = []
+    for name, brands in (("old", np.arange(60) % 5), ("new", np.arange(60) % 10)):
+        (tmp_path / name).mkdir()
+        table = pd.DataFrame({"clicks": VALUES[0].index, "x": VALUES[0].to_numpy(), "brand": brands})
+        table.assign(tags=[[brand, 7] for brand in brands]).to_parquet(tmp_path / name / "t.parquet")
+        spec = {
+            "name": "m",
+            "model": save_identity(tmp_path / name),
+            "tables": {"t": {"path": "t.parquet", "key": "clicks"}},
+            "top_k": {"k": 40, "over": "rows"},
+            "keep": ["brand", "tags"],
+        }
+        sides.append(build(tmp_path / name, spec))
+    winners = ROWS["clicks"][ROWS["clicks"].map(VALUES[0]).nlargest(40).index]
+    changed = ((winners + 3) % 10 >= 5).mean()
+    outputs = compared(*sides, rows)["outputs"]
+    assert 0 < changed < 1
+    assert (outputs["scores"]["changed"], outputs["brand"]["changed"]) == (0, changed)
+    assert outputs["tags"]["changed"] == changed / 2
+
+
+@pytest.mark.parametrize(("limit", "said"), [("max_text_length", "9 characters"), ("max_list_length", "9 elements")])
+def test_a_lower_limit_on_lengths_breaks_clients(tmp_path, rows, limit, said):
+    inputs = {"dest": {"dtype": "string"}, "history": {"dtype": "int64", "list": True}}
+    old, new = (
+        scored_by_table(tmp_path / str(most), VALUES[0], keep=list(inputs), inputs=inputs, serving={limit: most})
+        for most in (20, 9)
+    )
+    (sentence,) = compared(old, new, rows, status=1)["breaking"]
+    assert said in sentence
+    assert compared(new, old, rows)["breaking"] == []

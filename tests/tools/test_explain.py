@@ -47,6 +47,7 @@ def fates_of_a_walk(rows, k, caps):
     return fates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(108, older=[100, 101])[100:])
 @pytest.mark.ci_cases(3)
 def test_over_candidates(tmp_path, seed):

@@ -9,7 +9,7 @@ import pytest
 from gen_ensemble.codegen.emit import sources, top_k
 from gen_ensemble.codegen.tables import features
 from gen_ensemble.ir.expressions.parse import parse
-from gen_ensemble.tools.verify.placements import Walk, expected_result
+from gen_ensemble.tools.verify.placements import ReferenceWalk, expected_result
 from tests.support import build, cli, save_identity
 from tests.support.retrieval import USERS, WIDTH, Shop, onnx_model
 
@@ -92,6 +92,7 @@ def verify(repository, *flags):
 
 @pytest.mark.parametrize("make_spec", [without_a_model, with_models])
 @pytest.mark.ci_cases(1)
+@pytest.mark.slow
 def test_a_right_build_passes_with_nothing_skipped(built, make_spec):
     report, _ = verify(built[make_spec])
     assert (report["differences"], report["skipped"]) == ([], [])
@@ -128,6 +129,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make_spec", "change", "named"), CHANGES.values(), ids=CHANGES)
 @pytest.mark.ci_cases(7)
 def test_a_change_is_named(built, shop, make_spec, change, named):
@@ -140,6 +142,7 @@ def test_a_change_is_named(built, shop, make_spec, change, named):
     )
 
 
+@pytest.mark.slow
 def test_faults_of_the_compiler_are_found_though_a_new_compilation_shares_them(shop, monkeypatch):
     sort_values = sources._sort_values
     monkeypatch.setattr(
@@ -173,7 +176,7 @@ def test_a_miscompiled_feature_is_found_without_retrieve(tmp_path, monkeypatch):
 def test_the_walk_of_a_result(pins, served, expected):
     caps = [(np.array([{"a"}, {"a"}, {"b"}, {"b"}, set()]), 1)]
     scores = np.array([3, 2.9999999, 2, 1, np.nan])
-    assert expected_result(Walk(caps), pins, np.arange(5), scores, [3, 4], served, 4) == expected
+    assert expected_result(ReferenceWalk(caps), pins, np.arange(5), scores, [3, 4], served, 4) == expected
 
 
 def test_evaluate_tells_the_recall_of_sources_without_a_model_and_of_the_shortlist(shop):

@@ -75,6 +75,7 @@ def close_to_scipy(interval, *samples, statistic=np.mean, **options):
     return interval == pytest.approx([low, high], abs=(high - low) / 8)
 
 
+@pytest.mark.slow
 def test_cut_offs_slices_coverage_and_intervals(builds, tmp_path):
     path = saved(tmp_path, ROWS.explode("bought").astype({"bought": int}).sample(frac=1, random_state=0))
     flags = ["--label", "bought", "-k", K, "-k", 1, "--by", "city"]
@@ -127,6 +128,7 @@ def test_a_new_fallback_loses_no_scores(builds, tmp_path):
     cli("compare", builds["good"], repository, saved(tmp_path), "--label", "bought").passes()
 
 
+@pytest.mark.slow
 def test_auc_with_ties_by_slice_and_with_whole_users_resampled(tmp_path):
     repository = build(tmp_path, {"name": "m", "model": save_identity(tmp_path)})
     random = np.random.default_rng(1)
@@ -154,6 +156,7 @@ def test_auc_with_ties_by_slice_and_with_whole_users_resampled(tmp_path):
     assert (same["quality"]["metric"], same["quality"]["metrics"]["auc"]["interval"]) == ("auc", [0, 0])
 
 
+@pytest.mark.slow
 def test_compare_says_which_ranks_better_and_gates_on_it(builds, tmp_path):
     def compare(old, new, *flags, rows=ROWS):
         return cli("compare", builds[old], builds[new], saved(tmp_path, rows), "--label", "bought", *flags)

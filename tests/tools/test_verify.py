@@ -9,7 +9,7 @@ from gen_ensemble.codegen.emit import ranked_response, unpivot
 from gen_ensemble.codegen.kernels import topk
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.runtime.server import Server
-from tests.support import CRITEO, ROOT, build, cli, copy_case, criteo_spec
+from tests.support import CRITEO, ROOT, build, cli, copy_case, criteo_spec, save_identity
 from tests.support.saved_workflows import EXPRESSIONS, case
 
 AGAINST = ("--against", "nvtabular")
@@ -159,3 +159,20 @@ def test_a_fault_in_the_compilers_own_ranking_is_found(tmp_path, monkeypatch, fa
         report = verify(tmp_path, "--spec", spec, *setting)
         assert [one["stage"] for one in report["differences"]][:1] == found
         fault(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"), [("inputs.x.default=1", "sends x differently"), ("keep=[x]", "repository returns x")]
+)
+def test_a_spec_that_promises_clients_something_else_is_not_taken_for_the_builds(tmp_path, setting, said):
+    spec = {"name": "m", "model": save_identity(tmp_path), "top_k": {"k": 2, "over": "rows"}}
+    repository = build(tmp_path, spec)
+    assert verify(repository)["ok"]
+    cli("verify", repository, "--set", setting).fails(2, said)
+
+
+def test_saved_answers_hold_for_a_build_with_more_outputs_but_not_fewer(tmp_path):
+    spec = {"name": "m", "model": save_identity(tmp_path)}
+    for saved, later, status in (([], ["x"], 0), (["x"], [], 1)):
+        cli("verify", build(tmp_path, spec | {"keep": saved}), "--save", tmp_path / "answers").passes()
+        assert cli("verify", build(tmp_path, spec | {"keep": later}), "--expect", tmp_path / "answers").status == status

@@ -55,7 +55,7 @@ def compare(
     from gen_ensemble.data.files import find_files
     from gen_ensemble.repository.changes import breaking_changes, harmless_changes
     from gen_ensemble.repository.manifest import read_manifest
-    from gen_ensemble.tools.batch.evaluation import Options
+    from gen_ensemble.tools.batch.evaluation import EvaluateOptions
     from gen_ensemble.tools.compare.build_run import BuildRun
     from gen_ensemble.tools.compare.gate import Thresholds, failures, quality_failures
     from gen_ensemble.tools.compare.page import page
@@ -94,7 +94,7 @@ def compare(
                 for repository, manifest in zip(repositories, manifests, strict=True)
             )
             if label:
-                options = Options(k or (), label, group, score, logits)
+                options = EvaluateOptions(k or (), label, group, score, logits)
                 report["quality"] = measure_quality(first, second, options, metric, source, dialect, advance)
             report |= measure(first, second, by or ())
             report["notes"] += report["quality"].pop("notes") if label else []

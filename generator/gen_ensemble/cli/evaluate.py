@@ -59,7 +59,7 @@ def evaluate(
 ) -> None:
     """Measure the served pipeline's accuracy on labelled rows."""
     from gen_ensemble.repository.manifest import find_repository, read_manifest
-    from gen_ensemble.tools.batch.evaluation import Evaluator, Options
+    from gen_ensemble.tools.batch.evaluation import EvaluateOptions, EvaluationJob
     from gen_ensemble.tools.batch.rejects import write_rejects
     from gen_ensemble.tools.batch.summary import summarize, summary_lines
     from gen_ensemble.tools.batch.thresholds import parse_thresholds
@@ -70,7 +70,7 @@ def evaluate(
     dialect = reading.dialect(names, delimiter, unquoted, decimal, date_format, hexadecimal, criteo, keep_empty_rows)
     also_read = (label or "label", group, *(by or ()))
     manifest = reading.with_live_columns(read_manifest(repository), source, dialect, url, also_read)
-    evaluator = Evaluator(repository, manifest, Options(k or (), label, group, score, logits, by or ()))
+    evaluator = EvaluationJob(repository, manifest, EvaluateOptions(k or (), label, group, score, logits, by or ()))
     limits = parse_thresholds(threshold or (), evaluator.metric_names())
     rows = evaluator.rows(source, dialect, tolerant=rejects is not None)
     if html:

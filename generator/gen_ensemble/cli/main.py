@@ -35,6 +35,8 @@ from gen_ensemble.cli import (
 from gen_ensemble.errors import Error
 from gen_ensemble.version import __version__
 
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(init.init)
 app.command()(build.build)
@@ -92,6 +94,8 @@ def main() -> None:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8")
+    # With Python's default of 700, a short command spends much of its time searching the libraries as they load.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         run(sys.argv[1:])
     finally:

@@ -36,7 +36,7 @@ def verify(
     from gen_ensemble.data.source import Source, read_all
     from gen_ensemble.repository.manifest import find_repository, read_manifest
     from gen_ensemble.tools.verify import run
-    from gen_ensemble.tools.verify.report import Options
+    from gen_ensemble.tools.verify.report import VerifyOptions
 
     repository = find_repository(Path(repo))
     originals = [original.value for original in against or ()]
@@ -46,7 +46,7 @@ def verify(
     table = read_all(source) if source else None
     for note in source.notes if source else ():
         terminal.note(note)
-    report = run.verify(repository, Options(table, originals, spec, overrides or (), url, save, expect))
+    report = run.verify(repository, VerifyOptions(table, originals, spec, overrides or (), url, save, expect))
     if as_json:
         print(json.dumps({"ok": not report.differences, **dataclasses.asdict(report)}, indent=2, ensure_ascii=False))
     else:

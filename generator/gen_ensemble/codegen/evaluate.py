@@ -85,7 +85,9 @@ class Computation:
             if (call := graph.calls.get(node.name))
         ]
         self._last = Evaluator(values, given)
-        self.inputs = {name for one in (*(fed for _, fed, _ in self._calls), self._last) for name in one.inputs}
+        self.inputs = {
+            name for evaluator in (*(fed for _, fed, _ in self._calls), self._last) for name in evaluator.inputs
+        }
 
     def __call__(self, tensors: Tensors) -> list[Array]:
         known = dict(tensors)

@@ -13,7 +13,7 @@ from onnx import helper
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.subgraph import MappedConstant, reads
-from gen_ensemble.repository.explanation import ASKED_ITEMS, ASKED_USER, EXPLANATION_TABLES, METADATA_KEY, Layout
+from gen_ensemble.repository.explanation import ASKED_ITEMS, ASKED_USER, EXPLANATION_TABLES, METADATA_KEY, ExplainLayout
 from gen_ensemble.repository.stages import Probe
 from gen_ensemble.repository.steps import Tensor
 
@@ -42,7 +42,7 @@ def explanation_file(
     piece = graph.piece(nodes, list(outputs.values()), stand_ins)
     assert {tensor.name for tensor in piece.inputs} <= {*given, ASKED_USER, ASKED_ITEMS}
     times = [name for columns in sections.values() for name, column in columns.items() if _is_time(column)]
-    metadata = json.dumps(asdict(Layout({name: probes[name] for name in given}, layout, times)))
+    metadata = json.dumps(asdict(ExplainLayout({name: probes[name] for name in given}, layout, times)))
 
     def write(path: Path) -> None:
         served = _served_tables(path.parent, steps)

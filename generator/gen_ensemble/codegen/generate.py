@@ -74,7 +74,7 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
         context.request.finish(options.max_lengths)
     finally:  # A placeholder may have caused any other error.
         context.check_features()
-    contract = _contract(context, answer, tables)
+    contract = _contract(context, answer, tables, options.max_lengths)
 
     names = Names(f"{plan.name}_nvt", f"{plan.name}_{'topk' if answer.ranked else 'out'}", f"{plan.name}_step")
     cut = partition(context.graph, names, answer.source.sample)
@@ -106,7 +106,7 @@ def generate(plan: Plan, options: CodegenOptions, scratch: Path) -> Generated:
     )
 
 
-def _contract(context: EmitContext, answer: Answer, tables: UsedTables) -> Contract:
+def _contract(context: EmitContext, answer: Answer, tables: UsedTables, max_lengths: Lengths) -> Contract:
     """Returns what the finished graph reads and gives, and what its live values say of the rows."""
     graph = context.graph
     request = context.request
@@ -148,6 +148,8 @@ def _contract(context: EmitContext, answer: Answer, tables: UsedTables) -> Contr
         live=tuple(Live(table.name, tuple(table.needed()), not table.place) for table in tables.live),
         monitored=tuple(answer.response.monitored),
         has_large_ids=answer.response.has_large_ids,
+        max_text_length=max_lengths.text if any(field.type == "string" for field in fields) else None,
+        max_list_length=max_lengths.list if any(field.is_list for field in fields) else None,
         packaged={
             column: table.name or table.stage
             for table in tables.packaged

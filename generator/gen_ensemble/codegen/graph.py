@@ -316,13 +316,13 @@ class Graph:
         """`compute` may read any value, but none that it makes may be kept for use outside."""
         start, known = len(self._nodes), dict(self._known)
         # A body must make each of its results itself.
-        results = [one.op("Identity", label=f"result {len(self._dtypes)}") for one in compute()]
-        ins, outs = ([declare(Tensor(one.name, one.dtype, ())) for one in side] for side in (inputs, results))
+        results = [result.op("Identity", label=f"result {len(self._dtypes)}") for result in compute()]
+        ins, outs = ([declare(Tensor(value.name, value.dtype, ())) for value in side] for side in (inputs, results))
         body = helper.make_graph(self._nodes[start:], "body", ins, outs)
         del self._nodes[start:]
         # Constants belong to the whole graph, so a table that several bodies read is stored once.
         self._known = known | {key: made for key, made in self._known.items() if made[0].name in self._constants}
-        return body, [one.dtype for one in results]
+        return body, [result.dtype for result in results]
 
     def choose(self, condition: Value, *branches: Callable[[], list[Value]]) -> list[Value]:
         """The first branch's results if a scalar is true, else the second's. Only one is computed."""
@@ -336,7 +336,7 @@ class Graph:
 
         Any further results of `step` are stacked along a new first axis. `rounds` and the number are scalars.
         """
-        number, going, *carried = (self._fresh(dtype) for dtype in (INT64, BOOL, *(one.dtype for one in state)))
+        number, going, *carried = (self._fresh(dtype) for dtype in (INT64, BOOL, *(initial.dtype for initial in state)))
 
         def compute() -> list[Value]:
             more, results = step(number, *carried)

@@ -40,6 +40,9 @@ class InputOrigins(Protocol):
     def may_be_unknown(self, column: Column) -> bool:
         """Whether it is an id from the request that may well be newer than the model."""
 
+    def real_columns(self) -> Collection[str]:
+        """The raw columns whose values in the build's sample come from the user's files. The others are made up."""
+
 
 @dataclass(frozen=True)
 class Unanswered:
@@ -76,8 +79,9 @@ class Context:
     raw: Callable[[str, TypeHint], Column]
     # The saved cardinality of each Categorify output.
     cardinalities: Mapping[str, int]
-    # The names of the workflow's outputs, and of the tables' columns.
+    # The columns that no client sends, and those of them that are an encoder's outputs.
     outputs: Collection[str]
+    encoded: Collection[str]
     # A request with the columns read so far: the user's sample, or with `True` always the generated one.
     sample: Callable[..., dict[str, Array]]
     # A folder of this model's own, which lasts until the repository is written.

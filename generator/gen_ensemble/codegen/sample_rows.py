@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,10 @@ from gen_ensemble.errors import Error, SpecError
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.splitting.requests import number_users
 from gen_ensemble.runtime.tensors import Encoded
+
+_ADD_COLUMNS = (
+    "A sample holds what clients send, such as the tables' keys. Add those columns to it, or to the `rows` of `export`."
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,10 @@ class SampleRows:
         try:
             return read_all(Source(self.location, fields, IN_SPEC), None if whole else self.request.max_rows)
         except Error as error:
-            raise SpecError.of(error.problems) from error
+            problems = error.problems
+            if any(field.name not in self.columns and field.default is None for field in fields):
+                problems = [replace(problem, remedy=f"{problem.remedy}\n{_ADD_COLUMNS}") for problem in problems]
+            raise SpecError.of(problems) from error
 
     def for_live_table(self, fields: list[Field]) -> pa.Table:
         """Returns the sample's columns where it has them, and else generated ones."""

@@ -48,7 +48,7 @@ def _chains(graph: Graph, columns: Sequence[Value]) -> dict[Value, Chain]:
         sources = {None if name in exposed else owner.get(name) for name in node.input if graph.scalar(name) is None}
         column = sources.pop() if len(sources) == 1 else None
         # Tables for int32 can share one, since a column's number fits beside a key.
-        widened = column and column.dtype == INT32 and [one.op_type for one in chains[column]][:1] == ["Cast"]
+        widened = column and column.dtype == INT32 and [chained.op_type for chained in chains[column]][:1] == ["Cast"]
         encodes = node.op_type == "LabelEncoder" and column and widened and node.input[0] == chains[column][0].output[0]
         if column and (node.op_type in _ELEMENTWISE or (encodes and graph.dtype_of(node.input[0]) == INT64)):
             owner[node.output[0]] = column
@@ -74,7 +74,9 @@ def _shape_of(column: Value, chain: Chain) -> Any:
             node.op_type,
             tuple(places.get(name, str(column.graph.dtype_of(name))) for name in node.input),
             tuple(
-                one.SerializeToString() for one in node.attribute if one.name not in ("keys_tensor", "values_tensor")
+                attribute.SerializeToString()
+                for attribute in node.attribute
+                if attribute.name not in ("keys_tensor", "values_tensor")
             ),
         )
         for node in chain

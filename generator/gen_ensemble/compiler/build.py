@@ -167,7 +167,7 @@ def _write(spec: Spec, compiled: Compiled, folder: Path, output: Path, force: bo
 def _check(repository: Path, manifest: Manifest) -> None:
     problems = check_repository(repository, manifest.image, manifest.root)
     if problems:  # named within the repository, since the staging folder is about to go
-        raise SpecError.of(replace(one, where=one.where.removeprefix(f"{repository}/")) for one in problems)
+        raise SpecError.of(replace(problem, where=problem.where.removeprefix(f"{repository}/")) for problem in problems)
 
 
 def _try_out(spec: Spec, contract: Contract, ensemble: Ensemble, rows: pa.Table) -> pa.Table:
@@ -180,7 +180,7 @@ def _try_out(spec: Spec, contract: Contract, ensemble: Ensemble, rows: pa.Table)
         what = "the sample" if spec.sample else "a request generated from the vocabularies"
         remedy = "Check the sample's rows." if spec.sample else "Give real request rows with `sample`."
         raise SpecError.of(
-            replace(one, cause=f"{what} fails: {one.cause}", remedy=one.remedy or remedy, key=("sample",))
-            for one in error.problems
+            replace(problem, cause=f"{what} fails: {problem.cause}", remedy=problem.remedy or remedy, key=("sample",))
+            for problem in error.problems
         ) from error
     return rows

@@ -12,6 +12,7 @@ from gen_ensemble.codegen.generate import CodegenOptions, Generated, generate
 from gen_ensemble.codegen.limits import Lengths
 from gen_ensemble.compiler.outline import outline
 from gen_ensemble.compiler.serving import choose_image, configure, fuses
+from gen_ensemble.frontends.ambiguity import refuse_lookups_by_either_item
 from gen_ensemble.frontends.artifacts import Artifacts, open_artifacts
 from gen_ensemble.frontends.planner import plan_pipeline
 from gen_ensemble.ir.plan import Plan
@@ -45,6 +46,7 @@ def compile_spec(
     max_lengths = Lengths(serving.max_text_length, serving.max_list_length)
     options = CodegenOptions(functools.partial(fuses, spec), max_lengths, serving.version)
     generated = generate(optimized, options, scratch)
+    refuse_lookups_by_either_item(spec, [field.name for field in generated.contract.inputs])
 
     image = choose_image(spec, [wired.step for wired in generated.steps.steps])
     steps = replace(generated.steps, steps=configure(generated.steps.steps, spec, image))

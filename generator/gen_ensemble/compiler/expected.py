@@ -154,7 +154,7 @@ def _pairs(retrieval: Retrieval, samples: SampleRows, contract: Contract) -> tup
     if item not in samples.columns:
         remedy = "Add the item that each row was scored for, or remove this key."
         raise SpecError(f"{meaning}, but the sample has no column {item}", remedy, key=_KEY)
-    sent = [one for one in contract.inputs if one.name != item]
+    sent = [field for field in contract.inputs if field.name != item]
     sample = samples.table([*sent, catalog.key_field], whole=True)
     rows = positions(np.asarray(sample[item].to_numpy()), catalog.keys)
     for row in np.flatnonzero(rows < 0)[:1].tolist():

@@ -30,7 +30,7 @@ def recipe(spec: Spec, path: Path, overrides: Sequence[str], root: str | None) -
     if root:
         arguments.append(f"--set=target.root={json.dumps(root, ensure_ascii=False)}")
     extras = ["gcp"]
-    extras += dict.fromkeys(extra for one in spec.models().values() for extra in FRAMEWORKS[one.framework].extras)
+    extras += dict.fromkeys(extra for model in spec.models().values() for extra in FRAMEWORKS[model.framework].extras)
     if any(key[-1] == "embeddings" and not path.endswith(".parquet") for key, path in spec.source_files().items()):
         extras.append("faiss")
     if spec.workflow and spec.workflow.engine == "nvtabular":

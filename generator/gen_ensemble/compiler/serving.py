@@ -60,8 +60,8 @@ def fuses(spec: Spec, step: Step) -> bool:
 def configure(steps: Sequence[Wired], spec: Spec, image: str) -> tuple[Wired, ...]:
     known = images.known_image(image)
     # An image of the user's own that has the hugectr backend can only be built on a Merlin one.
-    native = "onnxruntime" in known.backends if known else all(one.step.backend != "hugectr" for one in steps)
-    return tuple(replace(one, step=_configured(one.step, spec, native)) for one in steps)
+    native = "onnxruntime" in known.backends if known else all(wired.step.backend != "hugectr" for wired in steps)
+    return tuple(replace(wired, step=_configured(wired.step, spec, native)) for wired in steps)
 
 
 def _configured(step: Step, spec: Spec, has_onnxruntime: bool) -> Step:

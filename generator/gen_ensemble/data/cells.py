@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gen_ensemble.data.columns import Field
-from gen_ensemble.data.rows import ISO_DATE, arrow_type, require_era
+from gen_ensemble.data.rows import ISO_DATE, arrow_type, iso_times, require_era
 
 NULLS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n"])
 _TRUTHS = pa.array(["false", "true"])
@@ -111,12 +111,11 @@ def parse_times(cells: pa.Array, dialect: Dialect) -> pa.Array:
     cells = pc.replace_substring_regex(cells, r" UTC$|Z$", "")
     require_era(cells)
     iso = pc.match_substring_regex(cells, ISO_DATE)
-    zoned = pc.and_(iso, pc.match_substring_regex(cells, r"[T ].*[+-]\d\d(:?\d\d)?$"))
+    has_zone = pc.match_substring_regex(cells, r"[T ].*[+-]\d\d(:?\d\d)?$")
     # A date that fits only the other order is not in doubt.
     dates = [*_DATES, *(_DAY_FIRST + _MONTH_FIRST if dialect.day_first else _MONTH_FIRST + _DAY_FIRST)]
     return pc.coalesce(
-        pc.if_else(pc.and_not(iso, zoned), cells, None).cast(_TIME),
-        pc.if_else(zoned, cells, None).cast(pa.timestamp("ns", "UTC")).cast(_TIME),
+        iso_times(pc.if_else(iso, cells, None), has_zone),
         _formatted(
             pc.if_else(iso, None, cells),
             [date + time for date in dates for time in _TIMES],

@@ -110,6 +110,9 @@ class Contract:
     monitored: tuple[Output, ...] = ()
     # Whether an item's id is an integer that JavaScript would round. None where the items are not known.
     has_large_ids: bool | None = None
+    # The most characters in a text and elements in a list. None where no input is one, or the build did not say.
+    max_text_length: int | None = None
+    max_list_length: int | None = None
 
     @property
     def ranked_within(self) -> str | None:

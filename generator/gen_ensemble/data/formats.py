@@ -186,7 +186,7 @@ class Records:
         for keys in {tuple(record) for record in records}:
             ours = [key if key in exact else by_fold.get(fold(key), key) for key in keys]
             refuse_misspelt_defaults(ours, fields)
-            defaults[keys] = {one.name: one.default_cell for one in self._with_defaults if one.name not in ours}
+            defaults[keys] = {field.name: field.default_cell for field in self._with_defaults if field.name not in ours}
         return [record | defaults[tuple(record)] for record in records]
 
     def columns(self, records: Sequence[dict[str, Any]]) -> Columns:

@@ -20,7 +20,16 @@ from gen_ensemble.data.files import find_files, partitions
 from gen_ensemble.data.formats import fold
 from gen_ensemble.data.pieces import DataFile, Piece, ignore_row
 from gen_ensemble.data.rows import is_list, split_cells, whole_decimals
-from gen_ensemble.data.spellings import PLAIN, TIMES, Spelling, doubts_about, parse_lists, spellings_of, type_of
+from gen_ensemble.data.spellings import (
+    PLAIN,
+    TIMES,
+    Spelling,
+    doubts_about,
+    offset_in,
+    parse_lists,
+    spellings_of,
+    type_of,
+)
 from gen_ensemble.errors import Error
 
 # The names that pandas and Dask give to an index that has none.
@@ -42,6 +51,8 @@ class Inferred(TypeHint):
     doubtful: bool = False
     # Whether the column only labels the rows: a pandas index, or the folder names of a partitioned table.
     is_label: bool = False
+    # The zone of its times, or in a text file one of their offsets from UTC.
+    zone: str | None = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +211,7 @@ class _Evidence:
         # Whether some cells are lists, and whether some are not.
         self.shapes: dict[bool, None] = {}
         self.largest = 0
+        self.stored_zone: str | None = None
         self.guessed = self.is_label = self.semicolons = False
 
     def add(self, cells: pa.Array | list[Any], is_text: bool, separator: str | None) -> None:
@@ -249,6 +261,8 @@ class _Evidence:
         if not pa.types.is_null(cells.type):
             self.shapes[is_list(cells.type)] = None
         kind = stored_type(cells.type)
+        if kind == "timestamp":
+            self.stored_zone = self.stored_zone or getattr(_elements(cells).type, "tz", None)
         if _values_matter(cells.type):
             cells = _elements(cells)
             low, high = (int(bound.as_py() or 0) for bound in pc.min_max(cells).values())
@@ -282,6 +296,7 @@ class _Evidence:
             largest=self.largest if self.largest < 2**64 else 0,
             respelled=next(iter(respelled), None),
             doubtful=bool(doubts),
+            zone=self.stored_zone or offset_in(self.spellings.get(Spelling.LOCAL_TIME, "")),
         )
 
 

@@ -112,7 +112,10 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     if len(columns) < len(fields):
         refuse_misspelt_defaults(spellings, fields)
         count = max(map(len, columns.values()), default=0)
-        columns = {one.name: columns[one.name] if one.name in columns else default_column(one, count) for one in fields}
+        columns = {
+            field.name: columns[field.name] if field.name in columns else default_column(field, count)
+            for field in fields
+        }
     return pa.table(columns)
 
 
@@ -177,7 +180,7 @@ def one_id_hint(field: Field) -> str:
     """Returns the end of a message about a single value in a list column, which a spec may only have assumed."""
     if not field.is_list or "float" in field.type:
         return ""
-    return f"; if clients send one value, not a list, give the column `{{dtype: {field.type}}}` under `inputs`"
+    return f"; if clients send one value, give the column `{{dtype: {field.type}, list: false}}` under `inputs`"
 
 
 def _conform(values: Any, field: Field) -> pa.Array:
@@ -254,6 +257,13 @@ def require_era(times: pa.Array) -> None:
         raise ValueError("a time must lie between September 1677 and April 2262")
 
 
+def iso_times(texts: pa.Array, has_zone: pa.Array) -> pa.Array:
+    """A time without a zone is in UTC. Arrow reads either kind, but not both in one cast."""
+    plain = pc.if_else(has_zone, None, texts).cast(pa.timestamp("ns"))
+    zoned = pc.if_else(has_zone, texts, None).cast(pa.timestamp("ns", "UTC")).cast(pa.timestamp("ns"))
+    return pc.coalesce(plain, zoned)
+
+
 def _cast(array: pa.Array, field: Field) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
@@ -272,7 +282,9 @@ def _cast(array: pa.Array, field: Field) -> pa.Array:
         ):
             raise ValueError(f"it holds {kind}")
         if text and field.type == "timestamp":
-            require_era(array.cast(pa.large_string()))
+            texts = array.cast(pa.large_string())
+            require_era(texts)
+            array = iso_times(texts, pc.match_substring_regex(texts, r"[T ].*(Z|[+-]\d\d(:?\d\d)?)$"))
         if text and field.dtype.kind in "iu" and field.type != "timestamp":
             # pandas writes an integer column that has nulls as 3.0.
             array = pc.replace_substring_regex(array.cast(pa.large_string()), r"^\+?(-?\d+)(\.0*)?$", r"\1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -128,6 +129,12 @@ def doubts_about(spellings: Set[Spelling], decimal_places: Set[int], semicolons:
     if not semicolons and Spelling.GROUPED not in spellings:
         doubts |= {Spelling.COMMAS, Spelling.POINTS}
     return doubts & spellings
+
+
+def offset_in(time: str) -> str | None:
+    """Returns the offset from UTC that ends a time, written as +09:00."""
+    match = re.search(r"([+-]\d\d):?(\d\d)?$", time)
+    return f"{match[1]}:{match[2] or '00'}" if match else None
 
 
 def parse_lists(cells: pa.Array) -> list[Any] | None:

@@ -22,9 +22,13 @@ def mismatches(first: Array, second: Array) -> Array:
         return first != second
     is_float16 = first.dtype == np.float16 or second.dtype == np.float16
     tolerance = _FLOAT16_TOLERANCE if is_float16 else SCORE_TOLERANCE
-    first = first.astype(np.float64)
-    least_floor = 2 * float(np.finfo(np.float32).eps)
-    return ~_close(first, second, tolerance, _typical_size(first), least_floor)
+    # A model may score millions of items, and most scores are the same bit for bit.
+    differs = np.asarray(first != second)
+    if differs.any():
+        first, second = np.broadcast_arrays(first, second)
+        least_floor = 2 * float(np.finfo(np.float32).eps)
+        differs[differs] = ~_close(first[differs], second[differs], tolerance, _typical_size(first), least_floor)
+    return differs
 
 
 def differ(first: Array, second: Array) -> bool:
@@ -49,7 +53,8 @@ def _close(first: Array, second: Array, tolerance: float, typical_size: float = 
 
 
 def _typical_size(scores: Array) -> float:
-    sizes = np.unique(np.abs(scores[np.abs(scores) < _MASKED]))
+    sizes = np.abs(scores.astype(np.float64) if scores.dtype.kind != "f" else scores)
+    sizes = np.unique(sizes[sizes < _MASKED])
     return float(sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0
 
 

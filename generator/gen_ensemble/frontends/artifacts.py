@@ -11,23 +11,29 @@ import pyarrow as pa
 
 from gen_ensemble.data.columns import TypeHint
 from gen_ensemble.data.inference import FIRST_ROWS, Contents, infer_types
-from gen_ensemble.errors import Problems
+from gen_ensemble.errors import Key, Problems
+from gen_ensemble.frontends.ambiguity import refuse_ambiguous_names, refuse_sent_retrieval_columns
 from gen_ensemble.frontends.column_names import (
     asked_columns,
+    compared_columns,
+    compared_together,
     feature_inputs,
     formula_columns,
     id_lists,
+    parsed_formulas,
     returned_columns,
 )
 from gen_ensemble.frontends.encoders.encoder import SpecEncoders
-from gen_ensemble.frontends.encoders.entries import coded_types, computed_from, read_entries
+from gen_ensemble.frontends.encoders.entries import ExpressionEntry, coded_types, computed_from, read_entries
 from gen_ensemble.frontends.features import read_suppliers
 from gen_ensemble.frontends.inputs import Inputs, declared_types
+from gen_ensemble.frontends.local_times import refuse_unstated_zones
 from gen_ensemble.frontends.nvtabular.encoder import WorkflowEncoder
 from gen_ensemble.frontends.nvtabular.read import read_workflow
 from gen_ensemble.frontends.tables.files import Reading, located, open_table
 from gen_ensemble.frontends.tables.live import open_live
 from gen_ensemble.ir.artifacts import Encoder, TableSource
+from gen_ensemble.ir.expressions.tree import Tree
 from gen_ensemble.ir.suppliers import Supplier
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -76,9 +82,11 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
         spec.inputs,
         declared,
         sample.types,
-        stored,
+        [*stored, *spec.features],
         returned_columns(spec),
         feature_inputs(spec) | computed_from(entries),
+        _never_rounded(spec, tables, declared),
+        formula_columns(spec) | returned_columns(spec),
         unprefixed={
             column: column.removeprefix(spec.tables[name].prefix)
             for name, table in tables.items()
@@ -92,8 +100,29 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
         encoder = WorkflowEncoder(workflow, spec, folder, column_types, [*first_rows, sample.head])
     if entries:
         encoder = SpecEncoders(entries, column_types, encoder)
+    refuse_ambiguous_names(spec, tables, asked)
+    refuse_sent_retrieval_columns(spec, sample.types)
+    expressions: dict[Key, Tree] = {
+        ("encoders", name): entry.tree for name, entry in entries.items() if isinstance(entry, ExpressionEntry)
+    }
+    refuse_unstated_zones(dict(parsed_formulas(spec)) | expressions, column_types, shown)
     suppliers = read_suppliers(spec, tables, column_types.names, encoder.vocabularies if encoder else lambda column: [])
     return Artifacts(spec, folder, column_types, sample_location, tables, encoder, suppliers)
+
+
+def _never_rounded(spec: Spec, tables: Mapping[str, TableSource], declared: Mapping[str, TypeHint]) -> set[str]:
+    """Returns the compared columns that are not sent as float32 just because an artifact takes that.
+
+    The two sides of `price <= budget` must be rounded alike, so a column follows the table's column that it meets.
+    Otherwise a workflow's type stands, since training had it.
+    """
+    stored = {name: shown.type for table in tables.values() for name, shown in table.schema.items()}
+    comparisons = compared_together(spec)
+
+    def meeting(float_type: str) -> set[str]:
+        return {name for columns in comparisons if float_type in map(stored.get, columns) for name in columns}
+
+    return (compared_columns(spec) - declared.keys() - meeting("float32")) | meeting("float64")
 
 
 def _read_sample(spec: Spec, location: str | None, reading: Reading) -> Contents:

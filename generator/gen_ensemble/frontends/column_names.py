@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gen_ensemble.data.columns import OFFSETS, VALUES
-from gen_ensemble.errors import Error
+from gen_ensemble.errors import Error, Key
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.parse import parse
-from gen_ensemble.ir.expressions.tree import known_column
+from gen_ensemble.ir.expressions.tree import COMPARING_FUNCTIONS, Tree, known_column
 from gen_ensemble.models.registry import FRAMEWORKS
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 
 
-def formula_columns(spec: Spec) -> set[str]:
-    names: set[str] = set()
-    for text in spec.formulas().values():
+def parsed_formulas(spec: Spec) -> Iterator[tuple[Key, Tree]]:
+    for key, text in spec.formulas().items():
         with contextlib.suppress(Invalid):  # compiling it reports that
-            names.update(known_column(name) or name for name in parse(text).columns())
-    return names
+            yield key, parse(text)
+
+
+def _raw_columns(trees: Iterable[Tree]) -> set[str]:
+    return {known_column(name) or name for tree in trees for name in tree.columns()}
+
+
+def formula_columns(spec: Spec) -> set[str]:
+    return _raw_columns(tree for _, tree in parsed_formulas(spec))
 
 
 def feature_inputs(spec: Spec) -> set[str]:
-    return formula_columns(Spec(name=spec.name, features=spec.features))
+    return _raw_columns(tree for key, tree in parsed_formulas(spec) if key[0] == "features")
+
+
+def _comparisons(tree: Tree) -> list[Tree]:
+    return [call for function in COMPARING_FUNCTIONS for call in tree.calls(function)]
+
+
+def compared_together(spec: Spec) -> list[set[str]]:
+    """Returns the columns of each comparison."""
+    return [_raw_columns([comparison]) for _, tree in parsed_formulas(spec) for comparison in _comparisons(tree)]
+
+
+def compared_columns(spec: Spec) -> set[str]:
+    """Returns the columns of which a rounded value would not just round a score, but give other items or ids."""
+    trees: list[Tree] = []
+    for key, tree in parsed_formulas(spec):
+        is_score = key[0] != "features" and key[-1] == "score"
+        trees += _comparisons(tree) if is_score else [tree]
+    identifying = [spec.top_k.item, spec.top_k.group, *spec.top_k.max_per] if spec.top_k else []
+    return {*_raw_columns(trees), *filter(None, identifying)}
 
 
 def returned_columns(spec: Spec) -> set[str]:
@@ -38,7 +63,9 @@ def id_lists(spec: Spec) -> set[str]:
     if not spec.retrieve:
         return set()
     of_sources = (name for source in spec.retrieve.sources.values() for name in (source.column, source.like) if name)
-    return {*spec.retrieve.exclude, *of_sources} - {spec.retrieve.item}
+    # `like` takes one id too, so there a rule under `inputs` says which is sent.
+    declared_likes = {source.like for source in spec.retrieve.sources.values() if source.like in spec.inputs}
+    return {*spec.retrieve.exclude, *of_sources} - {spec.retrieve.item, *declared_likes}
 
 
 def asked_columns(spec: Spec, folder: Path) -> set[str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Problems, SpecError, listing
+from gen_ensemble.frontends.ambiguity import retrieval_columns
 from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.ir.expressions.errors import Invalid
 from gen_ensemble.ir.expressions.formulas import formula
@@ -49,8 +50,7 @@ def _refuse_taken_name(name: str, spec: Spec, tables: Mapping[str, TableSource])
     owners = {column: f"the table {table.name}" for table in tables.values() for column in table.columns}
     if spec.retrieve:
         owners[spec.retrieve.item] = "the catalogue"
-        for source in spec.retrieve.sources:
-            owners |= dict.fromkeys([f"{source}_rank", f"{source}_similarity"], f"the source {source}")
+        owners |= retrieval_columns(spec)
     if name in owners:
         raise SpecError(f"{owners[name]} has a column of this name", "Rename the feature.", key=("features", name))
 

@@ -46,12 +46,16 @@ class Inputs:
     # What the workflow's input schema and the sample say.
     declared: Mapping[str, TypeHint]
     sampled: Mapping[str, TypeHint]
-    # The tables' columns, which a misspelt name may mean.
+    # The tables' columns and the features, which a misspelt name may mean.
     stored: Collection[str] = ()
     # The columns whose values leave as they came, so that no float may round their integers.
     exact: Collection[str] = ()
     # The columns that features are computed from. These keep their own type, so that no model's type changes a feature.
     feature_inputs: Collection[str] = ()
+    # The columns that rules compare, or that identify rows. A reader that takes one as float32 gets a rounded copy.
+    compared: Collection[str] = ()
+    # The columns that any rule reads or returns. No client sends a table's column, so there they are all treated so.
+    read_by_rules: Collection[str] = ()
     # By a table's column that has a prefix: its name without that, whose rule it follows too.
     unprefixed: Mapping[str, str] = field(default_factory=dict)
     # The columns that are lists unless an artifact or a rule tells otherwise.
@@ -77,10 +81,17 @@ class Inputs:
         if chosen := self._chosen(name, "dtype")[0]:
             return str(chosen)
         shown = self.sampled.get(name, TypeHint())
+        declared = self.declared.get(name, TypeHint()).type
+        wanted_type = wanted.type
         # Digits in a text file are text if their reader wants that.
-        keeps_own_type = name in self.feature_inputs and shown.type and wanted.type != "string"
-        wanted_type = None if keeps_own_type else wanted.type
-        if taken := wanted_type or self.declared.get(name, TypeHint()).type:
+        if name in self.feature_inputs and shown.type and wanted.type != "string":
+            wanted_type = None
+        if name in self.compared and (wanted_type or declared) in ("float16", "float32"):
+            # A list is most likely a vector, which would double in size.
+            widened = wanted_type if wanted.is_list else "float64"
+            # A few cells of text do not show that a column has only whole numbers.
+            wanted_type = shown.type if shown.type and not shown.guessed else widened
+        if taken := wanted_type or declared:
             return shown.type if name in self.exact and _would_round(shown, taken) else taken
         # Digits that are matched with text keys are text.
         if shown.guessed and wanted.fallback == "string":
@@ -129,7 +140,7 @@ class Inputs:
             raise SpecError(f"{name} has a `separator`, so it is a list", "Remove one of these keys.", key=key)
         if separator:
             is_list, key = True, separator_key
-        needed = next((one.is_list for one in known[:2] if one.is_list is not None), None)
+        needed = next((hint.is_list for hint in known[:2] if hint.is_list is not None), None)
         if None not in (is_list, needed) and is_list != needed:
             raise SpecError(f"{name} is {'' if needed else 'not '}a list where it is used", "Remove this key.", key=key)
         if wanted.shape is not None and not is_list:
@@ -158,6 +169,7 @@ class Inputs:
             {name: shown if shown.type else self.sampled.get(name, shown)},
             exact=[name],
             feature_inputs=self.feature_inputs,
+            compared={*self.compared, *self.read_by_rules},
             notes=self.notes,
         )
         column = own._without_default(name, wanted, likely_list=False)

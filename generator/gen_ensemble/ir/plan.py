@@ -162,7 +162,7 @@ class IvfIndex:
 
 
 @dataclass(frozen=True, eq=False)
-class Source(PlanNode):
+class CandidateSource(PlanNode):
     """Proposes some of each user's pairs, in order, and adds `NAME_rank` and `NAME_similarity`."""
 
     input: PlanNode
@@ -180,7 +180,7 @@ class Source(PlanNode):
 
 
 @dataclass(frozen=True, eq=False)
-class Search(Source):
+class Search(CandidateSource):
     """Keeps each user's `k` pairs whose item is nearest to the user's vector."""
 
     vectors: ScanVectors | CatalogVectors | Tower
@@ -195,7 +195,7 @@ class Search(Source):
 
 
 @dataclass(frozen=True, eq=False)
-class Neighbors(Source):
+class Neighbors(CandidateSource):
     """Keeps each user's `k` pairs whose item has the highest sum of scores as a neighbour of the items in `like`."""
 
     file: NeighborFile
@@ -204,7 +204,7 @@ class Neighbors(Source):
 
 
 @dataclass(frozen=True, eq=False)
-class Sort(Source):
+class Sort(CandidateSource):
     """Keeps each user's `k` pairs whose item has the highest value of an expression over the catalog."""
 
     by: Tree
@@ -212,7 +212,7 @@ class Sort(Source):
 
 
 @dataclass(frozen=True, eq=False)
-class Unnest(Source):
+class Unnest(CandidateSource):
     """Keeps the pairs whose item is in the user's list column, or the first `k` of them. It has no similarity."""
 
     column: str
@@ -329,7 +329,7 @@ class Plan:
 
 def cross_join_under(pairs: PlanNode) -> CrossJoin:
     """Returns the pairs that a source picks from, before any filter or join."""
-    while isinstance(pairs, Source | Exclude | Filter | Join):
+    while isinstance(pairs, CandidateSource | Exclude | Filter | Join):
         pairs = pairs.input
     if not isinstance(pairs, CrossJoin):
         raise ValueError("a source must pick from a CrossJoin")

@@ -78,7 +78,7 @@ def _details(node: PlanNode) -> list[str]:
     return []
 
 
-def _kept_if(source: nodes.Source) -> str:
+def _kept_if(source: nodes.CandidateSource) -> str:
     return f"then only if {' and '.join(map(str, source.kept_if))}" if source.kept_if else ""
 
 

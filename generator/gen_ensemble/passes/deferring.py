@@ -8,7 +8,7 @@ from dataclasses import replace
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir.expressions.steps import substituted
 from gen_ensemble.ir.expressions.tree import Tree
-from gen_ensemble.ir.plan import CrossJoin, Filter, Join, Plan, PlanNode, Source, Union, catalog_columns
+from gen_ensemble.ir.plan import CandidateSource, CrossJoin, Filter, Join, Plan, PlanNode, Union, catalog_columns
 from gen_ensemble.ir.suppliers import columns_of, decided_by, features_among, is_live
 
 
@@ -65,7 +65,7 @@ class _Deferral:
             if isinstance(node, Filter):
                 early = self._conditions(node, late=False)
                 return replace(node, conditions=early) if early else node.input
-            if isinstance(node, Source):
+            if isinstance(node, CandidateSource):
                 own = [below for below in filters[node.name] if below not in shared]
                 late = (self._own_condition(node, below) for below in own)
                 return replace(node, kept_if=sum(late, node.kept_if))
@@ -81,7 +81,7 @@ class _Deferral:
         written_out = map(self._written_out, node.conditions)
         return tuple(condition for condition in written_out if bool(self._late_in(condition)) == late)
 
-    def _own_condition(self, source: Source, node: Filter) -> tuple[Tree, ...]:
+    def _own_condition(self, source: CandidateSource, node: Filter) -> tuple[Tree, ...]:
         conditions = self._conditions(node, late=True)
         others = [name for condition in conditions for name in self._late_in(condition) if name not in source.columns]
         if others:
@@ -98,5 +98,5 @@ class _Deferral:
         return tree
 
 
-def _filters_under(source: Source) -> list[Filter]:
+def _filters_under(source: CandidateSource) -> list[Filter]:
     return [node for node in source.input.walk() if isinstance(node, Filter)]

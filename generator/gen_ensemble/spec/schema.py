@@ -14,6 +14,8 @@ from gen_ensemble.spec.live import FeastSpec
 from gen_ensemble.spec.model import ModelSpec
 from gen_ensemble.spec.retrieve import Formula, RetrieveSpec
 
+PIPELINE_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
+
 
 def _marker(value: object) -> object:
     if not isinstance(value, int | float | str):
@@ -30,7 +32,7 @@ def _expression(value: object) -> object:
 Name = Annotated[
     str,
     matching(
-        r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}",
+        PIPELINE_NAME,
         "a name goes into URLs and folder names, so use up to 100 letters, digits, `_`, `.` and `-`",
     ),
 ]

@@ -14,6 +14,8 @@ from gen_ensemble.data.writers import json_text
 from gen_ensemble.errors import listing
 
 _BAR_WIDTH = 30
+# A file or a pipe has no width of its own.
+_FILE_WIDTH = 120
 _SHOWN_ELEMENTS = 3
 _SHOWN_CHARACTERS = 32
 
@@ -21,7 +23,7 @@ _SHOWN_CHARACTERS = 32
 def show(explanations: Sequence[dict[str, Any]]) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
-        console.width = 10_000
+        console.width = 10_000  # A reason stays on one line, where a search can find it.
     with console.capture() as captured:
         _print(explanations, console)
     # Tables pad their last column, which would leave long runs of spaces in a file.
@@ -64,7 +66,7 @@ def _item_tables(items: Sequence[dict[str, Any]], console: Console) -> list[Tabl
     reached = [item for item in items if item["columns"]]
     pages: list[list[str]] = [[]]
     used = 0
-    room = console.width - max(len(_cell(item["id"])) for item in items) - 6
+    room = (console.width if console.is_terminal else _FILE_WIDTH) - max(len(_cell(item["id"])) for item in items) - 6
     for name in dict.fromkeys(name for item in reached for name in item["columns"]):
         width = max(len(name), *(len(_cell(item["columns"].get(name))) for item in reached)) + 3
         if pages[-1] and used + width > room:

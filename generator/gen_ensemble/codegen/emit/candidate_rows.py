@@ -48,4 +48,9 @@ def add_candidate_rows(context: EmitContext, node: plan.SelectCandidates, respon
                 column = source.raw_column(name, ("features", name) if name in features else ("keep",))
                 response.add_column(name, as_kept(column.within(rows)))
     problems.raise_any()
+    if encoded := [name for name in response.outputs if source.features and name in source.features.outputs]:
+        context.notes.append(
+            f"The file holds {listing(encoded)} raw, while a model's input of such a name is served encoded. "
+            f"To train on a raw one, give it another name, as in `features: {{raw_{encoded[-1]}: {encoded[-1]}}}`."
+        )
     return replace(source, rows=rows, pairs=None)

@@ -25,7 +25,8 @@ def capped_column(source: Relation, name: str) -> Column:
     column = source.raw_column(name, key)
     if not column.offsets and column.inner == (1,):
         return column
-    if pairs and (name in source.request.fields or name in source.request_tables.suppliers):
+    of_pairs = [*source.own_columns, *(pairs.candidates.late_columns if pairs and pairs.candidates else ())]
+    if pairs and name not in of_pairs and (name in source.request.fields or name in source.request_tables.suppliers):
         cause = f"{name} is a list of the user's, so all of a user's items would share its values"
         raise SpecError(cause, "Name a column of the items.", key=key)
     return as_list(column)

@@ -124,7 +124,7 @@ class Eligibility:
             return None
         kinds, parts = (
             np.zeros(len(self.eligible_mask), INT64),
-            [one for c in columns for one in (c.values, c.null) if one],
+            [part for c in columns for part in (c.values, c.null) if part],
         )
         for array in self._catalogue.arrays(parts) if parts else ():
             numbered = pa.array(array.ravel()).dictionary_encode()

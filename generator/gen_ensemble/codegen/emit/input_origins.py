@@ -16,6 +16,7 @@ from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.codegen.tables.catalog import Catalog
 from gen_ensemble.codegen.tables.materialized import MaterializedTable, stored_values
 from gen_ensemble.ir import plan
+from gen_ensemble.ir.suppliers import columns_of, decided_by
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ class RelationOrigins:
         if column.source not in self.context.request.fields or column.offsets or column.inner != (1,):
             return False
         return column.source in self.rows.request_tables.keys or bool(list(self.context.plan.nodes(plan.Union)))
+
+    def real_columns(self) -> set[str]:
+        given = {column for table in self._packaged_tables() for column in table.source.columns}
+        given.update(name for name in self.context.request.fields if name in self.context.samples.columns)
+        features = [*self.rows.request_tables.features.values(), *self.rows.pair_features]
+        if self.rows.pairs and self.rows.pairs.candidates:
+            features += self.rows.pairs.candidates.catalog.lookups.features.values()
+        return {*given, *columns_of(decided_by(given, features))}
 
     def _packaged_tables(self) -> Iterator[MaterializedTable]:
         for tables in self.context.tables:

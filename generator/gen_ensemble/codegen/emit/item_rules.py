@@ -17,17 +17,21 @@ def check_item_rules(
     outputs: Collection[str],
     item_outputs: Collection[str],
     item_columns: Collection[str],
-    live_item_columns: Collection[str],
+    late_columns: Collection[str],
     event_columns: Collection[str],
 ) -> None:
-    """`item_outputs` are the `outputs` that score every item. `event_columns` differ between a session's rows."""
+    """`item_outputs` are the `outputs` that score every item. `event_columns` differ between a session's rows.
+
+    `late_columns` depend on the item, but come from a feature store or depend on the user too.
+    """
     formula = parse(ranking.score) if ranking.score and ranking.score not in outputs else None
     formula_columns = [name for name in formula.columns() if name not in outputs] if formula else []
     from_a_table = f"Add a table with the key {ranking.item} that has it."
 
-    if live := [name for name in (*ranking.caps, *formula_columns) if name in live_item_columns]:
-        cause = f"{listing(live)} would have to be read from the feature store for every item, in each request"
-        raise SpecError(cause, "Take it from a table with a `path`, or use `retrieve`.", key=("top_k",))
+    if late := [name for name in (*ranking.caps, *formula_columns) if name in late_columns]:
+        cause = f"{listing(late)} would have to be looked up for every item, in each request"
+        remedy = f"Take it from a table with a `path` whose only key is {ranking.item}, or use `retrieve`."
+        raise SpecError(cause, remedy, key=("top_k",))
     for name in ranking.caps:
         if name not in item_columns:
             cause = f"no table gives {name} for each item, so all of a user's items would share one value"

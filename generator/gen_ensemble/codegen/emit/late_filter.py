@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.emit.relation import Relation, Retrieval
@@ -20,6 +20,8 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir.expressions.formulas import formula, unknown_column
 from gen_ensemble.ir.expressions.tree import BUILT_IN, Call, Constant, Reference, Tree
+from gen_ensemble.ir.plan import Filter, Plan
+from gen_ensemble.ir.suppliers import features_among
 
 _KEY = ("retrieve", "where")
 # Above so many items, reading them all from the store for each request is poor advice.
@@ -51,12 +53,35 @@ def late_verdicts(scope: FormulaScope, conditions: Sequence[Tree], score: str | 
 
 def awaits_a_model(condition: Tree, relation: Relation) -> bool:
     """Returns whether the condition reads a name that nothing has given so far, itself or through a feature."""
+    return not {*relation.known_columns, *relation.computed}.issuperset(_reads(condition, relation))
+
+
+def refuse_reads_of_either_model(plan: Plan, relation: Relation, outputs: Collection[str]) -> None:
+    """`outputs` are those of a model that follows `relation`. An earlier model may have outputs of the same names."""
+    for feature in features_among(relation.request_tables.features.values()):
+        if shared := [name for name in feature.reads if name in outputs and name in relation.computed]:
+            raise SpecError(
+                f"the shortlist's model and the ranker both give {listing(shared)}, so this could mean either",
+                "For the ranker's, write the expression in `top_k.score`. For the other, read `shortlist_score`.",
+                key=feature.spec_key,
+            )
+    conditions = (condition for node in plan.nodes(Filter) for condition in node.conditions)
+    read = {name for condition in conditions for name in _reads(condition, relation)}
+    if shared := [name for name in outputs if name in read and name in relation.computed]:
+        raise SpecError(
+            f"the shortlist's model and the ranker both give {listing(shared)}, so this could mean either",
+            "For the ranker's, move the condition into `top_k.score`, as in `where(CONDITION, SCORE, nan)`. For the "
+            "other, move it into the shortlist's `score` in the same way.",
+            key=_KEY,
+        )
+
+
+def _reads(condition: Tree, relation: Relation) -> list[str]:
     features = relation.request_tables.features
-    known = {*relation.known_columns, *relation.computed}
     names = condition.columns()
     for name in names:
         names += [read for read in (features[name].reads if name in features else ()) if read not in names]
-    return not known.issuperset(names)
+    return names
 
 
 def _all_of(conditions: Sequence[Tree]) -> Tree:
@@ -65,6 +90,13 @@ def _all_of(conditions: Sequence[Tree]) -> Tree:
 
 def _starves(retrieval: Retrieval, condition: Tree, score: Tree) -> SpecError:
     live = listing(name for name in condition.columns() if name in retrieval.candidates.late_columns)
+    if not live:  # The condition waited for a model's output, and the model turned out to take that column instead.
+        sent = [name for name in condition.columns() if name in retrieval.request.fields]
+        return SpecError(
+            f"only the model tells of {listing(sent)}, too late for `{condition}` to apply before the sources' `k`",
+            "Give the type of each under `inputs`, as in `{dtype: float64}`, or give a `sample`.",
+            key=_KEY,
+        )
     remedies = []
     if all(count is None or count <= _FEW_ITEMS for count in retrieval.cut_short.values()):
         changes = (

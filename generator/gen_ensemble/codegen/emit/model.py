@@ -11,6 +11,7 @@ from gen_ensemble.codegen.calls import call_model, never_empty, without_filler
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.emit.context import EmitContext
 from gen_ensemble.codegen.emit.input_origins import RelationOrigins
+from gen_ensemble.codegen.emit.late_filter import refuse_reads_of_either_model
 from gen_ensemble.codegen.emit.relation import ModelOutputs, Relation, Retrieval, TowerOutput
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.model_interface import Connected, Context
@@ -45,6 +46,7 @@ def emit_model(context: EmitContext, node: plan.Predict) -> Relation:
     model_outputs = ModelOutputs(model, outputs, model.labels)
     # Outside a score, a name means the raw column where there is one.
     readable = {name: column for name, column in model_outputs.columns().items() if name not in rows.known_columns}
+    refuse_reads_of_either_model(context.plan, rows, readable)
     return replace(rows, rows=model.rows, outputs=model_outputs, computed={**rows.computed, **readable})
 
 
@@ -92,7 +94,7 @@ def note_item_in_query(context: EmitContext, source: str, tower: TowerOutput, it
 
 def _connect(context: EmitContext, adapter: ModelAdapter, rows: Relation) -> Connected:
     features = rows.features
-    offered = [*(features.outputs if features else ()), *rows.table_columns, *rows.own_columns]
+    encoded = features.outputs if features else ()
     make_context = functools.partial(
         Context,
         known=replace(rows, pairs=None).known_columns,
@@ -100,7 +102,8 @@ def _connect(context: EmitContext, adapter: ModelAdapter, rows: Relation) -> Con
         column=rows.model_input,
         raw=rows.converted_column,
         cardinalities=features.cardinalities if features else {},
-        outputs=list(dict.fromkeys(offered)),
+        outputs=list(dict.fromkeys([*encoded, *rows.table_columns, *rows.own_columns])),
+        encoded=encoded,
         sample=rows.sample,
         scratch=context.new_folder(),
         origins=RelationOrigins(context, rows),

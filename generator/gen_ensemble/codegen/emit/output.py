@@ -18,6 +18,7 @@ from gen_ensemble.data.columns import OUT, Field, TypeHint, type_name
 from gen_ensemble.data.contract import KEPT_ROWS, PLACES, Merge
 from gen_ensemble.errors import Problems, listing
 from gen_ensemble.ir import plan
+from gen_ensemble.ir.suppliers import columns_of, depending_on
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,9 @@ def emit_output(context: EmitContext, node: plan.Select) -> Answer:
 
 
 def _note_kept_item_columns(context: EmitContext, keep: tuple[str, ...], source: Relation, item: str) -> None:
-    tables = source.request_tables.sources.values()
-    if names := [name for name in keep if any(table.is_keyed_by(item) and name in table.columns for table in tables)]:
+    tables = source.request_tables
+    of_item = columns_of(depending_on([item], [*tables.sources.values(), *tables.features.values()]))
+    if names := [name for name in keep if name in of_item]:
         context.notes.append(
             f"With `over: catalog`, `keep` gives {listing(names)} for the request's own {item}, and not for the items "
             "that are returned."

@@ -10,7 +10,7 @@ import numpy as np
 
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.emit.pair_sides import PairRows, PairSides
-from gen_ensemble.codegen.expressions.vectors import Vectors, common_lengths, cosines, dot_products, norms
+from gen_ensemble.codegen.expressions.vectors import RowVectors, common_lengths, cosines, dot_products, norms
 from gen_ensemble.codegen.graph import Value
 from gen_ensemble.codegen.kernels import ragged
 from gen_ensemble.codegen.vector_lengths import note_lengths, note_multiplied
@@ -24,7 +24,7 @@ _BLOCK = 8
 class _StoredVectors:
     """A list column of the catalogue, with a row for each item."""
 
-    vectors: Vectors
+    vectors: RowVectors
     # Where the vectors that are not empty have one length: those as rows, after one of zeros, and each item's row.
     matrix: Value | None = None
     matrix_rows: Value | None = None
@@ -50,10 +50,10 @@ def cosine(sides: PairSides, left: Column, right: Column, pairs: PairRows) -> Co
     return cosines(dot(sides, left, right, pairs), norms_of(left), norms_of(right), pairs.rows)
 
 
-def _for_pairs(sides: PairSides, column: Column, pairs: PairRows) -> Vectors:
+def _for_pairs(sides: PairSides, column: Column, pairs: PairRows) -> RowVectors:
     owners = sides.owners(column, pairs)
     if not sides.is_item(column):
-        return sides.once(("vectors",), column, pairs, lambda: Vectors.of(column)).take(owners)
+        return sides.once(("vectors",), column, pairs, lambda: RowVectors.of(column)).take(owners)
     vectors = _stored(sides, column, pairs).vectors.take(owners)
     sides.catalogue.note_reading(column, vectors.lengths, pairs.items)
     return vectors
@@ -62,16 +62,18 @@ def _for_pairs(sides: PairSides, column: Column, pairs: PairRows) -> Vectors:
 def _stored(sides: PairSides, column: Column, pairs: PairRows) -> _StoredVectors:
     def store() -> _StoredVectors:
         graph = column.values.graph
-        own = Vectors.of(column)
+        own = RowVectors.of(column)
         values, lengths = sides.catalogue.arrays([own.values, own.lengths])
         note_lengths(column, lengths)
         if len(np.unique(lengths[lengths > 0])) != 1:
             # A constant cannot be empty.
             flat = graph.constant(np.pad(values, (0, 1)))
-            return _StoredVectors(Vectors(flat, graph.constant(np.cumsum(lengths) - lengths), graph.constant(lengths)))
+            return _StoredVectors(
+                RowVectors(flat, graph.constant(np.cumsum(lengths) - lengths), graph.constant(lengths))
+            )
         matrix = _padded(values.reshape(-1, lengths.max()))
         rows = np.cumsum(lengths > 0) * (lengths > 0)
-        vectors = Vectors(
+        vectors = RowVectors(
             graph.constant(matrix.ravel()), graph.constant(rows * matrix.shape[1]), graph.constant(lengths)
         )
         return _StoredVectors(vectors, graph.constant(matrix), graph.constant(rows))
@@ -91,7 +93,7 @@ def _by_matrix(sides: PairSides, item: Column, other: Column, lengths: Value, pa
     width = matrix.shape[1]
 
     def as_matrix() -> Value:
-        vectors = Vectors.of(other)
+        vectors = RowVectors.of(other)
         return ragged.window(vectors.values, vectors.starts, vectors.lengths, width, 0).cast(FLOAT64)
 
     others = sides.once(("matrix", width), other, pairs, as_matrix)

@@ -18,6 +18,8 @@ from gen_ensemble.codegen.tables.candidates import UserItemResolver
 from gen_ensemble.data.columns import TypeHint
 from gen_ensemble.errors import Key, SpecError
 from gen_ensemble.ir import plan
+from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.ir.expressions.tree import Tree
 
 
@@ -35,7 +37,7 @@ class SourceFilters:
         self.awaiting_a_model: tuple[Tree, ...] = ()
         self._eligible: dict[plan.PlanNode, EligiblePairs] = {}
 
-    def of(self, source: plan.Source) -> EligiblePairs:
+    def of(self, source: plan.CandidateSource) -> EligiblePairs:
         """Sources that have no conditions of their own share one result."""
         if source.input not in self._eligible:
             assert self._node.max_users
@@ -105,7 +107,8 @@ class SourceFilters:
             *(name for source in self._node.sources for name in source.columns),
         }
         looked_up_by = [name for source in tables.sources.values() for name in source.reads]
-        for name in (*filtered_by, *looked_up_by, *self._context.plan.root.keep, *self._relation.described):
+        scored_by = [name for node in self._context.plan.nodes(plan.TopK) for name in _score_columns(node)]
+        for name in (*filtered_by, *scored_by, *looked_up_by, *self._context.plan.root.keep, *self._relation.described):
             if name in known and name not in of_items and name not in tables.suppliers and not set("*?[") & set(name):
                 return name
         raise SpecError(
@@ -113,3 +116,10 @@ class SourceFilters:
             "Name the one that clients will send, as in `inputs: {user_id: {dtype: int64}}`.",
             key=("retrieve",),
         )
+
+
+def _score_columns(node: plan.TopK) -> list[str]:
+    try:
+        return parse(node.score).columns() if node.score else []
+    except Invalid:  # It may be just an output's name. Compiling it reports a true fault.
+        return []

@@ -72,7 +72,7 @@ class Proposals:
 class SourceTrace:
     """What `explain` needs of a source. `proposed` is from before any condition that applies after `k`."""
 
-    node: plan.Source
+    node: plan.CandidateSource
     eligible: EligiblePairs
     proposed: Proposals
     # By the text of each such condition, whether each proposal meets it.

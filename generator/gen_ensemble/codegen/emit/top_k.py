@@ -93,6 +93,9 @@ def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
     problems.raise_any()
 
     places = places_of(node, source, allowed)
+    if places and node.is_shortlist:
+        # The pins and the fallbacks go on in any case. In the best `k` they would crowd out the items that can rank.
+        priority = priority.replace(~places.competes | (places.pinned_at > 0), math.nan)
     tiers = places.tiers(priority, node.k) if places and not node.is_shortlist else None
     order = Order(priority, groups, list(caps.values()), node.k, source.pairs.width if source.pairs else None, tiers)
     best = order.best(scores)

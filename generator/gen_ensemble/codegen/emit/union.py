@@ -102,7 +102,7 @@ def spread(values: Value, positions: Value, rows: RowSpace) -> Column:
 
 
 def _proposals(
-    context: EmitContext, source: plan.Source, users: Relation, eligible: EligiblePairs
+    context: EmitContext, source: plan.CandidateSource, users: Relation, eligible: EligiblePairs
 ) -> tuple[Proposals, dict[str, Value]]:
     """Returns what a source proposes, and its columns for just those pairs."""
     match source:

@@ -152,11 +152,15 @@ def _flag(name: str, compute: Callable[[Value], Value]) -> Callable[[Term], Colu
     return lambda term: column_of(term).computed(truth(_apply_to_time(name, wall_clock(column_of(term)), compute)))
 
 
-TIME_FUNCTIONS: dict[str, Callable[..., Column]] = {
-    "to_datetime": to_datetime,
+# What these give depends on the time's zone.
+CALENDAR_FUNCTIONS: dict[str, Callable[..., Column]] = {
     **{name: _part(name) for name in _PARTS},
-    "epoch": lambda term, unit: _apply_to_time("epoch", term, lambda time: floor_div(time, _nanoseconds_in(unit))),
     "is_month_start": _flag("is_month_start", lambda time: _PARTS["day"](time).equals(1)),
     "is_month_end": _flag("is_month_end", lambda time: _calendar_date(floor_div(time, UNITS["D"]) + 1)[2].equals(1)),
     "normalize": _normalize,
+}
+TIME_FUNCTIONS: dict[str, Callable[..., Column]] = {
+    "to_datetime": to_datetime,
+    "epoch": lambda term, unit: _apply_to_time("epoch", term, lambda time: floor_div(time, _nanoseconds_in(unit))),
+    **CALENDAR_FUNCTIONS,
 }

@@ -17,7 +17,7 @@ from gen_ensemble.data.columns import FLOAT32, FLOAT64
 
 
 @dataclass(frozen=True)
-class Vectors:
+class RowVectors:
     """A vector for each row, as a run of `values`. Rows may share one."""
 
     # Floats, with NaN for null.
@@ -26,14 +26,14 @@ class Vectors:
     lengths: Value
 
     @classmethod
-    def of(cls, column: Column) -> Vectors:
+    def of(cls, column: Column) -> RowVectors:
         terms.numbers(column)
         offsets = list_offsets(column)
         values = column.values if column.dtype == FLOAT32 else column.as_float()
         return cls(values, offsets.slice(0, -1), ragged.lengths(offsets))
 
-    def take(self, rows: Value) -> Vectors:
-        return Vectors(self.values, self.starts.take(rows), self.lengths.take(rows))
+    def take(self, rows: Value) -> RowVectors:
+        return RowVectors(self.values, self.starts.take(rows), self.lengths.take(rows))
 
 
 def common_lengths(left: Value, right: Value) -> Value:
@@ -43,7 +43,7 @@ def common_lengths(left: Value, right: Value) -> Value:
     return left.replace(is_empty, 0).unless(~(is_empty | left.equals(right)), message)
 
 
-def dot_products(left: Vectors, right: Vectors) -> Value:
+def dot_products(left: RowVectors, right: RowVectors) -> Value:
     """Return a 1-D value. Each row's products are added one by one, so no other row affects their rounding."""
     lengths = common_lengths(left.lengths, right.lengths)
 
@@ -76,7 +76,7 @@ def _dot(left: Term, right: Term) -> Column:
     first, second = as_list(left), as_list(right)
     on_same_rows(first, second)
     note_multiplied(first, second)
-    return Column(dot_products(Vectors.of(first), Vectors.of(second)).unsqueeze(1), first.rows)
+    return Column(dot_products(RowVectors.of(first), RowVectors.of(second)).unsqueeze(1), first.rows)
 
 
 def _cosine(left: Term, right: Term) -> Column:

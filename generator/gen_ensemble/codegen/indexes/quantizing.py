@@ -26,13 +26,13 @@ def median_point(values: Array) -> Array:
     return np.quantile(values[:: len(values) // 4096 + 1], 0.5, axis=0, method="lower")
 
 
-def quantized(values: Array, even: bool = False) -> tuple[Array, Array, float]:
+def quantized(values: Array, limit_lengths: bool = False) -> tuple[Array, Array, float]:
     """Return the int8 levels, each vector's step, and the largest rounding error of any vector, in steps.
 
-    With `even`, a vector that would be many more steps long than most gets a larger step.
+    With `limit_lengths`, a vector that would be many more steps long than most gets a larger step.
     """
     steps = np.maximum(np.maximum(values.max(1), -values.min(1)) / _LEVELS, np.float32(1e-30))
-    if even:
+    if limit_lengths:
         lengths = np.sqrt(squared_lengths(values))
         steps = np.maximum(steps, lengths / max(np.median(lengths / steps), _LEVELS)).astype(np.float32)
     scaled = values / steps[:, None]

@@ -112,7 +112,7 @@ def int8_upper_bounds(values: Array, metric: Metric, query: Value) -> UpperBound
     origin = median_point(values)
     error = _relative_error(values.shape[1])
     centred = values - origin
-    levels, steps, rounding_error = quantized(centred, even=True)
+    levels, steps, rounding_error = quantized(centred, limit_lengths=True)
     longest = np.sqrt(squared_lengths(levels).max())
     query = query.cast(FLOAT64)
     if metric == "l2":

@@ -7,7 +7,7 @@ strings.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import numpy_helper
@@ -15,7 +15,7 @@ from onnx import numpy_helper
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.graph import Graph, Value
 from gen_ensemble.codegen.kernels import cuckoo, texts
-from gen_ensemble.data.columns import FLOAT64, INT64, STRING, Array, Scalar, is_nan
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT64, STRING, Array, Scalar, is_nan
 
 # LabelEncoder is one fast node, but every instance builds its own copy while loading.
 _ALWAYS_INLINE = 256
@@ -63,6 +63,12 @@ def lookup(
     return found.replace(values.is_nan() if is_nan(extra_key) else values.equals(extra_key), extra_result)
 
 
+def rounded_like(column: Column, keys: Array) -> Column:
+    """Return a float64 column as float32 if the keys were fitted on that, since it could equal few of them."""
+    is_wider = column.dtype == FLOAT64 and keys.dtype == FLOAT32
+    return replace(column, values=column.values.cast(FLOAT32), marker=None) if is_wider else column
+
+
 def find_keys(column: Column, known: Array, first: int, missing: int, null: int) -> Value:
     """Return `first + i` where the column's value is `known[i]`, `null` where it is null, and else `missing`."""
     values = column.values
@@ -70,8 +76,13 @@ def find_keys(column: Column, known: Array, first: int, missing: int, null: int)
         dtype = values.dtype if values.dtype == known.dtype else FLOAT64
         return lookup(column.as_float(dtype), known.astype(dtype), first, missing, (np.nan, null))
     if known.dtype != STRING:
+        one_is_uint64 = (values.dtype == np.uint64) != (known.dtype == np.uint64)
         values = values.cast(INT64)
         known = known.astype(INT64, copy=False)
+        if one_is_uint64 and (known < 0).any():
+            # As int64, the upper half of uint64 is negative, and would match a signed value that it does not equal.
+            found = lookup(values, known, first, missing).replace(values < 0, missing)
+            return found.replace(column.null, null) if column.null else found
     if column.null and column.marker is not None and column.source and column.dtype != np.uint64:
         return lookup(values, known, first, missing, (column.marker, null))
     found = lookup(values, known, first, missing)

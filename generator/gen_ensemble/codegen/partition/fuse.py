@@ -54,22 +54,26 @@ def _inline(fused: onnx.ModelProto, call: StepCall, model: onnx.ModelProto) -> N
             node.name = node.name.removeprefix(prefix)
             while node.name in taken:
                 node.name += " "
-    before = [helper.make_node("Identity", [one], [prefix + own], prefix + one) for own, one in call.inputs.items()]
-    after = [helper.make_node("Identity", [prefix + own], [one], prefix + one) for own, one in call.outputs.items()]
+    before = [
+        helper.make_node("Identity", [outer], [prefix + own], prefix + outer) for own, outer in call.inputs.items()
+    ]
+    after = [
+        helper.make_node("Identity", [prefix + own], [outer], prefix + outer) for own, outer in call.outputs.items()
+    ]
     nodes = [
-        one
+        spliced
         for node in fused.graph.node
-        for one in ([*before, *inner.node, *after] if node.name == call.node.name else [node])
+        for spliced in ([*before, *inner.node, *after] if node.name == call.node.name else [node])
     ]
     fused.graph.ClearField("node")
     fused.graph.node.extend(nodes)
     fused.graph.initializer.extend(inner.initializer)
     fused.graph.sparse_initializer.extend(inner.sparse_initializer)
-    known = {(one.domain, one.name) for one in fused.functions}
-    fused.functions.extend(one for one in model.functions if (one.domain, one.name) not in known)
+    known = {(function.domain, function.name) for function in fused.functions}
+    fused.functions.extend(function for function in model.functions if (function.domain, function.name) not in known)
     opsets: dict[str, int] = {}
-    for one in (*fused.opset_import, *model.opset_import):
-        opsets[one.domain] = max(one.version, opsets.get(one.domain, 0))
+    for opset in (*fused.opset_import, *model.opset_import):
+        opsets[opset.domain] = max(opset.version, opsets.get(opset.domain, 0))
     fused.ClearField("opset_import")
     fused.opset_import.extend(helper.make_opsetid(*pair) for pair in sorted(opsets.items()))
 
@@ -99,7 +103,7 @@ def _load(call: StepCall, folder: Path, sample: Callable[[], Tensors]) -> onnx.M
         arrays = evaluate([call.graph.value(name) for name in call.inputs.values()], sample())
         model = _upgraded(model, path, dict(zip(call.inputs, arrays, strict=True)))
     for tensor in onnx.external_data_helper._get_all_tensors(model):
-        for location in (one for one in tensor.external_data if one.key == "location"):
+        for location in (entry for entry in tensor.external_data if entry.key == "location"):
             location.value = f"{call.label}/{location.value}"
     path.unlink()
     with contextlib.suppress(OSError):  # it goes only if it is empty

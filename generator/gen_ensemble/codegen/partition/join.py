@@ -13,23 +13,23 @@ from gen_ensemble.repository.steps import Wired
 
 
 def joined(beside: Sequence[Wired]) -> list[Wired]:
-    live = [one for one in beside if one.step.role == "live"]
-    return [*(one for one in beside if one.step.role != "live"), *([_as_one(live)] if len(live) > 1 else live)]
+    live = [wired for wired in beside if wired.step.role == "live"]
+    return [*(wired for wired in beside if wired.step.role != "live"), *([_as_one(live)] if len(live) > 1 else live)]
 
 
 def _as_one(parts: Sequence[Wired]) -> Wired:
     """They have one runner, and no two name a tensor or their settings alike."""
-    steps = [one.step for one in parts]
+    steps = [part.step for part in parts]
     step = replace(
         steps[0],
         name=f"{steps[0].name}_and_others",
-        inputs=tuple(tensor for one in steps for tensor in one.inputs),
-        outputs=tuple(tensor for one in steps for tensor in one.outputs),
-        files={name: content for one in steps for name, content in one.files.items()},
-        instances=max(one.instances for one in steps),
+        inputs=tuple(tensor for step in steps for tensor in step.inputs),
+        outputs=tuple(tensor for step in steps for tensor in step.outputs),
+        files={name: content for step in steps for name, content in step.files.items()},
+        instances=max(step.instances for step in steps),
     )
     return Wired(
         step,
-        {own: shared for one in parts for own, shared in one.inputs.items()},
-        {own: shared for one in parts for own, shared in one.outputs.items()},
+        {own: shared for part in parts for own, shared in part.inputs.items()},
+        {own: shared for part in parts for own, shared in part.outputs.items()},
     )

@@ -42,15 +42,15 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
         return list(dict.fromkeys(placed[name] for name in map(graph.original, values) if name in placed))
 
     parts = []
-    stored = {name: one for name, one in stored_values(graph).items() if name in placed}
-    for table, key in dict.fromkeys((one.table, one.key) for one in stored.values()):
-        own = {name: one for name, one in stored.items() if one.table == table}
+    stored = {name: value for name, value in stored_values(graph).items() if name in placed}
+    for table, key in dict.fromkeys((value.table, value.key) for value in stored.values()):
+        own = {name: value for name, value in stored.items() if value.table == table}
         gives = {
-            step: list(dict.fromkeys(c for name, one in own.items() if placed[name] == step for c in one.columns))
+            step: list(dict.fromkeys(c for name, value in own.items() if placed[name] == step for c in value.columns))
             for step in steps(own)
         }
         # The catalogue is not looked up by a key: whatever reads it has its rows' numbers.
-        indexes = list(dict.fromkeys(one.index for one in own.values()))
+        indexes = list(dict.fromkeys(value.index for value in own.values()))
         keys = {} if table == CATALOG_STAGE else {key: ColumnOrigin(tracer.trace(key, indexes).origins)}
         parts.append(Part(table, "table", steps(own), keys, gives))
     calls = [call for name, call in graph.calls.items() if name in live]
@@ -58,18 +58,18 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
     taken = {
         RANKED,
         SHORTLIST,
-        *(one.table for one in stored_values(graph).values()),
+        *(value.table for value in stored_values(graph).values()),
         *(call.label for call in graph.calls.values()),
     }
     for stage, exposed in exposed_columns(graph).items():
-        columns = {name: one for name, one in exposed.items() if one["values"] in probes}
+        columns = {name: parts for name, parts in exposed.items() if parts["values"] in probes}
         if columns and stage not in taken and not stage.startswith((f"{QUERY} ", f"{UNFILTERED} ")):
-            traced = {name: tracer.trace(name, [one["values"]]) for name, one in columns.items()}
+            traced = {name: tracer.trace(name, [parts["values"]]) for name, parts in columns.items()}
             if stage == CANDIDATES:  # a pair's halves are made together
                 traced = dict.fromkeys(traced, traced["user"])
             if stage == SHORTLISTED:  # and so are those of the pairs that go on
                 traced = dict.fromkeys(traced, traced["candidate"])
-            parts.append(Part(stage, "stage", steps(one["values"] for one in columns.values()), traced, {}))
+            parts.append(Part(stage, "stage", steps(tensors["values"] for tensors in columns.values()), traced, {}))
             tracer.stop_at(stage, columns)
     for call in calls:
         # Every input is at least reshaped for its call, which says nothing.
@@ -77,7 +77,8 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
         held = steps(call.outputs.values())
         parts.append(Part(call.label, "call", held, traced, {step: list(call.outputs) for step in held}))
     answers = {
-        one.name: ColumnOrigin(tracer.trace(one.name, one.tensors(one.suffix)).origins) for one in contract.outputs
+        output.name: ColumnOrigin(tracer.trace(output.name, output.tensors(output.suffix)).origins)
+        for output in contract.outputs
     }
     ordered = _in_running_order(parts, list(dict.fromkeys(probe.step for probe in probes.values())))
     return (*ordered, Part(RESPONSE, "response", [], answers, {}))
@@ -85,7 +86,7 @@ def lineage(graph: Graph, contract: Contract, probes: Mapping[str, Probe]) -> tu
 
 def _in_running_order(parts: Sequence[Part], steps: list[str]) -> Iterable[Part]:
     """By their first steps, but each after those that it reads."""
-    pending = {one.name: one for one in sorted(parts, key=lambda one: min(map(steps.index, one.steps), default=0))}
+    pending = {part.name: part for part in sorted(parts, key=lambda one: min(map(steps.index, one.steps), default=0))}
 
     def place(name: str) -> Iterator[Part]:
         if part := pending.pop(name, None):
@@ -105,8 +106,8 @@ class _Tracer:
         for field in contract.inputs:
             for tensor in field.tensors():
                 self._stops[tensor].append(_Origin(REQUEST, (field.name,)))
-        for name, one in stored_values(graph).items():
-            self._stops[name].append(_Origin(one.table, one.columns, one.computed))
+        for name, value in stored_values(graph).items():
+            self._stops[name].append(_Origin(value.table, value.columns, value.computed))
         for call in graph.calls.values():
             for own, name in call.outputs.items():
                 self._stops[name].append(_Origin(call.label, (own,)))
@@ -123,12 +124,12 @@ class _Tracer:
         found: list[_Origin] = []
         for choices in sorted((self._stops[name] for name in met if name in self._stops), key=len):
             if not set(choices) & set(found):
-                found.append(next((one for one in choices if one.columns == (column,)), choices[0]))
+                found.append(next((choice for choice in choices if choice.columns == (column,)), choices[0]))
         origins: Origins = defaultdict(list)
-        for one in found:
-            origins[one.part] += [name for name in one.columns if name not in origins[one.part]]
+        for value in found:
+            origins[value.part] += [name for name in value.columns if name not in origins[value.part]]
         makers = [self._makers[name] for name in met if name in self._makers and name not in self._stops]
-        when: When | None = "build" if any(one.at_build for one in found) else None
+        when: When | None = "build" if any(value.at_build for value in found) else None
         return ColumnOrigin(dict(origins), "request" if any(node.op_type not in _COPIES for node in makers) else when)
 
     def _walk(self, values: Sequence[str]) -> Iterator[str]:

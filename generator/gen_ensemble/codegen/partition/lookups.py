@@ -13,17 +13,17 @@ def visible_lookups(graph: Graph, probes: Mapping[str, Probe]) -> tuple[Lookup[P
     seen = {graph.original(name): probe for name, probe in probes.items()}
     found = (
         Lookup(
-            one.column,
-            one.within,
-            seen[one.ids],
-            one.first,
-            one.end,
-            one.null_id,
-            seen.get(one.null or ""),
-            seen.get(one.values or ""),
-            one.supplier,
+            lookup.column,
+            lookup.within,
+            seen[lookup.ids],
+            lookup.first,
+            lookup.end,
+            lookup.null_id,
+            seen.get(lookup.null or ""),
+            seen.get(lookup.values or ""),
+            lookup.supplier,
         )
-        for one in graph.annotations(Lookup)
-        if one.ids in seen
+        for lookup in graph.annotations(Lookup)
+        if lookup.ids in seen
     )
     return tuple(dict.fromkeys(found))

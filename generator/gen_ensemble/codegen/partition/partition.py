@@ -55,7 +55,9 @@ def partition(graph: Graph, names: Names, sample: Callable[[], Tensors]) -> Part
     # Triton refuses a mapped output that nobody reads.
     read = {name for wired in steps for name in wired.inputs.values()}
     read |= {tensor.name for tensor in graph.outputs if not tensor.name.startswith(ASIDE)}
-    steps = [replace(one, outputs={own: name for own, name in one.outputs.items() if name in read}) for one in steps]
+    steps = [
+        replace(wired, outputs={own: name for own, name in wired.outputs.items() if name in read}) for wired in steps
+    ]
     return Partition(tuple(steps), cutter.stages(), cutter.probes, tuple(own_steps))
 
 
@@ -80,12 +82,14 @@ class _Cutter:
             for number, (name, shape) in enumerate(zip(passed, shapes, strict=True))
         }
         # By value: where it can be seen while the repository runs.
-        self.probes: dict[str, Probe] = {one.name: Probe("", one.name) for one in graph.whole().inputs}
+        self.probes: dict[str, Probe] = {tensor.name: Probe("", tensor.name) for tensor in graph.whole().inputs}
 
     def called_at(self, depth: int) -> list[Wired]:
         cut = {n.name for n in self._nodes if self.placement.is_cut(n) and self.placement.home[n.name] == depth}
-        steps = joined([Wired(one.step(), one.inputs, one.outputs) for n, one in self._graph.calls.items() if n in cut])
-        self.probes |= {name: Probe(one.step.name, own) for one in steps for own, name in one.outputs.items()}
+        steps = joined(
+            [Wired(call.step(), call.inputs, call.outputs) for n, call in self._graph.calls.items() if n in cut]
+        )
+        self.probes |= {name: Probe(wired.step.name, own) for wired in steps for own, name in wired.outputs.items()}
         return steps
 
     def onnx_at(self, depth: int) -> Wired:

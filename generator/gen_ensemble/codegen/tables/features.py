@@ -9,7 +9,7 @@ from dataclasses import replace
 from gen_ensemble.codegen.column import Column
 from gen_ensemble.codegen.expressions.compile import compile_tree
 from gen_ensemble.codegen.graph import Value
-from gen_ensemble.codegen.kernels.lookup import find_keys
+from gen_ensemble.codegen.kernels.lookup import find_keys, rounded_like
 from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.codegen.typecheck import TypeCheck
 from gen_ensemble.data.columns import STRING
@@ -45,6 +45,7 @@ def emit_known(known: Known, column: Column, found: Sequence[Column], resolver: 
     if not (found or vocabularies):
         cause = f"no table or vocabulary is keyed by {known.column}, so nothing could know it"
         raise SpecError(cause, f"To test for null, write `notna({known.column})`.", key=known.spec_key)
-    masks = [*found, *(column.computed(find_keys(column, keys, 0, -1, -1) >= 0) for keys in vocabularies)]
+    places = (find_keys(rounded_like(column, keys), keys, 0, -1, -1) for keys in vocabularies)
+    masks = [*found, *(column.computed(place >= 0) for place in places)]
     masks = resolver.aligned(masks, at_build=False)
     return replace(masks[0], values=functools.reduce(Value.__and__, (mask.values for mask in masks)))

@@ -117,7 +117,7 @@ class LiveTable:
         if not self.fields:
             return []
         read, results = {name for node in self.graph.live_nodes() for name in node.input}, self._call.outputs
-        return [one for one in self.fields.values() if any(results[name] in read for name in self._tensors(one))]
+        return [field for field in self.fields.values() if any(results[name] in read for name in self._tensors(field))]
 
     def stand_in(self, inputs: Tensors) -> Tensors:
         fields, count = list(self.fields.values()), len(inputs[self.inputs[0]])
@@ -136,7 +136,9 @@ class LiveTable:
     def _encoded(self, rows: pa.Table, fields: list[Field]) -> Tensors:
         tensors = Encoded(rows, fields).request(0, len(rows))
         return {
-            own: tensors[name] for one in fields for own, name in zip(self._tensors(one), one.tensors(), strict=True)
+            own: tensors[name]
+            for field in fields
+            for own, name in zip(self._tensors(field), field.tensors(), strict=True)
         }
 
     def _step(self) -> Step:
@@ -158,9 +160,9 @@ class LiveTable:
             "entity": store.entities,
             "asked": asked,
             "timeout_ms": store.timeout_ms,
-            "columns": [self._described(one) for one in fields],
+            "columns": [self._described(field) for field in fields],
         }
-        given = {own: self._call.outputs[own] for one in fields for own in self._tensors(one)}
+        given = {own: self._call.outputs[own] for field in fields for own in self._tensors(field)}
         inputs, outputs = (
             tuple(Tensor(own, value(shared).dtype, value(shared).shape) for own, shared in side.items())
             for side in (self._call.inputs, given)

@@ -121,9 +121,13 @@ class JoinedTables:
 
     @property
     def fields(self) -> dict[str, Field]:
-        """The columns that have been read, wherever they come from."""
+        """The columns that have been read from the tables and from the rows that they are joined to."""
         tables: list[JoinedTable | LiveTable] = [*self.tables.values(), *self.live.values()]
-        return self.origin.fields | {name: one for table in tables for name, one in table.fields.items()}
+        return self.origin.fields | {name: field for table in tables for name, field in table.fields.items()}
+
+    @property
+    def read_features(self) -> list[str]:
+        return list(self._computed)
 
     def used(self) -> dict[str, JoinedTable]:
         return {name: table for name, table in self.tables.items() if table.is_used}

@@ -140,10 +140,10 @@ class MaterializedTable(ABC):
             )
             for results in self.stream(computation):
                 stored.add(**dict(zip(parts, results, strict=True)))
-            self._stored[tuple(parts.values())] = stored, tuple(one.name for one in self._needed(computation))
+            self._stored[tuple(parts.values())] = stored, tuple(field.name for field in self._needed(computation))
         stored, read = self._stored[tuple(parts.values())]
         found, gathered = stored.at(index.values, index.rows)
-        self._gathered[index.values] += [one for one in gathered if one not in self._gathered[index.values]]
+        self._gathered[index.values] += [value for value in gathered if value not in self._gathered[index.values]]
         self.graph.annotate(_TableRead(tuple(found.parts().values()), self._lineage(column, read, index)))
         for lookup in self.graph.annotations(Lookup):
             if lookup.ids == column.values.name:
@@ -163,7 +163,9 @@ class MaterializedTable(ABC):
 
     def _needed(self, computation: Computation) -> list[Field]:
         inputs = computation.inputs
-        read = [one for one in self.fields.values() if any(self._tensor(one.name, part) in inputs for part in _PARTS)]
+        read = [
+            field for field in self.fields.values() if any(self._tensor(field.name, part) in inputs for part in _PARTS)
+        ]
         return read or [self.key_fields[0]]
 
     def batches(self, fields: Sequence[Field], most: int | None = None) -> Iterator[Tensors]:
@@ -200,4 +202,4 @@ class MaterializedTable(ABC):
         """Call once the graph has all its outputs."""
         live = {name for node in self.graph.live_nodes() for name in node.output}
         for index, gathered in self._gathered.items():
-            pack([one for one in gathered if one.value.name in live], index)
+            pack([value for value in gathered if value.value.name in live], index)

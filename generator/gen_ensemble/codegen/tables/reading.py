@@ -23,8 +23,10 @@ def table_chunks(source: TableSource, fields: Sequence[Field]) -> Iterator[dict[
 
 def row_of_nulls(fields: Sequence[Field]) -> dict[str, pa.Array]:
     return {
-        one.name: pa.array([[]], pa.large_list(arrow_type(one))) if one.is_list else pa.nulls(1, arrow_type(one))
-        for one in fields
+        field.name: pa.array([[]], pa.large_list(arrow_type(field)))
+        if field.is_list
+        else pa.nulls(1, arrow_type(field))
+        for field in fields
     }
 
 

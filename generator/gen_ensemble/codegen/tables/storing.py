@@ -76,7 +76,7 @@ class Stored:
         offsets, distinct = None, self._distinct
         if self._column.offsets:
             index = index.reshape(-1)
-            starts, ends = (self._read(self._offsets, one).value for one in (index, index + 1))
+            starts, ends = (self._read(self._offsets, bound).value for bound in (index, index + 1))
             index, offsets = ragged.spans(starts, ends - starts)
         reads = [self._read(spool, index) for spool in ([self._values, self._null] if self._nulls else [self._values])]
         values = reads[0].value if distinct is None else gather(distinct, reads[0].value.cast(INT64), "")
@@ -119,10 +119,10 @@ class _SideBySide:
 def pack(gathered: Sequence[Gathered], index: Value) -> None:
     """Puts a row's values of one type next to each other, so that a request misses the cache once for them all."""
     graph = index.graph
-    for dtype in dict.fromkeys(one.spool.dtype for one in gathered):
-        alike = [one for one in gathered if one.spool.dtype == dtype]
+    for dtype in dict.fromkeys(read.spool.dtype for read in gathered):
+        alike = [read for read in gathered if read.spool.dtype == dtype]
         if len(alike) > 1:
-            spools = [one.spool for one in alike]
+            spools = [read.spool for read in alike]
             rows = graph.table(_SideBySide(spools), dtype, [spools[0].length, len(spools)]).take(index.reshape(-1))
             columns = graph.ops("Split", rows, [1] * len(alike), dtypes=[None] * len(alike), axis=1)
-            graph.substitute({one.value.name: column for one, column in zip(alike, columns, strict=True)})
+            graph.substitute({read.value.name: column for read, column in zip(alike, columns, strict=True)})

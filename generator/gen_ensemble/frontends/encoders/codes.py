@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gen_ensemble.codegen.column import Codes, Column, Encoding
 from gen_ensemble.codegen.graph import Value
-from gen_ensemble.codegen.kernels.lookup import find_keys, gather
+from gen_ensemble.codegen.kernels.lookup import find_keys, gather, rounded_like
 from gen_ensemble.codegen.resolver import Resolver
 from gen_ensemble.data.columns import FLOAT32, Array
 from gen_ensemble.frontends.encoders.entries import Coded
@@ -19,6 +19,7 @@ def emit_codes(name: str, entry: Coded, column: Column, resolver: Resolver) -> C
     keys = _keys_for(vocabulary, column)
     resolver.check_keys(column.source, keys)
     (column,) = resolver.aligned([column], at_build=entry.unknown != "refuse")
+    column = rounded_like(column, keys)
     missing = entry.unknown if isinstance(entry.unknown, int) else -1
     null_code = missing if vocabulary.null_code is None else vocabulary.null_code
     first = int(vocabulary.codes[0])

@@ -17,7 +17,7 @@ from gen_ensemble.codegen.tables.lookups import JoinedTables
 from gen_ensemble.data.columns import Array, Field, TypeHint
 from gen_ensemble.errors import Key, SpecError, listing, located_at
 from gen_ensemble.frontends.encoders.codes import emit_codes, encoding_of
-from gen_ensemble.frontends.encoders.entries import Coded, Computed, Entry
+from gen_ensemble.frontends.encoders.entries import Coded, Entry, ExpressionEntry
 from gen_ensemble.frontends.encoders.vocabulary import Vocabulary
 from gen_ensemble.frontends.inputs import Inputs
 from gen_ensemble.ir.artifacts import Encoder
@@ -98,18 +98,19 @@ class EncodedFeatures:
             assert self._workflow
             return self._workflow.column(name, wanted, key, raw)
         self._served.add(name)
-        if isinstance(entry, Computed):
+        if isinstance(entry, ExpressionEntry):
             return raw.broadcast(self._computed(name, entry, raw))
         with located_at(("encoders", name)):
             column = raw.column(entry.column, TypeHint(is_list=wanted.is_list))
             return raw.broadcast(emit_codes(name, entry, column, raw))
 
-    def _computed(self, name: str, entry: Computed, raw: Resolver) -> Column:
+    def _computed(self, name: str, entry: ExpressionEntry, raw: Resolver) -> Column:
         def read(column: str) -> Column:
             # Any other name that no artifact tells of is more likely misspelt than a number.
             return raw.column(column, TypeHint(fallback="float64" if column == entry.column else None))
 
-        reads = entry.tree.columns([entry.column, *self._encoders.column_types.names])
+        types = self._encoders.column_types
+        reads = entry.tree.columns([entry.column, *types.names, *types.stored])
         return emit_expression(entry.tree, reads, ("encoders", name), read, raw)
 
     def _coded(self) -> dict[str, Coded]:
@@ -152,7 +153,7 @@ class EncodedFeatures:
     def serving_notes(self, image: str, sent: Sequence[Field]) -> Sequence[str]:
         notes = list(self._workflow.serving_notes(image, sent)) if self._workflow else []
         # A vocabulary that no model reads may still turn codes back into items.
-        unread = [name for name, entry in self._encoders.entries.items() if isinstance(entry, Computed)]
+        unread = [name for name, entry in self._encoders.entries.items() if isinstance(entry, ExpressionEntry)]
         if unread := [name for name in unread if name not in self._served]:
             notes.append(f"No model reads the encoders {listing(unread)}.")
         return notes

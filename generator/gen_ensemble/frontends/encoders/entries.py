@@ -13,7 +13,8 @@ from gen_ensemble.frontends.encoders.files import read_vocabulary
 from gen_ensemble.frontends.encoders.vocabulary import Vocabulary
 from gen_ensemble.ir.expressions.formulas import formula
 from gen_ensemble.ir.expressions.parse import parse
-from gen_ensemble.ir.expressions.tree import Reference, Tree
+from gen_ensemble.ir.expressions.steps import with_own_column
+from gen_ensemble.ir.expressions.tree import Call, Tree
 from gen_ensemble.spec.encoders import EncoderSpec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
@@ -34,13 +35,13 @@ class Coded:
 
 
 @dataclass(frozen=True)
-class Computed:
+class ExpressionEntry:
     column: str
     # It names the raw columns, and has no `x`.
     tree: Tree
 
 
-Entry = Coded | Computed
+Entry = Coded | ExpressionEntry
 
 
 def read_entries(spec: Spec, folder: Path) -> dict[str, Entry]:
@@ -53,7 +54,8 @@ def read_entries(spec: Spec, folder: Path) -> dict[str, Entry]:
         with problems.gather():
             if options.expression:
                 with formula(options.expression, ("encoders", name)):
-                    entries[name] = Computed(column, _with_own_column(parse(options.expression), column))
+                    tree = with_own_column(parse(options.expression), column)
+                    entries[name] = ExpressionEntry(column, _with_nulls_for_refusals(tree) if spec.retrieve else tree)
             elif options.vocabulary:
                 first = options.first if "first" in options.model_fields_set else None
                 path = resolve(folder, options.vocabulary)
@@ -78,18 +80,17 @@ def _shared(name: str, encoders: Mapping[str, EncoderSpec], entries: Mapping[str
     return replace(entry, column=encoders[name].column or name, unknown=unknown)
 
 
-def _with_own_column(tree: Tree, column: str) -> Tree:
-    rewritten: dict[int, Tree] = {}
-    for node in tree.bottom_up():
-        is_own = isinstance(node, Reference) and node.own
-        children = [rewritten[id(child)] for child in node.children]
-        rewritten[id(node)] = Reference(column) if is_own else node.with_children(children)
-    return rewritten[id(tree)]
+def _with_nulls_for_refusals(tree: Tree) -> Tree:
+    """An expression that ends in `require` then gives its model no value, as a vocabulary does for an unknown one."""
+    match tree:
+        case Call("require", (value, condition, _)):
+            return Call("mask", (value, Call("not", (condition,))))
+    return tree
 
 
 def computed_from(entries: Mapping[str, Entry]) -> set[str]:
     """Returns the raw columns that the expressions read."""
-    return {name for entry in entries.values() if isinstance(entry, Computed) for name in entry.tree.columns()}
+    return {name for entry in entries.values() if isinstance(entry, ExpressionEntry) for name in entry.tree.columns()}
 
 
 def coded_types(entries: Mapping[str, Entry], shown: Callable[[str], TypeHint]) -> dict[str, TypeHint]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.data.columns import Array, TypeHint
+from gen_ensemble.data.columns import FLOAT32, Array, TypeHint
 from gen_ensemble.errors import Key, SpecError, listing
 
 # A vocabulary of numbers may have a few tokens such as `[PAD]`, which no request could send.
@@ -38,7 +38,8 @@ class Vocabulary:
 
     @property
     def keys(self) -> Array:
-        return np.asarray(self.values.to_numpy(zero_copy_only=False))
+        keys = np.asarray(self.values.to_numpy(zero_copy_only=False))
+        return keys.astype(FLOAT32) if keys.dtype.kind == "f" and _came_from_float32(keys) else keys
 
     @property
     def is_consecutive(self) -> bool:
@@ -81,3 +82,11 @@ class Vocabulary:
 
     def _whole_numbers(self) -> Array:
         return np.asarray(pc.match_substring_regex(self.values, _WHOLE_NUMBER))
+
+
+def _came_from_float32(keys: Array) -> bool:
+    """JSON writes the float32 0.1 as 0.10000000149011612, which no float64 0.1 would match."""
+    with np.errstate(over="ignore"):
+        narrow = keys.astype(FLOAT32)
+    fractions = narrow[narrow != np.round(narrow)]
+    return bool(np.array_equal(narrow, keys) and (fractions.astype(str).astype(float) != fractions).any())

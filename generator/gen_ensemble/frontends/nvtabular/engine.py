@@ -76,7 +76,8 @@ class Engine:
 
     def column(self, name: str) -> Column:
         planned = self._lowering.output(name)
-        for raw in self._raw.fields:
+        features = [feature for feature in self._raw.read_features if feature in self._lowering.workflow.inputs]
+        for raw in [*self._raw.fields, *features]:
             self._reads[raw], values = self._raw.tensors(raw)
             for tensor, value in zip(self._reads[raw].tensors(), values, strict=True):
                 self._call.feed(tensor, value, value.shape)
@@ -131,8 +132,8 @@ class Engine:
             return asdict(field) | {"saved": saved or field.type, "null": None if is_nan(field.null) else field.null}
 
         unused = [
-            Field(key, one.type or "int64", one.is_list)
-            for key, one in declared.items()
+            Field(key, column_hint.type or "int64", column_hint.is_list)
+            for key, column_hint in declared.items()
             if key not in {f.name for f in reads}
         ]
         settings = {

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gen_ensemble.errors import Key, SpecError, listing
+from gen_ensemble.frontends.ambiguity import retrieval_columns
 from gen_ensemble.frontends.artifacts import Artifacts
 from gen_ensemble.frontends.models import SpecModel
 from gen_ensemble.frontends.retrieval.delimited_ids import check_lists
@@ -54,7 +55,7 @@ def plan_retrieval(retrieve: RetrieveSpec, users: PlanNode, artifacts: Artifacts
             users = Tower(users, model, name, "query", source.output)
 
     pairs: PlanNode = CrossJoin(users, catalog, functools.partial(check_lists, retrieve, artifacts))
-    if suppliers := _suppliers_of_pairs(retrieve, catalog.table, artifacts):
+    if suppliers := _suppliers_of_pairs(catalog.table, artifacts):
         pairs = Join(pairs, suppliers)
     pairs = _filtered(pairs, retrieve.where, ("retrieve", "where"))
     unexcluded = pairs
@@ -105,20 +106,15 @@ def _excluding(pairs: PlanNode, retrieve: RetrieveSpec) -> PlanNode:
     return Exclude(pairs, tuple(retrieve.exclude)) if retrieve.exclude else pairs
 
 
-def _suppliers_of_pairs(retrieve: RetrieveSpec, catalog: TableSource, artifacts: Artifacts) -> tuple[Supplier, ...]:
+def _suppliers_of_pairs(catalog: TableSource, artifacts: Artifacts) -> tuple[Supplier, ...]:
     """Returns the tables and features that depend on the item, or on how it was found."""
     others = [supplier for supplier in artifacts.suppliers if supplier is not catalog]
-    return tuple(depending_on([catalog.key, *catalog.columns, *_found_columns(retrieve)], others))
-
-
-def _found_columns(retrieve: RetrieveSpec) -> list[str]:
-    names = [f"{source}_{part}" for source in retrieve.sources for part in ("rank", "similarity")]
-    return [*names, "shortlist_rank", "shortlist_score"] if retrieve.shortlist else names
+    return tuple(depending_on([catalog.key, *catalog.columns, *retrieval_columns(artifacts.spec)], others))
 
 
 def _check_when(retrieve: RetrieveSpec, catalog: TableSource, artifacts: Artifacts) -> None:
-    suppliers = _suppliers_of_pairs(retrieve, catalog, artifacts)
-    of_pairs = {catalog.key, *columns_of([catalog, *suppliers]), *_found_columns(retrieve)}
+    suppliers = _suppliers_of_pairs(catalog, artifacts)
+    of_pairs = {catalog.key, *columns_of([catalog, *suppliers]), *retrieval_columns(artifacts.spec)}
     for name, source in retrieve.sources.items():
         read = parse(source.when).columns(of_pairs) if source.when else ()
         if wrong := [column for column in read if column in of_pairs]:

@@ -82,10 +82,15 @@ def _coordinates(location: str, columns: Mapping[str, Inferred], item: str) -> l
 
 
 def _in_order(names: list[str]) -> list[str]:
-    """Sort names such as v1 and v2 by their number, since a pivot or a sort by name puts v10 before v2."""
+    """Sort names such as v1 and v2 by their number, since a pivot or a sort by name puts v10 before v2.
+
+    Numbers with gaps, as in clicks_30 and clicks_7, are no positions.
+    """
     matches = [match for name in names if (match := re.fullmatch(r"(.*?)([0-9]+)", name))]
-    if len(matches) == len(names) and len({match[1] for match in matches}) == 1:
-        return [match[0] for match in sorted(matches, key=lambda match: int(match[2]))]
+    by_number = {int(match[2]): match[0] for match in matches}
+    is_one_series = len(by_number) == len(names) and len({match[1] for match in matches}) == 1
+    if is_one_series and max(by_number) - min(by_number) == len(names) - 1:
+        return [by_number[number] for number in sorted(by_number)]
     return names
 
 

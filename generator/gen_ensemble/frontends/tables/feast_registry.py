@@ -44,7 +44,7 @@ _STORED_VIEWS = {6: _Layout(features=4, join_keys=12, ttl=6), 14: _Layout(featur
 
 
 @dataclass(frozen=True)
-class Feature:
+class FeastFeature:
     # None if its type has no tensor.
     wanted: TypeHint | None
     # The types of its view's join keys.
@@ -55,7 +55,7 @@ class Feature:
     expiring_sources: tuple[str, ...] = ()
 
 
-Features = dict[str, Feature]
+Features = dict[str, FeastFeature]
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ def full_name(view: str, feature: str) -> str:
 def _fields(data: bytes) -> _Message:
     """A message by the numbers of its fields, which needs none of Feast's classes."""
     found = defaultdict(list)
-    for one in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data)):
-        found[one.field_number].append(one.data)
+    for unknown in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data)):
+        found[unknown.field_number].append(unknown.data)
     return found
 
 
@@ -97,7 +97,7 @@ def _stored_view(spec: _Message, layout: _Layout, entities: dict[str, _Message])
     join_keys = {entity[4][0].decode(): _TYPES.get([*entity[2], 0][0]) for entity in own_entities}
     join_keys |= _types(spec[layout.join_keys])
     ttl = duration_pb2.Duration.FromString(b"".join(spec[layout.ttl])).seconds
-    return {name: Feature(wanted, join_keys, ttl) for name, wanted in _types(spec[layout.features]).items()}
+    return {name: FeastFeature(wanted, join_keys, ttl) for name, wanted in _types(spec[layout.features]).items()}
 
 
 def _on_demand_view(spec: _Message, views: dict[str, Features]) -> Features:
@@ -106,7 +106,7 @@ def _on_demand_view(spec: _Message, views: dict[str, Features]) -> Features:
     is_stored = any(spec[12])  # write_to_online_store
     expiring = tuple(name for name, read in sorted(sources.items()) if any(feature.ttl for feature in read))
     return {
-        name: Feature(wanted, join_keys, expiring_sources=() if is_stored else expiring)
+        name: FeastFeature(wanted, join_keys, expiring_sources=() if is_stored else expiring)
         for name, wanted in _types(spec[3]).items()
     }
 
@@ -117,7 +117,7 @@ def _service(spec: _Message, views: dict[str, Features]) -> Features:
         aliases = {_name(entry): entry[2][0].decode() for entry in map(_fields, projection[4])}  # join_key_map
         view = b"".join(projection[3]).decode() or _name(projection)  # feature_view_name_alias
         for name, wanted in _types(projection[2]).items():
-            feature = views.get(_name(projection), {}).get(name, Feature(wanted, {}))
+            feature = views.get(_name(projection), {}).get(name, FeastFeature(wanted, {}))
             join_keys = {aliases.get(key, key): kind for key, kind in feature.join_keys.items()}
             features[full_name(view, name)] = replace(feature, join_keys=join_keys)
     return features

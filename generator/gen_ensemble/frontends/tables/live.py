@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gen_ensemble.data.columns import TypeHint
 from gen_ensemble.errors import Key, SpecError, listing, suggest
-from gen_ensemble.frontends.tables.feast_registry import Feature, Features, full_name, read_registry
+from gen_ensemble.frontends.tables.feast_registry import FeastFeature, Features, full_name, read_registry
 from gen_ensemble.frontends.tables.supplied import renamed, table_source
 from gen_ensemble.ir.artifacts import FeatureStore, TableSource
 from gen_ensemble.runtime.runners.feast_client import variable
@@ -142,14 +142,16 @@ def _features(feast: FeastSpec, keys: Collection[str], folder: Path, place: Key)
             cause = f"two columns of this table would be named {_short(full)}"
             raise SpecError(cause, "Keep one of them.", key=(*place, "features"))
     if not feast.repo:
-        return dict.fromkeys(listed or [name for name in feast.types if name not in keys], Feature(TypeHint(), {}))
+        return dict.fromkeys(listed or [name for name in feast.types if name not in keys], FeastFeature(TypeHint(), {}))
     registry = read_registry(resolve(folder, feast.repo))
     if feast.service:
         if feast.service not in registry.services:
             remedy = suggest(feast.service, registry.services) or "Run `feast apply`."
             raise SpecError(f"the registry has no service {feast.service}", remedy, key=(*place, "service"))
         return dict(registry.services[feast.service])
-    known = {f"{view}:{name}": one for view, features in registry.views.items() for name, one in features.items()}
+    known = {
+        f"{view}:{name}": feature for view, features in registry.views.items() for name, feature in features.items()
+    }
     for at, reference in enumerate(feast.features):
         if reference not in known:
             remedy = suggest(reference, known) or "Run `feast apply`."

@@ -131,7 +131,7 @@ def _tree(node: ast.expr) -> Tree:
         case ast.BoolOp(op=op, values=values):
             return _chain(_SIGNS[type(op)], map(_tree, values))
         case ast.Compare(left=left, ops=ops, comparators=rest):
-            operands = [_tree(one) for one in (left, *rest)]
+            operands = [_tree(operand) for operand in (left, *rest)]
             return _chain("and", map(_comparison, ops, operands, operands[1:]))
         case ast.IfExp(test=test, body=body, orelse=otherwise):
             return _call("where", [test, body, otherwise])
@@ -156,7 +156,7 @@ def _is_split(tree: Tree) -> bool:
 
 
 def _call(name: str, args: Iterable[ast.expr], keywords: Iterable[ast.keyword] = ()) -> Call:
-    return Call(name, tuple(map(_tree, args)), tuple((str(one.arg), _tree(one.value)) for one in keywords))
+    return Call(name, tuple(map(_tree, args)), tuple((str(keyword.arg), _tree(keyword.value)) for keyword in keywords))
 
 
 def _method(owner: ast.expr, name: str, args: list[ast.expr], keywords: list[ast.keyword]) -> Call:
@@ -176,8 +176,8 @@ def _replace_text(owner: ast.expr, args: list[ast.expr], keywords: list[ast.keyw
     """pandas 1.5 reads a pattern unless told not to, but never in a single character."""
     match args:
         case [ast.Constant(value=str() as old), _]:
-            keywords = [one for one in keywords if one.arg != "regex" or len(old) != 1]
-            if not any(one.arg == "regex" for one in keywords):
+            keywords = [keyword for keyword in keywords if keyword.arg != "regex" or len(old) != 1]
+            if not any(keyword.arg == "regex" for keyword in keywords):
                 keywords = [*keywords, ast.keyword("regex", ast.Constant(len(old) != 1))]
             return _call("replace_text", [owner, *args], keywords)
     raise Invalid("str.replace takes the old and the new text, as in x.str.replace('a', 'b', regex=False)")

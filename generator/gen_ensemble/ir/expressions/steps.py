@@ -20,6 +20,16 @@ def substituted(tree: Tree, named: Mapping[str, Tree]) -> Tree:
     return done[id(tree)]
 
 
+def with_own_column(tree: Tree, column: str) -> Tree:
+    """Spells out `x`, so that the expression means the same under any name."""
+    rewritten: dict[int, Tree] = {}
+    for node in tree.bottom_up():
+        is_own = isinstance(node, Reference) and node.own
+        children = [rewritten[id(child)] for child in node.children]
+        rewritten[id(node)] = Reference(column) if is_own else node.with_children(children)
+    return rewritten[id(tree)]
+
+
 def in_steps(tree: Tree) -> str:
     """Its length follows the number of distinct nodes, where that of `str` could double with each."""
     uses, taken = Counter(id(child) for node in tree.walk() for child in node.children), set(tree.columns())
@@ -27,8 +37,8 @@ def in_steps(tree: Tree) -> str:
     steps, done = [], dict[int, tuple[Tree, int, int]]()
     for node in tree.bottom_up():
         children = [done[id(child)] for child in node.children]
-        short = node.with_children([one for one, _, _ in children])
-        size, depth = 1 + sum(one[1] for one in children), 1 + max((one[2] for one in children), default=0)
+        short = node.with_children([child_tree for child_tree, _, _ in children])
+        size, depth = 1 + sum(child[1] for child in children), 1 + max((child[2] for child in children), default=0)
         if node is not tree and ((uses[id(node)] > 1 and size > _REPEATED) or depth > _DEEPEST):
             steps.append(f"{(name := next(names))} = {short}")
             short, size, depth = Reference(name), 1, 1

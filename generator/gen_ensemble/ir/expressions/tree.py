@@ -20,6 +20,7 @@ BUILT_IN: dict[str, Scalar] = {**NUMBERS, **{name: name for name in TYPES}}
 # `-a`, `a[b]` and `a[:b]`.
 MINUS, ITEM, HEAD = "-a", "a[b]", "a[:b]"
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+COMPARING_FUNCTIONS = (*COMPARISONS, "isin", "between")
 # From the loosest to the tightest, as in Python.
 _LEVELS = [
     ("or",),

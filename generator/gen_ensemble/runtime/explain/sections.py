@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from gen_ensemble.data.columns import INT64, Array
 from gen_ensemble.errors import Error
-from gen_ensemble.repository.explanation import ASKED_ITEMS, ASKED_USER, EXPLANATION, METADATA_KEY, Layout
+from gen_ensemble.repository.explanation import ASKED_ITEMS, ASKED_USER, EXPLANATION, METADATA_KEY, ExplainLayout
 from gen_ensemble.repository.stages import Stage
 from gen_ensemble.runtime.ensemble import Ensemble, Tensors
 from gen_ensemble.runtime.runners.onnxruntime_runner import open_session
@@ -22,7 +22,7 @@ from gen_ensemble.runtime.stages import TracedRequest, Tracer
 _INPUTS = "inputs"
 
 
-class Section:
+class ExplainSection:
     """Some columns of one length, and some settings that each have one value."""
 
     def __init__(self, columns: Mapping[str, Tensors], times: list[str]) -> None:
@@ -47,8 +47,8 @@ class Section:
         plain = [None if null or _is_nan(value) else value for value, null in zip(values.tolist(), nulls, strict=True)]
         return plain if "offsets" in parts or len(plain) != 1 else plain[0]
 
-    def without(self, *names: str) -> Section:
-        return Section({name: parts for name, parts in self._columns.items() if name not in names}, self._times)
+    def without(self, *names: str) -> ExplainSection:
+        return ExplainSection({name: parts for name, parts in self._columns.items() if name not in names}, self._times)
 
     def failures(self, row: int) -> list[str]:
         """Returns the names of the conditions that are false in this row."""
@@ -65,9 +65,9 @@ class Sections:
         self._times = times
         self.names = list(sections)
 
-    def __call__(self, *path: str) -> Section:
+    def __call__(self, *path: str) -> ExplainSection:
         """A section that the graph lacks is empty."""
-        return Section(self._sections.get(":".join(path), {}), self._times)
+        return ExplainSection(self._sections.get(":".join(path), {}), self._times)
 
 
 class ExplanationGraph:
@@ -78,7 +78,7 @@ class ExplanationGraph:
             )
         self._session = open_session(str((repository / EXPLANATION).resolve()))
         metadata = self._session.get_modelmeta().custom_metadata_map[METADATA_KEY]
-        self._layout = TypeAdapter(Layout).validate_python(json.loads(metadata))
+        self._layout = TypeAdapter(ExplainLayout).validate_python(json.loads(metadata))
         probes = {name: {"values": probe} for name, probe in self._layout.inputs.items()}
         self.trace = Tracer(repository, ensemble, [Stage(_INPUTS, probes)])
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gen_ensemble.data.columns import Array
 from gen_ensemble.data.contract import CAPPED
-from gen_ensemble.runtime.explain.sections import Section
+from gen_ensemble.runtime.explain.sections import ExplainSection
 
 Fate = Literal[
     "returned", "unknown", "excluded", "filtered", "not_retrieved", "not_shortlisted", "no_score", "capped", "outranked"
@@ -28,7 +28,7 @@ class Verdict:
 class Walk:
     """The rows of one result. They may come from several requests, each with a section of its own."""
 
-    def __init__(self, parts: Sequence[tuple[Section, Array]], barred: Array | None = None) -> None:
+    def __init__(self, parts: Sequence[tuple[ExplainSection, Array]], barred: Array | None = None) -> None:
         """Each part is a section and some of its rows. `barred` masks rows that may not be taken."""
         self._sections = [section for section, rows in parts for _ in rows] if len(parts) > 1 else None
         self._first = first = parts[0][0]

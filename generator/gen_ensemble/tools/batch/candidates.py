@@ -38,10 +38,10 @@ def build_candidates(spec: Path, overrides: Sequence[str], out: Path) -> Built:
     if values.get("retrieve") is None:
         raise SpecError("it has no `retrieve`, so there are no candidates", "Add that section.", where=spec)
     without_ranker = ["model=null", "expected=null", "serving.model={}"]
+    # Without a ranker or a score, a list source would become a fallback, which a shortlist never drops.
     if values.get("top_k") is None:
-        without_ranker.append("top_k={k: 1, over: candidates}")
-    elif values.get("model") is not None and isinstance(values["top_k"], dict) and not values["top_k"].get("score"):
-        # Without a ranker or a score, a list source would become a fallback, which a shortlist never drops.
+        without_ranker.append("top_k={k: 1, over: candidates, score: ranker}")
+    elif isinstance(values["top_k"], dict) and not values["top_k"].get("score"):
         without_ranker.append("top_k.score=ranker")
     planner = functools.partial(plan_candidates, has_ranker=values.get("model") is not None)
     return build(spec, out, root=None, overrides=[*overrides, *without_ranker], force=True, planner=planner)

@@ -26,7 +26,7 @@ _DEFAULT_K = 10
 
 
 @dataclass(frozen=True)
-class Options:
+class EvaluateOptions:
     """These are the flags of `evaluate`."""
 
     cutoffs: Sequence[int] = ()
@@ -42,10 +42,12 @@ def recommends_items(contract: Contract) -> bool:
     return contract.top_k in ("catalog", "candidates")
 
 
-class Evaluator:
+class EvaluationJob:
     """It refuses options that do not fit the repository before any row is scored."""
 
-    def __init__(self, repository: Path, manifest: Manifest, options: Options, other_inputs: Sequence[Field] = ()):
+    def __init__(
+        self, repository: Path, manifest: Manifest, options: EvaluateOptions, other_inputs: Sequence[Field] = ()
+    ):
         """`other_inputs` are another build's. They tell users apart here too, so that both have the same users."""
         self._repository = repository
         self._manifest = manifest

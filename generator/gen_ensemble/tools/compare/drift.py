@@ -99,8 +99,8 @@ class Overlap:
 
     column: str
     k: int
-    # Of the items that both rank.
-    scores: Drift
+    # By ranked output: its drift over the items that both rank.
+    drifts: dict[str, Drift]
     rankings: int = 0
     shared: float = 0
     same_first: int = 0
@@ -123,10 +123,13 @@ class Overlap:
         self.shared += float((np.bincount(rankings, minlength=len(old)) / np.maximum(longest, 1)).sum()) + empty
         self.same_first += int((stays & (positions == 0)).sum()) + empty
         self.identical += int((np.bincount(rankings[stays], minlength=len(old)) == longest).sum())
-        self.scores.add(both[SCORES].combine_chunks(), both[f"{SCORES}'"].combine_chunks())
+        for name, drift in self.drifts.items():
+            before = old[name].combine_chunks().flatten().take(both["entry"].to_numpy())
+            after = new[name].combine_chunks().flatten().take(both["entry'"].to_numpy())
+            drift.add(before, after)
 
     def _entries(self, results: pa.Table, item_type: pa.DataType) -> pa.Table:
-        items, scores = (results[name].combine_chunks() for name in (self.column, SCORES))
+        items = results[self.column].combine_chunks()
         rankings = np.repeat(np.arange(len(items)), _lengths(items))
         positions = np.arange(len(rankings)) - np.searchsorted(rankings, rankings)
         items = items.flatten().cast(item_type, safe=False)
@@ -136,7 +139,7 @@ class Overlap:
         order = np.argsort(pairs, kind="stable")
         repeats = np.zeros(len(pairs), np.int64)
         repeats[order] = np.arange(len(pairs)) - np.searchsorted(pairs[order], pairs[order])
-        columns = {"ranking": rankings, "position": positions, "repeat": repeats, SCORES: scores.flatten()}
+        columns = {"ranking": rankings, "position": positions, "repeat": repeats, "entry": np.arange(len(pairs))}
         columns |= {"item": items.fill_null(pa.scalar(0).cast(item_type)), "null": items.is_null()}
         return pa.table(columns).filter(pa.array(positions < self.k))
 

@@ -51,6 +51,7 @@ def result_lines(report: Report) -> Iterator[str]:
     if top := report["top_k"]:
         overlap, first, same = (_percent(top[name]) for name in ("overlap", "same_first", "identical"))
         yield f"Top {top['k']}: overlap {overlap}, same first {first}, same order {same}."
+        yield "Scores are compared only for the items that both builds return."
 
 
 def result_tables(report: Report) -> Iterator[Table]:

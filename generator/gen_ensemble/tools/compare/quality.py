@@ -9,7 +9,7 @@ from typing import Any
 from gen_ensemble.data.cells import Dialect
 from gen_ensemble.errors import Error, SpecError, suggest
 from gen_ensemble.tools.batch.bootstrap import Bootstrap, Interval
-from gen_ensemble.tools.batch.evaluation import Evaluator, Options, recommends_items
+from gen_ensemble.tools.batch.evaluation import EvaluateOptions, EvaluationJob, recommends_items
 from gen_ensemble.tools.batch.metrics import Evaluation
 from gen_ensemble.tools.batch.summary import main_metric
 from gen_ensemble.tools.batch.thresholds import direction, find_metric
@@ -19,7 +19,7 @@ from gen_ensemble.tools.compare.build_run import BuildRun
 def measure_quality(
     old: BuildRun,
     new: BuildRun,
-    options: Options,
+    options: EvaluateOptions,
     metric: str | None,
     source: str,
     dialect: Dialect,
@@ -28,7 +28,7 @@ def measure_quality(
     """`metric` names the one that decides."""
     options = _shared_options(old, new, options)
     evaluators = [
-        Evaluator(own.repository, own.manifest, options, other.contract.inputs)
+        EvaluationJob(own.repository, own.manifest, options, other.contract.inputs)
         for own, other in ((old, new), (new, old))
     ]
     known = [name for name in evaluators[0].metric_names() if name in evaluators[1].metric_names()]
@@ -52,7 +52,7 @@ def measure_quality(
     }
 
 
-def _shared_options(old: BuildRun, new: BuildRun, options: Options) -> Options:
+def _shared_options(old: BuildRun, new: BuildRun, options: EvaluateOptions) -> EvaluateOptions:
     """Each build's own defaults could differ, and then the two would not be measured alike."""
     contracts = (old.contract, new.contract)
     if recommends_items(old.contract) != recommends_items(new.contract):

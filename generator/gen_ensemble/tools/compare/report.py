@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_ensemble.data.contract import COUNT, ITEM_IDS, ROW_INDEX, SCORES, Contract
+from gen_ensemble.data.contract import COUNT, ITEM_IDS, ROW_INDEX, Contract
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.runtime.score_counts import invalid_share, never_finite
 from gen_ensemble.tools.compare.build_run import BuildRun
@@ -35,7 +35,7 @@ def measure(old: BuildRun, new: BuildRun, by: Sequence[str]) -> Report:
             drift.add(pairs.old[name].combine_chunks(), pairs.new[name].combine_chunks())
         if overlap and len(pairs.old):
             overlap.add(pairs.old, pairs.new)
-    drifts |= {SCORES: overlap.scores} if overlap else {}
+    drifts |= overlap.drifts if overlap else {}
     refused = [np.unique(np.asarray(side.rows.refused)) for side in (old, new)]
     return {
         "rows": old.count,
@@ -66,15 +66,15 @@ def _overlap(old: Contract, new: Contract) -> Overlap | None:
     column = next((name for name in (ROW_INDEX, ITEM_IDS) if name in ranked), None)
     if column is None or (column == ITEM_IDS and old.item != new.item):
         return None
-    return Overlap(column, min(old.k, new.k), Drift(is_float=True))
+    return Overlap(column, min(old.k, new.k), _drifts(old, new, [column], ranked=True))
 
 
-def _drifts(old: Contract, new: Contract, identity: Sequence[str]) -> dict[str, Drift]:
-    before = {output.name: output for output in old.outputs if not output.ranked}
+def _drifts(old: Contract, new: Contract, identity: Sequence[str], ranked: bool = False) -> dict[str, Drift]:
+    before = {output.name: output for output in old.outputs if output.ranked == ranked}
     skipped = {*identity, *((COUNT,) if old.top_k else ())}
     drifts = {}
     for output in new.outputs:
-        if output.name in before and not output.ranked and output.name not in skipped:
+        if output.name in before and output.ranked == ranked and output.name not in skipped:
             drifts[output.name] = Drift(output.dtype.kind == before[output.name].dtype.kind == "f")
     return drifts
 
@@ -87,7 +87,7 @@ def _scores(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
 
 def _resized(contract: Contract, drifts: dict[str, Drift]) -> list[str]:
     """Returns the tensors whose rows have another number of values, which a contract does not tell."""
-    tensors = {output.name for output in contract.outputs if not output.scalar and not output.is_list}
+    tensors = {output.name for output in contract.outputs if not (output.scalar or output.is_list or output.ranked)}
     return [name for name, drift in drifts.items() if name in tensors and drift.other_length]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gen_ensemble.tools.batch.summary import INTERVAL
 from gen_ensemble.tools.compare.page import contract_lines, quality_table, result_lines, result_tables, verdict_line
 from gen_ensemble.tools.compare.report import Report
-from gen_ensemble.tools.pages.page import Page, Section
+from gen_ensemble.tools.pages.page import Page, PageSection
 from gen_ensemble.tools.pages.plots import BLUE, GREEN, GREY, RED, Bar, Plot
 
 _COLORS = {"better": GREEN, "worse": RED}
@@ -22,13 +22,13 @@ def comparison_page(report: Report, old: str, new: str, source: str) -> Page:
     sections = []
     if quality := report.get("quality"):
         headline += f" {verdict_line(quality)}"
-        sections.append(Section("Quality", [_INTERVALS], list(_quality_plots(quality)), [quality_table(quality)]))
-    sections.append(Section("Contract", contract_lines(report)))
+        sections.append(PageSection("Quality", [_INTERVALS], list(_quality_plots(quality)), [quality_table(quality)]))
+    sections.append(PageSection("Contract", contract_lines(report)))
     if not report.get("error"):
         tables = list(result_tables(report))
-        sections.append(Section("Results", list(result_lines(report)), list(_result_plots(report)), tables))
+        sections.append(PageSection("Results", list(result_lines(report)), list(_result_plots(report)), tables))
     if report.get("notes"):
-        sections.append(Section("Notes", report["notes"]))
+        sections.append(PageSection("Notes", report["notes"]))
     builds = report["builds"]
     subjects = {"OLD": _named(old, builds["old"]), "NEW": _named(new, builds["new"]), "Input": source}
     return Page("Comparison of two builds", subjects, headline, report["failures"], sections)

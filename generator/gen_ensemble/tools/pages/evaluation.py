@@ -16,7 +16,7 @@ from gen_ensemble.tools.batch.summary import (
     slice_name,
     slice_table,
 )
-from gen_ensemble.tools.pages.page import Page, Section
+from gen_ensemble.tools.pages.page import Page, PageSection
 from gen_ensemble.tools.pages.plots import GREY, Bar, Plot
 
 _INTERVALS = f"A black line is a {INTERVAL}, from a bootstrap over the users."
@@ -34,14 +34,16 @@ def evaluation_page(
     headline = f"{main} is {summary['metrics'][main]:.4f}"
     if interval := summary["intervals"][main]:
         headline += f", with a {INTERVAL} of {interval_text(interval)}"
-    sections = [Section("Accuracy", [_INTERVALS], list(_accuracy_plots(summary)), [metric_table(summary, "metrics")])]
+    sections = [
+        PageSection("Accuracy", [_INTERVALS], list(_accuracy_plots(summary)), [metric_table(summary, "metrics")])
+    ]
     if summary["results"]:
         meanings = dict.fromkeys(_RESULTS[name.partition("@")[0]] for name in summary["results"])
-        sections.append(Section("What users get", [" ".join(meanings)], tables=[metric_table(summary, "results")]))
+        sections.append(PageSection("What users get", [" ".join(meanings)], tables=[metric_table(summary, "results")]))
     for column in summary["slices"]:
         plot = _slice_plot(summary, column, main)
-        sections.append(Section(f"By {column}", plots=[plot], tables=[slice_table(summary, column)]))
-    sections.append(Section("Rows", notes, tables=[count_table(summary)]))
+        sections.append(PageSection(f"By {column}", plots=[plot], tables=[slice_table(summary, column)]))
+    sections.append(PageSection("Rows", notes, tables=[count_table(summary)]))
     subjects = {"Build": (manifest.build or "-")[:12], "Input": source}
     return Page(f"Evaluation of {manifest.entry}", subjects, f"{headline}.", failure_lines(summary, limits), sections)
 

@@ -17,7 +17,7 @@ from gen_ensemble.tools.tables import Table
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     title: str
     paragraphs: Sequence[str] = ()
     plots: Sequence[Plot] = ()
@@ -31,7 +31,7 @@ class Page:
     subjects: Mapping[str, str]
     headline: str
     failures: Sequence[str]
-    sections: Sequence[Section]
+    sections: Sequence[PageSection]
 
 
 def prepare_page(path: Path, others: Iterable[str | Path]) -> None:

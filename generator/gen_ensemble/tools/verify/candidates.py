@@ -16,7 +16,7 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
-from gen_ensemble.tools.verify.placements import Placement, Walk, expected_result
+from gen_ensemble.tools.verify.placements import PinsAndFallbacks, ReferenceWalk, expected_result
 from gen_ensemble.tools.verify.rankings import value_sets
 from gen_ensemble.tools.verify.raw_columns import at_rows, first_of
 from gen_ensemble.tools.verify.report import Report
@@ -62,7 +62,7 @@ class RankingRules:
             self.scores[RANKED] = default or ("shortlist_score" if shortlist else None)
             if default or not shortlist:
                 fallbacks += [name for name in sources if sources[name].column and name not in placed]
-        self.placement = Placement(top_k.pin, fallbacks)
+        self.placement = PinsAndFallbacks(top_k.pin, fallbacks)
 
 
 @dataclass(frozen=True)
@@ -175,8 +175,11 @@ class Rankings:
         for user, own, proposals in self._users(rows):
             listed = own[ranks[own] > 0]
             served = listed[np.argsort(ranks[listed])].tolist()
-            best = Walk(()).best(own, rows.scores, served, self._spec.shortlist.k)
-            expected = sorted({*best, *placement.pinned(proposals).values(), *placement.spare(proposals)})
+            pinned = placement.pinned(proposals).values()
+            ranking = {row for name, found in proposals.items() if name not in placement.fallbacks for row in found}
+            competing = own[np.isin(own, list(ranking.difference(pinned)))]
+            best = ReferenceWalk(()).best(competing, rows.scores, served, self._spec.shortlist.k)
+            expected = sorted({*best, *pinned, *placement.spare(proposals)})
             if served != best:
                 yield self._fault("rank", user, rows, served, best)
             elif (kept := own[is_kept[own]].tolist()) != expected:
@@ -204,7 +207,9 @@ class Rankings:
             competing = [row for name in proposals if name not in placement.fallbacks for row in proposals[name]]
             pins = placement.pinned(proposals)
             spare = placement.spare(proposals)
-            expected = expected_result(Walk(caps), pins, own[np.isin(own, competing)], priority, spare, served, top_k.k)
+            expected = expected_result(
+                ReferenceWalk(caps), pins, own[np.isin(own, competing)], priority, spare, served, top_k.k
+            )
             scores = answer[SCORES][user, : len(served)]
             if served != expected:
                 yield self._fault(ITEM_IDS, user, rows, served, expected)

@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from gen_ensemble.codegen.tables.catalog import Catalog
-from gen_ensemble.tools.verify.features import Features
+from gen_ensemble.tools.verify.features import ReferenceFeatures
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.raw_columns import stored_cells, with_tables
 from gen_ensemble.tools.verify.tables import Joiner, cells_at, read_columns
 
 
 class Listing:
-    def __init__(self, catalog: Catalog, features: Features) -> None:
+    def __init__(self, catalog: Catalog, features: ReferenceFeatures) -> None:
         self._catalog = catalog
         self._own = read_columns(catalog.source, list(catalog.fields.values()))
         joiners = [Joiner(table) for table in catalog.lookups.used().values()]

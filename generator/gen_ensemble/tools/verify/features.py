@@ -23,7 +23,7 @@ from gen_ensemble.tools.verify.watching import Watching
 FEATURE_STAGE = "features"
 
 
-class Features:
+class ReferenceFeatures:
     def __init__(self, texts: Mapping[str, str], lookups: Sequence[JoinedTables]) -> None:
         """`lookups` are the tables of the request's rows, and then those of any other rows."""
         self.formulas = {name: Formula.parse(text) for name, text in texts.items()}

@@ -82,7 +82,9 @@ class Library:
         )
         self._catalogue, self._transforms = retrieval.catalog, dict[str, _Transform]()
         self._sent = [
-            Output(one.name, one.type, one.is_list, one.null, suffix="") for one in served.inputs if one.shape is None
+            Output(field.name, field.type, field.is_list, field.null, suffix="")
+            for field in served.inputs
+            if field.shape is None
         ]
         for stage, whose in _MODELS.items():
             if not (names := list(exposed_columns(retrieval.graph).get(stage, ()))):

@@ -14,7 +14,7 @@ from gen_ensemble.data.tolerance import mismatches
 
 
 @dataclass(frozen=True)
-class Placement:
+class PinsAndFallbacks:
     """By source, the positions of its first items; and the sources that only fill up a result."""
 
     pins: Mapping[str, Sequence[int]]
@@ -34,7 +34,7 @@ class Placement:
 
 
 @dataclass
-class Walk:
+class ReferenceWalk:
     """Takes candidates one by one. Each cap is every candidate's set of values, and how many results may share one."""
 
     caps: Sequence[tuple[Array, int]]
@@ -78,7 +78,7 @@ def _nearly_tie(priority: Array, rows: Array, row: int, other: int) -> bool:
 
 
 def expected_result(
-    walk: Walk,
+    walk: ReferenceWalk,
     pins: Mapping[int, int],
     rows: Array,
     priority: Array,

@@ -33,7 +33,8 @@ class Proposed:
 def from_list(served: Proposed, listed: Array, k: int | None) -> Wrong | None:
     """`listed` are distinct rows, in the order in which they are proposed."""
     expected = listed[served.eligible[listed]][:k]
-    if not np.array_equal(np.sort(served.items), np.sort(expected)):
+    # In a repository of format 2, a list's repeats may last until the sources are united.
+    if not np.array_equal(np.unique(served.items), np.sort(expected)):
         return "item", served.named(served.items), served.named(expected)
     if served.is_ordered and not np.array_equal(served.items, expected):
         return "rank", served.named(served.items), served.named(expected)

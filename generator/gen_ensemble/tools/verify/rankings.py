@@ -51,7 +51,9 @@ def _values(parts: Tensors) -> Array:
 def value_sets(parts: Tensors) -> Array:
     """Each row's value, or the distinct values of its list, without nulls."""
     cells = stage_columns({"": parts})[""]
-    return np.array([{one for one in _without_nan(cell.tolist()) if one is not None} for cell in cells], object)
+    return np.array(
+        [{element for element in _without_nan(cell.tolist()) if element is not None} for cell in cells], object
+    )
 
 
 def _without_nan(cell: Any) -> Any:
@@ -134,9 +136,9 @@ class Judge:
 
     def _sent(self, request: Tensors, name: str) -> list[Any]:
         """Each row's value, with None for null. For a list, its elements."""
-        field = next(one for one in self.contract.inputs if one.name == name)
+        field = next(field for field in self.contract.inputs if field.name == name)
         values, *offsets = (request[tensor] for tensor in field.tensors())
-        cells = [None if one == field.null or is_nan(one) else one for one in values.ravel().tolist()]
+        cells = [None if cell == field.null or is_nan(cell) else cell for cell in values.ravel().tolist()]
         if offsets:
             return [cells[start:end] for start, end in zip(offsets[0], offsets[0][1:], strict=False)]
         if not field.per_row:
@@ -159,8 +161,8 @@ class Judge:
         if len(results) != len(members):
             yield SCORES, None, f"{len(results)} results", f"{len(members)} results"
             return
-        inputs = {one.name for one in self.contract.inputs if one.type != "timestamp"}
-        echoed = {one.name: one.name for one in self.contract.outputs if one.ranked and one.suffix}
+        inputs = {field.name for field in self.contract.inputs if field.type != "timestamp"}
+        echoed = {output.name: output.name for output in self.contract.outputs if output.ranked and output.suffix}
         echoed[ITEM_IDS] = self.contract.item or ""
         columns = {output: sent(name) for output, name in echoed.items() if name in inputs}
         for number, key in enumerate(sorted(members, key=lambda key: (key is None, key))):
@@ -181,7 +183,7 @@ class Judge:
         return -1 if code is None else int(code)
 
     def _seen(self, request: Tensors, places: Array) -> list[list[Any]]:
-        items = [one if isinstance(one, list) else [one] for one in self._sent(request, str(self.contract.item))]
+        items = [cell if isinstance(cell, list) else [cell] for cell in self._sent(request, str(self.contract.item))]
         keys = list(zip(*(self._sent(request, name) for name in self.contract.cohesion.grouped_by), strict=True))
         sessions: dict[object, list[Any]] = {}
         for key, own in zip(keys, items, strict=False):
@@ -238,6 +240,6 @@ def _best_in_turn(field: _Field, chosen: list[int], k: int) -> Array:
         left[chosen[turn]] = False
         for sets, most in field.caps:
             taken = sets[chosen[: turn + 1]]
-            if full := {value for value in taken[-1] if sum(value in one for one in taken) >= most}:
+            if full := {value for value in taken[-1] if sum(value in ids for ids in taken) >= most}:
                 left &= np.fromiter(map(full.isdisjoint, sets), bool)
     return np.array(best, field.priority.dtype)

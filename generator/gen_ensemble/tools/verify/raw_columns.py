@@ -12,7 +12,7 @@ from gen_ensemble.data.contract import Contract
 from gen_ensemble.repository.config import as_json, read_config
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.runners import LIVE, runner_name
-from gen_ensemble.tools.verify.features import Features
+from gen_ensemble.tools.verify.features import ReferenceFeatures
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.tools.verify.tables import Joiner
@@ -41,7 +41,7 @@ def _parts(cells: Cells) -> Tensors:
     return parts if cells.offsets is None else parts | {"offsets": cells.offsets}
 
 
-def with_tables(find: Finder, joiners: Iterable[Joiner], features: Features) -> Finder:
+def with_tables(find: Finder, joiners: Iterable[Joiner], features: ReferenceFeatures) -> Finder:
     """Adds the features and the columns of tables, which read what `find` gives, and each other."""
     suppliers = {name: joiner for joiner in joiners for name in joiner.fields}
     found: dict[str, Cells | None] = {}
@@ -85,7 +85,7 @@ class RequestColumns:
     """Raw columns for the rows of a request."""
 
     def __init__(
-        self, inputs: Iterable[Field], joiners: Iterable[Joiner], store: StoreAnswers, features: Features
+        self, inputs: Iterable[Field], joiners: Iterable[Joiner], store: StoreAnswers, features: ReferenceFeatures
     ) -> None:
         self._features = features
         self._inputs = {field.name: field for field in inputs}

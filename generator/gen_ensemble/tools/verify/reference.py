@@ -16,7 +16,7 @@ from gen_ensemble.compiler.build import Built, build
 from gen_ensemble.compiler.downloads import local_artifacts
 from gen_ensemble.compiler.expected import Unreproduced
 from gen_ensemble.data.columns import Array, TypeHint, blank
-from gen_ensemble.data.contract import COUNT, PLACES, Contract
+from gen_ensemble.data.contract import COUNT, PLACES, Contract, Output
 from gen_ensemble.errors import Crashed, Error, Refused, SpecError, dotted, listing
 from gen_ensemble.frontends.nvtabular.engine import runs_nvtabular
 from gen_ensemble.frontends.nvtabular.read import read_workflow
@@ -27,12 +27,12 @@ from gen_ensemble.runtime.stages import TracedRequest
 from gen_ensemble.spec.load import load_spec
 from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import LONGEST, Spec
-from gen_ensemble.tools.verify.features import FEATURE_STAGE, FeatureCheck, Features
+from gen_ensemble.tools.verify.features import FEATURE_STAGE, FeatureCheck, ReferenceFeatures
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.tools.verify.library import Library
 from gen_ensemble.tools.verify.rankings import Judge
 from gen_ensemble.tools.verify.raw_columns import RequestColumns, StoreAnswers, at_rows, first_of, with_tables
-from gen_ensemble.tools.verify.report import Difference, Options, Report
+from gen_ensemble.tools.verify.report import Difference, Report, VerifyOptions
 from gen_ensemble.tools.verify.retrieval import Retrieved
 from gen_ensemble.tools.verify.scores import (
     CHECKED_SCORE,
@@ -56,7 +56,7 @@ class ReferenceBuild:
         self, built: Built, spec: Spec, folder: Path, repository: Path, served: Manifest, library: Library | None
     ) -> None:
         self._built, self._stages = built, Stages(Path(built.repository))
-        self._engine = next((one.step.name for one in built.plan.steps if runs_nvtabular(one.step)), None)
+        self._engine = next((wired.step.name for wired in built.plan.steps if runs_nvtabular(wired.step)), None)
         self.sample = str(resolve(folder, spec.sample)) if spec.sample and spec.expected else None
         self.workflow = read_workflow(resolve(folder, spec.workflow.path)) if spec.workflow else None
         self._joiners = {table.stage: Joiner(table) for table in built.tables.values()}
@@ -73,7 +73,7 @@ class ReferenceBuild:
         assert built.rows
         tables = built.rows.request_tables
         lookups = [built.retrieval.catalog.lookups, built.retrieval.candidates.late] if built.retrieval else []
-        self._features = Features(spec.features, [tables, *lookups])
+        self._features = ReferenceFeatures(spec.features, [tables, *lookups])
         self._feature_check = FeatureCheck(lambda name: tables.as_sent(name, TypeHint()))
         self._raw = RequestColumns(built.manifest.contract.inputs, self._joiners.values(), store, self._features)
         self._library, self.retrieved = library, None
@@ -85,9 +85,9 @@ class ReferenceBuild:
     def _with_blanks(self, request: Tensors, rows: int) -> Tensors:
         """A function may be given columns that its expression does not read."""
         blanks: Tensors = {}
-        for one in self._built.manifest.contract.inputs:
-            values = np.full(rows if one.is_list else (rows, 1), blank(one.dtype), one.dtype)
-            blanks |= dict(zip(one.tensors(), (values, np.arange(rows + 1, dtype=np.int32)), strict=False))
+        for field in self._built.manifest.contract.inputs:
+            values = np.full(rows if field.is_list else (rows, 1), blank(field.dtype), field.dtype)
+            blanks |= dict(zip(field.tensors(), (values, np.arange(rows + 1, dtype=np.int32)), strict=False))
         return blanks | request
 
     def answers(self, request: Tensors, rows: int) -> bool:
@@ -126,7 +126,7 @@ class ReferenceBuild:
             if self.retrieved and not self.retrieved.precedes(stage):
                 continue
             mine, other = (
-                {n: one for n, one in side.stages[stage].items() if n not in excused} for side in (ours, theirs)
+                {n: parts for n, parts in side.stages[stage].items() if n not in excused} for side in (ours, theirs)
             )
             report.compare(stage, stage_columns(mine), stage_columns(other), label, numbers)
             # Each stage's inputs must agree before its outputs can.
@@ -137,10 +137,10 @@ class ReferenceBuild:
         judged = COUNT if self.retrieved else None
         unranked = (
             {
-                name: tensors[name]
-                for one in contract.outputs
-                if not one.ranked and one.name != judged
-                for name in one.tensors(one.suffix)
+                name: _with_nan_for_null(tensors[name], output)
+                for output in contract.outputs
+                if not output.ranked and output.name != judged
+                for name in output.tensors(output.suffix)
             }
             for contract, tensors in zip(contracts, (answer, theirs.tensors), strict=True)
         )
@@ -191,6 +191,12 @@ class ReferenceBuild:
                 report.skipped.append(f"Generated rows with {label}, which NVTabular cannot take: {error.reason}")
 
 
+def _with_nan_for_null(tensor: Array, output: Output) -> Array:
+    """Builds of different releases may mark a null float differently."""
+    has_marker = tensor.dtype.kind == "f" and output.null is not None
+    return np.where(tensor == output.null, np.nan, tensor) if has_marker else tensor
+
+
 def _find_spec(repository: Path, manifest: Manifest) -> Path | None:
     """A repository names no path of the machine that built it, so its spec is looked for around it."""
     for folder in [*list(repository.resolve().parents)[:4], Path.cwd()]:
@@ -202,7 +208,7 @@ def _find_spec(repository: Path, manifest: Manifest) -> Path | None:
 
 
 def build_reference(
-    repository: Path, manifest: Manifest, options: Options, report: Report, stack: contextlib.ExitStack
+    repository: Path, manifest: Manifest, options: VerifyOptions, report: Report, stack: contextlib.ExitStack
 ) -> ReferenceBuild | None:
     wanted = bool(options.against) or not (options.url or options.expect)
     path = options.spec or (_find_spec(repository, manifest) if wanted else None)
@@ -298,9 +304,9 @@ def _build_natively(path: Path, spec: Spec, overrides: list[str], out: Path, sta
 def _require_same_sources(served: Manifest, built: Manifest, path: Path) -> None:
     ours, theirs = (
         {
-            one.name
-            for one in side.stages or ()
-            if one.name.startswith((f"{SOURCE} ", f"{QUERY} ", f"{UNFILTERED} ", SHORTLIST))
+            stage.name
+            for stage in side.stages or ()
+            if stage.name.startswith((f"{SOURCE} ", f"{QUERY} ", f"{UNFILTERED} ", SHORTLIST))
         }
         for side in (served, built)
     )
@@ -311,8 +317,14 @@ def _require_same_sources(served: Manifest, built: Manifest, path: Path) -> None
 
 
 def _require_same_contract(served: Contract, built: Contract, path: Path) -> None:
-    sent = {one.name: repr((one.type, one.is_list, one.null, one.shape)) for one in served.inputs}
-    theirs = {one.name: repr((one.type, one.is_list, one.null, one.shape)) for one in built.inputs}
+    sent, theirs = (
+        {
+            # As text, one NaN equals another.
+            field.name: repr((field.type, field.is_list, field.null, field.shape, field.separator, field.default))
+            for field in contract.inputs
+        }
+        for contract in (served, built)
+    )
     if changed := [name for name in theirs if sent.get(name, theirs[name]) != theirs[name]]:
         raise SpecError(f"this spec sends {listing(changed)} differently from the repository", _SAME_SPEC, where=path)
     if (served.top_k, served.k, served.item, served.ranked_within) != (
@@ -322,3 +334,7 @@ def _require_same_contract(served: Contract, built: Contract, path: Path) -> Non
         built.ranked_within,
     ):
         raise SpecError("this spec has another top_k than the repository", _SAME_SPEC, where=path)
+    returned, promised = ({output.name for output in contract.outputs if output.ranked} for contract in (served, built))
+    if other := sorted(returned ^ promised):
+        cause = f"only one of this spec and the repository returns {listing(other)}"
+        raise SpecError(cause, _SAME_SPEC, where=path)

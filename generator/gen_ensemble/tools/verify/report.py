@@ -19,7 +19,7 @@ def tolerance_of(stage: str) -> float:
 
 
 @dataclass(frozen=True)
-class Options:
+class VerifyOptions:
     rows: pa.Table | None = None
     against: Sequence[str] = ()
     spec: Path | None = None

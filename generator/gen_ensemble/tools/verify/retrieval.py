@@ -37,7 +37,13 @@ from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tools.verify.candidates import RankingRules, Rankings
 from gen_ensemble.tools.verify.catalog import Listing
-from gen_ensemble.tools.verify.features import FEATURE_STAGE, FeatureCheck, Features, comparable, parts_of_cells
+from gen_ensemble.tools.verify.features import (
+    FEATURE_STAGE,
+    FeatureCheck,
+    ReferenceFeatures,
+    comparable,
+    parts_of_cells,
+)
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
 from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows
 from gen_ensemble.tools.verify.report import Report
@@ -60,7 +66,7 @@ class Retrieved:
         repository: Path,
         served: Manifest,
         store: StoreAnswers,
-        features: Features,
+        features: ReferenceFeatures,
     ) -> None:
         retrieval = built.retrieval
         rows = built.rows
@@ -189,7 +195,7 @@ class Retrieved:
 
     def with_results_excluded(self, rows: pa.Table, results: pa.Table) -> pa.Table | None:
         """Random lists seldom name an item that would have been returned. These name just those."""
-        lists = [one.name for one in self._contract.inputs if one.name in self._spec.exclude and one.is_list]
+        lists = [field.name for field in self._contract.inputs if field.name in self._spec.exclude and field.is_list]
         if not lists or len(results) != len(rows):
             return None
         return rows.set_column(rows.column_names.index(lists[0]), lists[0], results[ITEM_IDS])

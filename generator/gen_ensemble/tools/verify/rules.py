@@ -12,7 +12,7 @@ from gen_ensemble.data.columns import Array
 from gen_ensemble.repository.stages import CANDIDATES
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.tools.verify.catalog import Listing
-from gen_ensemble.tools.verify.features import Features
+from gen_ensemble.tools.verify.features import ReferenceFeatures
 from gen_ensemble.tools.verify.formulas.cells import Cells, truth
 from gen_ensemble.tools.verify.formulas.formula import Finder, Formula
 from gen_ensemble.tools.verify.raw_columns import StoreAnswers, at_rows, first_of, with_tables
@@ -21,7 +21,12 @@ from gen_ensemble.tools.verify.tables import Joiner
 
 class Rules:
     def __init__(
-        self, retrieval: Retrieval, listing: Listing, store: StoreAnswers, features: Features, computed: Collection[str]
+        self,
+        retrieval: Retrieval,
+        listing: Listing,
+        store: StoreAnswers,
+        features: ReferenceFeatures,
+        computed: Collection[str],
     ) -> None:
         """`computed` names the sources' columns, the shortlist's, and the models' outputs."""
         self.features = features

@@ -23,7 +23,7 @@ from gen_ensemble.runtime.splitting.retry import halve_limit, retry_smaller
 from gen_ensemble.runtime.tensors import sample_request
 from gen_ensemble.tools.verify.boundary_cases import KNOWN, edge_rows
 from gen_ensemble.tools.verify.reference import ReferenceBuild, build_reference
-from gen_ensemble.tools.verify.report import Difference, Options, Report
+from gen_ensemble.tools.verify.report import Difference, Report, VerifyOptions
 from gen_ensemble.tools.verify.retrieval import Retrieved
 from gen_ensemble.tools.verify.rounding import compare_despite_rounding
 from gen_ensemble.tools.verify.saved import saved_answers
@@ -33,7 +33,7 @@ from gen_ensemble.tools.verify.stages import Stages, as_columns
 _TRIED_ALONE = 24
 
 
-def verify(repository: Path, options: Options) -> Report:
+def verify(repository: Path, options: VerifyOptions) -> Report:
     manifest = read_manifest(repository)
     intended = dict.fromkeys(text for texts in manifest.differences.values() for text in texts)
     report = Report(

@@ -11,7 +11,7 @@ import numpy as np
 from gen_ensemble.data.columns import STRING, Array
 from gen_ensemble.errors import Error
 from gen_ensemble.runtime.ensemble import Tensors
-from gen_ensemble.tools.verify.report import Options, Report
+from gen_ensemble.tools.verify.report import Report, VerifyOptions
 from gen_ensemble.tools.verify.stages import as_columns
 
 
@@ -30,7 +30,7 @@ def _unpacked(array: Array) -> Array:
 
 
 def saved_answers(
-    options: Options, answers: list[tuple[Tensors, Tensors]], send: Callable[[Tensors], Tensors], report: Report
+    options: VerifyOptions, answers: list[tuple[Tensors, Tensors]], send: Callable[[Tensors], Tensors], report: Report
 ) -> None:
     if options.expect:
         saved: dict[str, tuple[Tensors, Tensors]] = {}
@@ -46,7 +46,9 @@ def saved_answers(
         for number, (request, answer) in saved.items():
             if set(request) != set(answers[-1][0]):
                 raise Error("these answers are for other inputs", "Save them again.", where=options.expect)
-            report.compare("saved answers", as_columns(send(request)), as_columns(answer), f"request {number}")
+            # A new output changes nothing for a client that was content with the saved ones.
+            served = {name: tensor for name, tensor in send(request).items() if name in answer}
+            report.compare("saved answers", as_columns(served), as_columns(answer), f"request {number}")
         report.checked.append(f"{len(saved)} saved answers")
     if options.save and not report.differences:
         arrays = {

@@ -19,7 +19,7 @@ from gen_ensemble.tools.verify.stages import Columns, stage_columns
 def read_columns(source: TableSource, fields: Sequence[Field]) -> dict[str, pa.ChunkedArray]:
     """With one more row, all null."""
     read = [*table_chunks(source, fields), row_of_nulls(fields)] if fields else []
-    return {one.name: pa.chunked_array([chunk[one.name] for chunk in read]) for one in fields}
+    return {field.name: pa.chunked_array([chunk[field.name] for chunk in read]) for field in fields}
 
 
 def cells_at(column: pa.ChunkedArray, field: Field, rows: pa.Array) -> Tensors:
@@ -44,7 +44,9 @@ class Joiner:
         """`sent` has the `values`, `null` and `offsets` of each column in `reads`."""
         offsets = next((key["offsets"] for key in sent if "offsets" in key), None)
         rows = self._rows([_cells(key, offsets) for key in sent])
-        found = {name: cells_at(self._columns[name], one, rows) for name, one in self.fields.items() if name in names}
+        found = {
+            name: cells_at(self._columns[name], field, rows) for name, field in self.fields.items() if name in names
+        }
         return found if offsets is None else {name: _as_lists(parts, offsets) for name, parts in found.items()}
 
     def _rows(self, asked: Sequence[pa.Array]) -> pa.Array:

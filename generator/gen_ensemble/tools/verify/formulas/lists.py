@@ -27,9 +27,12 @@ def lengths(lists: Cells) -> Cells:
 
 def contains(lists: Cells, operand: Any) -> Cells:
     if isinstance(operand, Cells) and operand.offsets is not None and operand.offsets is not lists.offsets:
-        found = [[one is not None and one in members for one in own] for own, members in _side_by_side(operand, lists)]
+        found = [
+            [element is not None and element in members for element in own]
+            for own, members in _side_by_side(operand, lists)
+        ]
         offsets = np.cumsum([0, *map(len, found)])
-        return Cells.of(np.array([one for row in found for one in row], BOOL), False, offsets)
+        return Cells.of(np.array([element for row in found for element in row], BOOL), False, offsets)
     dtype = common_type(lists, operand)
     sought = as_cells(operand, dtype)
     sizes = lengths(lists).values
@@ -97,8 +100,8 @@ def _positions(lists: Cells, value: Any) -> list[list[int]]:
         if not isinstance(row, list):
             return row
         positions: dict[Any, list[int]] = {}
-        for position, one in enumerate(row):
-            positions.setdefault(one, []).append(position)
+        for position, element in enumerate(row):
+            positions.setdefault(element, []).append(position)
         return positions
 
     rows = _side_by_side(lists, value, indexed)
