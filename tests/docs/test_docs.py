@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from docs.generate import DOCS, filled
-from tests.docs.pages import run_steps, shows, steps_of
-from tests.support import ROOT, cli
+from tests.docs.pages import Step, run_steps, shows, steps_of
+from tests.support import ROOT, cli, free_port
 
 PAGES = sorted(DOCS.rglob("*.md"))
 # This page needs ratings, so test_movielens.py runs it.
@@ -81,6 +81,17 @@ def test_the_readme_shows_the_real_spec_and_its_answer():
     shown_answer = re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1]
     assert shows(shown_answer, cli("predict", ROOT / "model_repository", ROOT / "examples/criteo/rows.parquet").out)
     assert cli("inspect", ROOT / "model_repository", "--mermaid").out in readme
+
+
+def test_the_readmes_first_look_serves_the_page(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    commands = re.search(r"```sh\npip install '.\[gateway,torch\]'\n(.*?)\n```", readme, re.DOTALL)
+    assert commands[0] in (DOCS / "guides/explore.md").read_text()
+    port = free_port()
+    curl = f"curl -sf --noproxy '*' --retry 60 --retry-connrefused --retry-delay 1 http://127.0.0.1:{port}"
+    script = f"{commands[1]} --port {port} &\n{curl}/explore/pipelines/shop -d '{{\"user_id\": 1001}}'\nkill %%\n"
+    (tmp_path / "work").mkdir()
+    assert '"id":"SKU-0126"' in run_steps([Step(script)], tmp_path / "work")[0]
 
 
 def test_links_lead_somewhere():

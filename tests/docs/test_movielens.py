@@ -120,7 +120,7 @@ def test_one_id_in_place_of_a_list_is_refused_with_the_remedy(undeclared, tmp_pa
     texts = {"jsonl": '{"user_id": 2, "watching": 1, "next_movies": 4}', "csv": "user_id,watching,next_movies\n2,1,4"}
     rows = tmp_path / f"rows.{suffix}"
     rows.write_text(texts[suffix] + "\n")
-    cli(*command, undeclared, rows).fails(1, "watching must hold lists of int64", "`{dtype: int64}` under `inputs`")
+    cli(*command, undeclared, rows).fails(1, "watching must hold lists of int64", "list: false}` under `inputs`")
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ _FRAMEWORKS = {
     "implicit",
     "keras",
     "lightgbm",
+    "matplotlib",
     "merlin",
     "nvtabular",
     "tensorflow",

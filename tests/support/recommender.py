@@ -313,7 +313,9 @@ def recommend(cinema, spec, number):
             pairs = keep_only(_holds(part, pairs), "filtered")
 
     if shortlist := retrieve.get("shortlist"):
-        best = _sum(shortlist["score"], pairs).dropna().sort_values(ascending=False, kind="stable")[: shortlist["k"]]
+        may_rank = pairs[[f"{name}_rank" for name in sources if name not in fallbacks]].notna().any(axis=1)
+        scores = _sum(shortlist["score"], pairs)[may_rank & ~pairs.index.isin(_pins(pairs, pins))]
+        best = scores.dropna().sort_values(ascending=False, kind="stable")[: shortlist["k"]]
         is_fallback = pairs[[f"{name}_rank" for name in fallbacks]].notna().any(axis=1)
         pairs = keep_only(pairs.index.isin([*best.index, *_pins(pairs, pins)]) | is_fallback, "not_shortlisted")
     if spec.get("model"):
