@@ -93,10 +93,9 @@ def take_turns(streams: Mapping[str, Iterator[float]], rounds: int) -> dict[str,
 
     latencies: dict[str, list[float]] = {name: [] for name in streams}
     # Vary the order, so that nobody always inherits the same contender's caches.
-    orders = list(itertools.permutations(streams))
-    random.Random(0).shuffle(orders)
-    for order in itertools.islice(itertools.cycle(orders), rounds):
-        for name in order:
+    rng = random.Random(0)
+    for _ in range(rounds):
+        for name in rng.sample(list(streams), len(streams)):
             latencies[name] += _turn(streams[name])
     return latencies
 

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from benchmarks import report
-from benchmarks.common import Figure
+from benchmarks.common import CORES, Figure
 from benchmarks.contenders import add_floor, add_ours
 from benchmarks.load import Connection, prepare, take_turns
 from benchmarks.search import compiled
@@ -30,7 +30,7 @@ from gen_ensemble.runtime.server import Server
 ROUNDS = 12
 FLOOR, PARTS, DEFAULT = "no-op floor", "models and search alone", "default"
 # Each contender's `serving` settings.
-LAYOUTS = {DEFAULT: {}, "five steps": {"fuse": False}}
+LAYOUTS = {DEFAULT: {}, "one instance": {"model": {"instances": 1}}, "five steps": {"fuse": False}}
 
 
 def parts_alone(repository: Path, shop: Shop, fed: Sequence[tuple[Any, ...]]) -> list[Callable[[], object]]:
@@ -93,8 +93,13 @@ def compare(scratch: Path) -> tuple[report.Latencies, report.Latencies]:
             label: map(connection.seconds, itertools.cycle(own)) for label, own in requests.items()
         }
         streams[PARTS] = timed(parts_alone(repository, shop, fed))
-        whole = open_session(str(repository / DEFAULT / "1/model.onnx"), threads=1)
-        streams["default, without a server"] = timed([functools.partial(whole.run, None, one) for one in sent])
+        sessions = [open_session(str(repository / DEFAULT / "1/model.onnx"), threads=1) for _ in range(CORES)]
+        streams["default, without a server"] = timed([functools.partial(sessions[0].run, None, one) for one in sent])
+        # Triton gives each request to the instance that has waited longest, whose memory has left the core's cache.
+        in_turn = zip(itertools.cycle(sessions), sent)
+        streams["the same, with a session for each core in turn"] = timed(
+            [functools.partial(session.run, None, one) for session, one in in_turn]
+        )
         streams[LIBRARIES] = timed([functools.partial(shop.recommend, *one) for one in asked])
         spent: dict[str, list[float]] = {label: [] for label in streams}
         return take_turns({label: metered(one, spent[label]) for label, one in streams.items()}, ROUNDS), spent

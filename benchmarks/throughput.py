@@ -24,7 +24,7 @@ from gen_ensemble.data.columns import Array
 from gen_ensemble.runtime.server import Server
 
 CLIENTS = (1, 8, 64)
-TURNS = 5
+TURNS = 9
 TURN_SECONDS = 1
 PLOT_VARIABLE = "BENCHMARK_PLOT"
 DEFAULT, BY_HAND = "gen-ensemble, default settings", "FastAPI, written by hand"
@@ -64,12 +64,13 @@ def check_items(label: str, endpoint: Endpoint, expected: Sequence[list[int]]) -
 
 def take_turns(endpoints: Mapping[str, Endpoint], scratch: Path) -> Speeds:
     """Each figure is the median over the turns, whose order varies so that noise hits all alike."""
-    cases = [(label, clients) for label in endpoints for clients in CLIENTS]
     turns = defaultdict(list)
     rng = random.Random(0)
     for _ in range(TURNS):
-        for label, clients in rng.sample(cases, len(cases)):
-            turns[label, clients].append(endpoints[label].load(clients, TURN_SECONDS, scratch))
+        for label in rng.sample(list(endpoints), len(endpoints)):
+            # The machine's speed drifts, so one contender's numbers of clients are measured close together.
+            for clients in rng.sample(CLIENTS, len(CLIENTS)):
+                turns[label, clients].append(endpoints[label].load(clients, TURN_SECONDS, scratch))
     return {
         label: {clients: Speed(*np.median(turns[label, clients], axis=0)) for clients in CLIENTS} for label in endpoints
     }
