@@ -85,6 +85,8 @@ class Codes:
     encoding: Encoding | None
     # The values before and after each operator that changed them.
     changes: tuple[tuple[Value, Value], ...] = ()
+    # The code that the spec gives to unknown values, if it is below zero.
+    negative_unknown: int | None = None
 
     @property
     def source(self) -> str | None:

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from gen_ensemble.data.columns import Array, DType
 from gen_ensemble.repository.instances import TABLES_FILE
-from gen_ensemble.repository.steps import Tensor
+from gen_ensemble.repository.steps import Content, Tensor
 
 # The newest versions that ONNX Runtime 1.19, in the oldest supported image, loads.
 IR_VERSION = 10
@@ -84,6 +84,13 @@ class Subgraph:
 
     def save(self, path: Path) -> None:
         path.write_bytes(self.model_in(path.parent).SerializeToString())
+
+
+def stored_model(files: Mapping[str, Content]) -> onnx.ModelProto:
+    """Return the model among an ONNX step's files, without the data that it keeps in other files."""
+    content = files["model.onnx"]
+    assert isinstance(content, Path | bytes)
+    return onnx.ModelProto.FromString(content.read_bytes() if isinstance(content, Path) else content)
 
 
 def walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -87,6 +87,8 @@ def check_vocabularies(trial: Trial) -> list[str]:
         size = trial.bounds[name] + 1
         if accepts is None:
             continue
+        with problems.gather():
+            _check_negative_unknown(trial, name, largest)
         if not accepts(largest):
             problems.add(
                 SpecError(
@@ -102,6 +104,25 @@ def check_vocabularies(trial: Trial) -> list[str]:
     if not larger_tables:
         return []
     return [f"Embedding tables are larger than their vocabularies, as after another fit: {listing(larger_tables, 6)}."]
+
+
+def _check_negative_unknown(trial: Trial, name: str, largest: int) -> None:
+    """Refuse a negative `unknown` code that the model fails on, or counts from the end as a known value's code."""
+    codes = trial.columns[name].codes
+    unknown = codes.negative_unknown if codes else None
+    if unknown is None or (valid := _valid_ids(trial, name)) is None or unknown in valid:
+        return
+    accepts = _id_test(trial, name)
+    counts_from_the_end = accepts is not None and accepts(unknown)
+    row = valid.stop + unknown
+    if counts_from_the_end and row > largest:
+        return
+    effect = f"takes for the code {row}, which a known value has" if counts_from_the_end else "fails on"
+    raise SpecError(
+        f"an unknown value of {name} gets the code {unknown}, which the model {effect}",
+        "Set `unknown` to the row of the embedding table that training kept for unknown values, or else remove it.",
+        key=("encoders", name, "unknown"),
+    )
 
 
 def _first_refused(accepts: Callable[[int], bool], low: int, high: int) -> int:

@@ -38,7 +38,7 @@ class Packaged:
     outputs: Mapping[str, str]
     # Whether the backend gives each request of a batch its own answers.
     can_batch_requests: bool = True
-    # Whether the step is a conversion to ONNX.
+    # Whether the step is a conversion to ONNX, whose converter has guarded its lookups.
     converted: bool = False
 
 

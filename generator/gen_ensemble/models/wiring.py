@@ -12,7 +12,6 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from gen_ensemble.codegen.codes import final_values
 from gen_ensemble.codegen.column import Column, RowSpace, common_rows
 from gen_ensemble.codegen.facts import Shared
 from gen_ensemble.codegen.model_interface import Connected, Context
@@ -23,8 +22,8 @@ from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
-from gen_ensemble.models.lookups import finish_lookups
 from gen_ensemble.models.mismatch_diagnosis import diagnose_mismatch
+from gen_ensemble.models.negative_ids import is_shifted_below_zero, with_guarded_lookups
 from gen_ensemble.models.probe import ModelSample, Trial
 from gen_ensemble.models.rebatched import Rebatched, declared_batch_size
 from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
@@ -105,7 +104,7 @@ def _unchecked_id_columns(trial: Trial, feeds: Mapping[str, Feed]) -> dict[str, 
         for name, column in binding.columns.items()
         if binding.holds_elements
         and feeds[binding.name].value.dtype.kind in "iu"
-        and (name not in trial.bounds or _may_be_negative(column))
+        and (name not in trial.bounds or is_shifted_below_zero(column))
         and binding.options.value is None
     }
 
@@ -119,27 +118,7 @@ def _package(
     feeds = {binding.name: glue.feed(binding) for binding in trial.bindings}
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = trial.model.package(context.name, inputs, list(outputs.values()), checks)
-    if not packaged.converted:
-        return feeds, glue.gaps, packaged
-    input_names = {step_name: name for name, step_name in packaged.inputs.items()}
-    encoded = [binding.name for binding in trial.bindings if _holds_only_codes(binding)]
-    never_negative = [step_name for step_name, name in input_names.items() if name in encoded]
-    return feeds, glue.gaps, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
-
-
-def _may_be_negative(column: Column) -> bool:
-    """Return whether a shift takes the code of a null or of an unknown value below zero."""
-    values = final_values(column.codes) if column.codes and column.codes.changes else None
-    return values is not None and bool(values[1:].min(initial=0) < 0)
-
-
-def _holds_only_codes(binding: Binding) -> bool:
-    """Return whether an input takes nothing but an encoder's codes.
-
-    A list does not count: its padding may be negative.
-    """
-    columns = binding.columns.values()
-    return bool(columns) and all(column.encoding and not column.offsets and not column.null for column in columns)
+    return feeds, glue.gaps, with_guarded_lookups(packaged, trial.bindings, checks)
 
 
 def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[RowSpace, list[Trial]]:

@@ -36,8 +36,10 @@ def emit_codes(name: str, entry: Coded, column: Column, resolver: Resolver) -> C
 
     encoding = encoding_of(entry, vocabulary) if vocabulary.is_consecutive else None
     encoded = _handle_unknown(name, entry, column, codes)
+    negative_unknown = entry.unknown if isinstance(entry.unknown, int) and entry.unknown < 0 else None
+    origin = Codes(entry.size, encoding, negative_unknown=negative_unknown)
     # An `encoding` tells a model's checks that no code lies beyond its keys'.
-    return replace(encoded, codes=Codes(entry.size, encoding), encoding=encoding if entry.size == known.stop else None)
+    return replace(encoded, codes=origin, encoding=encoding if entry.size == known.stop else None)
 
 
 def _handle_unknown(name: str, entry: Coded, column: Column, codes: Value) -> Column:

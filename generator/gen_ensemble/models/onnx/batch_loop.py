@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from gen_ensemble.codegen.subgraph import declare, walk
+from gen_ensemble.codegen.subgraph import declare, stored_model, walk
 from gen_ensemble.errors import SpecError
 from gen_ensemble.models.signature import BatchLoop
 from gen_ensemble.repository.steps import Step
@@ -37,9 +36,7 @@ class _Nodes(list[onnx.NodeProto]):
 
 def looped(step: Step, loop: BatchLoop) -> Step:
     """Return the step with a model that has the step's own inputs and outputs, which take any number of rows."""
-    content = step.files["model.onnx"]
-    assert isinstance(content, Path | bytes)
-    model = onnx.ModelProto.FromString(content.read_bytes() if isinstance(content, Path) else content)
+    model = stored_model(step.files)
     if any(entry.domain in ("", "ai.onnx") and entry.version < _LEAST_OPSET for entry in model.opset_import):
         cause = "the model takes only batches of one size, and its opset is too old for a loop over those"
         raise SpecError(cause, f"Export it with opset {_LEAST_OPSET} or later.", key=("model", "path"))

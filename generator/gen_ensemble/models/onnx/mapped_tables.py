@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-import onnx
 from onnx import numpy_helper
 
-from gen_ensemble.codegen.subgraph import MappedConstant, walk
+from gen_ensemble.codegen.subgraph import MappedConstant, stored_model, walk
 from gen_ensemble.repository.instances import TABLES_FILE
 from gen_ensemble.repository.steps import Content
 
@@ -17,9 +16,7 @@ _LEAST_BYTES = 1 << 20
 
 def with_mapped_tables(files: Mapping[str, Content], scratch: Path) -> Mapping[str, Content]:
     """Returns a step's files. Other weights stay where they are, since ONNX Runtime repacks those for each instance."""
-    source = files["model.onnx"]
-    assert isinstance(source, Path | bytes)
-    model = onnx.ModelProto.FromString(source if isinstance(source, bytes) else source.read_bytes())
+    model = stored_model(files)
     gathered = {node.input[0] for node in walk(model.graph.node) if node.op_type == "Gather"}
     tables = [
         tensor for tensor in model.graph.initializer if tensor.name in gathered and len(tensor.raw_data) >= _LEAST_BYTES
