@@ -1,4 +1,4 @@
-"""What a ranked response holds beside its scores: filler, nulls and group keys. It must be standard JSON."""
+"""What a ranked response holds beside its scores: filler, nulls, infinity and group keys. It must be standard JSON."""
 
 import json
 import math
@@ -48,27 +48,29 @@ def rows_spec(folder, **top_k):
 
 
 @pytest.mark.server
-def test_a_short_list_of_candidates_with_nulls_is_standard_json(tmp_path, tables):
+def test_a_short_list_of_candidates_with_nulls_and_infinity_is_standard_json(tmp_path, tables):
     spec = {
         "name": "shop",
         "tables": tables,
         "retrieve": {"item": "item", "sources": {"offered": {"column": "offers"}}},
-        "top_k": {"k": 3, "over": "candidates", "score": "views"},
+        "top_k": {"k": 3, "over": "candidates", "score": "views / (30 - views)"},
         "keep": ["price", "age", "spent"],
     }
     repository = build(tmp_path, spec)
     reply = strict_reply(repository, user=[7])
     assert (reply["count"], reply["item_ids"][:2]) == ([2], [1, 2])
+    assert reply["scores"] == [-LOWEST, 2, LOWEST]
     assert (reply["price__out"], reply["spent__out__values"]) == ([9.5, LOWEST, LOWEST], [1.5, LOWEST])
     (result,) = predict(repository, pa.table({"user": [7]})).to_pylist()
+    assert result["scores"] == [math.inf, 2]
     np.testing.assert_equal([result[name] for name in spec["keep"]], [[9.5, math.nan], math.nan, [1.5, math.nan]])
     pq.write_table(pa.table({"user": [7, 8]}), tmp_path / "sent.parquet")
     cli("verify", repository, tmp_path / "sent.parquet").passes()
 
 
 @pytest.mark.server
-def test_a_short_list_of_rows_with_nulls_is_standard_json(tmp_path, tables):
-    spec = rows_spec(tmp_path, item="item", group="price", max_per={"views": 1})
+def test_a_short_list_of_rows_with_nulls_and_infinity_is_standard_json(tmp_path, tables):
+    spec = rows_spec(tmp_path, item="item", group="price", max_per={"views": 1}, score="same / (2 - same)")
     spec |= {"tables": {"items": tables["items"]}, "inputs": {"item": {"dtype": "int64"}}, "keep": ["bid", "views"]}
     repository = build(tmp_path, spec)
     sent = {"item": [2, 99], "bid": [1.0, 2.0]}
@@ -76,6 +78,7 @@ def test_a_short_list_of_rows_with_nulls_is_standard_json(tmp_path, tables):
     assert (reply["price__out"], reply["bid__out"]) == ([LOWEST], [2, 1, LOWEST])
     assert reply["views__out"] == [LOWEST, 20, LOWEST]
     (result,) = predict(repository, pa.table(sent)).to_pylist()
+    assert result["scores"] == [math.inf, 1]
     np.testing.assert_equal([result["price"], result["views"]], [math.nan, [math.nan, 20]])
     pq.write_table(pa.table(sent), tmp_path / "sent.parquet")
     cli("verify", repository, tmp_path / "sent.parquet").passes()

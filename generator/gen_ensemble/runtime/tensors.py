@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gen_ensemble.data.columns import INT32, Array, Field, blank, is_nan
-from gen_ensemble.data.contract import CONTENDERS, COUNT, Contract, Output
+from gen_ensemble.data.columns import FLOAT32, FLOAT64, INT32, OUT, Array, Field, blank, is_nan
+from gen_ensemble.data.contract import CONTENDERS, COUNT, PRIORITY, SCORES, Contract, Output
 from gen_ensemble.data.rows import arrow_type, contiguous
 from gen_ensemble.repository.config import wire_type
 from gen_ensemble.runtime.ensemble import Tensors
@@ -90,6 +90,13 @@ def _unmark(values: Array, field: Field) -> pa.Array:
     return pa.array(values, arrow_type(field))
 
 
+def with_infinity(scores: Array) -> Array:
+    """A response has the highest finite float for a score of infinity, which JSON lacks."""
+    if scores.dtype not in (FLOAT32, FLOAT64):
+        return scores
+    return np.where(scores == np.finfo(scores.dtype).max, scores.dtype.type(math.inf), scores)
+
+
 def _lists(lengths: Array, values: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32()), values)
 
@@ -97,6 +104,8 @@ def _lists(lengths: Array, values: pa.Array) -> pa.Array:
 def _ranking(tensors: Tensors, output: Output) -> pa.Array:
     """Returns each result's real entries. The contenders' tensors have no others."""
     values, *offsets = (tensors[name] for name in output.tensors(output.suffix))
+    if output.name in (SCORES, PRIORITY) and output.suffix != OUT:
+        values = with_infinity(values)
     is_padded = output.suffix != CONTENDERS
     count = tensors[COUNT if is_padded else COUNT + CONTENDERS]
     entries = np.diff(offsets[0]) if output.is_list else values

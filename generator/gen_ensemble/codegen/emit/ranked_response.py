@@ -13,7 +13,7 @@ from pyarrow import feather
 
 from gen_ensemble.codegen.column import Column, RowSpace
 from gen_ensemble.codegen.emit.relation import Retrieval, ScoredItems
-from gen_ensemble.codegen.emit.response import Response, as_kept, filler_of, with_finite_nulls
+from gen_ensemble.codegen.emit.response import Response, as_kept, filler_of, with_finite_nulls, without_infinity
 from gen_ensemble.codegen.emit.top_k import RankedRows
 from gen_ensemble.codegen.expressions.lists import as_list, list_offsets
 from gen_ensemble.codegen.graph import Value
@@ -83,7 +83,9 @@ class RankedResponse:
 
     def _add_scores(self) -> None:
         best = self._ranked.best
-        self._response.add(Field(SCORES, best.scores.dtype.name), best.scores, [-1, self._k], ranked=True)
+        self._response.add(
+            Field(SCORES, best.scores.dtype.name), without_infinity(best.scores), [-1, self._k], ranked=True
+        )
         self._response.add(Field(COUNT, "int32"), best.count.cast(INT32).unsqueeze(1), [-1, 1])
 
     def _add_scored_items(self, items: ScoredItems, positions: Value) -> None:
@@ -167,9 +169,10 @@ class RankedResponse:
             return Merge(node.k, node.group)
         rows, count = ranked.order.contenders()
         all_rows = self._source.known_rows
-        listed = {response.outputs[SCORES]: Column(ranked.scores, all_rows)}
+        listed = {response.outputs[SCORES]: Column(without_infinity(ranked.scores), all_rows)}
         listed |= {response.outputs[name]: column for name, column in self._picked.items()}
-        listed[Output(PRIORITY, ranked.priority.dtype.name, ranked=True)] = Column(ranked.priority, all_rows)
+        priority = without_infinity(ranked.priority)
+        listed[Output(PRIORITY, priority.dtype.name, ranked=True)] = Column(priority, all_rows)
         for name, cap in ranked.caps.items():
             field, values = _for_wire(name, _with_marker(cap.column))
             output = Output(CAPPED + name, field.type, field.is_list, field.null, ranked=True)

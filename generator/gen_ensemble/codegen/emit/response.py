@@ -28,6 +28,11 @@ def with_finite_nulls(column: Column) -> Column:
     return replace(column, values=column.values.replace(column.values.is_nan(), marker), marker=marker)
 
 
+def without_infinity(scores: Value) -> Value:
+    """JSON cannot spell the score of `clicks / 0`, so it is sent as the highest finite float."""
+    return scores.at_most(float(np.finfo(scores.dtype).max))
+
+
 def filler_of(field: Field) -> Scalar:
     """The value of a ranked output's entries past `count`."""
     marker = default_marker(field.dtype) if field.null is None else field.null

@@ -62,9 +62,9 @@ class ResultModel:
         if output.type == "timestamp":
             return _iso_time
         if output.dtype.kind == "f":
-            # An item that has no score is sent with the lowest one.
-            lowest = float(np.finfo(output.dtype).min) if _is(output, SCORES) else -math.inf
-            return lambda value: value if lowest < value < math.inf else None
+            # In `scores`, the lowest float stands for no score, and the highest for infinity.
+            limit = float(np.finfo(output.dtype).max) if _is(output, SCORES) else math.inf
+            return lambda value: value if -limit < value < limit else None
         if _is(output, ITEM_IDS) and output.dtype.kind in "iu" and self._contract.has_large_ids is not False:
             return str if self._contract.has_large_ids else _text_if_large
         return None

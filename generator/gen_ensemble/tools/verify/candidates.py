@@ -13,6 +13,7 @@ from gen_ensemble.data.tolerance import differ
 from gen_ensemble.frontends.retrieval.matching import positions
 from gen_ensemble.repository.stages import CANDIDATES, MODEL, RANKED, SHORTLIST, SHORTLIST_MODEL, SHORTLISTED, SOURCE
 from gen_ensemble.runtime.ensemble import Tensors
+from gen_ensemble.runtime.tensors import with_infinity
 from gen_ensemble.spec.schema import Spec
 from gen_ensemble.tools.verify.formulas.cells import Cells
 from gen_ensemble.tools.verify.formulas.formula import Finder, Unchecked
@@ -219,5 +220,5 @@ class Rankings:
 
 
 def _with_nulls(scores: Array) -> Array:
-    """A response has the lowest finite float for an item without a score."""
-    return np.where(scores > np.finfo(scores.dtype).min, scores, np.nan)
+    """A response has the lowest finite float for an item without a score, and the highest for infinity."""
+    return np.where(scores > np.finfo(scores.dtype).min, with_infinity(scores), np.nan)

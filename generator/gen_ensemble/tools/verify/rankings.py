@@ -20,7 +20,7 @@ from gen_ensemble.data.tolerance import differ
 from gen_ensemble.repository.stages import MODEL, RANKED, WORKFLOW
 from gen_ensemble.runtime.ensemble import Tensors
 from gen_ensemble.runtime.stages import TracedRequest
-from gen_ensemble.runtime.tensors import decode
+from gen_ensemble.runtime.tensors import decode, with_infinity
 from gen_ensemble.spec.schema import TopKSpec
 from gen_ensemble.tools.verify.stages import Fault, stage_columns
 
@@ -224,7 +224,7 @@ def _compare(number: int, column: str, result: Result, served: list[Any], field:
             f"{result[column][:10]}, which the model scores {earned[:10].tolist()}",
             f"the best, which it scores {best[:10].tolist()}",
         )
-    elif differ(scores := field.scores[chosen], np.array(result[SCORES], scores.dtype)):
+    elif differ(scores := with_infinity(field.scores[chosen]), np.array(result[SCORES], scores.dtype)):
         yield SCORES, number, str(result[SCORES][:10]), str(scores[:10].tolist())
 
 
