@@ -10,9 +10,6 @@ from gen_ensemble.codegen.emit.top_k import RankedRows
 from gen_ensemble.codegen.expressions.reals import REAL_FUNCTIONS
 from gen_ensemble.codegen.subgraph import reads
 from gen_ensemble.errors import SpecError
-from gen_ensemble.ir import plan
-from gen_ensemble.ir.expressions.errors import Invalid
-from gen_ensemble.ir.expressions.parse import parse
 from gen_ensemble.ir.expressions.tree import MINUS, Call, Reference, Tree
 
 # Each gives null if any argument is null.
@@ -28,8 +25,9 @@ def refuse_idle_sources(context: EmitContext, ranked: RankedRows, retrieval: Ret
     nodes = context.graph.live_nodes(deciding, given)
     read = {found[name] for node in nodes for name in reads(node) if name in found}
     features = {feature.name: feature.tree for feature in ranked.source.pair_features}
-    for ranking in context.plan.nodes(plan.TopK):
-        needed = _needed(_tree(ranking.score, retrieval), features) if ranking.score else set()
+    for stage in context.graph.annotations(RankedRows):
+        ranking = stage.node
+        needed = _needed(stage.formula, features)
         for source, columns in retrieval.source_columns.items():
             lacking = sorted(needed.intersection(found.values()) - {*columns, "shortlist_score", "shortlist_rank"})
             if lacking and not (source in (*ranking.pins, *ranking.fallbacks) or read.intersection(columns)):
@@ -38,13 +36,6 @@ def refuse_idle_sources(context: EmitContext, ranked: RankedRows, retrieval: Ret
                     f"Say where they rank, as in `{lacking[0]}.fillna(0)`, or add {source} to `top_k.fallback`.",
                     key=(*ranking.key, "score"),
                 )
-
-
-def _tree(score: str, retrieval: Retrieval) -> Tree:
-    try:
-        return Reference(score) if score in retrieval.found else parse(score)
-    except Invalid:  # It is then just the name of an output or a column.
-        return Reference(score)
 
 
 def _needed(tree: Tree, features: Mapping[str, Tree]) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir import plan
-from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.formulas import parse_score
 from gen_ensemble.ir.expressions.tree import ITEM, Reference
 
 _SCORE = ("top_k", "score")
@@ -24,7 +24,7 @@ def check_item_rules(
 
     `late_columns` depend on the item, but come from a feature store or depend on the user too.
     """
-    formula = parse(ranking.score) if ranking.score and ranking.score not in outputs else None
+    formula = parse_score(ranking.score, outputs, _SCORE) if ranking.score else None
     formula_columns = [name for name in formula.columns() if name not in outputs] if formula else []
     from_a_table = f"Add a table with the key {ranking.item} that has it."
 

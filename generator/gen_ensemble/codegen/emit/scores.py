@@ -12,8 +12,7 @@ from gen_ensemble.codegen.graph import Value
 from gen_ensemble.data.columns import FLOAT32, FLOAT64, DType
 from gen_ensemble.errors import Key, SpecError, listing, suggest
 from gen_ensemble.ir.expressions.errors import Invalid
-from gen_ensemble.ir.expressions.formulas import formula, unknown_column
-from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.formulas import formula, parse_score, unknown_column
 from gen_ensemble.ir.expressions.tree import BUILT_IN, ITEM, Call, Constant, Reference, Tree
 
 # Names for the places of an output that holds several scores side by side.
@@ -87,8 +86,7 @@ class FormulaScope:
             return Reference(score or next(iter(_choices(self.outputs, self.labels))))
         if score is None:
             return Constant(math.nan)
-        with formula(score, self._key):
-            return Reference(score) if score in self.known else parse(score)
+        return parse_score(score, self.known, self._key)
 
     def _one_each(self, values: Value) -> Value:
         if any(size != 1 for size in values.shape[1:]):

@@ -51,6 +51,8 @@ class RankedRows:
     groups: Groups | None
     # The column of `node.group`.
     group_key: Column | None
+    # What the rows are ranked by, also where that is just a model's output.
+    formula: Tree
     # Both are 1-D. The priority is the score with any noise.
     scores: Value
     priority: Value
@@ -107,6 +109,7 @@ def rank(context: EmitContext, node: plan.TopK) -> RankedRows:
         source,
         groups,
         group_key,
+        scope.formula(node.score),
         scores,
         priority,
         caps,

@@ -29,8 +29,7 @@ from gen_ensemble.data.contract import SPLIT_IT
 from gen_ensemble.errors import SpecError, listing
 from gen_ensemble.ir import plan
 from gen_ensemble.ir.artifacts import TableSource
-from gen_ensemble.ir.expressions.formulas import formula
-from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.formulas import parse_score
 from gen_ensemble.ir.suppliers import columns_of, decided_by, features_among, is_live, tables_among
 
 # A model may score a few more positions than there are items, for tokens such as a mask.
@@ -109,9 +108,8 @@ def _scores_of(scores: Value, ranked_codes: Value | None, codes: _ItemCodes, use
 
 def _scores_output(score: str | None, outputs: Mapping[str, Value]) -> str:
     """Returns the output that scores every item: the one that `score` names, or the first such that it reads."""
-    if score is not None and score not in outputs:
-        with formula(score, ("top_k", "score")):
-            read = [name for name in parse(score).columns(outputs) if name in outputs]
+    if score is not None:
+        read = [name for name in parse_score(score, outputs, ("top_k", "score")).columns(outputs) if name in outputs]
         score = next((name for name in read if outputs[name].shape[-1] != 1), score)
     return name_scores(score or only_scores(outputs), outputs, {})[0]
 

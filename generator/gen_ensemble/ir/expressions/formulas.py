@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from gen_ensemble.errors import Key, SpecError, suggest
 from gen_ensemble.ir.expressions.errors import Invalid
+from gen_ensemble.ir.expressions.parse import parse
+from gen_ensemble.ir.expressions.tree import Reference, Tree
 
 
 @contextlib.contextmanager
@@ -20,6 +22,12 @@ def formula(text: str, key: Key) -> Iterator[None]:
             "One cell that is no number makes a text file's column text. A `dtype` under `inputs` finds that cell."
         )
         raise SpecError(f"cannot compile {text[:80]!r}: {error}", remedy, key=key) from error
+
+
+def parse_score(score: str, names: Container[str], key: Key) -> Tree:
+    """A score that is just one of the `names` needs no backticks, even if it reads like `click/binary_output`."""
+    with formula(score, key):
+        return Reference(score) if score in names else parse(score)
 
 
 def unknown_column(name: str, known: Iterable[str], key: Key, cause: str = "") -> SpecError:
