@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ VALUES = "__values"
 OFFSETS = "__offsets"
 
 
+@functools.cache
 def storage(type_name: str) -> DType:
     """Returns the tensor type that holds a column type. Timestamps are nanoseconds."""
     return {"string": STRING, "timestamp": INT64}.get(type_name) or np.dtype(type_name)

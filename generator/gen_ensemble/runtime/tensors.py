@@ -81,13 +81,12 @@ def _mark(array: pa.Array, field: Field) -> Array:
 
 
 def _unmark(values: Array, field: Field) -> pa.Array:
-    if field.dtype.kind == "f" and field.null == np.finfo(field.dtype).min:  # for NaN, which JSON lacks
-        values = np.where(values == field.null, field.dtype.type(math.nan), values)
-    elif field.null is not None and not is_nan(field.null):
-        mask = values == np.array(field.null, field.dtype)
-        if np.count_nonzero(mask):
-            return pa.array(values, arrow_type(field), mask=mask)
-    return pa.array(values, arrow_type(field))
+    if field.null is None or is_nan(field.null):
+        return pa.array(values, arrow_type(field))
+    is_null = values == np.array(field.null, field.dtype)
+    if field.dtype.kind == "f" and field.null == np.finfo(field.dtype).min:  # It stands for NaN, which JSON lacks.
+        return pa.array(np.where(is_null, field.dtype.type(math.nan), values), arrow_type(field))
+    return pa.array(values, arrow_type(field), mask=is_null if np.count_nonzero(is_null) else None)
 
 
 def with_infinity(scores: Array) -> Array:
