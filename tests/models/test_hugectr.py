@@ -100,6 +100,13 @@ def test_an_id_outside_its_slot_is_refused(tmp_path, value):
     try_predict(build(tmp_path, spec), rows[:1].set_column(2, "s1", pa.array([value], pa.int64()))).fails(1, "s1 must")
 
 
+def test_an_unknown_code_in_the_slot_before_is_refused(tmp_path):
+    spec, _, _ = load("ncf", "onnx")
+    (tmp_path / "s1.json").write_text(json.dumps(list(range(180))))
+    spec["encoders"] = {"s1": {"vocabulary": "s1.json", "unknown": -1}}
+    try_build(tmp_path, spec).fails(2, "encoders.s1.unknown", "outside its slot")
+
+
 def test_slot_sizes_that_the_dump_proves_need_no_stating(tmp_path):
     spec, rows, _ = load("dlrm", "onnx")
     sizes = spec["model"].pop("slot_size_array")

@@ -127,3 +127,14 @@ def test_an_unknown_code_of_minus_one_may_have_a_row_of_its_own(tmp_path, save, 
     model = model_class()
     repository = build(tmp_path, with_encoder(tmp_path, save(tmp_path, model), "abcd"))
     assert_serves(repository, model, ["d", "stranger"], fed=[3, -1])
+
+
+def test_the_unknown_code_of_a_candidates_column_is_checked_too(tmp_path):
+    spec = with_encoder(tmp_path, traced(tmp_path, Embedded()), "abcde")
+    pq.write_table(pa.table({"item": range(100), "ids": ["a"] * 99 + ["stranger"]}), tmp_path / "items.parquet")
+    spec |= {
+        "tables": {"items": {"path": "items.parquet", "key": "item"}},
+        "retrieve": {"item": "item", "sources": {"offered": {"column": "offers"}}},
+        "top_k": {"k": 2, "over": "candidates", "score": "OUTPUT__0[0]"},
+    }
+    try_build(tmp_path, spec).fails(2, "encoders.ids.unknown", "which the model fails on")

@@ -119,6 +119,10 @@ class Column:
     filled: tuple[str, Scalar] | None = None
 
     @property
+    def negative_unknown(self) -> int | None:
+        return self.codes.negative_unknown if self.codes else None
+
+    @property
     def dtype(self) -> DType:
         return self.values.dtype
 

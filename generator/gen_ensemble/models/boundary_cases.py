@@ -108,8 +108,7 @@ def check_vocabularies(trial: Trial) -> list[str]:
 
 def _check_negative_unknown(trial: Trial, name: str, largest: int) -> None:
     """Refuse a negative `unknown` code that the model fails on, or counts from the end as a known value's code."""
-    codes = trial.columns[name].codes
-    unknown = codes.negative_unknown if codes else None
+    unknown = trial.columns[name].negative_unknown
     if unknown is None or (valid := _valid_ids(trial, name)) is None or unknown in valid:
         return
     accepts = _id_test(trial, name)

@@ -36,10 +36,6 @@ def is_shifted_below_zero(column: Column) -> bool:
     return values is not None and bool(values[1:].min(initial=0) < 0)
 
 
-def _has_negative_unknown(column: Column) -> bool:
-    return column.codes is not None and column.codes.negative_unknown is not None
-
-
 def _holds_only_codes(binding: Binding) -> bool:
     """Return whether an input takes nothing but an encoder's codes, none of them negative.
 
@@ -47,7 +43,7 @@ def _holds_only_codes(binding: Binding) -> bool:
     """
     columns = binding.columns.values()
     return bool(columns) and all(
-        column.encoding and not (column.offsets or column.null or _has_negative_unknown(column)) for column in columns
+        column.encoding and not (column.offsets or column.null or column.negative_unknown) for column in columns
     )
 
 
@@ -58,4 +54,4 @@ def _means_negative_ids(binding: Binding, checks: Checks) -> bool:
         return False
     fed = (inputs[binding.name] for inputs, _ in checks)
     has_negatives = any(array.dtype.kind in "if" and (array < 0).any() for array in fed)
-    return has_negatives or any(map(_has_negative_unknown, columns))
+    return has_negatives or any(column.negative_unknown for column in columns)

@@ -133,6 +133,12 @@ def _checked_ids(context: Context, gaps: Gaps, name: str, column: Column, size: 
         ids = gaps.without_nulls(name, column).cast(INT64)
     elif column.null:
         ids = ids.unless(column.null, f"{name} must not be null")
+    if size is not None and column.negative_unknown:
+        raise SpecError(
+            f"an unknown value of {name} gets the code {column.negative_unknown}, which lies outside its slot",
+            "Set `unknown` to the id that training kept for unknown values, or else remove it.",
+            key=("encoders", name, "unknown"),
+        )
     if size is None or column.encoding is not None:
         return ids
     if context.origins.may_be_unknown(column):
