@@ -157,6 +157,17 @@ def test_formulas_and_caps_apply_to_every_item(tmp_path, ranked, score, caps):
     assert "No differences" in cli("verify", repository).passes().out
 
 
+def test_a_kept_column_is_that_of_the_item_that_was_sent(tmp_path):
+    items, _ = shop_with_tables(tmp_path, ranked=False)
+    spec = table_spec(tmp_path, "item", score="logits * margin")
+    spec |= {"tables": {"items": {"path": "items.parquet", "key": "item"}}, "keep": ["margin"]}
+    assert "`keep` gives margin for the request's own item" in try_build(tmp_path, spec).passes().err
+    rows = pq.read_table(KEYS / "input.parquet")
+    margins = dict(zip(items["item"], items["margin"], strict=True))
+    served = predict(tmp_path / "out/model_repository", rows)
+    np.testing.assert_allclose(served["margin"], [margins.get(item, np.nan) for item in rows["item"].to_pylist()])
+
+
 def test_exploration_over_the_catalog_depends_on_its_seed_alone(tmp_path):
     spec = t4rec_spec(explore={"seed": "session_id", "temperature": 5})
     repository = build(tmp_path, spec)
