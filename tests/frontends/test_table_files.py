@@ -53,6 +53,21 @@ def test_columns_of_every_kind_come_back_and_are_null_for_an_unknown_key(tmp_pat
         assert results[column] == [*cells, [] if isinstance(cells[0], list) else None], column
 
 
+def test_lists_of_scalars_as_numpy_2_prints_them(tmp_path):
+    # Each text is what NumPy 2.4 printed for `list(np.array(values))`. NumPy 1 leaves out the types.
+    cases = {
+        "ids": ("[np.int64(4611686018427387905), np.int64(-2)]", [2**62 + 1, -2]),
+        "small": ("[np.uint8(1)]", [1]),
+        "vector": ("[np.float32(0.5), np.float32(1e-05), np.float32(-inf)]", [0.5, 1e-05, -np.inf]),
+        "words": ("[np.str_('a (b)'), np.str_('np.int64(1)'), np.str_('nan')]", ["a (b)", "np.int64(1)", "nan"]),
+        "flags": ("[np.True_, np.False_]", [True, False]),
+    }
+    frame = BASE.assign(**{column: text for column, (text, _) in cases.items()})
+    results = served(tmp_path, save(frame, tmp_path / "t.csv"), [10], cases)
+    for column, (_, values) in cases.items():
+        assert results[column] == [values], column
+
+
 @pytest.mark.parametrize("keys", [pd.RangeIndex(10, 40, 10), np.uint64([2**63 + 1, 2**63, 3])], ids=["range", "uint64"])
 def test_an_index_as_the_key(tmp_path, monkeypatch, keys):
     monkeypatch.setattr("gen_ensemble.data.formats.ROWS", 2)

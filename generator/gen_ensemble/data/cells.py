@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
+import math
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -23,7 +24,11 @@ _DAY_FIRST = ["%d/%m/%Y", "%d-%m-%Y"]
 _MONTH_FIRST = ["%m/%d/%Y", "%m-%d-%Y"]
 _TIME = arrow_type(Field("", "timestamp"))
 _TIMES = ["", " %H:%M:%S", " %H:%M", " %H:%M:%S.%n", " %I:%M:%S %p", " %I:%M %p"]
-_ELEMENT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)"""
+_VALUE = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)"""
+# NumPy 2 prints a scalar with its type, so pandas writes `list(array)` as `[np.int64(1), np.int64(2)]`.
+_TYPED_VALUE = r"np\.(?:str_|u?int\d+|float\d+)\(" + _VALUE + r"\)"
+_ELEMENT = f"(?:{_TYPED_VALUE}|{_VALUE})"
+_WORDS = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf, "np.True_": True, "np.False_": False}
 _PRINTED_LIST = re.compile(rf"\[\s*{_ELEMENT}(?:(?:\s*,\s*{_ELEMENT})+|(?:\s+{_ELEMENT})*)\s*\]")
 
 
@@ -91,11 +96,15 @@ def parse_list(cell: str) -> Any:
         raise ValueError("NumPy left out the middle of this array; write it as JSON, or save as Parquet")
     with contextlib.suppress(ValueError, SyntaxError):
         if elements:
-            return [
-                float(element) if element in ("nan", "inf", "-inf") else ast.literal_eval(element)
-                for element in elements
-            ]
+            return [_parse_element(element) for element in elements]
     raise ValueError("write a list as JSON, such as [1, 2], or give the column a `separator` under `inputs`")
+
+
+def _parse_element(element: str) -> Any:
+    # Only a value that is printed with its type ends in a bracket. Text ends in a quote.
+    if element.endswith(")"):
+        element = element[element.index("(") + 1 : -1]
+    return _WORDS[element] if element in _WORDS else ast.literal_eval(element)
 
 
 def _plain_numbers(cells: pa.Array, decimal: str) -> pa.Array:

@@ -116,10 +116,12 @@ def _as_sent(values: pa.Array, path: Path) -> pa.Array:
         raise SpecError(f"{path} has no values", "Check that this is the right file.")
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
-    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+    # The types are told by name, since pyarrow 14 has no string_view.
+    if str(values.type) in ("string", "large_string", "string_view"):
+        values = values.cast(pa.large_string())
         if pc.any(pc.match_substring(values, "\0")).as_py():
             raise SpecError(f"{path} has a NUL character, at which Triton cuts text short", "Text must be UTF-8.")
-        return values.cast(pa.large_string())
+        return values
     if pa.types.is_boolean(values.type):
         return values
     if pa.types.is_integer(values.type) and pc.max(values).as_py() < 2**63:
