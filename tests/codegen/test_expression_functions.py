@@ -44,7 +44,7 @@ FRAME = pd.DataFrame(
     {
         "s": column([None, None, "", "a", "b", "ab", "ab\n", "a ab b", "ΟΔΟΣ", "-1", "+", "12", "٣²", " ", "ab," * 50], some_text, object),
         "digits": column(["0", "-0", "+7", "007", str(2**63 - 1), str(-(2**63))], lambda: str(RNG.randrange(-(10**18), 10**18))),
-        "decimals": column([None, "1.", ".5", "-1E3", "1e308"], lambda: repr(RNG.uniform(-1, 1) * 10.0 ** RNG.randrange(-30, 30))),
+        "decimals": column([None, "1.", ".5", "-1E3", "1e308"], lambda: repr(RNG.uniform(-1, 1) * 10.0 ** RNG.randrange(-30, 30)), object),
         "i": column([2**63 - 1, -(2**63), 2**53 + 1, 2**53, 3 * 10**9, 15, 25, -25, 250], lambda: RNG.randrange(-3, 12)),
         "small": column([127, -128], lambda: RNG.randrange(-3, 12), "int8"),
         "n": column([None] * 20 + [15, 25, -35, 1250], lambda: RNG.randrange(-3, 12), "Int64"),

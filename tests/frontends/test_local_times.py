@@ -51,7 +51,7 @@ def test_a_zone_that_the_spec_states_counts_too(tmp_path):
         ({"value": "local.dt.hour + len(seen)", "local": "added.dt.tz_convert('Asia/Tokyo')"}, TIMES.dt.hour),
         ({"value": "added.dt.tz_convert(None).dt.hour"}, TIMES.dt.tz_convert(None).dt.hour),
         ({"value": "added.dt.second"}, TIMES.dt.second),
-        ({"value": "epoch(added, 's')"}, TIMES.astype("int64") // 10**9),
+        ({"value": "epoch(added, 's')"}, TIMES.map(pd.Timestamp.timestamp)),
     ],
 )
 def test_a_named_clock_gives_what_pandas_does(tmp_path, features, expected):

@@ -1,5 +1,6 @@
 """A column or a name that several parts of a spec use means the same to all of them, or the build refuses it."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -126,7 +127,7 @@ def test_a_list_that_the_user_and_the_item_decide_can_be_capped(folder):
 
 
 def test_a_negative_id_is_no_large_unsigned_one(folder):
-    pd.DataFrame({"item": pd.array([2**64 - 1, 5], "uint64"), "rising": [2, 1]}).to_parquet(folder / "items.parquet")
+    pd.DataFrame({"item": np.uint64([2**64 - 1, 5]), "rising": [2, 1]}).to_parquet(folder / "items.parquet")
     spec = recommender(retrieve={"exclude": ["seen"]}, inputs={"seen": {"dtype": "int64", "list": True}})
     assert answers(folder, spec, {"seen": [-1, 5, None]})[0]["item_ids"] == [2**64 - 1]
 

@@ -206,11 +206,11 @@ def test_an_integer_is_the_same_category_as_its_digits(tmp_path):
 @pytest.mark.newest
 def test_nulls_and_booleans_follow_the_texts_that_training_had(tmp_path):
     raw = TRAINING.assign(plan=TRAINING["plan"].where(TRAINING["plan"] != "paid", None))
-    model = fitted(frame=raw.astype({"plan": str, "member": str}))
+    model = fitted(frame=raw.fillna({"plan": "None"}).astype({"member": str}))
     rows = raw[:200].assign(city=raw["city"][:200].where(np.arange(200) % 3 > 0, None))
     result = try_build(tmp_path, spec_of(tmp_path, model, rows)).passes()
     assert "'None' in plan" in " ".join((result.out + result.err).split())
-    as_trained = rows.fillna({"city": "never seen"}).astype({"plan": str, "member": str})
+    as_trained = rows.fillna({"city": "never seen", "plan": "None"}).astype({"member": str})
     repository = tmp_path / "out" / "model_repository"
     np.testing.assert_allclose(served(repository, rows), expected(model, as_trained), atol=1e-12)
 

@@ -40,7 +40,7 @@ TYPED = pa.table(
         "sku": ["007", "a,é"],
         "id": [2**53 + 1, -4],
         "price": [1.5, None],
-        "when": pd.to_datetime(["2024-02-13 10:30", "2024-03-01"]),
+        "when": pd.to_datetime(["2024-02-13 10:30", "2024-03-01 00:00"]),
     }
 )
 CRITEO_ROWS, SCORES = pq.read_table(CRITEO / "input.parquet"), np.load(CRITEO / "expected_scores.npy")

@@ -137,7 +137,7 @@ def test_a_reason_names_the_list_the_condition_the_rank_or_the_cap(tmp_path, cin
         assert user["notes"] == ([] if pairs["known"].all() else ["This user is not in the table users."])
         fates = {item["id"]: item["fate"] for item in user["items"]}
         left = pairs[~pairs.index.map(fates).isin(["excluded", "filtered"]) & (pairs["item_vec"].map(len) > 0)]
-        query = np.float64(pairs["user_vec"][0])
+        query = np.float64(pairs["user_vec"].iloc[0])
         distances = (
             left["item_vec"].map(lambda vector, query=query: ((vector - query) ** 2).sum())
             if len(query)

@@ -87,7 +87,9 @@ def test_cut_offs_slices_coverage_and_intervals(builds, tmp_path):
         assert close_to_scipy(report["intervals"][f"ndcg@{k}"], values)
         assert report["results"][f"coverage@{k}"] == len(np.unique(np.argsort(-SCORES["good"])[:, :k])) / ITEMS
         found = {part["value"]: part["metrics"][f"ndcg@{k}"] for part in report["slices"]["city"]}
-        assert found == pytest.approx({city: values[ROWS["city"].to_numpy() == city].mean() for city in [*TEXTS, None]})
+        assert found == pytest.approx(
+            {city: values[ROWS["city"].to_numpy(na_value=None) == city].mean() for city in [*TEXTS, None]}
+        )
     cli("evaluate", builds["good"], path, *flags, "--threshold", "ndcg=0.1").fails(2, "several cut-offs")
 
 

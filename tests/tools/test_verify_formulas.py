@@ -21,9 +21,9 @@ FRAME = pd.DataFrame(
         "small": np.int8([0, 1, 127, -128, 3, 9]),
         "f": np.float32([0.1, 1.5, np.nan, -2.675, 9.99, 0]),
         "flag": [True, False, True, True, False, False],
-        "s": [" Ab-c ", "x-1-2", None, "12", "ß", ""],
-        "t": pd.to_datetime(
-            ["2024-02-29 23:30", "2021-01-01", None, "1969-12-31 12:00", "2020-06-30", "2023-03-26 01:30"]
+        "s": pd.Series([" Ab-c ", "x-1-2", None, "12", "ß", ""], dtype=object),
+        "t": np.array(
+            ["2024-02-29 23:30", "2021-01-01", None, "1969-12-31 12:00", "2020-06-30", "2023-03-26 01:30"], "M8[ns]"
         ),
     }
 )
@@ -39,7 +39,7 @@ LIKE_PANDAS = [
         for sign in ("+", "-", "*", "/", "//", "%", "<=", "!=")
         for left, right in (("n", "f"), ("small", 3), ("f", 9.99), (7, "n"))
     ),
-    *("n ** 2", "f ** 0.5", "-flag", "flag + (n > 0)", "~flag & (n > 0) | (f < 0)", "small + 300", "np.hypot(n, f)"),
+    *("n ** 2", "f ** 0.5", "-flag", "flag + (n > 0)", "~flag & (n > 0) | (f < 0)", "np.hypot(n, f)"),
     *("f.clip(0, 5)", "f.round(2)", "f.fillna(-1)", "f.where(flag, n)", "n.mask(flag)", "n.between(1, 7, 'left')"),
     *("np.minimum(f, n)", "np.fmax(f, n)", "np.select([n > 5, flag], [n, f], 3)", "np.digitize(f, [0, 2])"),
     *("pd.cut(n, [0, 2, 50], labels=False, include_lowest=True)", "pd.cut(f, [0, 1, 50], labels=['a', 'b'])"),
@@ -56,6 +56,8 @@ LIKE_PANDAS = [
 ]
 # Ours, and the same in Python.
 OTHERS = {
+    # NumPy 1 widens a column to hold a constant, as we do. NumPy 2 has to be told.
+    "small + 300": "small.astype('int16') + 300",
     "n in liked": "[value in row for value, row in zip(n, liked)]",
     "2 not in liked": "[2 not in row for row in liked]",
     "liked[-1]": "liked.str[-1]",
