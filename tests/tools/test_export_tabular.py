@@ -1,5 +1,7 @@
 """`export` of scikit-learn, XGBoost, LightGBM and CatBoost, against their own answers for rows that it never saw."""
 
+import json
+
 import catboost
 import lightgbm
 import numpy as np
@@ -327,3 +329,26 @@ def test_a_difference_that_only_nulls_show_is_refused(tmp_path):
     model[0].transform = lambda values: values.astype(float).fillna(-1).to_numpy()
     with pytest.raises(gen_ensemble.Error, match="own answers where price is null"):
         gen_ensemble.export(tmp_path, model, rows=rows)
+
+
+def sent_types(repository):
+    request = json.loads(next(repository.parent.rglob("request.json")).read_text())
+    return {tensor["name"]: tensor["datatype"] for tensor in request["inputs"]}
+
+
+@pytest.mark.parametrize("as_matrix", [False, True])
+def test_booleans_are_sent_as_booleans_unless_they_may_be_null(tmp_path, as_matrix):
+    def prepared(rows):
+        has_paid = (rows["plan name"] == "paid").astype("boolean").mask(rows["city"].isna())
+        return pd.DataFrame({"member [y/n]": rows["is_member"], "has_paid": has_paid, "price": rows["price"]})
+
+    def fed(rows):
+        return rows.to_numpy(float, na_value=np.nan) if as_matrix else rows
+
+    rows, signal = shoppers(200, 0)
+    rows = prepared(rows)
+    model = make_pipeline(SimpleImputer(), linear_model.Ridge()).fit(fed(rows), signal)
+    repository = exported(tmp_path, model, rows, inputs=fed(rows) if as_matrix else None)
+    assert sent_types(repository) == {"member [y/n]": "BOOL", "has_paid": "FP64", "price": "FP64"}
+    unseen = prepared(shoppers(50, 1)[0])
+    assert_serves(repository, unseen, model.predict(fed(unseen)))

@@ -68,12 +68,12 @@ def _draft(trained: Trained) -> Draft:
         raise Error(f"{name_of(estimator)}.{method} cannot be exported", suggest(method, answers))
     prove(answers[method], inputs, rows, original)
     expected = original(rows)
-    encoders, stacks = sections_of(trained, rows, inputs)
+    sections, stacks = sections_of(trained, rows, inputs)
     output = "probabilities" if method == "predict_proba" else "prediction"
     classes = estimator.classes_ if method == "predict_proba" else None
     _save(answers[method], output, expected.shape[1], classes, trained.folder / _FILE)
     model = {"framework": "onnx", "path": _FILE, "inputs": stacks}
-    return Draft({"encoders": encoders, "model": model} if encoders else {"model": model}, {output: expected})
+    return Draft({**sections, "model": model}, {output: expected})
 
 
 def _steps_of(model: Any) -> list[Any]:

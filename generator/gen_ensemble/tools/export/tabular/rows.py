@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ def fed_rows(trained: Trained, first_step: Any) -> tuple[Any, GraphInputs]:
         if trained.encoders:
             remedy = "Give the encoded matrix or DataFrame that the model is fed for these rows."
             raise Error("a model with `encoders` does not take the rows as they are", remedy, where="inputs")
-        rows = trained.rows if isinstance(trained.rows, pd.DataFrame) else trained.table.to_pandas()
+        rows = _raw_frame(trained)
     elif isinstance(trained.inputs, pd.DataFrame | np.ndarray) and trained.inputs.shape[:-1] == (len(trained.table),):
         rows = pd.DataFrame(trained.inputs).infer_objects()
     else:
@@ -44,6 +46,12 @@ def fed_rows(trained: Trained, first_step: Any) -> tuple[Any, GraphInputs]:
             "Give just those columns as `rows`, in the order of training. Or give the model's matrix as `inputs`.",
         )
     return rows, inputs
+
+
+def _raw_frame(trained: Trained) -> Any:
+    import pandas as pd
+
+    return trained.rows if isinstance(trained.rows, pd.DataFrame) else trained.table.to_pandas()
 
 
 def _numbers_are_raw(trained: Trained) -> bool:
@@ -67,12 +75,28 @@ def _fitted_columns(step: Any) -> tuple[list[str], int]:
 
 
 def sections_of(trained: Trained, rows: Any, inputs: GraphInputs) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the spec's `encoders` and `model.inputs`. Encoded numbers are traced back to the rows by their values."""
+    """Returns the spec's `inputs` and `encoders` by those keys, and its `model.inputs`.
+
+    Encoded numbers are traced back to the rows by their values.
+    """
     encoders = Encoders(trained.folder, trained.table.column_names, takes_negative_codes=True)
     wired = {}
+    unencoded = inputs.number_columns
     if inputs.number_columns and not _numbers_are_raw(trained):
         features = read_features(trained.table, trained.encoders)
         reading = match_tensor(NUMBERS, inputs.tensors(rows)[NUMBERS], features, len(rows))
         wired = Wiring({NUMBERS: reading}, encoders, trained.truncate).inputs()
+        unencoded = [piece.feature.name for piece in reading if piece.feature.encoding is None]
     own_encoders, stacks = inputs.finish(trained.folder, {*trained.table.column_names, *encoders.section})
-    return encoders.section | own_encoders, stacks | wired
+    sections = {"inputs": _boolean_inputs(trained, unencoded), "encoders": encoders.section | own_encoders}
+    return {key: section for key, section in sections.items() if section}, stacks | wired
+
+
+def _boolean_inputs(trained: Trained, columns: Sequence[str]) -> dict[str, Any]:
+    """Lets clients send booleans as such. Otherwise a build asks for the float64 in which the model takes them.
+
+    A request has no null for a boolean, so a column whose type can hold one, such as pandas' `boolean`, stays a float.
+    """
+    booleans = {str(name) for name, dtype in _raw_frame(trained).dtypes.items() if dtype == np.dtype(bool)}
+    # The keys of `inputs` are globs.
+    return {glob.escape(name): {"dtype": "bool"} for name in columns if name in booleans}
