@@ -103,6 +103,10 @@ class LiveAnswers:
         return self.batch.take(np.resize(self.batch.by_length()[::-1], rows).tolist())
 
 
+class FailsOnInputs(Error):
+    """The live model raised an exception, so a caller that knows a likely reason may add it."""
+
+
 def record(answer: Callable[[Tensors], Tensors], batches: Sequence[Tensors]) -> LiveAnswers:
     """Run the live model, and refuse it unless each row's answer depends on that row alone.
 
@@ -137,7 +141,7 @@ def _answer_all(answer: Callable[[Tensors], Tensors], arrays: Tensors) -> tuple[
         answers = answer(arrays)
     except Failed as failure:
         remedy = "Give as `inputs` just what `method` takes. A tuple holds its arguments in order."
-        raise Error(f"the model fails on `inputs`: {failure}", remedy) from failure
+        raise FailsOnInputs(f"the model fails on `inputs`: {failure}", remedy) from failure
     rows = _count_rows(arrays, answers)
     if not (outputs := _by_row(answers, rows)):
         shapes = listing(f"{name} {list(values.shape)}" for name, values in answers.items()) or "no tensor"

@@ -6,7 +6,9 @@ and ragged tensors of TorchRec and TensorFlow. Those are told by their attribute
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import enum
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,7 +36,7 @@ class InputLayout:
             raise Error("`inputs` holds no tensor", "Give what training feeds the model: a tensor, a tuple or a dict.")
 
     def _read(self, value: Any, name: str) -> Maker:
-        if value is None or isinstance(value, bool | int | float | str):
+        if _is_setting(value):
             return lambda tensors: value
         if hasattr(value, "length_per_key") and hasattr(value, "lengths"):
             return self._read_keyed_jagged(value)
@@ -42,13 +44,10 @@ class InputLayout:
             return self._read_jagged(value, name)
         if hasattr(value, "row_splits"):
             return self._read_ragged(value, name)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            make_fields = self._read(
-                {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name
-            )
-            return lambda tensors: type(value)(**make_fields(tensors))
+        if _is_dataclass(value):
+            return self._read_dataclass(value, name)
         if isinstance(value, Mapping) or hasattr(value, "columns"):
-            return self._read_mapping(value)
+            return self._read_mapping(value, name)
         if isinstance(value, tuple) or (isinstance(value, list) and not _is_nested_list(value)):
             return self._read_sequence(value, name)
         return self._add(name, as_array(value, name))
@@ -59,9 +58,23 @@ class InputLayout:
         self.arrays[name] = array
         return lambda tensors: tensors[name]
 
-    def _read_mapping(self, mapping: Any) -> Maker:
+    def _read_item(self, item: Any, key: str, holder: str) -> Maker:
+        """An item is named by its key, and also by its holder if another item has that key already."""
+        is_taken = key in self.arrays or f"{key}__values" in self.arrays
+        return self._read(item, f"{holder}_{key}" if is_taken else key)
+
+    def _read_dataclass(self, batch: Any, name: str) -> Maker:
+        kind = type(batch)
+        # What `__post_init__` derives, such as a mask, is then computed in the saved model, just as in training.
+        if hasattr(batch, "__post_init__") and _constructor_reproduces(batch):
+            make_arguments = self._read_mapping(_constructor_arguments(batch), name)
+            return lambda tensors: kind(**make_arguments(tensors))
+        make_attributes = self._read_mapping(_attributes(batch), name)
+        return lambda tensors: _with_attributes(kind, make_attributes(tensors))
+
+    def _read_mapping(self, mapping: Any, name: str) -> Maker:
         keys = list(mapping if isinstance(mapping, Mapping) else mapping.columns)
-        makers = {key: self._read(mapping[key], str(key)) for key in keys}
+        makers = {key: self._read_item(mapping[key], str(key), name) for key in keys}
         # A data frame cannot hold tensors, and a model that takes one reads it as it would a dict.
         kind = dict if isinstance(mapping, dict) or hasattr(mapping, "dtypes") else type(mapping)
         return lambda tensors: kind({key: make(tensors) for key, make in makers.items()})
@@ -69,7 +82,7 @@ class InputLayout:
     def _read_sequence(self, items: Any, name: str) -> Maker:
         fields = getattr(items, "_fields", None)
         names = fields or [f"{name}_{position}" for position in range(len(items))]
-        makers = [self._read(item, item_name) for item, item_name in zip(items, names, strict=True)]
+        makers = [self._read_item(item, item_name, name) for item, item_name in zip(items, names, strict=True)]
         kind = type(items)._make if fields else type(items)
         return lambda tensors: kind(make(tensors) for make in makers)
 
@@ -122,6 +135,55 @@ class InputLayout:
         return make
 
 
+def _is_setting(value: Any) -> bool:
+    """Return whether a value holds for the whole batch, so that the saved model can keep it as a constant."""
+    is_of_torch = type(value).__module__ == "torch" and type(value).__name__ in ("device", "dtype")
+    return value is None or is_of_torch or isinstance(value, bool | int | float | str | enum.Enum)
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _attributes(batch: Any) -> dict[str, Any]:
+    """Return a dataclass's fields, and any other attributes that it has been given."""
+    names = [field.name for field in dataclasses.fields(batch) if hasattr(batch, field.name)]
+    return {name: getattr(batch, name) for name in (*names, *getattr(batch, "__dict__", ()))}
+
+
+def _constructor_arguments(batch: Any) -> dict[str, Any]:
+    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch) if field.init}
+
+
+def _constructor_reproduces(batch: Any) -> bool:
+    """Return whether a dataclass's own fields give it again. They do not if `__post_init__` scales or shifts one."""
+    try:
+        # The constructor gets copies, since it may change its arguments in place.
+        again = type(batch)(**copy.deepcopy(_constructor_arguments(batch)))
+        np.testing.assert_equal(InputLayout(_attributes(again)).arrays, InputLayout(_attributes(batch)).arrays)
+    except Exception:  # from the user's constructor, or from the comparison
+        return False
+    return _attributes(again).keys() == _attributes(batch).keys()
+
+
+def _with_attributes(kind: Any, attributes: Mapping[str, Any]) -> Any:
+    """Make an object without calling its constructor."""
+    made = kind.__new__(kind)
+    for name, value in attributes.items():
+        # A frozen dataclass refuses a plain `setattr`.
+        object.__setattr__(made, name, value)
+    return made
+
+
+def named_parts(value: Any) -> Mapping[Any, Any] | None:
+    """Return the parts of a dict, a named tuple or a dataclass by their names, or None for anything else."""
+    if isinstance(value, dict):
+        return value
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    return _attributes(value) if _is_dataclass(value) else None
+
+
 def _is_nested_list(value: Any) -> bool:
     """Return whether a list is an array written out, rather than several tensors."""
     if isinstance(value, list):
@@ -141,19 +203,28 @@ def as_array(value: Any, name: str) -> Array:
     if not all(isinstance(cell, str | bytes) for cell in array.flat):
         raise Error(
             f"{name} is a {type(value).__qualname__} that holds neither only numbers nor only text",
-            "Give tensors, with lists padded to one length, in a tuple or a dict.",
+            "Give tensors in a tuple, a dict or a dataclass. Fill any nulls, and pad lists to one length.\n"
+            "A TensorFlow model may also take lists as a `tf.RaggedTensor`.",
         )
     texts = [cell.decode() if isinstance(cell, bytes) else str(cell) for cell in array.flat]
     return np.array(texts, object).reshape(array.shape)
 
 
 def call_with(function: Callable[..., Any], signature: inspect.Signature, inputs: Any) -> Any:
-    """Pass a function a tuple's items in order, or a dict's by name, if it takes them so. Else pass the whole."""
-    if isinstance(inputs, dict) and _accepts(signature, **{str(key): None for key in inputs}):
-        # A function that takes any keyword may still want the dict as its first argument.
-        if inputs.keys() & signature.parameters.keys() or not _accepts(signature, inputs):
-            return function(**inputs)
-    elif isinstance(inputs, tuple | list) and _accepts(signature, *inputs):
+    """Pass a function the parts of `inputs` by name or in order, if it takes them so. Else pass the whole."""
+    parts = {str(key): part for key, part in (named_parts(inputs) or {}).items()}
+    asked_for = {key: part for key, part in parts.items() if key in signature.parameters}
+    # A function that takes any keyword may still want the whole batch as its first argument.
+    wants_whole = bool(parts) and not asked_for and _accepts(signature, inputs)
+    if wants_whole:
+        return function(inputs)
+    if parts and _accepts(signature, **parts):
+        return function(**parts)
+    # Other parts, such as a label, are left out only if no parameter remains that they could be meant for.
+    # A lone parameter gets the whole batch, even if one of its parts has the same name.
+    if len(asked_for) == len(signature.parameters) > 1:
+        return function(**asked_for)
+    if isinstance(inputs, tuple | list) and _accepts(signature, *inputs):
         return function(*inputs)
     return function(inputs)
 

@@ -16,15 +16,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gen_ensemble.errors import Error, listing
 from gen_ensemble.models.signature import TensorModel, Tensors
 from gen_ensemble.models.tensorflow.connect import SavedModel
 from gen_ensemble.models.tensorflow.keys import TensorFlowKeys
 from gen_ensemble.models.worker import Failed
 from gen_ensemble.runtime.runners.tensorflow_runner import reason, tf
-from gen_ensemble.tools.export.capture_checks import LiveAnswers, record
+from gen_ensemble.tools.export.capture_checks import Batch, LiveAnswers, record
 from gen_ensemble.tools.export.capture_choice import Captured, Exporter, choose
-from gen_ensemble.tools.export.capture_inputs import InputLayout, as_array, call_with
+from gen_ensemble.tools.export.capture_inputs import InputLayout, as_array, call_with, named_parts
 
 _DRAWS = re.compile(r"Random|Multinomial|TruncatedNormal|CandidateSampler|^Rng")
 _WRITES = re.compile(r"^Assign\w*VariableOp$|^Resource(Scatter|StridedSliceAssign)|^LookupTable(Insert|Remove)")
@@ -44,12 +46,18 @@ def capture_keras(
     _refuse_side_effects(call, layout.arrays)
     reference = record(functools.partial(_answer, call), batches)
 
-    def exporter(rows: int | None) -> Exporter:
-        label = f"tf.saved_model.save for a batch of {rows}" if rows else "tf.saved_model.save"
-        return Exporter(label, "model", functools.partial(_save, call, reference, rows), _open)
+    def exporter(how: str, saved_call: Callable[..., Any], rows: int | None = None) -> Exporter:
+        save = functools.partial(_save, saved_call, reference, rows)
+        return Exporter(f"tf.saved_model.save{how}", "model", save, _open)
 
-    sizes = dict.fromkeys([None, 1, 2, reference.batch.rows])
-    return choose("tensorflow", [[exporter(rows)] for rows in sizes], reference, folder)
+    exporters = [exporter("", call)]
+    # Flat lists cannot be cut into batches of one size.
+    if not reference.batch.flat_lists():
+        sizes = dict.fromkeys([1, 2, reference.batch.rows])
+        exporters += [exporter(f" for a batch of {rows}", call, rows) for rows in sizes]
+    elif _fails_if_all_lists_are_empty(call, reference.batch):
+        exporters.insert(0, exporter(" with a spare row", _with_spare_row(call, reference)))
+    return choose("tensorflow", [[one] for one in exporters], reference, folder)
 
 
 def _is_of_keras_3(model: Any) -> bool:
@@ -61,32 +69,75 @@ def _flat_call(model: Any, method: str | None, layout: InputLayout) -> Callable[
     is_keras = hasattr(model, "layers") and hasattr(model, "call")
     is_own_method = method is not None and not getattr(model, method).__module__.startswith(("keras.", "tf_keras."))
     if is_keras and method in _PLAIN_CALLS and (method == "call" or not is_own_method):
-        # Keras calls a model for inference unless it is told otherwise, but a `call` may have its own default.
-        function = functools.partial(model, training=False) if _takes_training(model.call) else model
-        declared = inspect.signature(model.call)
-        # Keras fills these in, so the items of a tuple must not be taken for them.
-        own = [
-            parameter
-            for parameter in declared.parameters.values()
-            if parameter.name not in ("training", "mask", "kwargs")
-        ]
-        signature = declared.replace(parameters=own)
+        function = model
+        parameters = _call_parameters(model)
     else:
-        function = model if method is None else getattr(model, method)
-        signature = inspect.signature(function)
-        if _takes_training(function):
-            function = functools.partial(function, training=False)
+        function = _method_of(model, method)
+        parameters = _parameters(function)
+    # Keras calls a model for inference unless it is told otherwise, but a method may have its own default.
+    if any(parameter.name == "training" for parameter in parameters):
+        function = functools.partial(function, training=False)
+    signature = inspect.Signature([parameter for parameter in parameters if parameter.name != "training"])
     return lambda tensors: dict(_named(call_with(function, signature, layout.make(tensors)), ()))
 
 
-def _takes_training(function: Any) -> bool:
-    return "training" in inspect.signature(function).parameters
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    """Python sees only `*args` and `**kwargs` in a concrete function, such as a signature of a loaded SavedModel."""
+    is_concrete = isinstance(function, tf.types.experimental.ConcreteFunction)
+    signature = function.function_type if is_concrete else inspect.signature(function)
+    return list(signature.parameters.values())
+
+
+def _call_parameters(model: Any) -> list[inspect.Parameter]:
+    """Keras fills in `mask` unless it is given by name, so an item of a tuple must not be taken for it."""
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY) if parameter.name == "mask" else parameter
+        for parameter in _parameters(model.call)
+    ]
+    return sorted(parameters, key=lambda parameter: parameter.kind)
+
+
+def _method_of(model: Any, method: str | None) -> Any:
+    if method is None and not callable(model):
+        methods = [name for name in dir(model) if not name.startswith("_") and not hasattr(tf.Module, name)]
+        methods = [name for name in methods if callable(getattr(model, name, None))]
+        remedy = f"Name the one to serve as `method`. It has {listing(methods) or 'none'}."
+        raise Error("the model has no `__call__` method", remedy)
+    return model if method is None else getattr(model, method)
+
+
+def _fails_if_all_lists_are_empty(call: Callable[..., Any], batch: Batch) -> bool:
+    """A recurrent layer does, although it answers for an empty list that is beside a longer one."""
+    inputs = batch.take([0])
+    for name, (divider, _) in batch.flat_lists().items():
+        inputs[name] = inputs[name][:0]
+        inputs[divider] = np.zeros_like(inputs[divider])
+    try:
+        _answer(call, inputs)
+    except Failed:
+        return True
+    return False
+
+
+def _with_spare_row(call: Callable[..., Any], reference: LiveAnswers) -> Callable[..., Any]:
+    """Return a call that adds a row whose lists have elements to each batch, and drops its answer."""
+    batch = reference.batch
+    # The shortest such row costs the least time.
+    rows = [batch.take([row]) for row in batch.by_length()]
+    spare = next((row for row in rows if all(array.size for array in row.values())), rows[-1])
+    growing = [name for name, shape in reference.input_shapes.items() if shape[:1] == (-1,)]
+
+    def call_with_spare_row(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        longer = {name: tf.concat([tensors[name], spare[name]], axis=0) for name in growing}
+        return {name: answers[:-1] for name, answers in call({**tensors, **longer}).items()}
+
+    return call_with_spare_row
 
 
 def _named(result: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str, Any]]:
     """Yield a result's tensors under their keys, or else as `output_0` and so on, as in Keras's own export."""
-    if isinstance(result, Mapping) or hasattr(result, "_asdict"):
-        for key, item in (result if isinstance(result, Mapping) else result._asdict()).items():
+    if parts := result if isinstance(result, Mapping) else named_parts(result):
+        for key, item in parts.items():
             yield from _named(item, (*path, str(key)))
     elif isinstance(result, list | tuple):
         for position, item in enumerate(result):
@@ -143,7 +194,8 @@ def _as_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # from the user's model
-        raise Failed(reason(error)) from error
+        # A `tf.function` prints every value of the arguments that it refuses.
+        raise Failed(reason(error).partition(" Received args: ")[0]) from error
 
 
 def _save(call: Callable[..., Any], reference: LiveAnswers, rows: int | None, path: Path) -> None:

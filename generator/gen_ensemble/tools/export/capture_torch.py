@@ -15,7 +15,7 @@ import random
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -29,9 +29,9 @@ from gen_ensemble.models.pytorch.script import Script
 from gen_ensemble.models.signature import TensorModel, Tensors
 from gen_ensemble.models.worker import Worker
 from gen_ensemble.runtime.runners.pytorch_runner import from_torch, to_torch
-from gen_ensemble.tools.export.capture_checks import LiveAnswers, record
+from gen_ensemble.tools.export.capture_checks import FailsOnInputs, LiveAnswers, record
 from gen_ensemble.tools.export.capture_choice import Captured, Exporter, choose
-from gen_ensemble.tools.export.capture_inputs import InputLayout, call_with
+from gen_ensemble.tools.export.capture_inputs import InputLayout, call_with, named_parts
 from gen_ensemble.tools.export.capture_sparse import DenseProducts, sparse_matrices
 from gen_ensemble.tools.export.capture_trace import PythonReads
 
@@ -42,10 +42,17 @@ _EXAMPLE_ROWS = 7
 def capture_torch(
     model: Any, method: str | None, layout: InputLayout, batches: Sequence[Tensors], folder: Path
 ) -> Captured:
-    _refuse_unservable(model, layout)
+    _refuse_other_devices(model)
     live = _Live(model, method, layout)
+    numbers = [{name: array for name, array in batch.items() if array.dtype != object} for batch in batches]
     try:
-        reference = record(live.answer, batches)
+        reference = record(live.answer, numbers)
+    except FailsOnInputs as error:
+        if texts := [name for name in layout.arrays if name not in numbers[0]]:
+            remedy = "If the model reads it, give its codes in `inputs` and its encoder in `encoders`."
+            hint = Error(f"{listing(texts)} in `inputs` is text, which no PyTorch tensor holds", remedy)
+            raise FailsOnInputs.of([*error.problems, *hint.problems]) from error
+        raise
     finally:
         live.worker.stop()
 
@@ -66,13 +73,22 @@ def capture_torch(
     return choose("pytorch", tiers, reference, folder)
 
 
-def _refuse_unservable(model: Any, layout: InputLayout) -> None:
+def _refuse_other_devices(model: Any) -> None:
     if devices := {str(tensor.device) for tensor in (*model.parameters(), *model.buffers())} - {"cpu"}:
         remedy = "Call `model.cpu()` first, and set any `device` attribute of its own to the CPU too."
         raise Error(f"the model is on {listing(sorted(devices))}, and is exported on the CPU", remedy)
-    if texts := [name for name, array in layout.arrays.items() if array.dtype == object]:
-        remedy = "Leave it out of `inputs`, or give its codes there and its encoder in `encoders`."
-        raise Error(f"{listing(texts)} in `inputs` is text, which no PyTorch tensor holds", remedy)
+
+
+class _UnreadableText:
+    """Stands in for text, which no PyTorch tensor holds. A batch may carry text as long as the model never reads it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"it reads the text in {self._name}")
+
+    __getitem__ = __iter__ = __len__ = __eq__ = _refuse
 
 
 def _open_script(path: Path, scratch: Path) -> TensorModel:
@@ -134,12 +150,14 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]  # PyTorch is not type-check
         self.output_shapes: dict[str, tuple[int, ...]] = {}
         # These stand in for the inputs that the model never reads.
         self.unread: dict[str, torch.Tensor] = {}
+        self.texts = {name: _UnreadableText(name) for name, array in layout.arrays.items() if array.dtype == object}
         self.signature = _signature(getattr(model, method or "forward"))
 
     def answer(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         function = self.model if self.method is None else getattr(self.model, self.method)
-        result = call_with(function, self.signature, self.layout.make({**self.unread, **tensors}))
-        return {name: value for name, (_, value) in leaves(result).items() if isinstance(value, torch.Tensor)}
+        result = call_with(function, self.signature, self.layout.make({**self.texts, **self.unread, **tensors}))
+        outputs = leaves(named_parts(result) or result)
+        return {name: value for name, (_, value) in outputs.items() if isinstance(value, torch.Tensor)}
 
     def forward(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         reads = PythonReads()

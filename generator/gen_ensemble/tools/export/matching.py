@@ -109,7 +109,13 @@ def _constant(name: str, tensor: Array, column: int, alike: ColumnRun | None = N
 def _unexplained(name: str, tensor: Array, features: EncodedColumns, rows: int, column: int) -> SpecError:
     if tensor.shape[:1] != (rows,) or not tensor.size:
         cause = f"its shape is {list(tensor.shape)}, but there are {rows:,} rows, and it is no flat list of theirs"
-        return SpecError(cause, "Give the batch for just these rows, in their order.", where=f"inputs: {name}")
+        advice = "Give the batch for just these rows, in their order."
+        if name.endswith("__values"):
+            advice += (
+                "\nA flat list is fed whole, so give its encoder in `encoders` if it has one."
+                "\nIf training cuts it, cut it in the model instead, as in `history[:, -50:]`."
+            )
+        return SpecError(cause, advice, where=f"inputs: {name}")
     cells = tensor.reshape(rows, -1)
     observed = cells[:, column]
     where = _place(name, tensor, column)

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from gen_ensemble.data.columns import Array, blank
-from gen_ensemble.errors import Problems, SpecError, suggest
-from gen_ensemble.tools.export.capture import capture, flatten_inputs
+from gen_ensemble.errors import Error, Problems, SpecError, listing, suggest
+from gen_ensemble.tools.export.capture import Captured, capture, flatten_inputs
+from gen_ensemble.tools.export.capture_checks import FailsOnInputs
+from gen_ensemble.tools.export.capture_inputs import as_array
 from gen_ensemble.tools.export.draft import Draft, Trained
 from gen_ensemble.tools.export.features import read_features
 from gen_ensemble.tools.export.matching import match_tensor
@@ -23,12 +25,15 @@ def draft(trained: Trained) -> Draft:
         if name not in table.column_names:
             raise SpecError(f"the rows have no column {name}", suggest(name, table.column_names), where="truncate")
     features = read_features(table, trained.encoders)
-    inputs = _rows_as_inputs(trained) if trained.inputs is None else trained.inputs
+    if trained.inputs is None:
+        inputs, captured = _capture_with_rows(trained)
+    else:
+        inputs = trained.inputs
+        captured = capture(trained.model, trained.method, [inputs], trained.folder)
     tensors = flatten_inputs(inputs)
-    # Only the saved file tells which inputs are read. The others, such as labels, need no explanation.
-    captured = capture(trained.model, trained.method, [inputs], trained.folder)
     readings = {}
     problems = Problems()
+    # Only the saved file tells which inputs are read. The others, such as labels, need no explanation.
     for name in captured.inputs:
         with problems.gather():
             readings[name] = match_tensor(name, tensors[name], features, table.num_rows)
@@ -62,8 +67,33 @@ def _padded_further(tensors: Mapping[str, Array], wired: Mapping[str, Mapping[st
     return wider
 
 
-def _rows_as_inputs(trained: Trained) -> dict[str, Any]:
+def _capture_with_rows(trained: Trained) -> tuple[dict[str, Array], Captured]:
+    """Saves a model that takes the rows' columns as they are, and also returns those as its inputs."""
+    remedy = "Give as `inputs` what training feeds the model for these rows: a tensor, a tuple or a dict."
     if trained.encoders:
-        remedy = "Give what training feeds the model for these rows: a tensor, a tuple or a dict."
         raise SpecError("a model with `encoders` does not take the rows as they are", remedy, where="inputs")
-    return {name: trained.table[name].to_numpy() for name in trained.table.column_names}
+    inputs = {}
+    blanked = []
+    for name in trained.table.column_names:
+        try:
+            inputs[name] = as_array(trained.table[name].to_numpy(), name)
+        except Error:
+            # The column does no harm unless the model reads it, so blank text holds its place until that is known.
+            inputs[name] = np.full(trained.table.num_rows, "", object)
+            blanked.append(name)
+
+    def refusal(names: list[str]) -> SpecError:
+        cause = (
+            f"the model cannot be given {listing(names)} as in the rows, since no tensor holds lists, times or nulls"
+        )
+        return SpecError(cause, f"{remedy}\nOr leave out of `rows` what the model does not read.", where="inputs")
+
+    try:
+        captured = capture(trained.model, trained.method, [inputs], trained.folder)
+    except FailsOnInputs as error:
+        if not blanked:
+            raise
+        raise Error.of([*error.problems, *refusal(blanked).problems]) from error
+    if read := [name for name in blanked if name in captured.inputs]:
+        raise refusal(read)
+    return inputs, captured

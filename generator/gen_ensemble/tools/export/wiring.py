@@ -12,7 +12,7 @@ import numpy as np
 
 from gen_ensemble.data.columns import Array
 from gen_ensemble.errors import Problems, SpecError, suggest
-from gen_ensemble.ir.expressions.tree import Reference
+from gen_ensemble.ir.expressions.tree import Call, Constant, Reference
 from gen_ensemble.tools.export.features import EncodedColumn, EncodedColumns, unused_name
 from gen_ensemble.tools.export.given_encoders import GivenVocabulary
 from gen_ensemble.tools.export.matching import SHAPE_PARTS, Reading
@@ -43,6 +43,9 @@ class Encoders:
             self._names[feature, shift] = name
             if isinstance(feature.encoding, GivenVocabulary):
                 self.add_vocabulary(name, feature.name, feature.encoding, shift)
+            elif feature.encoding is None and feature.cells.kind == "O" and feature.cells.null.any():
+                # A null text matches only an empty one in an input, so the rows have shown that training fills it so.
+                self.section[name] = str(Call("fillna", (Reference(feature.name), Constant(""))))
             elif feature.encoding or shift or not is_own:
                 self.section[name] = _shifted(feature, shift)
         return self._names[feature, shift]
@@ -167,6 +170,14 @@ class Wiring:
         if len({fed.width for fed in described}) > 1 and piece.part == "lengths" and not piece.is_named:
             cause = f"the rows do not settle which width the length of {first.feature.name} is limited to"
             raise SpecError(cause, "Add a row whose lists are longer than the model takes.", where="rows")
+        if piece.part in ("mask", "padding") and _may_mask_unknown_values(first):
+            raise SpecError(
+                f"an unknown value in {first.feature.name} gets the code of the padding, "
+                "and the rows do not show whether the mask hides it too",
+                "If the mask is made from the lengths, add a row with an unknown value in a short list.\n"
+                "If it is made from the codes, as in `ids != 0`, compute it in the model and leave it out of `inputs`.",
+                where="rows",
+            )
         names = dict.fromkeys(self._encoders.column(fed.feature, fed.shift) for fed in (first, *described))
         name, *others = names
         entry: dict[str, Any] = {"column": name, "part": piece.part}
@@ -192,6 +203,17 @@ def _fits(description: ColumnRun, fed: ColumnRun) -> bool:
     if description.part in ("mask", "padding"):
         return (description.width, description.side) == (fed.width, fed.side)
     return fed.part == "values"
+
+
+def _may_mask_unknown_values(fed: ColumnRun) -> bool:
+    """Returns whether unknown values look like padding in this list, and no row shows what its mask does with one."""
+    vocabulary = fed.feature.encoding
+    if not isinstance(vocabulary, GivenVocabulary) or vocabulary.unknown is None:
+        return False
+    lengths = fed.feature.lengths
+    # A list that is cut may lose its unknown value, so only those that are fed whole count.
+    whole_lists = fed.feature.cells.values[np.repeat(lengths <= fed.width, lengths)]
+    return vocabulary.unknown + fed.shift == fed.pad_value and vocabulary.unknown not in whole_lists
 
 
 def add_item_vocabularies(
