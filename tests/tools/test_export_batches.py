@@ -121,13 +121,15 @@ def test_the_fields_of_a_named_tuple_go_to_the_parameters_of_their_names(tmp_pat
     assert_serves(served(export(tmp_path, Ratio(), numbers)), UNSEEN, Ratio()(**numbers(UNSEEN)._asdict()))
 
 
-def test_the_rows_must_show_whether_a_mask_hides_unknown_values(tmp_path):
+@pytest.mark.parametrize("part", ["mask", "length"])
+def test_the_rows_must_show_whether_unknown_values_count_as_padding(tmp_path, part):
     def batch(rows):
-        lengths = torch.tensor(rows["history"].map(len).to_numpy())
-        return {"history": histories(rows), "mask": torch.arange(4) < lengths[:, None]}
+        lengths = torch.tensor(rows["history"].map(len).to_numpy())[:, None]
+        parts = {"mask": torch.arange(4) < lengths, "length": lengths.clamp(max=4)}
+        return {"history": histories(rows), part: parts[part]}
 
-    model = Scorer(lambda batch: ((batch["history"] + 1) * batch["mask"]).sum(1).float())
-    with pytest.raises(gen_ensemble.Error, match="do not show whether the mask hides it"):
+    model = Scorer(lambda batch: ((batch["history"] + 1) * batch[part]).sum(1).float())
+    with pytest.raises(gen_ensemble.Error, match=f"do not show whether the {part} counts it"):
         export(tmp_path, model, batch)
 
     rows = ROWS.copy()

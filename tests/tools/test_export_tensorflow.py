@@ -7,7 +7,6 @@ import tensorflow as tf
 import tf_keras
 
 import gen_ensemble
-from gen_ensemble.models.tensorflow import child
 
 ITEMS = [f"sku-{number}" for number in range(20)]
 
@@ -44,22 +43,6 @@ def assert_serves(spec, rows, expected):
         np.testing.assert_allclose(np.ravel(answers), np.ravel(expected), atol=1e-5)
 
 
-@pytest.fixture
-def unconverted(monkeypatch):
-    """A conversion takes several seconds, and a test would make three. If it fails, the model is served natively."""
-
-    def fail(*_):
-        raise child.JobFailed("this test converts nothing")
-
-    monkeypatch.setattr(child, "run", fail)
-
-
-@pytest.fixture(params=["native", pytest.param("onnx", marks=pytest.mark.thorough)])
-def either_runtime(request):
-    if request.param == "native":
-        request.getfixturevalue("unconverted")
-
-
 class Prices(tf.Module):
     def __init__(self):
         super().__init__()
@@ -73,14 +56,12 @@ class Prices(tf.Module):
         return tf.gather(self.weights, self.codes.lookup(item)) * price
 
 
-@pytest.mark.usefixtures("either_runtime")
 def test_a_module_is_given_the_columns_that_it_names_and_the_others_do_no_harm(tmp_path):
     model = Prices()
     spec = gen_ensemble.export(tmp_path, model, rows=ROWS.assign(day=pd.Timestamp("2024-01-01")), method="score")
     assert_serves(spec, UNSEEN, model.score(UNSEEN["item"], UNSEEN["price"]))
 
 
-@pytest.mark.usefixtures("either_runtime")
 def test_a_loaded_signature_is_served_with_null_text_filled_as_in_training(tmp_path):
     def batch(rows):
         return {"item": tf.constant(rows["item"].fillna("")), "price": tf.constant(rows["price"])}
@@ -93,7 +74,6 @@ def test_a_loaded_signature_is_served_with_null_text_filled_as_in_training(tmp_p
     assert_serves(spec, unseen, signature(**batch(unseen))["output_0"])
 
 
-@pytest.mark.usefixtures("either_runtime")
 def test_a_recurrent_keras_2_model_answers_for_an_empty_ragged_list_alone(tmp_path):
     layers = tf_keras.layers
     model = tf_keras.Sequential(
@@ -129,13 +109,11 @@ class Counter(tf.Module):
         return tf.reduce_sum(tf.strings.length(history), axis=1)
 
 
-@pytest.mark.usefixtures("unconverted")
 def test_a_list_that_the_model_reads_must_be_given_as_inputs(tmp_path):
     with pytest.raises(gen_ensemble.Error, match="cannot be given history as in the rows"):
         gen_ensemble.export(tmp_path, Counter(), rows=ROWS)
 
 
-@pytest.mark.usefixtures("unconverted")
 def test_a_ragged_list_that_training_cut_is_refused_with_the_way_out(tmp_path):
     with pytest.raises(gen_ensemble.Error, match="cut it in the model"):
         gen_ensemble.export(tmp_path, Counter(), rows=ROWS, inputs=ragged(ROWS["history"])[:, -2:], method="count")

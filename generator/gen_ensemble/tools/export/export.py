@@ -117,7 +117,17 @@ def _as_table(rows: Any) -> pa.Table:
     if not table.num_rows or len(set(table.column_names)) < table.num_columns:
         cause = "two columns have the same name" if table.num_rows else "there are none"
         raise SpecError(cause, remedy, where="export: rows")
-    return table
+    fields = [field.with_type(_without_views(field.type)) for field in table.schema]
+    return table.cast(pa.schema(fields, table.schema.metadata))
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars holds text as string_view, which few of Arrow's functions take. pyarrow 14 knows it only by name."""
+    if pa.types.is_large_list(kind):
+        return pa.large_list(_without_views(kind.value_type))
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    return pa.large_string() if str(kind) == "string_view" else kind
 
 
 def _column(values: Array) -> pa.Array:

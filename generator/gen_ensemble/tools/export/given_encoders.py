@@ -98,9 +98,7 @@ def _vocabulary(
         if value is None or value != value:
             null_code = code
         elif not _is_whole(code):
-            raise SpecError(
-                f"it maps {value!r} to {code!r}, which is no whole number", "Map each raw value to its code."
-            )
+            raise SpecError(f"it maps {value!r} to {code}, which is no whole number", "Map each raw value to its code.")
         elif value in known:
             raise SpecError(f"it lists {value!r} twice", "List each value once, in the order of the codes.")
         elif isinstance(value, str) and _UNKNOWN.fullmatch(value):

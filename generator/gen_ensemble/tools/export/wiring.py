@@ -170,11 +170,12 @@ class Wiring:
         if len({fed.width for fed in described}) > 1 and piece.part == "lengths" and not piece.is_named:
             cause = f"the rows do not settle which width the length of {first.feature.name} is limited to"
             raise SpecError(cause, "Add a row whose lists are longer than the model takes.", where="rows")
-        if piece.part in ("mask", "padding") and _may_mask_unknown_values(first):
+        if piece.part in ("mask", "padding", "lengths") and _may_mask_unknown_values(first):
+            what = "length" if piece.part == "lengths" else "mask"
             raise SpecError(
                 f"an unknown value in {first.feature.name} gets the code of the padding, "
-                "and the rows do not show whether the mask hides it too",
-                "If the mask is made from the lengths, add a row with an unknown value in a short list.\n"
+                f"and the rows do not show whether the {what} counts it as padding too",
+                f"If the {what} is that of the raw list, add a row with an unknown value in a short list.\n"
                 "If it is made from the codes, as in `ids != 0`, compute it in the model and leave it out of `inputs`.",
                 where="rows",
             )
@@ -206,7 +207,7 @@ def _fits(description: ColumnRun, fed: ColumnRun) -> bool:
 
 
 def _may_mask_unknown_values(fed: ColumnRun) -> bool:
-    """Returns whether unknown values look like padding in this list, and no row shows what its mask does with one."""
+    """Returns whether unknown values look like padding in this list, and no row has one to show how it counts."""
     vocabulary = fed.feature.encoding
     if not isinstance(vocabulary, GivenVocabulary) or vocabulary.unknown is None:
         return False
