@@ -113,6 +113,14 @@ def test_a_named_tuple_is_not_spread_over_optional_parameters(tmp_path):
     check(tmp_path, Scorer(lambda batch: batch.price / batch.age), numbers)
 
 
+def test_a_named_tuple_is_spread_over_any_number_of_parameters(tmp_path):
+    class Ratio(nn.Module):
+        def forward(self, *features):
+            return features[0] / features[1]
+
+    assert_serves(served(export(tmp_path, Ratio(), numbers)), UNSEEN, Ratio()(*numbers(UNSEEN)))
+
+
 def test_the_fields_of_a_named_tuple_go_to_the_parameters_of_their_names(tmp_path):
     class Ratio(nn.Module):
         def forward(self, price, age):

@@ -47,6 +47,8 @@ class Binding:
     supplied: Collection[str] = ()
     # For columns of raw ids that may be unknown, the ids that the model takes. Any other gets no answer either.
     valid_ids: Mapping[str, range] = field(default_factory=dict)
+    # For other columns whose negative ids the model would take for other ids, the lowest that a request may have.
+    lowest_ids: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:

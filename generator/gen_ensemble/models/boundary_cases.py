@@ -1,21 +1,22 @@
 """Tries a model on extreme but valid inputs, which a sample rarely holds.
 
-These are the largest and the reserved ids, and empty and long lists. Trying them finds an embedding table that is too
-small, or a list that crashes the model, during the build instead of on a server.
+These are the largest and the reserved ids, and empty and long lists. Trying them finds a list that crashes the model,
+or a conversion that answers otherwise, during the build instead of on a server.
 """
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from gen_ensemble.codegen.model_interface import InputOrigins
-from gen_ensemble.errors import Error, Problems, SpecError, listing
+from gen_ensemble.errors import Error, listing
+from gen_ensemble.models.id_checks import largest_ids
+from gen_ensemble.models.id_probe import with_ids
 from gen_ensemble.models.lists import Fit
 from gen_ensemble.models.probe import Trial
 from gen_ensemble.models.signature import Tensors
@@ -26,134 +27,6 @@ _MANY_ROWS = 67
 _LONG_LIST = 40
 # NVTabular uses these ids for padding, nulls and unknown values, in an order that depends on its version.
 _RESERVED_IDS = (0, 1, 2)
-# A model that takes this id is taken to have no table for it. A larger one could make it allocate too much.
-_BEYOND_TABLES = 2**27
-
-
-def _largest_ids(trial: Trial) -> dict[str, int]:
-    """Return the largest id that the workflow can really give in each column. A saved cardinality may count more."""
-    largest = {}
-    for name, column in trial.columns.items():
-        if name in trial.bounds:
-            encoding = column.encoding
-            bound = trial.bounds[name]
-            largest[name] = min(bound, encoding.first + len(encoding.keys) - 1) if encoding else bound
-    return largest
-
-
-def _with_ids(trial: Trial, ids: Mapping[str, int]) -> Trial:
-    """Return the trial with each of these columns filled with one id."""
-    cells = trial.sample.cells
-    return trial.with_cells(
-        {
-            name: replace(cells[name], values=np.full_like(cells[name].values, id_value))
-            for name, id_value in ids.items()
-        }
-    )
-
-
-def with_small_ids(trial: Trial) -> Trial:
-    """Return the trial with the id 1 everywhere. Any table has it, so one column's ids can then be tried at a time."""
-    return _with_ids(trial, dict.fromkeys(_largest_ids(trial), 1))
-
-
-def _id_test(trial: Trial, name: str) -> Callable[[int], bool] | None:
-    """Return a function that tells whether the model accepts an id in this column.
-
-    Return None if no element of the column reaches the model, or if the model fails even on the id 1.
-    """
-    ones = _with_ids(trial, {name: 1}).inputs(trial.rows)
-    twos = _with_ids(trial, {name: 2}).inputs(trial.rows)
-    # The cells in which the two differ are those that the column fills.
-    masks = {key: array != twos[key] for key, array in ones.items() if array.dtype.kind in "iuf"}
-    masks = {key: mask for key, mask in masks.items() if mask.any()}
-
-    def accepts(id_value: int) -> bool:
-        changed = {key: np.where(mask, id_value, ones[key]).astype(ones[key].dtype) for key, mask in masks.items()}
-        return trial.works(ones | changed)
-
-    return accepts if masks and accepts(1) else None
-
-
-def check_vocabularies(trial: Trial) -> list[str]:
-    """Refuse a model whose embedding table is smaller than its vocabulary, and return a note if one is larger.
-
-    A table's size shows in the first id that the model fails on.
-    """
-    problems = Problems()
-    larger_tables = []
-    for name, largest in _largest_ids(trial).items():
-        accepts = _id_test(trial, name)
-        size = trial.bounds[name] + 1
-        if accepts is None:
-            continue
-        with problems.gather():
-            _check_negative_unknown(trial, name, largest)
-        if not accepts(largest):
-            problems.add(
-                SpecError(
-                    f"{name} is encoded with ids up to {largest}, but the model fails from "
-                    f"{_first_refused(accepts, 1, largest)} on, where its embedding table ends",
-                    "The model was trained with another vocabulary, or this column feeds the wrong input.",
-                    key=("model", "path"),
-                )
-            )
-        elif accepts(size) and not accepts(huge_id := 16 * size + 1024):
-            larger_tables.append(f"{name} has {size:,} ids and {_first_refused(accepts, size, huge_id):,} rows")
-    problems.raise_any()
-    if not larger_tables:
-        return []
-    return [f"Embedding tables are larger than their vocabularies, as after another fit: {listing(larger_tables, 6)}."]
-
-
-def _check_negative_unknown(trial: Trial, name: str, largest: int) -> None:
-    """Refuse a negative `unknown` code that the model fails on, or counts from the end as a known value's code."""
-    unknown = trial.columns[name].negative_unknown
-    if unknown is None or (valid := _valid_ids(trial, name)) is None or unknown in valid:
-        return
-    accepts = _id_test(trial, name)
-    counts_from_the_end = accepts is not None and accepts(unknown)
-    row = valid.stop + unknown
-    if counts_from_the_end and row > largest:
-        return
-    effect = f"takes for the code {row}, which a known value has" if counts_from_the_end else "fails on"
-    raise SpecError(
-        f"an unknown value of {name} gets the code {unknown}, which the model {effect}",
-        "Set `unknown` to the row of the embedding table that training kept for unknown values, or else remove it.",
-        key=("encoders", name, "unknown"),
-    )
-
-
-def _first_refused(accepts: Callable[[int], bool], low: int, high: int) -> int:
-    return low + bisect.bisect_left(range(low, high), True, key=lambda id_value: not accepts(id_value))
-
-
-def find_valid_ids(trial: Trial, origins: InputOrigins) -> Trial:
-    """Return the trial with the range of each raw id that may be unknown, where the model looks it up in a table."""
-    fed = trial.inputs(trial.rows)
-    bindings = []
-    for binding in trial.bindings:
-        is_wide_integer = fed[binding.name].dtype.kind == "i" and fed[binding.name].itemsize >= 4
-        raw_ids = [
-            name
-            for name, column in binding.columns.items()
-            if is_wide_integer and column.dtype.kind in "iu" and origins.may_be_unknown(column)
-        ]
-        valid_ids = {name: valid for name in raw_ids if (valid := _valid_ids(trial, name))}
-        bindings.append(replace(binding, valid_ids=valid_ids))
-    return replace(trial, bindings=bindings)
-
-
-def _valid_ids(trial: Trial, name: str) -> range | None:
-    accepts = _id_test(trial, name)
-    if accepts is None or accepts(_BEYOND_TABLES) or not accepts(0):
-        return None
-    size = _first_refused(accepts, 1, _BEYOND_TABLES)
-    if not accepts(-1):
-        return range(size)
-    below = _first_refused(lambda distance: accepts(-distance), 1, _BEYOND_TABLES) - 1
-    # A lookup that counts from the end takes just as many negative ids, and would answer with another id's row.
-    return range(0 if below == size else -below, size)
 
 
 def _variable_lists(trial: Trial) -> dict[str, list[Fit]]:
@@ -297,13 +170,13 @@ def guard_empty_lists(trial: Trial) -> tuple[Trial, list[str]]:
 
 def boundary_inputs(trial: Trial) -> Iterator[Tensors]:
     """Yield extreme inputs that a valid request can cause. The model may not take them all."""
-    largest = _largest_ids(trial)
+    largest = largest_ids(trial)
     lists = _variable_lists(trial)
     variants = []
     if largest:
         for reserved in _RESERVED_IDS:
-            variants.append(_with_ids(trial, {name: min(reserved, bound) for name, bound in largest.items()}))
-        variants.append(_with_ids(trial, largest))
+            variants.append(with_ids(trial, {name: min(reserved, bound) for name, bound in largest.items()}))
+        variants.append(with_ids(trial, largest))
     if lists:
         fits = [fit for column_fits in lists.values() for fit in column_fits]
         limits = [fit.width for fit in fits if fit.width and not fit.truncate]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -122,6 +122,8 @@ class Glue:
         The build fails if the types alone show a loss. Where only some values would be lost, their request is refused.
         """
         source_dtype = column.dtype
+        if name in binding.lowest_ids:
+            column = _without_lower_ids(name, column, binding.lowest_ids[name])
         values = column.values
         bound = self.bounds.get(name)
         if dtype.kind == "f" and source_dtype != STRING:
@@ -200,3 +202,12 @@ class Glue:
         if len(binding.argument.shape or ()) == 2:
             return Feed(values.unsqueeze(1), (-1, 1), batches)
         return Feed(values, (-1,), batches)
+
+
+def _without_lower_ids(name: str, column: Column, lowest: int) -> Column:
+    is_lower = column.values < lowest
+    message = (
+        f"an id in {name} is below {lowest}, and the model would count it from the end of its table; "
+        "if that is meant, give it the number of that row in `encoders`"
+    )
+    return replace(column, values=column.values.unless(is_lower & ~column.null if column.null else is_lower, message))

@@ -1,4 +1,4 @@
-"""Finishes the lookups of an ONNX step, whose ids may come straight from a request.
+"""Finishes the lookups of a converted model, whose ids may come straight from a request.
 
 ONNX reads a negative id from the end of a table. Where the original would fail instead, its converter has put in a
 guard, `Where(Less(ids, 0), BEYOND_ANY_TABLE, ids)`, so that the lookup fails too.
@@ -7,13 +7,15 @@ guard, `Where(Less(ids, 0), BEYOND_ANY_TABLE, ids)`, so that the lookup fails to
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import onnx
 from onnx import helper, numpy_helper
 
 from gen_ensemble.codegen.graph import REFUSAL
-from gen_ensemble.codegen.subgraph import reads, walk
+from gen_ensemble.codegen.subgraph import reads, stored_model, walk
 from gen_ensemble.errors import listing
+from gen_ensemble.repository.steps import Step
 
 # It fits an int32, as ids often must.
 BEYOND_ANY_TABLE = 2**31 - 1
@@ -24,7 +26,7 @@ _OFF_THE_TRACE_MESSAGE = "the model's Python code would take a path that was not
 # Each takes its ids second, and fails if one is out of range.
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 # Each gives only elements of its first input.
-SELECTIONS = (
+_SELECTIONS = (
     "Expand",
     "Flatten",
     "Gather",
@@ -38,13 +40,15 @@ SELECTIONS = (
 )
 
 
-def finish_lookups(graph: onnx.GraphProto, input_names: Mapping[str, str], never_negative: Collection[str]) -> None:
+def finish_lookups(step: Step, input_names: Mapping[str, str], never_negative: Collection[str]) -> Step:
     """Make a failed lookup a bad request, and drop the guards of inputs that are `never_negative`.
 
     `input_names` maps the step's name for each input to the user's.
     """
-    _drop_needless_guards(graph, set(never_negative))
-    _name_lookups(graph, input_names)
+    model = stored_model(step.files)
+    _drop_needless_guards(model.graph, set(never_negative))
+    _name_lookups(model.graph, input_names)
+    return replace(step, files={**step.files, "model.onnx": model.SerializeToString()})
 
 
 def _name_lookups(graph: onnx.GraphProto, input_names: Mapping[str, str]) -> None:
@@ -81,7 +85,7 @@ def _drop_needless_guards(graph: onnx.GraphProto, never_negative: set[str]) -> N
         if node.op_type == "Where" and tested_ids.get(node.input[0]) == node.input[2] and node.input[1] in scalars:
             node.CopyFrom(helper.make_node("Identity", [node.input[2]], node.output, node.name))
         widens = node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == onnx.TensorProto.INT64
-        if (node.op_type in SELECTIONS or widens) and node.input[0] in never_negative:
+        if (node.op_type in _SELECTIONS or widens) and node.input[0] in never_negative:
             never_negative.update(node.output)
     used = {name for node in graph.node for name in reads(node)} | {output.name for output in graph.output}
     unused = tested_ids.keys() - used
@@ -90,14 +94,11 @@ def _drop_needless_guards(graph: onnx.GraphProto, never_negative: set[str]) -> N
             del graph.node[position]
 
 
-def constants_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    return tensors | {node.output[0]: node.attribute[0].t for node in walk(graph.node) if node.op_type == "Constant"}
-
-
 def _integer_scalars(graph: onnx.GraphProto) -> dict[str, int]:
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    tensors |= {node.output[0]: node.attribute[0].t for node in walk(graph.node) if node.op_type == "Constant"}
     return {
         name: int(numpy_helper.to_array(tensor))
-        for name, tensor in constants_of(graph).items()
+        for name, tensor in tensors.items()
         if tensor.data_type == onnx.TensorProto.INT64 and not tensor.dims and not tensor.external_data
     }

@@ -36,6 +36,8 @@ _EXPORT = "Export the model to ONNX, as skl2onnx does for scikit-learn, or name 
 class OnnxModel(TensorModel):
     """An ONNX file, with the small repairs that Triton needs. It runs in a child process, since it may crash."""
 
+    is_original = False
+
     def __init__(self, path: Path, scratch: Path) -> None:
         path = path / "model.onnx" if path.is_dir() else path
         try:

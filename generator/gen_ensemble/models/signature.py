@@ -38,7 +38,7 @@ class Packaged:
     outputs: Mapping[str, str]
     # Whether the backend gives each request of a batch its own answers.
     can_batch_requests: bool = True
-    # Whether the step is a conversion to ONNX, whose converter has guarded its lookups.
+    # Whether the step is a conversion to ONNX.
     converted: bool = False
 
 
@@ -72,6 +72,8 @@ class TensorModel(ABC):
     notes: tuple[str, ...] = ()
     # The number of rows that it was traced with, where its file tells.
     example_rows: int | None = None
+    # Whether it fails on a negative id just where training would have. ONNX counts from the end in every lookup.
+    is_original: bool = True
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:

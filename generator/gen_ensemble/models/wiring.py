@@ -2,7 +2,7 @@
 
 `wire` binds columns to the model's inputs (`binding`), finds the types and shapes that its file leaves open
 (`signature_inference`), and checks that rows do not affect each other (`stability`) and that extreme inputs do no harm
-(`boundary_cases`). Then it emits the nodes that feed the model (`glue`), and packages the model as a step.
+(`boundary_cases`, `id_checks`). Then it emits the nodes that feed the model (`glue`), and packages the model as a step.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from gen_ensemble.codegen.column import Column, RowSpace, common_rows
 from gen_ensemble.codegen.facts import Shared
 from gen_ensemble.codegen.model_interface import Connected, Context
 from gen_ensemble.errors import Error, SpecError, listing
-from gen_ensemble.models import batch_size, boundary_cases, signature_inference, stability
+from gen_ensemble.models import batch_size, boundary_cases, id_checks, signature_inference, stability
 from gen_ensemble.models.binding import Binding, bind
 from gen_ensemble.models.framework import TensorKeys
 from gen_ensemble.models.gaps import Gaps
 from gen_ensemble.models.glue import GUESSES, Feed, Glue
 from gen_ensemble.models.lists import Fit
+from gen_ensemble.models.lookups import finish_lookups
 from gen_ensemble.models.mismatch_diagnosis import diagnose_mismatch
-from gen_ensemble.models.negative_ids import is_shifted_below_zero, with_guarded_lookups
 from gen_ensemble.models.probe import ModelSample, Trial
 from gen_ensemble.models.rebatched import Rebatched, declared_batch_size
 from gen_ensemble.models.signature import Checks, ConversionCrashed, Packaged, TensorModel, Tensors
@@ -57,8 +57,10 @@ def _wire(context: Context, keys: TensorKeys, model: TensorModel) -> Connected:
             trial = replace(trial, padded=True)
             notes.append("The model's answers depend on the longest list in a call, so each is padded to its limit.")
         trial, empty_list_notes = boundary_cases.guard_empty_lists(trial)
-        notes += [*_describe_defaults(trial), *empty_list_notes, *boundary_cases.check_vocabularies(trial)]
-        trial = boundary_cases.find_valid_ids(trial, context.origins)
+        notes += [*_describe_defaults(trial), *empty_list_notes, *id_checks.check_vocabularies(trial)]
+        trial = id_checks.find_valid_ids(trial, context.origins)
+        if not model.is_original:
+            trial = id_checks.guard_negative_ids(trial)
         outputs = signature_inference.output_shapes(trial)
         checks = _record_answers(trial)
         try:
@@ -104,7 +106,7 @@ def _unchecked_id_columns(trial: Trial, feeds: Mapping[str, Feed]) -> dict[str, 
         for name, column in binding.columns.items()
         if binding.holds_elements
         and feeds[binding.name].value.dtype.kind in "iu"
-        and (name not in trial.bounds or is_shifted_below_zero(column))
+        and (name not in trial.bounds or id_checks.is_shifted_below_zero(column))
         and binding.options.value is None
     }
 
@@ -118,7 +120,23 @@ def _package(
     feeds = {binding.name: glue.feed(binding) for binding in trial.bindings}
     inputs = [Tensor(name, feed.value.dtype, feed.shape) for name, feed in feeds.items()]
     packaged = trial.model.package(context.name, inputs, list(outputs.values()), checks)
-    return feeds, glue.gaps, with_guarded_lookups(packaged, trial.bindings, checks)
+    if not packaged.converted:
+        return feeds, glue.gaps, packaged
+    input_names = {step_name: name for name, step_name in packaged.inputs.items()}
+    encoded = [binding.name for binding in trial.bindings if _holds_only_codes(binding)]
+    never_negative = [step_name for step_name, name in input_names.items() if name in encoded]
+    return feeds, glue.gaps, replace(packaged, step=finish_lookups(packaged.step, input_names, never_negative))
+
+
+def _holds_only_codes(binding: Binding) -> bool:
+    """Return whether an input takes nothing but an encoder's codes, none of them negative.
+
+    A list does not count: its padding may be negative.
+    """
+    columns = binding.columns.values()
+    return bool(columns) and all(
+        column.encoding and not (column.offsets or column.null or column.negative_unknown) for column in columns
+    )
 
 
 def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[RowSpace, list[Trial]]:
@@ -149,7 +167,7 @@ def _first_run(context: Context, keys: TensorKeys, model: TensorModel) -> tuple[
             if not size and (size := batch_size.size_that_runs(trial)):
                 continue
             # An embedding table that is too small is a likely cause, and has a better message.
-            boundary_cases.check_vocabularies(boundary_cases.with_small_ids(trial))
+            id_checks.check_vocabularies(id_checks.with_small_ids(trial))
             raise _explain(context, failure, trial) from failure
 
 

@@ -215,7 +215,9 @@ def call_with(function: Callable[..., Any], signature: inspect.Signature, inputs
     parts = {str(key): part for key, part in (named_parts(inputs) or {}).items()}
     asked_for = {key: part for key, part in parts.items() if key in signature.parameters}
     # A function that takes any keyword may still want the whole batch as its first argument.
-    wants_whole = bool(parts) and not asked_for and _accepts(signature, inputs)
+    takes_any_number = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values())
+    is_spread = takes_any_number and isinstance(inputs, tuple)
+    wants_whole = bool(parts) and not asked_for and not is_spread and _accepts(signature, inputs)
     if wants_whole:
         return function(inputs)
     if parts and _accepts(signature, **parts):
