@@ -92,3 +92,11 @@ def test_an_intact_file_of_another_kind_is_named(tmp_path, framework, content, c
     (tmp_path / "model").write_bytes(content)
     result = try_build(tmp_path, {"name": "m", "model": {"framework": framework, "path": "model"}}).fails(1, cause)
     assert "again" not in result.err
+
+
+@pytest.mark.newest
+def test_a_float16_input_that_pyarrow_cannot_make_is_named(tmp_path):
+    text = '<ir_version: 8, opset_import: ["": 17]> m (float16[n] x) => (float16[n] y) {y = Identity(x)}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    spec = {"name": "m", "model": {"framework": "onnx", "path": "m.onnx"}}
+    try_build(tmp_path, spec).fails(1, "x is float16", "Upgrade PyArrow")

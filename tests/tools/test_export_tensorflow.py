@@ -56,6 +56,7 @@ class Prices(tf.Module):
         return tf.gather(self.weights, self.codes.lookup(item)) * price
 
 
+@pytest.mark.thorough
 def test_a_module_is_given_the_columns_that_it_names_and_the_others_do_no_harm(tmp_path):
     model = Prices()
     spec = gen_ensemble.export(tmp_path, model, rows=ROWS.assign(day=pd.Timestamp("2024-01-01")), method="score")

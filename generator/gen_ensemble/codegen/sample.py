@@ -14,6 +14,7 @@ from gen_ensemble.codegen.request import Request
 from gen_ensemble.codegen.vector_lengths import fitting_length
 from gen_ensemble.data.columns import Field
 from gen_ensemble.data.rows import arrow_type, conform, nested
+from gen_ensemble.errors import Error
 
 ROWS = 8
 # Of unequal lengths, which shows up a model whose answers depend on the longest.
@@ -67,8 +68,11 @@ def _pool(request: Request, field: Field) -> pa.Array:
                 if value != field.null:
                     sendable.append(pa.array([value]).cast(arrow_type(field)))
         if sendable:
-            break
-    return pa.concat_arrays(sendable)
+            return pa.concat_arrays(sendable)
+    raise Error(
+        f"{field.name} is {field.type}, to which PyArrow {pa.__version__} cannot convert",
+        "Upgrade PyArrow, or export the model with float32 inputs.",
+    )
 
 
 def finite_rows(table: pa.Table, most: int) -> pa.Table:

@@ -95,6 +95,9 @@ def conform(rows: Any, fields: Sequence[Field]) -> pa.Table:
     if not hasattr(rows, "columns") and not isinstance(rows, Mapping):
         rows = _transpose(rows, fields)
     present = column_names(rows)
+    # A DataFrame that was made from a matrix has numbers for names.
+    if hasattr(rows, "iloc") and rows.columns.tolist() != present:
+        rows = rows.rename(columns=str)
     # LightGBM saves the column `unit price` as `unit_price`, and so that is what a request calls it.
     spellings = {name.replace(" ", "_"): name for name in present} | {name: name for name in present}
     require_columns(present, [field for field in fields if spellings.get(field.name, field.name) == field.name])

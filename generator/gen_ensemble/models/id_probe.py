@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gen_ensemble.data.columns import Array
 from gen_ensemble.models.probe import Trial
 from gen_ensemble.models.signature import Tensors
 from gen_ensemble.models.worker import Failed
@@ -52,10 +53,7 @@ class IdProbe:
         return probe if probe._cells and probe.accepts(1) else None
 
     def _answer(self, id_value: int) -> Tensors | None:
-        changed = {
-            key: np.where(mask, id_value, self._inputs[key]).astype(self._inputs[key].dtype)
-            for key, mask in self._cells.items()
-        }
+        changed = {key: _filled(self._inputs[key], mask, id_value) for key, mask in self._cells.items()}
         try:
             return self._trial.call(self._inputs | changed)
         except Failed:
@@ -106,6 +104,14 @@ class IdProbe:
     @property
     def counts_from_the_end(self) -> bool:
         return self.start != self._lowest_accepted
+
+
+def _filled(array: Array, cells: Array, id_value: int) -> Array:
+    """A narrow type gets the nearest id that it can hold."""
+    limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
+    filled = array.copy()
+    filled[cells] = min(max(id_value, int(limits.min)), int(limits.max))
+    return filled
 
 
 def _same(first: Tensors | None, second: Tensors | None) -> bool:
