@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 
 from gen_ensemble.data.contract import ROW_INDEX
 from gen_ensemble.errors import Problems, SpecError
-from gen_ensemble.frontends.column_names import formula_columns
 from gen_ensemble.ir.artifacts import TableSource
 from gen_ensemble.spec.schema import Spec
 
@@ -23,10 +22,11 @@ def refuse_ambiguous_names(spec: Spec, tables: Mapping[str, TableSource], asked:
     problems.raise_any()
 
 
-def refuse_sent_retrieval_columns(spec: Spec, sampled: Collection[str]) -> None:
+def refuse_sent_retrieval_columns(spec: Spec, sampled: Collection[str], read: Set[str]) -> None:
+    """`read` are the columns that the spec's formulas read."""
     # A sample that has `expected`, or that `candidates` wrote, holds the sources' columns as the ranker got them.
     holds_candidates = spec.expected or ROW_INDEX in sampled
-    in_sample = () if holds_candidates else formula_columns(spec).intersection(sampled)
+    in_sample = () if holds_candidates else read & set(sampled)
     for column, owner in retrieval_columns(spec).items():
         if column in spec.inputs or column in in_sample:
             key = ("inputs", column) if column in spec.inputs else ("sample",)

@@ -57,8 +57,10 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
     has_files = spec.sample or any(table.path for table in spec.tables.values())
     entries = read_entries(spec, folder)
     encoded = {*(workflow.inputs if workflow else ()), *(entry.column for entry in entries.values())}
-    asked = {*asked_columns(spec, folder), *encoded, *computed_from(entries)} if has_files else ()
-    reading = Reading(asked, formula_columns(spec) | computed_from(entries), spec.inputs)
+    formulas = parsed_formulas(spec)
+    read_by_formulas = formula_columns(formulas)
+    asked = {*asked_columns(spec, formulas, folder), *encoded, *computed_from(entries)} if has_files else ()
+    reading = Reading(asked, read_by_formulas | computed_from(entries), spec.inputs)
     sample_location = located(folder, spec.sample) if spec.sample else None
     sample = _read_sample(spec, sample_location, reading)
 
@@ -84,9 +86,9 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
         sample.types,
         [*stored, *spec.features],
         returned_columns(spec),
-        feature_inputs(spec) | computed_from(entries),
-        _never_rounded(spec, tables, declared),
-        formula_columns(spec) | returned_columns(spec),
+        feature_inputs(formulas) | computed_from(entries),
+        _never_rounded(spec, formulas, tables, declared),
+        read_by_formulas | returned_columns(spec),
         unprefixed={
             column: column.removeprefix(spec.tables[name].prefix)
             for name, table in tables.items()
@@ -101,28 +103,30 @@ def open_artifacts(spec: Spec, folder: Path) -> Artifacts:
     if entries:
         encoder = SpecEncoders(entries, column_types, encoder)
     refuse_ambiguous_names(spec, tables, asked)
-    refuse_sent_retrieval_columns(spec, sample.types)
+    refuse_sent_retrieval_columns(spec, sample.types, read_by_formulas)
     expressions: dict[Key, Tree] = {
         ("encoders", name): entry.tree for name, entry in entries.items() if isinstance(entry, ExpressionEntry)
     }
-    refuse_unstated_zones(dict(parsed_formulas(spec)) | expressions, column_types, shown)
+    refuse_unstated_zones(formulas | expressions, column_types, shown)
     suppliers = read_suppliers(spec, tables, column_types.names, encoder.vocabularies if encoder else lambda column: [])
     return Artifacts(spec, folder, column_types, sample_location, tables, encoder, suppliers)
 
 
-def _never_rounded(spec: Spec, tables: Mapping[str, TableSource], declared: Mapping[str, TypeHint]) -> set[str]:
+def _never_rounded(
+    spec: Spec, formulas: Mapping[Key, Tree], tables: Mapping[str, TableSource], declared: Mapping[str, TypeHint]
+) -> set[str]:
     """Returns the compared columns that are not sent as float32 just because an artifact takes that.
 
     The two sides of `price <= budget` must be rounded alike, so a column follows the table's column that it meets.
     Otherwise a workflow's type stands, since training had it.
     """
     stored = {name: shown.type for table in tables.values() for name, shown in table.schema.items()}
-    comparisons = compared_together(spec)
+    comparisons = compared_together(formulas)
 
     def meeting(float_type: str) -> set[str]:
         return {name for columns in comparisons if float_type in map(stored.get, columns) for name in columns}
 
-    return (compared_columns(spec) - declared.keys() - meeting("float32")) | meeting("float64")
+    return (compared_columns(spec, formulas) - declared.keys() - meeting("float32")) | meeting("float64")
 
 
 def _read_sample(spec: Spec, location: str | None, reading: Reading) -> Contents:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gen_ensemble.data.columns import OFFSETS, VALUES
@@ -16,37 +16,39 @@ from gen_ensemble.spec.rules import resolve
 from gen_ensemble.spec.schema import Spec
 
 
-def parsed_formulas(spec: Spec) -> Iterator[tuple[Key, Tree]]:
+def parsed_formulas(spec: Spec) -> dict[Key, Tree]:
+    formulas = {}
     for key, text in spec.formulas().items():
         with contextlib.suppress(Invalid):  # compiling it reports that
-            yield key, parse(text)
+            formulas[key] = parse(text)
+    return formulas
 
 
 def _raw_columns(trees: Iterable[Tree]) -> set[str]:
     return {known_column(name) or name for tree in trees for name in tree.columns()}
 
 
-def formula_columns(spec: Spec) -> set[str]:
-    return _raw_columns(tree for _, tree in parsed_formulas(spec))
+def formula_columns(formulas: Mapping[Key, Tree]) -> set[str]:
+    return _raw_columns(formulas.values())
 
 
-def feature_inputs(spec: Spec) -> set[str]:
-    return _raw_columns(tree for key, tree in parsed_formulas(spec) if key[0] == "features")
+def feature_inputs(formulas: Mapping[Key, Tree]) -> set[str]:
+    return _raw_columns(tree for key, tree in formulas.items() if key[0] == "features")
 
 
 def _comparisons(tree: Tree) -> list[Tree]:
     return [call for function in COMPARING_FUNCTIONS for call in tree.calls(function)]
 
 
-def compared_together(spec: Spec) -> list[set[str]]:
+def compared_together(formulas: Mapping[Key, Tree]) -> list[set[str]]:
     """Returns the columns of each comparison."""
-    return [_raw_columns([comparison]) for _, tree in parsed_formulas(spec) for comparison in _comparisons(tree)]
+    return [_raw_columns([comparison]) for tree in formulas.values() for comparison in _comparisons(tree)]
 
 
-def compared_columns(spec: Spec) -> set[str]:
+def compared_columns(spec: Spec, formulas: Mapping[Key, Tree]) -> set[str]:
     """Returns the columns of which a rounded value would not just round a score, but give other items or ids."""
     trees: list[Tree] = []
-    for key, tree in parsed_formulas(spec):
+    for key, tree in formulas.items():
         is_score = key[0] != "features" and key[-1] == "score"
         trees += _comparisons(tree) if is_score else [tree]
     identifying = [spec.top_k.item, spec.top_k.group, *spec.top_k.max_per] if spec.top_k else []
@@ -68,8 +70,8 @@ def id_lists(spec: Spec) -> set[str]:
     return {*spec.retrieve.exclude, *of_sources} - {spec.retrieve.item, *declared_likes}
 
 
-def asked_columns(spec: Spec, folder: Path) -> set[str]:
-    names = {*spec.inputs, *formula_columns(spec), *returned_columns(spec)}
+def asked_columns(spec: Spec, formulas: Mapping[Key, Tree], folder: Path) -> set[str]:
+    names = {*spec.inputs, *formula_columns(formulas), *returned_columns(spec)}
     for table in spec.tables.values():
         names |= {*(table.by_columns or table.keys), *(table.prefix + column for column in table.columns or ())}
     if spec.top_k:
