@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import gen_ensemble
-from tests.support import build, save_sum, try_build
+from tests.support import build, try_build
+from tests.support.retrieval import save_sum
 
 ITEMS = pd.DataFrame(
     {

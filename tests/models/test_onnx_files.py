@@ -13,6 +13,7 @@ from onnx import helper
 
 from gen_ensemble.runtime.server import Server
 from tests.support import CASES, build, cli, predict, save_identity, try_build
+from tests.support.retrieval import onnx_model
 
 pytestmark = pytest.mark.graph
 CLASSIFIERS = ["sklearn-integers", "sklearn-texts", "catboost-integers", "catboost-texts"]
@@ -96,7 +97,5 @@ def test_an_intact_file_of_another_kind_is_named(tmp_path, framework, content, c
 
 @pytest.mark.newest
 def test_a_float16_input_that_pyarrow_cannot_make_is_named(tmp_path):
-    text = '<ir_version: 8, opset_import: ["": 17]> m (float16[n] x) => (float16[n] y) {y = Identity(x)}'
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-    spec = {"name": "m", "model": {"framework": "onnx", "path": "m.onnx"}}
+    spec = {"name": "m", "model": onnx_model(tmp_path, "m", "(float16[n] x) => (float16[n] y)", "y = Identity(x)")}
     try_build(tmp_path, spec).fails(1, "x is float16", "Upgrade PyArrow")

@@ -155,12 +155,3 @@ def save_identity(folder):
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", x, y)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "m.onnx")
     return {"framework": "onnx", "path": "m.onnx"}
-
-
-def save_sum(folder, *names):
-    """A model that adds up its float32 inputs. Returns its section of a spec."""
-    inputs = ", ".join(f"float[n, 1] {name}" for name in names)
-    graph = f"m ({inputs}) => (float[n, 1] total) {{total = Sum({', '.join(names)})}}"
-    text = f'<ir_version: 8, opset_import: ["": 15]> {graph}'
-    onnx.save(onnx.parser.parse_model(text), folder / f"{names[0]}.onnx")
-    return {"framework": "onnx", "path": f"{names[0]}.onnx"}

@@ -16,6 +16,12 @@ def onnx_model(folder, name, signature, body):
     return {"framework": "onnx", "path": f"{name}.onnx"}
 
 
+def save_sum(folder, *names):
+    """A model that adds up its float32 inputs. Returns its section of a spec."""
+    inputs = ", ".join(f"float[n, 1] {name}" for name in names)
+    return onnx_model(folder, names[0], f"({inputs}) => (float[n, 1] total)", f"total = Sum({', '.join(names)})")
+
+
 def tower(folder, name="tower", column="taste", rows="rows"):
     return onnx_model(
         folder,

@@ -5,8 +5,9 @@ import pyarrow as pa
 import pytest
 
 import gen_ensemble
-from tests.support import build, cli, predict, save_sum
+from tests.support import build, cli, predict
 from tests.support.fitting import events, fit, nvt, transform
+from tests.support.retrieval import save_sum
 
 PRICES = pd.DataFrame({"item": [1, 2, 3, 4], "price": [19.99, 0.1, 5.0, 20.1]})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gen_ensemble.ir.expressions.tree import Reference, Tree
 
@@ -13,21 +13,20 @@ _REPEATED, _DEEPEST = 4, 40
 
 
 def substituted(tree: Tree, named: Mapping[str, Tree]) -> Tree:
-    done: dict[int, Tree] = {}
-    for node in tree.bottom_up():
-        own = named.get(node.name) if isinstance(node, Reference) else None
-        done[id(node)] = own or node.with_children([done[id(child)] for child in node.children])
-    return done[id(tree)]
+    return _with_replacements(tree, lambda reference: named.get(reference.name))
 
 
 def with_own_column(tree: Tree, column: str) -> Tree:
     """Spells out `x`, so that the expression means the same under any name."""
-    rewritten: dict[int, Tree] = {}
+    return _with_replacements(tree, lambda reference: Reference(column) if reference.own else None)
+
+
+def _with_replacements(tree: Tree, replacement_of: Callable[[Reference], Tree | None]) -> Tree:
+    done: dict[int, Tree] = {}
     for node in tree.bottom_up():
-        is_own = isinstance(node, Reference) and node.own
-        children = [rewritten[id(child)] for child in node.children]
-        rewritten[id(node)] = Reference(column) if is_own else node.with_children(children)
-    return rewritten[id(tree)]
+        replacement = replacement_of(node) if isinstance(node, Reference) else None
+        done[id(node)] = replacement or node.with_children([done[id(child)] for child in node.children])
+    return done[id(tree)]
 
 
 def in_steps(tree: Tree) -> str:

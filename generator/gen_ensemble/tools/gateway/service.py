@@ -90,7 +90,7 @@ class Service:
     async def answer(self, name: str, body: bytes, paging: Paging, reached: Reached) -> GatewayAnswer:
         split = self.splits.get(name)
         reached.pipeline = name if name in self._known_routes else ""
-        served = await self._served_by_split(split) if split else {name: await self.pipelines.get(name)}
+        served = await self._served_by(name)
         self._known_routes.add(name)
         reached.pipeline = name
         reached.release = "" if split else str(served[name].release.number)
@@ -117,15 +117,16 @@ class Service:
 
     async def releases(self, name: str) -> dict[str, Release]:
         """Asks which releases answer a route now."""
-        split = self.splits.get(name)
-        served = await self._served_by_split(split) if split else {name: await self.pipelines.get(name)}
+        served = await self._served_by(name)
         return await self.workers.in_thread(lambda: {name: pipeline.refresh() for name, pipeline in served.items()})
 
-    async def _served_by_split(self, split: Split) -> dict[str, ServedPipeline]:
-        """It leaves out a pipeline that is away, so that only that one's users are failed."""
+    async def _served_by(self, name: str) -> dict[str, ServedPipeline]:
+        """Returns a route's pipelines. A split leaves out one that is away, so that only its own users are failed."""
+        if name not in self.splits:
+            return {name: await self.pipelines.get(name)}
         served = {}
         failure: Exception | None = None
-        for pipeline in split.weights:
+        for pipeline in self.splits[name].weights:
             try:
                 served[pipeline] = await self.pipelines.get(pipeline)
             except (Failure, Error) as error:
